@@ -1,0 +1,32 @@
+"""Ceilings that keep a damaged model from exhausting time or memory."""
+
+from dataclasses import dataclass
+
+from microtwin.schema.errors import NOWHERE, Location, ModelError
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Each default is far above what a microcontroller's model needs."""
+
+    file_bytes: int = 512 << 20
+    arena_bytes: int = 256 << 20
+    tensors: int = 200_000
+    operators: int = 200_000
+    """Counted with every subgraph call written out."""
+    nesting: int = 16
+    iterations: int = 100_000
+    """Turns of all WHILE loops in one run."""
+
+    def enforce(self, limit: str, found: int, what: str, location: Location = NOWHERE) -> None:
+        """Refuse `found` if it exceeds the field named `limit`."""
+        allowed = getattr(self, limit)
+        if found > allowed:
+            raise ModelError(
+                f"{what} is {found:,}, over the limit of {allowed:,}",
+                location,
+                f"If that is intended, pass Limits({limit}=N) or --limit {limit}=N",
+            )
+
+
+DEFAULT_LIMITS = Limits()

@@ -1,0 +1,205 @@
+"""Bytes to a validated Model. The integers given to Table's methods are the schemas' slots."""
+
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Literal
+
+import numpy as np
+
+from microtwin.schema.errors import Location, ModelError
+from microtwin.schema.flatbuffer import Flatbuffer, Table
+from microtwin.schema.limits import DEFAULT_LIMITS, Limits
+from microtwin.schema.model import Model, Operator, Signature, Subgraph
+from microtwin.schema.options import read_options
+from microtwin.schema.tensor import Quantization, Tensor
+from microtwin.schema.validation import validate
+
+FORMATS: dict[bytes, Literal["tflite", "circle"]] = {b"TFL3": "tflite", b"CIR0": "circle"}
+
+_TYPES = {
+    -7: "mxint8", -6: "mxfp4", -5: "ggml_q8_1", -4: "ggml_q8_0", -3: "ggml_q4_1", -2: "ggml_q4_0",
+    -1: "uint4", 0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string",
+    6: "bool", 7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128",
+    12: "uint64", 13: "resource", 14: "variant", 15: "uint32", 16: "uint16", 17: "int4",
+    18: "bfloat16", 19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2",
+}  # fmt: skip
+
+# In the one-byte opcode field, this says that the real code is in the four-byte field.
+_WIDE_OPCODE = 127
+
+
+def read_model(data: bytes, source: str | None = None, limits: Limits = DEFAULT_LIMITS) -> Model:
+    """Read a TFLite or Circle flatbuffer, told apart by its identifier."""
+    limits.enforce("file_bytes", len(data), "the file's size in bytes", Location(source))
+    if data[4:8] not in FORMATS:
+        raise ModelError(
+            f"not a TFLite or Circle model: bytes 4 to 7 are {data[4:8]!r}, not TFL3 or CIR0",
+            Location(source),
+        )
+    model = _Reader(data, source, limits).model()
+    validate(model, limits)
+    return model
+
+
+@dataclass(frozen=True, slots=True)
+class _OperatorCode:
+    opcode: int
+    custom_code: str
+    version: int
+
+
+def _operator_code(table: Table) -> _OperatorCode:
+    # Old Circle files hold a negative code in the byte alone, so TFLite's rule of taking the
+    # larger field would make them ADD. Some TFLite writers fill only the wide field.
+    narrow, wide = table.scalar(0, "b"), table.scalar(3, "i")
+    opcode = narrow if narrow < 0 else wide if narrow == _WIDE_OPCODE else max(narrow, wide)
+    return _OperatorCode(opcode, table.string(1), table.scalar(2, "i", 1))
+
+
+class _Reader:
+    def __init__(self, data: bytes, source: str | None, limits: Limits) -> None:
+        self.file = Flatbuffer(data, source)
+        self.source = source
+        self.format = FORMATS[data[4:8]]
+        self.root = self.file.root()
+        self.enforce_counts(limits)
+        self.codes = [_operator_code(table) for table in self.root.tables(1)]
+        self.buffers = [self.payload(table, 0, 1) for table in self.root.tables(4)]
+        self.metadata = {
+            table.string(0): self.buffer(table.scalar(1, "I"), Location(source))
+            for table in self.root.tables(6)
+        }
+
+    def enforce_counts(self, limits: Limits) -> None:
+        where = Location(self.source)
+        limits.enforce("operators", self.root.extent(2, 4)[1], "the number of subgraphs", where)
+        subgraphs = self.root.tables(2)
+        for limit, slot in (("tensors", 0), ("operators", 3)):
+            count = sum(table.extent(slot, 4)[1] for table in subgraphs)
+            limits.enforce(limit, count, f"the number of {limit}", where)
+        for what, slot in (("operator codes", 1), ("buffers", 4), ("metadata entries", 6)):
+            limits.enforce("tensors", self.root.extent(slot, 4)[1], f"the number of {what}", where)
+
+    def model(self) -> Model:
+        return Model(
+            format=self.format,
+            subgraphs=tuple(self.subgraph(i, table) for i, table in enumerate(self.root.tables(2))),
+            metadata=MappingProxyType(self.metadata),
+            signatures=tuple(_signature(table) for table in self.root.tables(7)),
+            description=self.root.string(3),
+            data=self.file.data,
+            source=self.source,
+        )
+
+    def payload(self, table: Table, vector_slot: int, offset_slot: int) -> memoryview:
+        """Bytes in a vector or, given by an offset and a size, after the flatbuffer."""
+        offset = table.scalar(offset_slot, "Q")
+        if offset > 1:  # 1 is the converter's placeholder.
+            return self.file.view(offset, table.scalar(offset_slot + 1, "Q"))
+        return table.view(vector_slot)
+
+    def buffer(self, index: int, where: Location) -> memoryview:
+        if index < len(self.buffers):
+            return self.buffers[index]
+        if index == 0:  # The empty buffer by convention, which a file may leave out.
+            return memoryview(b"")
+        raise ModelError(f"refers to buffer {index}, but there are {len(self.buffers)}", where)
+
+    def subgraph(self, index: int, table: Table) -> Subgraph:
+        operators = tuple(self.operator(index, i, op) for i, op in enumerate(table.tables(3)))
+        inputs = table.integers(1)
+        # Some writers store placeholder bytes for tensors that get their values at run time.
+        written = {*inputs, *(output for op in operators for output in op.outputs)}
+        tensors = (self.tensor(index, i, tensor) for i, tensor in enumerate(table.tables(0)))
+        return Subgraph(
+            index=index,
+            name=table.string(4),
+            tensors=tuple(
+                replace(tensor, data=None)
+                if tensor.data is not None and (tensor.is_variable or tensor.index in written)
+                else tensor
+                for tensor in tensors
+            ),
+            operators=operators,
+            inputs=inputs,
+            outputs=table.integers(2),
+        )
+
+    def tensor(self, subgraph: int, index: int, table: Table) -> Tensor:
+        name, shape, code = table.string(3), table.integers(0), table.scalar(1, "b")
+        where = Location(self.source, subgraph, tensor=index, tensor_name=name)
+        if code not in _TYPES:
+            raise ModelError(f"has the unknown type code {code}", where)
+        buffer = table.scalar(2, "I")
+        data = self.buffer(buffer, where)
+        quantization = table.table(4)
+        tensor = Tensor(
+            index=index,
+            name=name,
+            shape=shape,
+            type=_TYPES[code],
+            quantization=_quantization(quantization, len(shape), where) if quantization else None,
+            data=data if len(data) else None,
+            buffer=buffer,
+            is_variable=table.scalar(5, "?", False),
+            shape_signature=table.integers(7) or None,
+            encoding=self.encoding(table, quantization),
+        )
+        if "COMPRESSION_METADATA" in self.metadata and 0 < len(data) < tensor.stored_bytes:
+            return replace(tensor, encoding="compressed through model metadata")
+        return tensor
+
+    def encoding(self, tensor: Table, quantization: Table | None) -> str | None:
+        if tensor.field(6) is not None:
+            return "sparse"
+        if self.format == "circle" and tensor.scalar(10, "b"):
+            return "Huffman-coded"
+        if self.format == "tflite" and tensor.scalar(10, "I"):
+            return "stored in an external file"
+        if quantization and quantization.scalar(4, "B") > 1:
+            return "quantised in blocks or along several axes"
+        return None
+
+    def operator(self, subgraph: int, index: int, table: Table) -> Operator:
+        code_index = table.scalar(0, "I")
+        if code_index >= len(self.codes):
+            raise ModelError(
+                f"refers to operator code {code_index}, but there are {len(self.codes)}",
+                Location(self.source, subgraph, index),
+            )
+        code = self.codes[code_index]
+        custom_options = self.payload(table, 5, 9)
+        self.file.spend(len(custom_options))
+        return Operator(
+            index=index,
+            opcode=code.opcode,
+            inputs=table.integers(1),
+            outputs=table.integers(2),
+            options=read_options(code.opcode, table.scalar(3, "B"), table.table(4)),
+            intermediates=table.integers(8),
+            custom_code=code.custom_code,
+            custom_options=bytes(custom_options),
+            version=code.version,
+        )
+
+
+def _quantization(table: Table, rank: int, where: Location) -> Quantization | None:
+    scales, stored = table.array(2, "f"), table.array(3, "q")
+    if not len(scales):
+        return None
+    if len(stored) not in (0, 1, len(scales)):
+        raise ModelError(f"has {len(scales)} scales but {len(stored)} zero points", where)
+    zero_points = stored
+    if len(stored) != len(scales):
+        zero_points = np.broadcast_to(stored if len(stored) else np.int64(0), scales.shape)
+    # Old converters gave a depthwise bias the axis of its filter.
+    axis = table.scalar(6, "i") if rank > 1 else 0
+    return Quantization(scales, zero_points, axis, has_zero_points=bool(len(stored)))
+
+
+def _signature(table: Table) -> Signature:
+    inputs, outputs = (
+        MappingProxyType({entry.string(0): entry.scalar(1, "I") for entry in table.tables(slot)})
+        for slot in (0, 1)
+    )
+    return Signature(table.string(2), table.scalar(4, "I"), inputs, outputs)
