@@ -1,0 +1,71 @@
+"""The plain records that planners work on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+ALIGNMENT = 16
+NEVER = -1
+"""The step at which TFLM takes a tensor that no operator touches to be live."""
+
+
+def align(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+class TensorKey(NamedTuple):
+    subgraph: int
+    tensor: int
+
+    def __str__(self) -> str:
+        return f"tensor {self.tensor} of subgraph {self.subgraph}"
+
+
+class ScratchKey(NamedTuple):
+    subgraph: int
+    operator: int
+    slot: int
+
+    def __str__(self) -> str:
+        return f"scratch {self.slot} of operator {self.operator} in subgraph {self.subgraph}"
+
+
+BufferKey = TensorKey | ScratchKey
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """Bytes that must stay intact from step `first` to step `last`, both included."""
+
+    key: BufferKey
+    size: int
+    """Before alignment."""
+    first: int
+    last: int
+    offset: int | None = None
+    """Set if the model's offline plan fixes it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """An offset in the arena's head for each buffer."""
+
+    buffers: tuple[Buffer, ...]
+    offsets: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """The head: where the highest buffer ends."""
+        ends = (at + align(buffer.size) for buffer, at in zip(self.buffers, self.offsets, strict=True))
+        return max(ends, default=0)
+
+
+def live_bytes(buffers: Sequence[Buffer], alignment: int = ALIGNMENT) -> list[int]:
+    """The bytes in use at each step from 0. No plan without overlap is smaller than their peak."""
+    changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
+    for buffer in buffers:
+        if buffer.last != NEVER:
+            changes[max(buffer.first, 0)] += align(buffer.size, alignment)
+            changes[buffer.last + 1] -= align(buffer.size, alignment)
+    return list(accumulate(changes[:-1]))

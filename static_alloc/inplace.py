@@ -1,0 +1,74 @@
+"""Letting an operator's output take over the buffer of an input that dies there."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from microtwin.schema import Model
+from microtwin.static_alloc.buffers import Buffer, BufferKey, Plan, TensorKey
+
+Planner = Callable[[Sequence[Buffer]], Plan]
+Takeovers = Mapping[BufferKey, BufferKey]
+"""{output: the input whose buffer it takes over}, in execution order within each subgraph."""
+
+
+def find_takeovers(
+    model: Model, candidates: Mapping[tuple[int, int], Sequence[int]]
+) -> dict[BufferKey, BufferKey]:
+    """The safe takeovers.
+
+    `candidates` gives, by (subgraph, operator), the positions of the inputs that the kernel can
+    overwrite with its first output as it goes.
+    """
+    takeovers: dict[BufferKey, BufferKey] = {}
+    for subgraph in model.subgraphs:
+        last_reader = {index: op.index for op in subgraph.operators for index in op.inputs}
+        results = set(subgraph.outputs)
+        for op in subgraph.operators:
+            positions = candidates.get((subgraph.index, op.index), ())
+            for position in positions:
+                source = subgraph.tensors[op.inputs[position]]
+                output = subgraph.tensors[op.outputs[0]]
+                if (
+                    last_reader[source.index] == op.index
+                    and all(i in positions for i, t in enumerate(op.inputs) if t == source.index)
+                    and source.index not in results
+                    and source.data is None
+                    and source.type != "resource"
+                    and not (source.is_variable or output.is_variable)
+                    and source.size == output.size
+                    and source.nbytes == output.nbytes > 0
+                ):
+                    taker = TensorKey(subgraph.index, output.index)
+                    takeovers[taker] = TensorKey(subgraph.index, source.index)
+                    break
+    return takeovers
+
+
+def merge_takeovers(
+    buffers: Sequence[Buffer], takeovers: Takeovers
+) -> tuple[list[Buffer], dict[BufferKey, BufferKey]]:
+    """One buffer for each chain of takeovers, and {member: the chain's first}.
+
+    Buffers that an offline plan fixes stay as they are.
+    """
+    merged = {buffer.key: buffer for buffer in buffers}
+    movable = {buffer.key for buffer in buffers if buffer.offset is None}
+    owners: dict[BufferKey, BufferKey] = {}
+    for output, source in takeovers.items():
+        if output in movable and source in movable:
+            owner = owners[output] = owners.get(source, source)
+            merged[owner] = replace(merged[owner], last=max(merged[owner].last, merged.pop(output).last))
+    return list(merged.values()), owners
+
+
+def plan_shared(buffers: Sequence[Buffer], takeovers: Takeovers, planner: Planner) -> Plan:
+    """A plan with these takeovers, unless the planner does worse with them than without."""
+    separate = planner(buffers)
+    merged, owners = merge_takeovers(buffers, takeovers)
+    if not owners:
+        return separate
+    plan = planner(merged)
+    if plan.size > separate.size:
+        return separate
+    offsets = {buffer.key: at for buffer, at in zip(plan.buffers, plan.offsets, strict=True)}
+    return Plan(tuple(buffers), tuple(offsets[owners.get(b.key, b.key)] for b in buffers))

@@ -1,0 +1,84 @@
+"""Which buffers a model needs, and when, by TFLM's clock.
+
+The inputs exist at step 0 and each operator is one step later. A call walks its subgraphs inline,
+with one more step on entry to each, so the caller's operands span the whole call.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from microtwin.schema import Model, Op
+from microtwin.schema.model import ABSENT
+from microtwin.static_alloc.buffers import NEVER, Buffer, BufferKey, ScratchKey, TensorKey
+from microtwin.static_alloc.offline import read_offline_plan
+
+ScratchRequests = Mapping[tuple[int, int], Sequence[int]]
+"""{(subgraph, operator): the size of each request}"""
+
+
+@dataclass(slots=True)
+class Timeline:
+    """When each tensor and operator is first and last active."""
+
+    first: dict[TensorKey, int] = field(default_factory=dict)
+    last: dict[TensorKey, int] = field(default_factory=dict)
+    operators: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
+    """{(subgraph, operator): (first step, last step)}"""
+    clock: int = 0
+
+    def _write(self, subgraph: int, tensors: Sequence[int]) -> None:
+        for index in tensors:
+            self.first.setdefault(TensorKey(subgraph, index), self.clock)
+        self._touch(subgraph, tensors)
+
+    def _touch(self, subgraph: int, tensors: Sequence[int]) -> None:
+        for index in tensors:
+            if index != ABSENT:
+                self.last[TensorKey(subgraph, index)] = self.clock
+
+    def _walk(self, model: Model, index: int) -> None:
+        subgraph = model.subgraphs[index]
+        self._write(index, subgraph.inputs)
+        for op in subgraph.operators:
+            self.clock += 1
+            start, _ = self.operators.get((index, op.index), (self.clock, 0))
+            self._write(index, op.outputs)
+            for callee in op.callees:
+                self.clock += 1
+                self._walk(model, callee)
+            self._touch(index, op.inputs + op.outputs)
+            self.operators[index, op.index] = start, self.clock
+        self._write(index, subgraph.outputs)
+
+
+def find_timeline(model: Model, entry: int = 0) -> Timeline:
+    timeline = Timeline()
+    timeline._walk(model, entry)
+    return timeline
+
+
+def find_buffers(
+    model: Model, scratch: ScratchRequests | None = None, *, offline: bool = True, entry: int = 0
+) -> list[Buffer]:
+    """Every buffer that TFLM plans, in its order: tensors by index, then scratch requests.
+
+    With `offline`, the offsets in the model's own plan are fixed.
+    """
+    timeline = find_timeline(model, entry)
+    fixed: Mapping[BufferKey, int] = read_offline_plan(model) if offline else {}
+    buffers = []
+    for subgraph in model.subgraphs:
+        handles = {i for op in subgraph.operators if op.opcode == Op.VAR_HANDLE for i in op.outputs}
+        for tensor in subgraph.tensors:
+            key = TensorKey(subgraph.index, tensor.index)
+            if tensor.is_variable:
+                planned = key in fixed
+            else:
+                planned = tensor.data is None and tensor.nbytes > 0 and tensor.index not in handles
+            if planned:
+                first, last = timeline.first.get(key, NEVER), timeline.last.get(key, NEVER)
+                buffers.append(Buffer(key, tensor.nbytes, first, last, fixed.get(key)))
+    for node, sizes in sorted((scratch or {}).items()):
+        first, last = timeline.operators.get(node, (NEVER, NEVER))
+        buffers += (Buffer(ScratchKey(*node, i), size, first, last) for i, size in enumerate(sizes))
+    return buffers
