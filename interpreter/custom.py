@@ -1,0 +1,133 @@
+"""Kernels written as classes or functions: custom operators, and users' variants of builtins."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.operands import EndRun, Operands
+from microtwin.interpreter.registry import Registration, executes
+from microtwin.schema import MicrotwinError, Op, Quantization, Tensor, UsageError
+from microtwin.schema.tensor import Array
+
+
+class Kernel:
+    """One instance serves one node. Only `execute` must be overridden."""
+
+    types: ClassVar[Sequence[str]] = ()
+    """The operand types that the device's kernel accepts, such as "int8, int8 -> int8"."""
+    extra_types: ClassVar[Sequence[str]] = ()
+    """Those that only the simulation accepts. With neither list, any types do."""
+    pure: ClassVar[bool] = False
+    """Whether the outputs follow from the inputs alone."""
+
+    def configure(self, node: Node) -> None:
+        """Check the node, state the output shapes, request scratch, allow in-place."""
+
+    def execute(self, io: Operands) -> None:
+        """Write into `io.outputs`."""
+        raise NotImplementedError("a Kernel must override execute")
+
+    def reset(self) -> None:
+        """Go back to the state after `configure`."""
+
+
+class Operand(np.ndarray[Any, np.dtype[Any]]):
+    """A view of a tensor's values that also carries its quantisation."""
+
+    quantization: Quantization | None = None
+
+
+KernelFunction = Callable[[list[Operand], list[Operand], bytes], object]
+KernelSource = type[Kernel] | KernelFunction
+
+CUSTOM_OPS: dict[str, type[Kernel]] = {}
+"""The custom operators of the whole process, by name."""
+
+
+def _operand(array: Array, tensor: Tensor | None) -> Operand:
+    view = array.view(Operand)
+    view.quantization = tensor.quantization if tensor else None
+    return view
+
+
+def kernel_class(source: KernelSource) -> type[Kernel]:
+    """The class form of a kernel given in either form."""
+    if isinstance(source, type) and issubclass(source, Kernel):
+        return source
+    if isinstance(source, type) or not callable(source):
+        raise UsageError(
+            f"{source!r} is no kernel",
+            fix="Pass a function fn(inputs, outputs, userdata) or a subclass of Kernel",
+        )
+
+    function: KernelFunction = source
+
+    class FunctionKernel(Kernel):
+        def execute(self, io: Operands) -> None:
+            node = io.node
+            inputs = [_operand(array, node.optional_input(i)) for i, array in enumerate(io.inputs)]
+            outputs = [_operand(*pair) for pair in zip(io.outputs, node.outputs, strict=True)]
+            function(inputs, outputs, node.userdata)
+
+    return FunctionKernel
+
+
+def add_custom_op(table: dict[str, type[Kernel]], name: str, source: KernelSource) -> None:
+    if name in table:
+        raise UsageError(f"the custom operator {name!r} is already registered")
+    table[name] = kernel_class(source)
+
+
+def register_custom_op(name: str, kernel: KernelSource) -> None:
+    """Register a custom operator for every interpreter of this process."""
+    add_custom_op(CUSTOM_OPS, name, kernel)
+
+
+def is_shipped(kernel: type[Kernel]) -> bool:
+    return kernel.__module__.startswith("microtwin.interpreter.kernels.")
+
+
+@contextmanager
+def _blame(kernel: type[Kernel], error: Callable[[str], MicrotwinError]) -> Iterator[None]:
+    """Name the node in whatever a user's kernel raises. Our own bugs stay visible as such."""
+    try:
+        yield
+    except (MicrotwinError, EndRun):
+        raise
+    except Exception as cause:
+        if is_shipped(kernel):
+            raise
+        raise error(f"its kernel raised {type(cause).__name__}: {cause}") from cause
+
+
+def instantiate(kernel: type[Kernel], node: Node) -> Kernel:
+    with _blame(kernel, node.error):
+        instance = kernel()
+        instance.configure(node)
+
+    def reset() -> None:
+        with _blame(kernel, node.failure):
+            instance.reset()
+
+    if kernel.reset is not Kernel.reset:
+        node.graph.state.on_reset(reset)
+    return instance
+
+
+def registration(kernel: type[Kernel]) -> Registration:
+    typed = kernel.types or kernel.extra_types
+    return Registration(
+        configure=lambda node: instantiate(kernel, node),
+        types=tuple(kernel.types) if typed else ("any?... -> any?...",),
+        extra_types=tuple(kernel.extra_types),
+        pure=kernel.pure,
+    )
+
+
+@executes(Op.CUSTOM)
+def execute_kernel(instance: Kernel, io: Operands) -> None:
+    with _blame(type(instance), io.node.failure):
+        instance.execute(io)

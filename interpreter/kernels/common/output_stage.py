@@ -1,0 +1,67 @@
+"""The last stage of most kernels: rescale, add the zero point, clamp to the fused activation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.interpreter.fixed_point import Multiplier, round_half_away
+from microtwin.interpreter.node import Node
+from microtwin.schema import Activation
+from microtwin.schema.tensor import Array
+
+_FLOAT_MAX = float(np.finfo(np.float32).max)  # TFLM clamps infinities to this.
+_REAL_RANGES: dict[int, tuple[float | None, float | None]] = {
+    Activation.NONE: (None, None),
+    Activation.RELU: (0.0, None),
+    Activation.RELU_N1_TO_1: (-1.0, 1.0),
+    Activation.RELU6: (0.0, 6.0),
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OutputStage:
+    low: float
+    high: float
+    multiplier: Multiplier | None = None
+    zero_point: int = 0
+
+    def store(self, values: Array, output: Array) -> None:
+        if self.multiplier is not None:
+            values = self.multiplier.apply(values) + self.zero_point
+        output[...] = np.minimum(np.maximum(values, self.low), self.high).reshape(output.shape)
+
+
+def fused_activation(node: Node) -> int:
+    return int(node.options.get("fused_activation_function", Activation.NONE))
+
+
+def output_stage(
+    node: Node, multiplier: Multiplier | None = None, activation: int | None = None
+) -> OutputStage:
+    """The stage for the node's first output, by default with the activation in its options.
+
+    Without a multiplier it only clamps.
+    """
+    output = node.output
+    activation = fused_activation(node) if activation is None else activation
+    if activation not in _REAL_RANGES:
+        message = f"has the fused activation {activation}, which TFLM silently ignores"
+        raise node.error(message, fix="Make the activation a layer of its own", cause="options")
+    low, high = _REAL_RANGES[activation]
+    if output.dtype.kind == "f":
+        return OutputStage(
+            -_FLOAT_MAX if low is None else low, _FLOAT_MAX if high is None else high
+        )
+    bounds = np.iinfo(output.dtype)
+    plain = multiplier is None and (output.quantization is None or output.dtype.itemsize > 2)
+    scale, zero_point = (1.0, 0) if plain else node.quantization(output)
+
+    def quantized(real: float | None, default: int) -> int:
+        if real is None:
+            return default
+        steps = float(round_half_away(np.float32(real) / np.float32(scale)))
+        return int(min(max(zero_point + steps, bounds.min), bounds.max))
+
+    return OutputStage(
+        quantized(low, bounds.min), quantized(high, bounds.max), multiplier, zero_point
+    )

@@ -1,0 +1,91 @@
+"""The sliding window of convolutions and pools, over NHWC tensors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from microtwin.interpreter.node import Node
+from microtwin.schema import Padding
+from microtwin.schema.tensor import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """Output i reads the inputs at i * stride + tap * dilation - before, for each tap."""
+
+    input: int
+    output: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def span(self) -> int:
+        """The length of the padded input that is read."""
+        return (self.output - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def used(self) -> int:
+        """How many real inputs lie within the span."""
+        return max(min(self.input, self.span - self.before), 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    rows: Axis
+    columns: Axis
+
+    def pad(self, image: Array, fill: float = 0) -> Array:
+        """[N, H, W, C] to [N, rows.span, columns.span, C]."""
+        rows, columns = self.rows, self.columns
+        used = image[:, : rows.used, : columns.used]
+        if (rows.used, columns.used) == (rows.span, columns.span):
+            return used
+        padded = np.full((len(image), rows.span, columns.span, image.shape[3]), fill, image.dtype)
+        top, left = rows.before, columns.before
+        padded[:, top : top + rows.used, left : left + columns.used] = used
+        return padded
+
+    def patches(self, image: Array, fill: float = 0) -> Array:
+        """A view [N, output rows, output columns, tap rows, tap columns, C]."""
+        rows, columns, padded = self.rows, self.columns, self.pad(image, fill)
+        batch, row, column, channel = padded.strides
+        return as_strided(
+            padded,
+            (len(image), rows.output, columns.output, rows.taps, columns.taps, image.shape[3]),
+            (
+                *(batch, row * rows.stride, column * columns.stride),
+                *(row * rows.dilation, column * columns.dilation, channel),
+            ),
+            writeable=False,
+        )
+
+
+def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> Axis:
+    """One axis, under the padding in the node's options."""
+    for name, value in (("window", taps), ("stride", stride), ("dilation", dilation)):
+        node.require(value > 0, f"has a {name} of {value}, but it must be positive")
+    padding = node.options.padding
+    node.require(padding in tuple(Padding), f"has the unknown padding {padding}")
+    reach = (taps - 1) * dilation + 1
+    output = -(-(size if padding == Padding.SAME else size - reach + 1) // stride)
+    node.require(output > 0, f"its window of {reach} does not fit an input of {size}")
+    before = max((output - 1) * stride + reach - size, 0) // 2
+    # A step that is never taken must not enter any address.
+    return Axis(
+        size, output, taps, stride if output > 1 else 1, dilation if taps > 1 else 1, before
+    )
+
+
+def configure_window(node: Node, taps: tuple[int, int], channels: int) -> Window:
+    """The window over the node's first input. Sets the output's shape."""
+    batches, height, width, depth = node.input(0, rank=4).shape
+    options = node.options
+    rows = slide(node, height, taps[0], options.stride_h, options.get("dilation_h_factor", 1))
+    columns = slide(node, width, taps[1], options.stride_w, options.get("dilation_w_factor", 1))
+    padded = batches * rows.span * columns.span * depth
+    node.graph.limits.enforce("arena_bytes", padded, "its padded input's size", node.location())
+    node.set_output_shape((batches, rows.output, columns.output, channels))
+    return Window(rows, columns)

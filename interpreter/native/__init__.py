@@ -1,0 +1,1 @@
+"""Compiled kernels. Importing this package registers them as the `native` target."""

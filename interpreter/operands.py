@@ -1,0 +1,60 @@
+"""What an execute step works on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from microtwin.interpreter.node import Node
+from microtwin.schema.tensor import Array
+
+
+class Caller(Protocol):
+    """What control flow needs from the runtime."""
+
+    def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Copy the inputs into a subgraph, run it, and copy its results to the outputs."""
+
+    def count_iteration(self, node: Node) -> None:
+        """Fail once a run has looped more than the limit allows."""
+
+
+@dataclass(slots=True, eq=False)
+class Operands:
+    """Contiguous arrays that already exist. An output overlaps an input only if `inplace`."""
+
+    node: Node
+    inputs: list[Array]
+    """By position. An absent one is an empty array."""
+    outputs: list[Array]
+    scratch: list[Array]
+    """Bytes for each request, with no defined content."""
+    inplace: bool
+    """Whether the first output lies exactly on an input that the kernel allowed."""
+    runtime: Caller
+
+    @property
+    def output(self) -> Array:
+        return self.outputs[0]
+
+
+Execute = Callable[[Operands], None]
+
+
+@runtime_checkable
+class Linkable(Protocol):
+    """An execute step that can join its neighbours of the same class in one call."""
+
+    def __call__(self, io: Operands) -> None: ...
+
+    @staticmethod
+    def link(steps: Sequence[tuple["Linkable", Operands]]) -> Callable[[], None]:
+        """One call that runs these steps in order, on arrays that never move."""
+
+
+class EndRun(Exception):
+    """Raised by a kernel to end the run early without an error, as CIRCULAR_BUFFER does."""
+
+
+def copy_all(targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target[...] = source if source.shape == target.shape else source.reshape(target.shape)

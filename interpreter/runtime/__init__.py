@@ -1,0 +1,1 @@
+"""Executing a configured graph, under either allocator."""

@@ -1,0 +1,129 @@
+"""Running in one arena. Every operand is bound once, and neighbouring native steps are linked."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from microtwin.interpreter.graph import Graph
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.operands import Execute, Linkable, Operands, copy_all
+from microtwin.interpreter.runtime.base import Observer, Runtime, view
+from microtwin.interpreter.targets import Step
+from microtwin.schema import Location
+from microtwin.schema.tensor import Array
+from microtwin.static_alloc import Plan, ScratchKey, TensorKey
+from microtwin.static_alloc.arena import Arena
+
+Call = Callable[[], None]
+Bound = tuple[Execute, Operands]
+
+
+class StaticRuntime(Runtime):
+    def __init__(self, graph: Graph, steps: list[list[Step]], plan: Plan) -> None:
+        super().__init__(graph, steps)
+        where = Location(graph.model.source)
+        graph.limits.enforce("arena_bytes", plan.size, "the arena's size in bytes", where)
+        self.plan = plan
+        self.arena = Arena(plan)
+        self._values = [dict(resident) for resident in self.resident]
+        for buffer in plan.buffers:
+            if isinstance(buffer.key, TensorKey):
+                subgraph, index = buffer.key
+                values = view(self.arena.block(buffer.key), graph.tensors[subgraph][index])
+                self._values[subgraph].setdefault(index, values)
+        self._bound = [[self._bind(step) for step in subgraph] for subgraph in steps]
+        self._calls = [_link(bound) for bound in self._bound]
+        self._ports = [
+            ([values[i] for i in subgraph.inputs], [values[i] for i in subgraph.outputs])
+            for subgraph, values in zip(graph.model.subgraphs, self._values, strict=True)
+        ]
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.plan.size
+
+    def call(
+        self,
+        subgraph: int,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        observer: Observer | None = None,
+    ) -> None:
+        arguments, results = self._ports[subgraph]
+        copy_all(arguments, inputs)
+        if observer is None:
+            for call in self._calls[subgraph]:
+                call()
+        else:
+            for step, io, call in self._single_steps:
+                observer(step, io, call)
+        copy_all(outputs, results)
+
+    @cached_property
+    def _single_steps(self) -> list[tuple[Step, Operands, Call]]:
+        pairs = zip(self.steps[self.graph.entry], self._bound[self.graph.entry], strict=True)
+        return [(step, bound[1], _link([bound])[0]) for step, bound in pairs]
+
+    def _bind(self, step: Step) -> Bound:
+        node = step.node
+        scratch = [
+            self.arena.block(ScratchKey(node.subgraph, node.operator.index, slot))
+            for slot in range(len(node.scratch))
+        ]
+        io = self.operands(node, self._values[node.subgraph], scratch, inplace=False)
+        overlapping = [
+            position
+            for position, array in enumerate(io.inputs)
+            if any(np.may_share_memory(array, output) for output in io.outputs)
+        ]
+        if all(_is_takeover(node, io, position) for position in overlapping):
+            io.inplace = bool(overlapping)
+            return step.execute, io
+        return _Staged(step.execute, io, overlapping), io
+
+
+def _is_takeover(node: Node, io: Operands, position: int) -> bool:
+    source = io.inputs[position]
+    return (
+        position in node.inplace_inputs
+        and (source.size, source.nbytes) == (io.output.size, io.output.nbytes)
+        and source.ctypes.data == io.output.ctypes.data
+    )
+
+
+class _Staged:
+    """Runs a kernel on copies of the inputs that an offline plan lets its outputs overlap.
+
+    Such a plan relies on TFLM's loop order, which our kernels do not share.
+    """
+
+    def __init__(self, execute: Execute, io: Operands, positions: Sequence[int]) -> None:
+        self._sources = [io.inputs[position] for position in positions]
+        self._copies = [np.empty_like(source) for source in self._sources]
+        inputs = list(io.inputs)
+        for position, copy in zip(positions, self._copies, strict=True):
+            inputs[position] = copy
+        staged = Operands(io.node, inputs, io.outputs, io.scratch, False, io.runtime)
+        (self._call,) = _link([(execute, staged)])
+
+    def __call__(self, io: Operands) -> None:
+        copy_all(self._copies, self._sources)
+        self._call()
+
+
+def _link(bound: Sequence[Bound]) -> list[Call]:
+    calls: list[Call] = []
+    for kind, run in groupby(bound, key=lambda pair: type(pair[0])):
+        if issubclass(kind, Linkable):
+            calls.append(kind.link(cast("list[tuple[Linkable, Operands]]", list(run))))
+        else:
+            calls += (partial(_quietly, execute, io) for execute, io in run)
+    return calls
+
+
+def _quietly(execute: Execute, io: Operands) -> None:
+    with np.errstate(all="ignore"):
+        execute(io)

@@ -1,0 +1,99 @@
+"""Choosing each node's execute variant."""
+
+import importlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from microtwin.interpreter.custom import KernelSource, execute_kernel, instantiate, kernel_class
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.operands import Execute, Operands
+from microtwin.interpreter.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE
+from microtwin.schema import MicrotwinError, Op, UsageError
+
+TargetChoice = str | Mapping[str, str] | None
+"""One target for all, or {operator name: target} with "*" for the rest."""
+
+_VARIABLE = "MICROTWIN_KERNEL"
+_EVERY_OPERATOR = "*"
+
+
+class Decline(MicrotwinError):
+    """Raise this from a target's `configure` to leave the node to the fallback."""
+
+    def __init__(self, message: str = "declined") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    node: Node
+    target: str
+    execute: Execute
+
+
+def known_targets() -> list[str]:
+    return sorted({FALLBACK, NATIVE, *(name for variants in EXECUTE.values() for name in variants)})
+
+
+def _builtin(name: str) -> Op:
+    if name not in Op.__members__ or Op[name] not in CONFIGURE:
+        raise UsageError(f"{name!r} is no builtin operator that microtwin has, such as CONV_2D")
+    return Op[name]
+
+
+def register_kernel(operator: str, target: str, kernel: KernelSource) -> None:
+    """Register another implementation of a builtin operator, for the whole process."""
+    variants, chosen = EXECUTE[_builtin(operator)], kernel_class(kernel)
+    if target in (FALLBACK, NATIVE, *variants):
+        raise UsageError(f"the target {target!r} is already taken for {operator}")
+
+    def variant(node: Node) -> Execute | None:
+        # The builtin's in-place safety and scratch describe the builtin's loops, not these.
+        builtin = node.inplace_inputs, node.scratch
+        node.inplace_inputs, node.scratch = (), []
+        try:
+            return partial(execute_kernel, instantiate(chosen, node))
+        except Decline:
+            node.inplace_inputs, node.scratch = builtin
+            return None
+
+    variants[target] = variant
+
+
+class TargetSelector:
+    """In falling precedence: the argument for an operator, the argument for all, the environment
+    for an operator, the environment for all, the default."""
+
+    def __init__(self, choice: TargetChoice) -> None:
+        argument = {_EVERY_OPERATOR: choice} if isinstance(choice, str) else dict(choice or {})
+        environment = {
+            name.removeprefix(_VARIABLE).removeprefix("_") or _EVERY_OPERATOR: target
+            for name, target in os.environ.items()
+            if target and (name == _VARIABLE or name.startswith(_VARIABLE + "_"))
+        }
+        self._choices = argument if _EVERY_OPERATOR in argument else environment | argument
+        for operator, target in self._choices.items():
+            if operator != _EVERY_OPERATOR:
+                _builtin(operator)
+            if target not in known_targets():
+                fix = f"Use one of: {', '.join(known_targets())}"
+                raise UsageError(f"unknown target {target!r}", fix=fix)
+
+    def step(self, node: Node, default: str) -> Step:
+        target = self._choices.get(node.name) or self._choices.get(_EVERY_OPERATOR, default)
+        if target == NATIVE:
+            importlib.import_module("microtwin.interpreter.native")
+        variants = EXECUTE[node.operator.opcode]
+        execute = variants[target](node) if target != FALLBACK and target in variants else None
+        if execute is not None:
+            return Step(node, target, execute)
+        execute = _write_folded if node.folded else variants[FALLBACK](node)
+        assert execute is not None
+        return Step(node, FALLBACK, execute)
+
+
+def _write_folded(io: Operands) -> None:
+    for output, index in zip(io.outputs, io.node.operator.outputs, strict=True):
+        output[...] = io.node.graph.known(io.node.subgraph, index)
