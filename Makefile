@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := schema static_alloc interpreter tools
 
-.PHONY: demo test lint types bench
+.PHONY: demo test lint types record bench
 
 demo: .venv/installed
 	$(BIN)/microtwin run examples/digits/digits_int8.tflite examples/digits/seven.png --labels examples/digits/labels.txt
@@ -19,6 +19,10 @@ types: .venv/installed-dev
 	@mkdir -p build/typing/microtwin
 	@for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/typing/microtwin/$$folder; done
 	$(BIN)/mypy
+
+# Stores the TFLM wheel's answers to the generated cases, for machines that cannot install it.
+record: .venv/installed-dev
+	MICROTWIN_RECORD=1 $(BIN)/pytest tests/interpreter/kernels -k test_generated
 
 bench: .venv/installed-dev
 	$(BIN)/pytest bench

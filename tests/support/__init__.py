@@ -1,0 +1,1 @@
+"""What the tests share: a model builder, the peers, and generated cases."""
