@@ -135,5 +135,7 @@ def read_options(opcode: int, tag: int, table: Table | None) -> Options:
         elif kind == "text":
             fields[name] = table.string(slot) if table else ""
         elif kind:
-            fields[name] = table.scalar(slot, kind, int(default or 0)) if table else int(default or 0)
+            fields[name] = (
+                table.scalar(slot, kind, int(default or 0)) if table else int(default or 0)
+            )
     return Options(fields)

@@ -50,7 +50,9 @@ def shape_fault(shape: tuple[int, ...]) -> str | None:
 def _tensor_fault(tensor: Tensor) -> str | None:
     if tensor.shape.count(-1) == 1 and tensor.data is None:
         # TFLM lets RESHAPE fill in one axis of its output. _check_data_flow sees to the rest.
-        return shape_fault(tuple(abs(extent) if extent == -1 else extent for extent in tensor.shape))
+        return shape_fault(
+            tuple(abs(extent) if extent == -1 else extent for extent in tensor.shape)
+        )
     if fault := shape_fault(tensor.shape):
         return fault
     plain = tensor.is_numeric and not tensor.encoding

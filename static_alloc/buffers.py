@@ -57,7 +57,9 @@ class Plan:
     @property
     def size(self) -> int:
         """The head: where the highest buffer ends."""
-        ends = (at + align(buffer.size) for buffer, at in zip(self.buffers, self.offsets, strict=True))
+        ends = (
+            at + align(buffer.size) for buffer, at in zip(self.buffers, self.offsets, strict=True)
+        )
         return max(ends, default=0)
 
 

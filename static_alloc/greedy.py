@@ -32,7 +32,9 @@ def plan_greedy(buffers: Sequence[Buffer]) -> Plan:
         buffer = buffers[index]
         offset = buffer.offset
         if offset is None:
-            live = np.flatnonzero((firsts[:placed] <= buffer.last) & (lasts[:placed] >= buffer.first))
+            live = np.flatnonzero(
+                (firsts[:placed] <= buffer.last) & (lasts[:placed] >= buffer.first)
+            )
             offset = lowest_gap(starts[live], ends[live], align(buffer.size))
         offsets[index] = starts[placed] = offset
         ends[placed] = offset + align(buffer.size)

@@ -57,7 +57,9 @@ def merge_takeovers(
     for output, source in takeovers.items():
         if output in movable and source in movable:
             owner = owners[output] = owners.get(source, source)
-            merged[owner] = replace(merged[owner], last=max(merged[owner].last, merged.pop(output).last))
+            merged[owner] = replace(
+                merged[owner], last=max(merged[owner].last, merged.pop(output).last)
+            )
     return list(merged.values()), owners
 
 

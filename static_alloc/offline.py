@@ -43,4 +43,6 @@ def read_offline_plan(model: Model) -> dict[BufferKey, int]:
 def encode_offline_plan(model: Model, offsets: Mapping[BufferKey, int]) -> bytes:
     """The metadata that fixes these tensors. Scratch buffers cannot be fixed."""
     words = [offsets.get(key, _UNPLANNED) for key in _keys(model)]
-    return struct.pack(f"<{_HEADER_WORDS + len(words)}i", 1, len(model.subgraphs), len(words), *words)
+    return struct.pack(
+        f"<{_HEADER_WORDS + len(words)}i", 1, len(model.subgraphs), len(words), *words
+    )

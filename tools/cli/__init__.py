@@ -1,0 +1,5 @@
+"""The `microtwin` command."""
+
+from microtwin.tools.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,60 @@
+"""The arguments that several commands share, and opening a model with them."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Literal
+
+import typer
+
+from microtwin.schema import Limits, Model, UsageError, load_model
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a C array or an nnpackage."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AllocatorOption = Annotated[
+    Literal["static", "dynamic"], typer.Option(help="One arena, or a heap.")
+]
+InplaceOption = Annotated[
+    bool, typer.Option("--inplace", help="Let outputs overwrite dying inputs.")
+]
+ArithmeticOption = Annotated[str, typer.Option(help="tflm, tflm-2026-08 or single-rounding.")]
+TargetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[OPERATOR=]NAME", help="fallback, native or a plugin's target. Repeatable."
+    ),
+]
+PluginOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE_OR_MODULE", help="Python code that registers kernels. Repeatable."),
+]
+LimitOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=N", help="Change a limit, such as iterations=1000."),
+]
+
+
+def parse_targets(choices: Sequence[str] | None) -> dict[str, str]:
+    pairs = (choice.rpartition("=") for choice in choices or ())
+    return {operator or "*": target for operator, _, target in pairs}
+
+
+def parse_limits(settings: Sequence[str] | None) -> Limits:
+    names, values = [field.name for field in fields(Limits)], {}
+    for setting in settings or ():
+        name, _, value = setting.partition("=")
+        if name not in names or not value.isdecimal():
+            raise UsageError(
+                f"bad limit {setting!r}", fix=f"Write NAME=N for one of: {', '.join(names)}"
+            )
+        values[name] = int(value)
+    return Limits(**values)
+
+
+def open_model(
+    path: str, plugins: Sequence[str] | None = None, limits: Sequence[str] | None = None
+) -> Model:
+    """Load the plugins that were asked for, then the model."""
+    return load_model(path, limits=parse_limits(limits))

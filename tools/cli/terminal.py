@@ -1,0 +1,60 @@
+"""Printing. Names from a model stay text: no markup, and no control characters."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+import numpy as np
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: object) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def say(text: object = "") -> None:
+    print(plain(text))
+
+
+def warn(text: object, kind: str = "warning") -> None:
+    print(f"{kind}: {plain(text)}", file=sys.stderr)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns of numbers are aligned right. Nothing is wrapped or cut, so that grep works."""
+    rows = list(rows)
+    cells = [list(headers), *([_cell(value) for value in row] for row in rows)]
+    columns = range(len(headers))
+    widths = [max(len(row[i]) for row in cells) for i in columns]
+    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in columns]
+    for row in cells:
+        padded = (
+            row[i].rjust(widths[i]) if numeric[i] else row[i].ljust(widths[i]) for i in columns
+        )
+        print("  ".join(padded).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "" if value is None else plain(value).replace("\n", "\\n")
+
+
+def print_json(value: object) -> None:
+    """Strict JSON from records and arrays; a float that is not finite becomes null."""
+    lenient = json.dumps(value, default=_to_json)
+    print(json.dumps(json.loads(lenient, parse_constant=lambda name: None), indent=2))
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    return str(value)

@@ -1,0 +1,60 @@
+"""Writing files so that nothing is lost."""
+
+import io
+import os
+import secrets
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from microtwin.schema import Location, UsageError
+from microtwin.schema.tensor import Array
+
+PathLike = str | os.PathLike[str]
+
+
+def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
+    output = Path(output)
+    for source in inputs:
+        if source and output.exists() and Path(source).exists() and output.samefile(source):
+            raise UsageError("is also an input", Location(str(output)), "Choose another output")
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        if target.exists() and not target.is_file():
+            raise UsageError("cannot be written: it is no regular file", Location(str(path)))
+        try:
+            with temporary.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot be written: {error.strerror}", Location(str(path))) from None
+
+
+def write_file(path: PathLike, content: bytes | str) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """A plain .npz with no pickle and no time stamps: the same arrays give the same bytes."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            member = io.BytesIO()
+            np.save(member, np.asarray(array, order="C"), allow_pickle=False)
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            entry.create_system = 3  # The default depends on the host.
+            archive.writestr(entry, member.getvalue())
