@@ -1,6 +1,6 @@
 """The sliding window of convolutions and pools, over NHWC tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -8,6 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 from microtwin.interpreter.node import Node
 from microtwin.schema import Padding
 from microtwin.schema.tensor import Array
+
+_INT16_MAX = 2**15 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,18 @@ class Axis:
     def used(self) -> int:
         """How many real inputs lie within the span."""
         return max(min(self.input, self.span - self.before), 0)
+
+    def trimmed(self) -> "Axis":
+        """A pool's axis without the taps that only ever read padding."""
+        last_start = (self.output - 1) * self.stride
+        before = min(self.before, last_start)
+        taps = min(self.taps - self.before, self.input) + before
+        return replace(self, taps=max(taps, 1), before=before)
+
+    def counts(self) -> Array:
+        """How many real inputs each output of a pool reads."""
+        starts = np.arange(self.output) * self.stride - self.before
+        return np.asarray(np.minimum(starts + self.taps, self.input) - np.maximum(starts, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,18 +87,25 @@ def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> A
     output = -(-(size if padding == Padding.SAME else size - reach + 1) // stride)
     node.require(output > 0, f"its window of {reach} does not fit an input of {size}")
     before = max((output - 1) * stride + reach - size, 0) // 2
+    if max(before, stride, dilation) > _INT16_MAX:
+        message = "has a stride, dilation or padding that overflows TFLM's 16 bits"
+        node.tflm_misbehaves(message, fix="Use a window that fits the input")
     # A step that is never taken must not enter any address.
     return Axis(
         size, output, taps, stride if output > 1 else 1, dilation if taps > 1 else 1, before
     )
 
 
-def configure_window(node: Node, taps: tuple[int, int], channels: int) -> Window:
+def configure_window(
+    node: Node, taps: tuple[int, int], channels: int, *, weighted: bool = True
+) -> Window:
     """The window over the node's first input. Sets the output's shape."""
     batches, height, width, depth = node.input(0, rank=4).shape
     options = node.options
     rows = slide(node, height, taps[0], options.stride_h, options.get("dilation_h_factor", 1))
     columns = slide(node, width, taps[1], options.stride_w, options.get("dilation_w_factor", 1))
+    if not weighted:
+        rows, columns = rows.trimmed(), columns.trimmed()
     padded = batches * rows.span * columns.span * depth
     node.graph.limits.enforce("arena_bytes", padded, "its padded input's size", node.location())
     node.set_output_shape((batches, rows.output, columns.output, channels))

@@ -1,0 +1,96 @@
+"""AVERAGE_POOL_2D, MAX_POOL_2D and L2_POOL_2D. Padding counts in none of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.interpreter.kernels.common.output_stage import OutputStage, output_stage
+from microtwin.interpreter.kernels.common.window import Window, configure_window
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.operands import Operands
+from microtwin.interpreter.registry import configures, executes
+from microtwin.interpreter.type_rules import each
+from microtwin.schema import Op
+from microtwin.schema.tensor import Array
+
+_SCALE_TOLERANCE = 1e-6
+_FEW_TAPS = 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pool:
+    window: Window
+    stage: OutputStage
+    """Only clamps: a pool never rescales."""
+    counts: Array
+    """[output rows, output columns, 1]: the real inputs under each window."""
+
+    def fold(self, operation: np.ufunc, image: Array, neutral: float = 0) -> Array:
+        patches = self.window.patches(image, neutral)
+        rows, columns = patches.shape[3:5]
+        if rows * columns > _FEW_TAPS:
+            return np.asarray(operation.reduce(patches, axis=(3, 4), initial=neutral))
+        # NumPy reduces short axes slowly.
+        result = np.full_like(patches[:, :, :, 0, 0], neutral)
+        for row in range(rows):
+            for column in range(columns):
+                operation(result, patches[:, :, :, row, column], out=result)
+        return result
+
+
+@configures(Op.L2_POOL_2D, types=["float32 -> float32"])
+@configures(
+    Op.AVERAGE_POOL_2D,
+    Op.MAX_POOL_2D,
+    types=each("T -> T", "float32 int8 int16"),
+    extra_types=["uint8 -> uint8"],
+)
+def configure_pool(node: Node) -> Pool:
+    data, options = node.input(0, rank=4), node.options
+    taps = options.filter_height, options.filter_width
+    window = configure_window(node, taps, data.shape[3], weighted=False)
+    _check_same_quantization(node)
+    counts = np.outer(window.rows.counts(), window.columns.counts())[:, :, None]
+    counts = counts.astype(np.float32 if data.type == "float32" else np.int32)
+    return Pool(window, output_stage(node), counts)
+
+
+def _check_same_quantization(node: Node) -> None:
+    if node.output.type == "float32":
+        return
+    (scale, zero_point), (output_scale, output_zero_point) = (
+        node.quantization(tensor) if tensor.quantization else (0.0, 0)
+        for tensor in (node.input(0), node.output)
+    )
+    difference = float(abs(np.float32(scale) - np.float32(output_scale)))
+    if difference <= _SCALE_TOLERANCE and zero_point == output_zero_point:
+        return
+    node.tflm_refuses(
+        f"has the scale {output_scale:g} and zero point {output_zero_point}, "
+        f"but TFLM needs the input's {scale:g} and {zero_point}",
+        node.output,
+        "Give the pool's output the quantisation of its input",
+    )
+
+
+@executes(Op.AVERAGE_POOL_2D)
+def average_pool_2d(pool: Pool, io: Operands) -> None:
+    counts = pool.counts
+    sums = pool.fold(np.add, io.inputs[0].astype(counts.dtype, copy=False))
+    if counts.dtype.kind == "f":
+        pool.stage.store(sums / counts, io.output)
+    else:  # Ties go away from zero.
+        pool.stage.store(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts), io.output)
+
+
+@executes(Op.MAX_POOL_2D)
+def max_pool_2d(pool: Pool, io: Operands) -> None:
+    image = io.inputs[0]
+    # Unlike np.maximum, fmax passes over NaN, as TFLM does.
+    pool.stage.store(pool.fold(np.fmax, image, pool.stage.low), io.output)
+
+
+@executes(Op.L2_POOL_2D)
+def l2_pool_2d(pool: Pool, io: Operands) -> None:
+    squares = pool.fold(np.add, np.square(io.inputs[0]))
+    pool.stage.store(np.sqrt(squares / pool.counts), io.output)
