@@ -12,6 +12,7 @@ from microtwin.interpreter.findings import Finding, Refusal, Verdict
 from microtwin.interpreter.fixed_point import ARITHMETICS
 from microtwin.interpreter.node import Node
 from microtwin.interpreter.operands import Operands
+from microtwin.interpreter.plugins import load_installed_plugins
 from microtwin.interpreter.registry import EXECUTE, FALLBACK
 from microtwin.interpreter.state import State
 from microtwin.interpreter.support import find_registration
@@ -39,6 +40,7 @@ class Graph:
         entry: int = 0,
     ) -> None:
         check_arithmetic(arithmetic)
+        load_installed_plugins()
         self.model = model
         """From the end of construction, with the shapes that configuring inferred."""
         self.arithmetic = ARITHMETICS[arithmetic]

@@ -9,6 +9,7 @@ from functools import partial
 from microtwin.interpreter.custom import KernelSource, execute_kernel, instantiate, kernel_class
 from microtwin.interpreter.node import Node
 from microtwin.interpreter.operands import Execute, Operands
+from microtwin.interpreter.plugins import load_installed_plugins
 from microtwin.interpreter.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE
 from microtwin.schema import MicrotwinError, Op, UsageError
 
@@ -67,6 +68,7 @@ class TargetSelector:
     for an operator, the environment for all, the default."""
 
     def __init__(self, choice: TargetChoice) -> None:
+        load_installed_plugins()
         argument = {_EVERY_OPERATOR: choice} if isinstance(choice, str) else dict(choice or {})
         environment = {
             name.removeprefix(_VARIABLE).removeprefix("_") or _EVERY_OPERATOR: target

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from microtwin.interpreter import load_plugin
 from microtwin.schema import Limits, Model, UsageError, load_model
 
 ModelArgument = Annotated[
@@ -57,4 +58,6 @@ def open_model(
     path: str, plugins: Sequence[str] | None = None, limits: Sequence[str] | None = None
 ) -> Model:
     """Load the plugins that were asked for, then the model."""
+    for plugin in plugins or ():
+        load_plugin(plugin)
     return load_model(path, limits=parse_limits(limits))
