@@ -47,13 +47,6 @@ def _unpack(
 
 
 def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Array:
-    if (
-        type(value) is np.ndarray
-        and value.dtype == tensor.dtype
-        and value.shape[batched:] == tensor.shape
-        and value.ndim >= batched
-    ):
-        return value
     where = Location(source, tensor=tensor.index, tensor_name=tensor.name)
     try:
         array = np.asarray(value)
@@ -64,7 +57,7 @@ def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Arr
     shape: Shape = array.shape[batched:]
     convertible = _convertible(array, tensor, typed=isinstance(value, np.ndarray | np.generic))
     if convertible and shape == tensor.shape and array.ndim >= batched:
-        return array.astype(tensor.dtype)
+        return array.astype(tensor.dtype, copy=False)
     fix = None
     if array.dtype.kind == "f" and tensor.dtype.kind in "iu" and tensor.quantization:
         scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point

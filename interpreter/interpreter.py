@@ -1,10 +1,12 @@
 """The public Interpreter."""
 
 import sys
+import time
 from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 from microtwin.interpreter.arguments import match_inputs
+from microtwin.interpreter.batch import Batcher
 from microtwin.interpreter.custom import Kernel, KernelSource, add_custom_op
 from microtwin.interpreter.findings import Finding, Verdict, unsupported_model
 from microtwin.interpreter.graph import Graph, check_arithmetic
@@ -14,7 +16,16 @@ from microtwin.interpreter.runtime.base import Observer, Runtime
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.interpreter.runtime.static import StaticRuntime
 from microtwin.interpreter.targets import Step, TargetChoice, TargetSelector
-from microtwin.schema import Limits, Location, Model, ModelSource, Tensor, UsageError, load_model
+from microtwin.schema import (
+    InputError,
+    Limits,
+    Location,
+    Model,
+    ModelSource,
+    Tensor,
+    UsageError,
+    load_model,
+)
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.tensor import Array
 from microtwin.static_alloc import Plan, plan_greedy
@@ -65,8 +76,10 @@ class Interpreter:
         self._expected_runs = expected_runs
         self._custom_ops: dict[str, type[Kernel]] = {}
         self._prepared: Runtime | None = None
+        self._batcher: Batcher | None = None
         subgraph = self._model.subgraphs[self._entry]
         self._inputs = tuple(subgraph.tensors[index] for index in subgraph.inputs)
+        self._input_forms = [(tensor.shape, tensor.dtype) for tensor in self._inputs]
 
     @property
     def model(self) -> Model:
@@ -114,12 +127,39 @@ class Interpreter:
     def prepare(self) -> None:
         """Configure every operator and allocate. The first run does this otherwise."""
         if self._prepared is None:
+            start = time.perf_counter()
             self._prepared = self._build()
+            self._build_seconds = time.perf_counter() - start
             self._model = self._prepared.graph.model
 
     def run(self, *inputs: Any) -> list[Array]:
         """One inference. The inputs are left as they are, and the outputs are the caller's."""
-        return self._runtime.run(match_inputs(inputs, self._inputs, self._model.source))
+        runtime = self._prepared or self._runtime
+        try:
+            ready = [(array.shape, array.dtype) for array in inputs] == self._input_forms
+        except AttributeError:
+            ready = False
+        return runtime.run(
+            inputs if ready else match_inputs(inputs, self._inputs, self._model.source)
+        )
+
+    def run_batch(self, *stacks: Any, workers: int | None = None) -> list[Array]:
+        """A loop of `run` over the first axis of each input, with the outputs stacked likewise.
+
+        A stateless model uses `workers` threads; by default as many as pay.
+        """
+        source = self._model.source
+        arrays = match_inputs(stacks, self._inputs, source, batched=True)
+        counts = sorted({len(array) for array in arrays})
+        if len(counts) != 1:
+            raise InputError(
+                f"each input needs the same number of samples: {counts}", Location(source)
+            )
+        if workers is not None and workers < 1:
+            raise UsageError(f"workers is {workers}, but must be at least 1")
+        runtime = self._runtime
+        self._batcher = self._batcher or Batcher(runtime, self._build, self._build_seconds)
+        return self._batcher.run(arrays, counts[0], workers)
 
     def trace(self, *inputs: Any) -> dict[int, Array]:
         """One inference, giving {tensor index: values} of the inputs and operators' outputs."""

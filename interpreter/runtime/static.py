@@ -45,6 +45,18 @@ class StaticRuntime(Runtime):
     def arena_bytes(self) -> int:
         return self.plan.size
 
+    def run(self, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
+        if observer or self.graph.may_end_early:
+            return super().run(inputs, observer)
+        # The same as that, in the fewest steps: for a small model they are most of the time.
+        self._iterations = 0
+        arguments, results = self._ports[self.graph.entry]
+        for position, argument in enumerate(arguments):
+            argument[...] = inputs[position]
+        for call in self._calls[self.graph.entry]:
+            call()
+        return [result.copy() for result in results]
+
     def call(
         self,
         subgraph: int,
