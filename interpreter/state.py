@@ -1,6 +1,6 @@
 """What lasts from one run to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -40,6 +40,10 @@ class State:
 
     def on_reset(self, hook: Callable[[], None]) -> None:
         self._hooks.append(hook)
+
+    def reset_arrays(self, arrays: Iterable[Array]) -> None:
+        for array in arrays:
+            array[...] = self._arrays[id(array)][1]
 
     def reset(self) -> None:
         for array, initial in self._arrays.values():
