@@ -8,3 +8,5 @@ for name in [name for name in os.environ if name.startswith("MICROTWIN_KERNEL")]
     del os.environ[name]
 
 pytest.register_assert_rewrite("support")
+
+pytest_plugins = ["support.registries"]
