@@ -55,6 +55,7 @@ class Graph:
         self._custom_ops = custom_ops or {}
         self._folded: dict[TensorKey, Array] = {}
         self._folded_bytes = 0
+        self._multiply_adds = 0
         self.variables = {
             TensorKey(subgraph.index, tensor.index): self._variable(subgraph, tensor)
             for subgraph in model.subgraphs
@@ -147,9 +148,10 @@ class Graph:
         node.allow_inplace(*registration.inplace)
         node.params = registration.configure(node)
         self._check_sizes(node, node.outputs)
-        self.limits.enforce(
-            "arena_bytes", sum(node.scratch), "its scratch in bytes", node.location()
-        )
+        where, total = node.location(), self._multiply_adds + node.multiply_adds
+        self.limits.enforce("arena_bytes", sum(node.scratch), "its scratch in bytes", where)
+        self.limits.enforce("multiply_adds", total, "the multiply-add count up to here", where)
+        self._multiply_adds = total
         for tensor in node.outputs:
             node.require(-1 not in tensor.shape, f"has the open shape {list(tensor.shape)}", tensor)
         if registration.pure and not node.folded and not any(t.is_variable for t in node.outputs):
@@ -157,9 +159,9 @@ class Graph:
 
     def _check_sizes(self, node: Node, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.data is None and tensor.nbytes > self.limits.arena_bytes:
+            if tensor.data is None and tensor.size > self.limits.elements:
                 where = node.location(tensor)
-                self.limits.enforce("arena_bytes", tensor.nbytes, "its size in bytes", where)
+                self.limits.enforce("elements", tensor.size, "its number of elements", where)
 
     def _close_open_shapes(self, node: Node) -> None:
         """After a refusal, let later nodes be judged on a shape that is at least possible."""
