@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := schema static_alloc interpreter tools
+READERS ?= model c_array golden log
+SECONDS ?= 600
 
-.PHONY: demo test lint types record bench
+.PHONY: demo test lint types record bench fuzz docs
 
 demo: .venv/installed
 	$(BIN)/microtwin run examples/digits/digits_int8.tflite examples/digits/seven.png --labels examples/digits/labels.txt
@@ -27,6 +29,16 @@ record: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/pytest bench
 
+# make fuzz READERS=model SECONDS=60
+fuzz: .venv/installed-fuzz
+	@for reader in $(READERS); do \
+		PYTHONPATH=tests $(BIN)/python -m fuzz.guided $$reader build/fuzz $(SECONDS) || exit; \
+	done
+
+# Writes the page that is generated from the registry.
+docs: .venv/installed-dev
+	MICROTWIN_RECORD=1 $(BIN)/pytest tests/interpreter/test_registry.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -37,3 +49,7 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	@touch $@ .venv/installed
+
+.venv/installed-fuzz: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable ".[fuzz]"
+	@touch $@
