@@ -1,0 +1,103 @@
+"""The arguments of every command that feeds files to a model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from microtwin.schema import Tensor, UsageError
+from microtwin.schema.tensor import Array
+from microtwin.tools.cli.terminal import warn
+from microtwin.tools.inputs import InputOptions, random_inputs, read_inputs
+from microtwin.tools.inputs.options import Color, Meaning, Resize
+
+InputsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[INPUT]...", help=".npy, .npz, .bin, CSV, pictures or WAV clips."),
+]
+RandomOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Add N runs on random inputs.")
+]
+SeedOption = Annotated[int, typer.Option(metavar="S", min=0, help="The seed of random inputs.")]
+LabelsOption = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The names of the classes, one a line.")
+]
+
+
+def _input_options(
+    *,
+    values: Annotated[
+        Meaning, typer.Option(help="Whether files hold real values or the stored integers.")
+    ] = "auto",
+    mean: Annotated[
+        str | None,
+        typer.Option(
+            metavar="M[,M...]", help="real = (value - mean) / std, for all or by channel."
+        ),
+    ] = None,
+    std: Annotated[str | None, typer.Option(metavar="S[,S...]", help="See --mean.")] = None,
+    resize: Annotated[
+        Resize, typer.Option(help="How to fit a picture or clip of another size.")
+    ] = "none",
+    color: Annotated[Color, typer.Option(help="The channels that the model takes.")] = "auto",
+    background: Annotated[
+        str | None, typer.Option(metavar="COLOR", help="The colour behind transparent pixels.")
+    ] = None,
+    sample_rate: Annotated[
+        int | None, typer.Option(metavar="HZ", help="The model's rate; clips are resampled to it.")
+    ] = None,
+) -> InputOptions:
+    return InputOptions(
+        values=values,
+        mean=_numbers("--mean", mean),
+        std=_numbers("--std", std),
+        resize=resize,
+        color=color,
+        background=background,
+        sample_rate=sample_rate,
+    )
+
+
+def _numbers(flag: str, text: str | None) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in text.split(",")) if text else ()
+    except ValueError:
+        raise UsageError(f"{flag} is {text!r}, not numbers such as 127.5 or 124,116,104") from None
+
+
+def with_input_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads a command's keyword `input_options` into flags, as Typer has no option groups."""
+    flags = inspect.signature(_input_options).parameters
+
+    @functools.wraps(command)
+    def gathered(**arguments: Any) -> None:
+        options = _input_options(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, input_options=options)
+
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [*(p for p in own.values() if p.name != "input_options"), *flags.values()]
+    vars(gathered)["__signature__"] = inspect.Signature(parameters)
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered
+
+
+def gather_inputs(
+    paths: Sequence[str] | None,
+    tensors: Sequence[Tensor],
+    random: int | None,
+    seed: int,
+    options: InputOptions,
+) -> list[list[Array]]:
+    """The runs of the files, then the random ones. With neither, one random run."""
+    if not paths and random is None:
+        random = 1
+        if tensors:
+            note(f"no input was given, so it is random (seed {seed})")
+    runs = read_inputs(paths or (), tensors, options, note=note, warn=warn)
+    return runs + (random_inputs(tensors, random, seed) if random else [])
+
+
+def note(text: str) -> None:
+    warn(text, "note")

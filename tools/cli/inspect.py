@@ -1,0 +1,88 @@
+"""microtwin inspect"""
+
+from collections.abc import Iterable
+
+import typer
+
+from microtwin.interpreter import Verdict
+from microtwin.tools.cli.options import (
+    JsonOption,
+    LimitOption,
+    ModelArgument,
+    PluginOption,
+    TargetOption,
+    open_model,
+    parse_limits,
+    parse_targets,
+)
+from microtwin.tools.cli.terminal import print_json, print_table, say, warn
+from microtwin.tools.cli.verdicts import warn_about_tflm
+from microtwin.tools.inspection import Inspection, TensorSummary, inspect_model
+
+app = typer.Typer()
+
+_MOST_OPERANDS = 4
+
+
+@app.command()
+def inspect(
+    model: ModelArgument,
+    target: TargetOption = None,
+    plugin: PluginOption = None,
+    limit: LimitOption = None,
+    json: JsonOption = False,
+) -> None:
+    """List a model's inputs, outputs and operators."""
+    found = inspect_model(
+        open_model(model, plugin, limit), target=parse_targets(target), limits=parse_limits(limit)
+    )
+    if json:
+        print_json(found)
+    else:
+        _print(model, found)
+    for finding in found.findings:
+        if finding.verdict == Verdict.UNSUPPORTED:
+            warn(finding)
+    warn_about_tflm(found.findings)
+
+
+def _print(path: str, found: Inspection) -> None:
+    say(f"{path}: {found.format}, {found.file_bytes:,} bytes")
+    say()
+    print_table(
+        ("tensor", "type and shape", "scale", "zero point", "name"),
+        (
+            (f"{role} {i}", _operands([t]), t.scale and f"{t.scale:.9g}", t.zero_point, t.name)
+            for role, tensors in (("input", found.inputs), ("output", found.outputs))
+            for i, t in enumerate(tensors)
+        ),
+    )
+    say()
+    several = any(operator.subgraph for operator in found.operators)
+    print_table(
+        ("#", "operator", "inputs", "outputs", "multiply-adds", "weight bytes", "target"),
+        (
+            (
+                f"{operator.subgraph}:{operator.index}" if several else operator.index,
+                operator.name,
+                _operands(operator.inputs),
+                _operands(operator.outputs),
+                operator.multiply_adds,
+                operator.weight_bytes,
+                operator.target or "unsupported",
+            )
+            for operator in found.operators
+        ),
+    )
+    say()
+    say(
+        f"{len(found.operators):,} operators, {found.multiply_adds:,} multiply-adds, "
+        f"{found.weight_bytes:,} weight bytes"
+    )
+
+
+def _operands(tensors: Iterable[TensorSummary]) -> str:
+    texts = [f"{tensor.type}[{','.join(map(str, tensor.shape))}]" for tensor in tensors]
+    if len(texts) > _MOST_OPERANDS:
+        texts[_MOST_OPERANDS - 1 :] = [f"and {len(texts) - _MOST_OPERANDS + 1} more"]
+    return " ".join(texts)

@@ -1,0 +1,45 @@
+"""What a user can say about how files become tensors."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import Literal, get_args
+
+from microtwin.schema import UsageError
+
+Meaning = Literal["auto", "real", "quantized"]
+Resize = Literal["none", "stretch", "crop"]
+Color = Literal["auto", "gray", "rgb", "bgr"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InputOptions:
+    values: Meaning = "auto"
+    """Whether a file holds real values, or the integers that the tensor stores."""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """real = (value - mean) / std, with one number or one for each channel."""
+    resize: Resize = "none"
+    color: Color = "auto"
+    background: str | None = None
+    """The colour behind transparent pixels."""
+    sample_rate: int | None = None
+    """The model's, in hertz. Clips are resampled to it."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("values", Meaning), ("resize", Resize), ("color", Color)):
+            if getattr(self, name) not in get_args(choices):
+                fix = f"Use one of: {', '.join(get_args(choices))}"
+                raise UsageError(f"{name} is {getattr(self, name)!r}", fix=fix)
+        if not all(map(isfinite, (*self.mean, *self.std))) or 0 in self.std:
+            raise UsageError("mean and std must be finite, and std must not be 0")
+        if self.scales and self.values == "quantized":
+            raise UsageError("mean and std apply to real values, not to quantized ones")
+        if self.sample_rate is not None and not 0 < self.sample_rate <= 1_000_000:
+            raise UsageError(f"the sample rate is {self.sample_rate}, but must be 1 to 1,000,000")
+
+    @property
+    def scales(self) -> bool:
+        return bool(self.mean or self.std)
+
+
+DEFAULT_OPTIONS = InputOptions()
