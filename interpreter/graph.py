@@ -41,6 +41,7 @@ class Graph:
     ) -> None:
         check_arithmetic(arithmetic)
         load_installed_plugins()
+        self.stored_model = model
         self.model = model
         """From the end of construction, with the shapes that configuring inferred."""
         self.arithmetic = ARITHMETICS[arithmetic]

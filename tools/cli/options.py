@@ -27,6 +27,10 @@ TargetOption = Annotated[
         metavar="[OPERATOR=]NAME", help="fallback, native or a plugin's target. Repeatable."
     ),
 ]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME_OR_FILE", help="cortex-m4, cortex-m4-cmsis-nn or a .toml profile."),
+]
 PluginOption = Annotated[
     list[str] | None,
     typer.Option(metavar="FILE_OR_MODULE", help="Python code that registers kernels. Repeatable."),
