@@ -51,20 +51,29 @@ class Timeline:
         self._write(index, subgraph.outputs)
 
 
-def find_timeline(model: Model, entry: int = 0) -> Timeline:
+def find_timeline(model: Model, entry: int = 0, then: Sequence[int] = ()) -> Timeline:
     timeline = Timeline()
     timeline._walk(model, entry)
+    for subgraph in then:
+        timeline.clock += 1
+        timeline._walk(model, subgraph)
     return timeline
 
 
 def find_buffers(
-    model: Model, scratch: ScratchRequests | None = None, *, offline: bool = True, entry: int = 0
+    model: Model,
+    scratch: ScratchRequests | None = None,
+    *,
+    offline: bool = True,
+    entry: int = 0,
+    then: Sequence[int] = (),
 ) -> list[Buffer]:
     """Every buffer that TFLM plans, in its order: tensors by index, then scratch requests.
 
-    With `offline`, the offsets in the model's own plan are fixed.
+    With `offline`, the offsets in the model's own plan are fixed. The subgraphs in `then` are
+    taken to run after the entry; TFLM gives no lifetimes to a subgraph that nothing calls.
     """
-    timeline = find_timeline(model, entry)
+    timeline = find_timeline(model, entry, then)
     fixed: Mapping[BufferKey, int] = read_offline_plan(model) if offline else {}
     buffers = []
     for subgraph in model.subgraphs:

@@ -1,0 +1,117 @@
+"""The planners that do better than TFLM's. Each stage runs only while there is room to gain."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from microtwin.schema import UsageError
+from microtwin.static_alloc.buffers import ALIGNMENT, Buffer, BufferKey, Plan
+from microtwin.static_alloc.exact import has_or_tools, solve
+from microtwin.static_alloc.first_fit import FirstFit
+from microtwin.static_alloc.greedy import plan_greedy
+from microtwin.static_alloc.problem import Offsets, Overlap, Problem
+from microtwin.static_alloc.search import NoPlan, Search
+
+Progress = Callable[[int, int], None]
+"""Called with the best size so far and the lower bound, in bytes."""
+
+DEFAULT_TIME_LIMIT = 15.0
+INSTALL_OR_TOOLS = "Install it with: pip install 'microtwin[optimal]'"
+
+_MOST_PAIRS = 1_000_000
+_MOST_PAIRS_TO_SOLVE = 100_000
+_SEARCH_WORK = 3_000_000
+_WORK_PER_HEIGHT = 400_000
+
+
+def plan_compact(buffers: Sequence[Buffer]) -> Plan:
+    """Never larger than `plan_greedy`'s plan, and mostly optimal. It also moves fixed buffers."""
+    return Packer(buffers).plan
+
+
+def plan_exact(buffers: Sequence[Buffer], time_limit: float = DEFAULT_TIME_LIMIT) -> Plan:
+    """`plan_compact`, then an exact search of up to `time_limit` seconds. It needs OR-Tools."""
+    if not has_or_tools():
+        raise UsageError("the exact search needs OR-Tools", fix=INSTALL_OR_TOOLS)
+    packer = Packer(buffers)
+    packer.solve(time_limit)
+    return packer.plan
+
+
+class Packer:
+    """The lowest plan found and the highest bound proved. Construction runs the heuristics."""
+
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        overlaps: Sequence[Overlap] = (),
+        guarded: Collection[BufferKey] = (),
+    ) -> None:
+        self._problem = Problem([replace(b, offset=None) for b in buffers], overlaps, guarded)
+        self._bound = self._problem.peak
+        self._offsets = _greedy_offsets(self._problem)
+        self._height = self._problem.height(self._offsets)
+        self.stopped_by_clock = False
+        """If so, another run may give another plan."""
+        if not self.is_optimal and self._problem.pair_count <= _MOST_PAIRS:
+            self._fit_first()
+            if not self.is_optimal:
+                self._bisect()
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(tuple(self._problem.buffers), tuple(at * ALIGNMENT for at in self._offsets))
+
+    @property
+    def lower_bound(self) -> int:
+        return self._bound * ALIGNMENT
+
+    @property
+    def is_optimal(self) -> bool:
+        return self._height == self._bound
+
+    def solve(self, seconds: float, progress: Progress | None = None) -> None:
+        """Go on with the exact search."""
+        if self.is_optimal or seconds <= 0 or self._problem.pair_count > _MOST_PAIRS_TO_SOLVE:
+            return
+
+        def report(height: int, bound: int) -> None:
+            if progress:
+                progress(height * ALIGNMENT, bound * ALIGNMENT)
+
+        report(self._height, self._bound)
+        solved = solve(self._problem, self._offsets, self._bound, seconds, report)
+        self._offer(solved.offsets)
+        self._bound, self.stopped_by_clock = solved.bound, solved.stopped_by_clock
+
+    def _offer(self, offsets: Offsets) -> None:
+        if (height := self._problem.height(offsets)) < self._height:
+            self._offsets, self._height = offsets, height
+
+    def _fit_first(self) -> None:
+        for offsets in FirstFit(self._problem).plans(self._bound):
+            self._offer(offsets)
+            if self.is_optimal:
+                return
+
+    def _bisect(self) -> None:
+        """Close the gap from both sides: a height that fails for certain raises the bound."""
+        search = Search(self._problem)
+        floor = target = self._bound
+        while floor < self._height and search.work < _SEARCH_WORK:
+            found = search.fit(target, _WORK_PER_HEIGHT)
+            if isinstance(found, NoPlan):
+                floor = target + 1
+                self._bound = floor if found is NoPlan.IMPOSSIBLE else self._bound
+            else:
+                self._offer(found)
+            target = (floor + self._height - 1) // 2
+
+
+def _greedy_offsets(problem: Problem) -> Offsets:
+    """TFLM's plan, with the guarded buffers stacked on top."""
+    greedy = plan_greedy([b for i, b in enumerate(problem.buffers) if i not in problem.guarded])
+    offsets, top = [at // ALIGNMENT for at in greedy.offsets], greedy.size // ALIGNMENT
+    for index in sorted(problem.guarded):
+        offsets.insert(index, top)
+        top += problem.sizes[index]
+    return offsets
