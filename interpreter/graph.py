@@ -183,11 +183,11 @@ class Graph:
         scratch = [np.zeros(size, np.uint8) for size in node.scratch]
         execute = EXECUTE[node.operator.opcode][FALLBACK](node)
         assert execute is not None
-        execute(Operands(node, inputs, outputs, scratch, inplace=False, runtime=_NoCalls()))
+        execute(Operands(node, inputs, outputs, scratch, inplace=False, runtime=NoCalls()))
         node.folded = True
 
 
-class _NoCalls:
+class NoCalls:
     """Stands in for the runtime while folding; a pure operator calls no subgraph."""
 
     def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
