@@ -1,0 +1,204 @@
+"""Arithmetic on two tensors, with broadcasting."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from microtwin.interpreter import fixed_point
+from microtwin.interpreter.kernels.common.affine import (
+    QUANTIZED_TYPES,
+    is_quantized,
+    require_symmetric_int16,
+)
+from microtwin.interpreter.kernels.common.elementwise import (
+    Binary,
+    Formula,
+    InputStage,
+    Operation,
+    broadcast_inputs,
+    computes,
+    input_stage,
+    rounded_once,
+    through_reals,
+)
+from microtwin.interpreter.kernels.common.output_stage import output_stage
+from microtwin.interpreter.kernels.common.summation import sum_stage
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.registry import Configure
+from microtwin.interpreter.type_rules import each
+from microtwin.schema import Op
+from microtwin.schema.tensor import Array
+
+
+def _binary(*opcodes: int, types: str = "", extra: str = "") -> Callable[[Configure], Configure]:
+    row = "T, T -> T"
+    return computes(*opcodes, types=each(row, types), extra_types=each(row, extra), inplace=[0, 1])
+
+
+def _is_plain(node: Node) -> bool:
+    """Broadcasts, and tells whether the operands hold the numbers themselves."""
+    broadcast_inputs(node)
+    tensors = *node.inputs, node.output
+    if any(map(is_quantized, tensors)):
+        return False
+    if node.output.type in QUANTIZED_TYPES:
+        message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
+        node.tflm_misbehaves(message, node.output, "Cast to int32 for plain arithmetic")
+    elif node.output.type == "int32" and node.operator.opcode in (Op.ADD, Op.SUB, Op.DIV):
+        for tensor in tensors if node.operator.opcode == Op.SUB else node.inputs:
+            if tensor.quantization:
+                node.tflm_refuses("has a scale, which TFLM does not allow for int32", tensor)
+    return True
+
+
+def _scales(node: Node) -> list[float]:
+    return [node.quantization(tensor)[0] for tensor in (*node.inputs, node.output)]
+
+
+def _centred_inputs(node: Node) -> list[InputStage]:
+    return [InputStage(node.quantization(tensor)[1]) for tensor in node.inputs]
+
+
+def _aligned_inputs(
+    node: Node, left_shift: int, precision: Callable[[float], float | np.floating] = float
+) -> list[InputStage]:
+    """Both at twice the larger scale, over 2^left_shift: their sum or difference then fits."""
+    *scales, _ = _scales(node)
+    common = precision(2 * max(scales))
+    return [
+        input_stage(node, tensor, left_shift, float(precision(scale) / common))
+        for tensor, scale in zip(node.inputs, scales, strict=True)
+    ]
+
+
+@_binary(Op.ADD, Op.SUB, types="float32 int8 int16 int32", extra="uint8 int64")
+def configure_add(node: Node) -> Binary:
+    adds = node.operator.opcode == Op.ADD
+    operation: Operation = np.add if adds else np.subtract
+    if _is_plain(node):
+        ignores_activation = adds and node.output.type == "int32"  # As TFLM does.
+        return Binary(operation, None if ignores_activation else output_stage(node))
+    left_shift = 15 if node.output.type == "int16" else 20
+    precision = np.float64 if adds else node.arithmetic.precision
+    *scales, output_scale = _scales(node)
+    factor = float(precision(2 * max(scales)) / precision(output_scale * 2**left_shift))
+    stage, limit = sum_stage(node, factor)
+    inputs = _aligned_inputs(node, left_shift, precision)
+    if limit:
+        return Binary(lambda a, b: np.clip(operation(a, b), -limit, limit), stage, *inputs)
+    return Binary(operation, stage, *inputs)
+
+
+@_binary(Op.MUL, types="float32 int8 int16 int32", extra="uint8 int64")
+def configure_mul(node: Node) -> Binary:
+    if _is_plain(node):
+        return Binary(np.multiply, output_stage(node))
+    require_symmetric_int16(node)
+    # LiteRT, the reference for uint8, combines the scales in float32.
+    precision = np.float32 if node.output.type == "uint8" else np.float64
+    left, right, output = map(precision, _scales(node))
+    stage = output_stage(node, node.arithmetic.multiplier(left * right / output))
+    return Binary(np.multiply, stage, *_centred_inputs(node))
+
+
+@_binary(Op.SQUARED_DIFFERENCE, types="float32 int8 int16 int32", extra="uint8")
+def configure_squared_difference(node: Node) -> Binary:
+    if _is_plain(node):
+        return Binary(_squared_difference)
+    require_symmetric_int16(node)
+    left_shift = 0 if node.output.type == "int16" else 7
+    *scales, output_scale = _scales(node)
+    factor = (2 * max(scales)) ** 2 / (output_scale * 4**left_shift)
+    stage = output_stage(node, node.arithmetic.multiplier(factor))
+    return Binary(_squared_difference, stage, *_aligned_inputs(node, left_shift))
+
+
+def _squared_difference(a: Array, b: Array) -> Array:
+    return np.square(a - b)
+
+
+def _nonzero_divisors(node: Node, operation: Operation) -> Operation:
+    def checked(dividends: Array, divisors: Array) -> Array:
+        if not divisors.all():
+            raise node.failure("a divisor is zero")
+        return operation(dividends, divisors)
+
+    return checked
+
+
+@_binary(Op.DIV, types="float32 int8 int32", extra="uint8 int16 int64")
+def configure_div(node: Node) -> Binary:
+    if _is_plain(node):
+        whole = _nonzero_divisors(node, fixed_point.truncating_divide)
+        return Binary(np.divide if node.output.type == "float32" else whole, output_stage(node))
+    precision = node.arithmetic.precision if node.output.type == "int8" else np.float32
+    left, right, output = map(precision, _scales(node))
+    factor = node.arithmetic.multiplier(left / (right * output))
+    _check_quotients(node, factor)
+    zero_point = node.quantization(node.output)[1]
+
+    def divide(dividends: Array, divisors: Array) -> Array:
+        quotients = fixed_point.divide(dividends, np.where(divisors, divisors, 1), factor)
+        infinities = np.sign(dividends) * fixed_point.INT32_MAX
+        return np.asarray(np.where(divisors, quotients, infinities) + zero_point)
+
+    return Binary(divide, output_stage(node), *_centred_inputs(node))
+
+
+def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
+    """TFLM's last shift is up to 31 + log2(divisor) - factor.shift, and undefined beyond 31."""
+    divisors, fix = node.known(1), "Multiply by a reciprocal, or keep this layer in float32"
+    if node.output.type != "int8":
+        return
+    if divisors is not None:
+        divisors = divisors - np.int64(node.quantization(node.input(1))[1])
+    if divisors is None or not divisors.all():
+        node.tflm_misbehaves("TFLM returns garbage wherever an int8 divisor is zero", fix=fix)
+    largest = 255 if divisors is None else int(np.abs(divisors).max(initial=0))
+    if largest.bit_length() - 1 > factor.shift:
+        node.tflm_misbehaves("at these scales TFLM returns garbage for quotients near 0", fix=fix)
+
+
+@_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")
+def configure_floor_div(node: Node) -> Binary:
+    broadcast_inputs(node)
+    if node.output.type != "float32":
+        return Binary(_nonzero_divisors(node, np.floor_divide))
+    # In float32 a quotient just under a whole number could round up to it.
+    return Binary(_nonzero_divisors(node, lambda a, b: np.floor(np.divide(a, b, dtype=np.float64))))
+
+
+@_binary(Op.FLOOR_MOD, types="float32", extra="int32 int64")
+def configure_floor_mod(node: Node) -> Binary:
+    broadcast_inputs(node)
+    return Binary(np.mod if node.output.type == "float32" else _nonzero_divisors(node, np.mod))
+
+
+@_binary(Op.MAXIMUM, Op.MINIMUM, types="float32 int8 int16 int32 int64", extra="uint8")
+def configure_extremum(node: Node) -> Binary:
+    """Compares the stored values, whatever their scales."""
+    broadcast_inputs(node)
+    largest = node.operator.opcode == Op.MAXIMUM
+    if node.output.type == "float32":
+        return Binary(partial(_first_if, np.greater if largest else np.less))
+    return Binary(np.maximum if largest else np.minimum)
+
+
+def _first_if(prefer: Operation, a: Array, b: Array) -> Array:
+    """If either is NaN, TFLM takes the second."""
+    return np.where(prefer(a, b), a, b)
+
+
+@_binary(Op.POW, extra="float32 int32 uint8 int16")
+def configure_pow(node: Node) -> Formula:
+    broadcast_inputs(node)
+    if node.output.type != "int32":
+        return through_reals(node, rounded_once(np.power), 2)
+
+    def whole_power(bases: Array, exponents: Array) -> Array:
+        if (exponents < 0).any():
+            raise node.failure("an int32 exponent is negative", "Cast the operands to float32")
+        return np.power(bases, exponents)
+
+    return Formula(whole_power, 2)

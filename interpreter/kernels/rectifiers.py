@@ -1,0 +1,169 @@
+"""RELU and its relatives."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from microtwin.interpreter import fixed_point
+from microtwin.interpreter.kernels.common.affine import (
+    affine,
+    is_per_channel,
+    require_symmetric_int16,
+)
+from microtwin.interpreter.kernels.common.elementwise import (
+    Binary,
+    ElementMap,
+    Formula,
+    InputStage,
+    broadcast_inputs,
+    computes,
+    element_map,
+    exp,
+    integer_map,
+    real_map,
+    rounded_once,
+    through_reals,
+)
+from microtwin.interpreter.kernels.common.output_stage import output_stage
+from microtwin.interpreter.node import Node
+from microtwin.interpreter.registry import Configure
+from microtwin.interpreter.type_rules import each
+from microtwin.schema import Op
+from microtwin.schema.tensor import Array
+
+_RANGES: dict[int, tuple[float, float]] = {
+    Op.RELU: (0, math.inf),
+    Op.RELU6: (0, 6),
+    Op.RELU_N1_TO_1: (-1, 1),
+    Op.RELU_0_TO_1: (0, 1),
+}
+_PRELU_FLOAT_RANK = 4
+_HARD_SWISH_SHIFT = 7
+
+
+def _unary(*opcodes: int, types: str = "", extra: str = "") -> Callable[[Configure], Configure]:
+    row = "T -> T"
+    return computes(*opcodes, types=each(row, types), extra_types=each(row, extra), inplace=[0])
+
+
+def _scales(node: Node) -> list[np.floating]:
+    """The input's and the output's, in the precision that they are combined in."""
+    precision = np.float32 if node.output.type == "uint8" else node.arithmetic.precision
+    return [precision(node.quantization(tensor)[0]) for tensor in (node.input(0), node.output)]
+
+
+@_unary(Op.RELU, Op.RELU6, types="float32 int8 int16", extra="uint8")
+@_unary(Op.RELU_N1_TO_1, Op.RELU_0_TO_1, extra="float32 int8 uint8")
+def configure_relu(node: Node) -> ElementMap:
+    data, bounds = node.input(0), _RANGES[node.operator.opcode]
+    if data.type == "float32":
+        return element_map(
+            node, lambda values: np.minimum(np.maximum(values, bounds[0]), bounds[1])
+        )
+    reals = np.array(bounds, np.float32)
+    if node.operator.opcode == Op.RELU6 and data.type != "uint8":
+        # TFLM clamps at the input's scale and never looks at the output's.
+        node.quantization(data)
+        low, high = affine(node, data).quantize(reals)
+        return element_map(node, lambda values: np.clip(values, low, high))
+    require_symmetric_int16(node)
+    scale, output_scale = _scales(node)
+    multiplier = node.arithmetic.multiplier(scale / output_scale)
+    low, high = affine(node, node.output).steps(reals).astype(np.int64)
+    return integer_map(node, lambda steps: np.clip(multiplier.apply(steps), low, high))
+
+
+@_unary(Op.LEAKY_RELU, types="float32 int8 int16", extra="uint8")
+def configure_leaky_relu(node: Node) -> ElementMap:
+    alpha = float(node.options.alpha)
+    node.require(math.isfinite(alpha), f"has the slope {alpha}")
+    if node.output.type == "float32":
+        return element_map(node, lambda values: np.where(values > 0, values, values * alpha))
+    scale, output_scale = _scales(node)
+    above = node.arithmetic.multiplier(scale / output_scale)
+    # A negative slope is applied as a positive one and then negated, which moves the ties.
+    below = node.arithmetic.multiplier(scale * abs(alpha) / output_scale)
+    sign = -1 if alpha < 0 else 1
+    return integer_map(
+        node, lambda steps: np.where(steps < 0, sign * below.apply(steps), above.apply(steps))
+    )
+
+
+@computes(
+    Op.PRELU,
+    types=[*each("T, T -> T", "float32 int8"), "int16, int8 -> int16"],
+    extra_types=each("T, T -> T", "uint8 int16"),
+    inplace=[0],
+)
+def configure_prelu(node: Node) -> Binary | Formula:
+    broadcast_inputs(node)
+    data, alpha = node.inputs
+    if data.type == "float32":
+        if len(node.output.shape) > _PRELU_FLOAT_RANK:
+            node.tflm_refuses("TFLM aborts on a float32 PRELU above rank 4", cause="shape")
+        return Binary(_prelu)
+    if is_per_channel(alpha):
+        message = "has a scale per channel; TFLM uses the first for all"
+        node.tflm_misbehaves(message, alpha, "Quantise the slopes with one scale")
+        return through_reals(node, _prelu, 2)
+    (scale, zero_point), (alpha_scale, alpha_zero_point) = map(node.quantization, node.inputs)
+    output_scale, output_zero_point = node.quantization(node.output)
+    precision = np.float32 if data.type == "uint8" else np.float64
+    above = node.arithmetic.multiplier(precision(scale) / output_scale)
+    below = node.arithmetic.multiplier(precision(scale) * alpha_scale / output_scale)
+
+    def prelu(steps: Array, slopes: Array) -> Array:
+        sloped = np.where(steps < 0, below.apply(steps * slopes), above.apply(steps))
+        return np.asarray(sloped + output_zero_point)
+
+    return Binary(prelu, output_stage(node), InputStage(zero_point), InputStage(alpha_zero_point))
+
+
+def _prelu(values: Array, slopes: Array) -> Array:
+    return np.where(values >= 0, values, values * slopes)
+
+
+@_unary(Op.ELU, types="float32 int8", extra="uint8 int16")
+def configure_elu(node: Node) -> ElementMap:
+    if node.output.type == "float32":
+        expm1 = rounded_once(np.expm1)
+        return element_map(node, lambda values: np.where(values < 0, expm1(values), values))
+    return real_map(node, lambda values: np.where(values < 0, exp(values) - 1, values))
+
+
+@_unary(Op.HARD_SWISH, types="float32 int8", extra="uint8 int16")
+def configure_hard_swish(node: Node) -> ElementMap:
+    if node.output.dtype.itemsize > 1:
+        return real_map(node, _hard_swish)
+    scale, output_scale = _scales(node)
+    fine = scale / 2**_HARD_SWISH_SHIFT
+    gate = node.arithmetic.multiplier(fine / (3 / 2**15))
+    rescale = node.arithmetic.multiplier(fine / output_scale)
+    if rescale.shift > 0:
+        node.tflm_refuses("has a scale under 1/128 of the input's, TFLM's limit", node.output)
+        return real_map(node, _hard_swish)
+    return integer_map(
+        node, lambda steps: fixed_point.hard_swish(steps << _HARD_SWISH_SHIFT, gate, rescale)
+    )
+
+
+def _hard_swish(values: Array) -> Array:
+    return np.asarray(values * np.clip(values + 3, 0, 6) / 6)
+
+
+@_unary(Op.GELU, extra="float32 int8 uint8 int16")
+def configure_gelu(node: Node) -> ElementMap:
+    return real_map(node, _tanh_gelu if node.options.approximate else _gelu)
+
+
+def _gelu(values: Array) -> Array:
+    wide = values.astype(np.float64)
+    tails = np.fromiter(map(math.erfc, (wide * -(0.5**0.5)).flat), np.float64, wide.size)
+    return np.asarray(wide * tails.reshape(wide.shape) / 2, np.float32)
+
+
+def _tanh_gelu(values: Array) -> Array:
+    wide = values.astype(np.float64)
+    argument = math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide)
+    return np.asarray(wide * (1 + np.tanh(argument)) / 2, np.float32)
