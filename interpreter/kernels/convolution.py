@@ -1,74 +1,208 @@
-"""CONV_2D and DEPTHWISE_CONV_2D."""
+"""CONV_2D, DEPTHWISE_CONV_2D and TRANSPOSE_CONV."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.kernels.common import weighted_sum
-from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum, configure_weighted_sum
-from microtwin.interpreter.kernels.common.window import Window, configure_window
+from microtwin.interpreter.kernels.common import weight_quirks as quirks
+from microtwin.interpreter.kernels.common.hybrid import InputQuantizer
+from microtwin.interpreter.kernels.common.terms import (
+    EXTRA_TYPES,
+    TYPES,
+    Terms,
+    configure_sum,
+    has_wide_accumulator,
+    read_terms,
+)
+from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum
+from microtwin.interpreter.kernels.common.window import Axis, Window, configure_window, slide
 from microtwin.interpreter.node import Node
 from microtwin.interpreter.operands import Operands
 from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
+from microtwin.schema import Op, Tensor
+from microtwin.schema.tensor import Array
+
+_IMAGE = (1, 2, 3)
+_LARGEST_COPY = 1 << 22
+"""Elements of the patches that are written out at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Convolution:
+    """Weights are [output channels, rows, columns, input channels of one group]."""
+
     window: Window
     sum: WeightedSum
     groups: int
 
+    def arrange(self, weights: Array) -> Array:
+        return weights.reshape(self.groups, len(weights) // self.groups, -1).swapaxes(1, 2)
 
-@configures(Op.CONV_2D, types=weighted_sum.TYPES)
+    def multiply(self, data: Array, weights: Array) -> Array:
+        return _multiply_patches(self.window.patches(data), weights)
+
+
+def _multiply_patches(patches: Array, weights: Array) -> Array:
+    """[N, Y, X, rows, columns, channels] by [groups, taps of one group, its output channels]."""
+    pixels = patches.shape[:3]
+    if patches.size > _LARGEST_COPY and prod(pixels) > 1:
+        axis = int(np.argmax(pixels))
+        halves = np.array_split(patches, 2, axis)
+        return np.concatenate([_multiply_patches(half, weights) for half in halves], axis)
+    groups, taps, _ = weights.shape
+    by_group = patches.reshape(*patches.shape[:5], groups, -1).transpose(5, 0, 1, 2, 3, 4, 6)
+    sums: Array = by_group.reshape(groups, -1, taps) @ weights
+    return sums.swapaxes(0, 1).reshape(*pixels, -1)
+
+
+@dataclass(frozen=True, slots=True)
+class DepthwiseConvolution(Convolution):
+    """Each input channel is a group. Weights are [1, rows, columns, output channels]."""
+
+    def arrange(self, weights: Array) -> Array:
+        return weights.reshape(*weights.shape[1:3], self.groups, -1)
+
+    def multiply(self, data: Array, weights: Array) -> Array:
+        sums: Array = np.einsum("nyxhwc,hwcm->nyxcm", self.window.patches(data), weights)
+        return sums.reshape(*sums.shape[:3], -1)
+
+
+@dataclass(frozen=True, slots=True)
+class TransposedConvolution:
+    """Each input pixel adds a patch to the output. Weights are laid out as CONV_2D's."""
+
+    window: Window
+    """That of the convolution which this one transposes: its `input` is our output."""
+    sum: WeightedSum
+
+    def arrange(self, weights: Array) -> Array:
+        return weights.transpose(1, 2, 3, 0)
+
+    def multiply(self, data: Array, weights: Array) -> Array:
+        rows, columns = self.window.rows, self.window.columns
+        sums = np.zeros((len(data), rows.input, columns.input, weights.shape[3]), data.dtype)
+        for row, from_rows, to_rows in rows.overlaps():
+            for column, from_columns, to_columns in columns.overlaps():
+                part = data[:, from_rows, from_columns]
+                products = part.reshape(-1, part.shape[3]) @ weights[row, column]
+                sums[:, to_rows, to_columns] += products.reshape(*part.shape[:3], -1)
+        return sums
+
+
+def _require_fit(node: Node, fits: object, weights: Tensor, depth: int) -> None:
+    message = f"is {weights.describe()}, which does not fit an input with {depth} channels"
+    node.require(fits, message, weights)
+
+
+def _configure_sum(node: Node, terms: Terms, quantizer: InputQuantizer, wide: bool) -> WeightedSum:
+    """TFLM's convolutions use no zero point of the weights, nor any of int16 tensors."""
+    if not quirks.runs_in_tflm(terms):
+        return configure_sum(node, terms, quantizer, wide=wide)
+    quirks.report_missing_zero_points(node, terms.data, terms.weights, terms.output)
+    terms = replace(terms, weights=quirks.ignore_zero_point(node, terms.weights))
+    if terms.data.type == "int8":
+        return configure_sum(node, terms, quantizer)
+    terms = replace(terms, data=quirks.ignore_zero_point(node, terms.data))
+    quirks.ignore_zero_point(node, terms.output)  # It still moves the activation's bounds.
+    total = configure_sum(node, terms, quantizer, wide=wide)
+    return replace(total, stage=replace(total.stage, zero_point=0))
+
+
+@configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
 def configure_conv_2d(node: Node) -> Convolution:
-    weights = node.input(1, rank=4)
+    weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
+    terms = read_terms(node, channel_axis=0)
     channels, height, width, group_depth = weights.shape
-    depth = node.input(0, rank=4).shape[3]
-    groups = depth // group_depth if group_depth else 0
-    node.require(
-        groups and depth == groups * group_depth and channels % groups == 0,
-        f"is {weights.describe()}, which does not fit an input with {depth} channels",
-        weights,
-    )
+    groups = depth // group_depth
+    _require_fit(node, depth % group_depth == 0 and channels % groups == 0, weights, depth)
     window = configure_window(node, (height, width), channels)
     node.multiply_adds = node.output.size * height * width * group_depth
-    return Convolution(window, configure_weighted_sum(node, channel_axis=0), groups)
+    # LiteRT has one hybrid kernel for a single scale, and another for all the rest.
+    general = groups > 1 or bool(weights.quantization and np.ptp(weights.quantization.scales))
+    quantizer = InputQuantizer(_IMAGE, asymmetric=general, channel_scale_first=general)
+    wide = has_wide_accumulator(node, terms)
+    return Convolution(window, _configure_sum(node, terms, quantizer, wide), groups)
 
 
-@executes(Op.CONV_2D)
-def conv_2d(conv: Convolution, io: Operands) -> None:
-    groups = conv.groups
-    data, weights = conv.sum.operands(
-        io.inputs[0],
-        io.inputs[1],
-        arrange=lambda w: w.reshape(groups, len(w) // groups, -1).swapaxes(1, 2),
-    )
-    sums = [
-        conv.window.patches(part).reshape(-1, len(matrix)) @ matrix
-        for part, matrix in zip(np.split(data, groups, axis=3), weights, strict=True)
-    ]
-    conv.sum.finish(np.hstack(sums), io.inputs, io.output)
-
-
-@configures(Op.DEPTHWISE_CONV_2D, types=weighted_sum.TYPES)
-def configure_depthwise_conv_2d(node: Node) -> Convolution:
-    weights = node.input(1, rank=4)
+@configures(Op.DEPTHWISE_CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
+def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
+    weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
+    terms = read_terms(node, channel_axis=3)
     one, height, width, channels = weights.shape
-    depth = node.input(0, rank=4).shape[3]
-    node.require(
-        one == 1 and depth and channels % depth == 0,
-        f"is {weights.describe()}, which does not fit an input with {depth} channels",
-        weights,
-    )
+    _require_fit(node, one == 1 and channels % depth == 0, weights, depth)
     window = configure_window(node, (height, width), channels)
     node.multiply_adds = node.output.size * height * width
-    return Convolution(window, configure_weighted_sum(node, channel_axis=3), groups=depth)
+    if node.options.depth_multiplier != channels // depth:
+        node.tflm_misbehaves(
+            f"has a depth_multiplier of {node.options.depth_multiplier}, which TFLM trusts, "
+            f"but its shapes give {channels // depth}",
+            fix="Correct the option",
+        )
+    if terms.bias is None and channels > 1:
+        message = "has no bias, on which TFLM aborts unless built with NDEBUG"
+        node.tflm_misbehaves(message, fix="Give it a bias of zeros")
+    quirks.report_narrow_bias(node, terms.data, terms.bias)
+    quantizer = InputQuantizer(_IMAGE, asymmetric=True)
+    total = _configure_sum(node, terms, quantizer, wide=terms.data.type == "int16")
+    return DepthwiseConvolution(window, total, groups=depth)
 
 
-@executes(Op.DEPTHWISE_CONV_2D)
-def depthwise_conv_2d(conv: Convolution, io: Operands) -> None:
-    data, weights = conv.sum.operands(io.inputs[0], io.inputs[1], arrange=lambda w: w[0])
-    data = np.repeat(data, weights.shape[2] // conv.groups, axis=3)
-    sums = np.einsum("nyxhwc,hwc->nyxc", conv.window.patches(data), weights)
-    conv.sum.finish(sums, io.inputs, io.output)
+@executes(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
+def convolve(conv: Convolution, io: Operands) -> None:
+    conv.sum.compute(conv, io.inputs[0], io.inputs[1:], io.output)
+
+
+@configures(
+    Op.TRANSPOSE_CONV,
+    types=[
+        "int32, float32, float32, float32? -> float32",
+        "int32, int8, int8, int32? -> int8",
+        "int32, int8, int16, int16|int32|int64? -> int16",
+    ],
+    extra_types=[
+        "int32, uint8, uint8, int32? -> uint8",
+        "int32, int16, int16, int64? -> int16",
+        "int32, int8, float32, float32? -> float32",
+    ],
+)
+def configure_transpose_conv(node: Node) -> TransposedConvolution:
+    weights, data = node.input(1, rank=4), node.input(2, rank=4)
+    terms = read_terms(node, channel_axis=0, data=2, weights=1, bias=3)
+    _require_fit(node, weights.shape[3] == data.shape[3], weights, data.shape[3])
+    height, width = _transposed_size(node)
+    node.set_output_shape((data.shape[0], height, width, terms.channels))
+    window = Window(
+        _transposed_axis(node, data.shape[1], height, weights.shape[1], node.options.stride_h),
+        _transposed_axis(node, data.shape[2], width, weights.shape[2], node.options.stride_w),
+    )
+    taps = prod(weights.shape[1:3])
+    node.graph.limits.enforce("iterations", taps, "its number of taps", node.location())
+    node.multiply_adds = data.size * taps * terms.channels
+    wide = data.type == "int16"
+    if terms.is_integer:
+        node.request_scratch(node.output.size * (8 if wide else 4))
+    if terms.bias is not None and terms.bias.type == "int16":
+        node.request_scratch(terms.channels * 8)
+    quirks.report_narrow_bias(node, data, terms.bias)
+    quantizer = InputQuantizer(_IMAGE, asymmetric=True, channel_scale_first=True)
+    return TransposedConvolution(window, _configure_sum(node, terms, quantizer, wide))
+
+
+def _transposed_size(node: Node) -> tuple[int, int]:
+    """TFLM never reads the shape operand, so the file's output shape serves if that is unknown."""
+    known = node.known(0)
+    shape = node.output.shape if known is None else known.reshape(-1).tolist()
+    usable = len(shape) == 4 and min(shape[1:3]) > 0
+    node.require(usable, f"has the output shape {list(shape)}, but needs four positive numbers")
+    return shape[1], shape[2]
+
+
+def _transposed_axis(node: Node, size: int, output: int, taps: int, stride: int) -> Axis:
+    """The padding follows from the output's size alone; an input of any size is then spread."""
+    return replace(slide(node, output, taps, stride), output=size, stride=stride)
+
+
+@executes(Op.TRANSPOSE_CONV)
+def transpose_conv(conv: TransposedConvolution, io: Operands) -> None:
+    conv.sum.compute(conv, io.inputs[2], io.inputs[1::2], io.output)

@@ -1,32 +1,152 @@
-"""FULLY_CONNECTED."""
+"""FULLY_CONNECTED and BATCH_MATMUL."""
 
-from microtwin.interpreter.kernels.common import weighted_sum
-from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum, configure_weighted_sum
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from microtwin.interpreter.kernels.common import weight_quirks as quirks
+from microtwin.interpreter.kernels.common.hybrid import row_quantizer
+from microtwin.interpreter.kernels.common.terms import (
+    EXTRA_TYPES,
+    TYPES,
+    Scaling,
+    Terms,
+    configure_sum,
+    has_wide_accumulator,
+    read_terms,
+)
+from microtwin.interpreter.kernels.common.weighted_sum import MATRIX, MatrixProduct, WeightedSum
 from microtwin.interpreter.node import Node
 from microtwin.interpreter.operands import Operands
 from microtwin.interpreter.registry import configures, executes
+from microtwin.interpreter.type_rules import each
 from microtwin.schema import Op
+from microtwin.schema.tensor import Array
+
+_PLAIN, _SHUFFLED_16X1 = 0, 127
+_BIAS_SCALE_TOLERANCE = 0.02
+"""In steps of the output."""
+_TFLM_LARGEST_RANK = 5
 
 
-@configures(Op.FULLY_CONNECTED, types=weighted_sum.TYPES)
+@configures(Op.FULLY_CONNECTED, types=TYPES, extra_types=EXTRA_TYPES)
 def configure_fully_connected(node: Node) -> WeightedSum:
     data, weights = node.input(0), node.input(1, rank=2)
+    terms = read_terms(node, channel_axis=0)
     units, depth = weights.shape
-    node.require(
-        depth and data.size % depth == 0,
-        f"is {weights.describe()}, which does not fit the input {data.describe()}",
-        weights,
-    )
+    message = f"is {weights.describe()}, which does not fit the input {data.describe()}"
+    node.require(data.size % depth == 0, message, weights)
     rows = data.size // depth
     # TFLM takes any output shape with the right last axis and size, whatever keep_num_dims says.
     if node.output.shape[-1:] != (units,) or node.output.size != rows * units:
+        declared = node.output.shape
         keep = node.options.keep_num_dims and data.shape[-1:] == (depth,)
         node.set_output_shape((*data.shape[:-1], units) if keep else (rows, units))
+        if declared[-1:] == (1,) != (units,) and np.prod(declared) == rows * units:
+            message = f"has the shape {list(declared)}, but TFLM needs the {units} units last"
+            node.tflm_misbehaves(message, node.output, "Correct the shape", cause="shape")
     node.multiply_adds = rows * weights.size
-    return configure_weighted_sum(node, channel_axis=0, versioned_scales=True)
+    if node.options.weights_format != _PLAIN:
+        terms = replace(terms, weight_values=_unshuffled(node))
+    scaling: Scaling = "real" if data.type == "uint8" else "float64"
+    if quirks.runs_in_tflm(terms):
+        terms = _as_tflm_reads(node, terms)
+        scaling = "float64" if quirks.is_per_channel(weights) else "versioned product"
+    wide = has_wide_accumulator(node, terms)
+    return configure_sum(node, terms, row_quantizer(node), wide=wide, scaling=scaling)
+
+
+def _unshuffled(node: Node) -> Array:
+    """Circle's format 127 stores [units, depth] in the order [units / 16, depth, 16]."""
+    weights, values, layout = node.input(1), node.known(1), node.options.weights_format
+    fix = "Export the model without shuffling its weights"
+    if layout != _SHUFFLED_16X1:
+        raise node.error(f"has the weights format {layout}", weights, fix, cause="options")
+    units, depth = weights.shape
+    if values is None or units % 16:
+        raise node.error("is shuffled, so must be a constant with 16 * n rows", weights, fix)
+    node.tflm_refuses("is shuffled, which TFLM cannot read", weights, fix)
+    return values.reshape(-1, depth, 16).swapaxes(1, 2).reshape(units, depth)
+
+
+def _as_tflm_reads(node: Node, terms: Terms) -> Terms:
+    weights = terms.weights
+    quirks.report_missing_zero_points(node, terms.data, weights, terms.output)
+    if weights.quantization is None:
+        return terms
+    if not weights.quantization.per_channel:
+        quirks.report_asymmetric_weights(node, weights)
+        _check_bias_scale(
+            node, terms, node.quantization(terms.data)[0] * weights.quantization.scale
+        )
+        return terms
+    if weights.type == "int4":
+        message = "is int4 with a scale per channel, which TFLM has for convolutions only"
+        node.tflm_refuses(message, weights, quirks.PER_TENSOR)
+    return replace(terms, weights=quirks.ignore_zero_point(node, weights))
+
+
+def _check_bias_scale(node: Node, terms: Terms, expected: float) -> None:
+    if terms.bias is None:
+        return
+    found = quirks.bias_scale(terms.bias)
+    if not abs(found - expected) / node.quantization(terms.output)[0] <= _BIAS_SCALE_TOLERANCE:
+        message = f"has the scale {found:g}, but TFLM needs input times weights, {expected:g}"
+        node.tflm_refuses(message, terms.bias, "Quantise the bias with that scale")
 
 
 @executes(Op.FULLY_CONNECTED)
-def fully_connected(product: WeightedSum, io: Operands) -> None:
-    data, weights = product.operands(io.inputs[0], io.inputs[1], arrange=lambda w: w.T)
-    product.finish(data.reshape(-1, len(weights)) @ weights, io.inputs, io.output)
+def fully_connected(total: WeightedSum, io: Operands) -> None:
+    rows = io.inputs[0].reshape(-1, io.inputs[1].shape[1])
+    total.compute(MATRIX, rows, io.inputs[1:], io.output)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchMatMul:
+    """The left operand is the sum's data, and the right one its weights."""
+
+    sum: WeightedSum
+    adj_x: bool
+    product: MatrixProduct
+    """Its `channels_first` is adj_y."""
+
+
+@configures(
+    Op.BATCH_MATMUL,
+    types=each("T, T -> T", "float32 int8 int16"),
+    extra_types=["float32, int8 -> float32", "int16, int8 -> int16"],
+)
+def configure_batch_matmul(node: Node) -> BatchMatMul:
+    left, right, adj_x, adj_y = *node.inputs, node.options.adj_x, node.options.adj_y
+    for tensor in (left, right):
+        node.require(len(tensor.shape) >= 2, f"is {tensor.describe()}, not a matrix", tensor)
+    rows, depth = left.shape[-2:][:: -1 if adj_x else 1]
+    right_depth, columns = right.shape[-2:][:: -1 if adj_y else 1]
+    rank = max(len(left.shape), len(right.shape))
+    batches = [(1,) * (rank - len(t.shape)) + t.shape[:-2] for t in (left, right)]
+    fits = depth == right_depth and all(
+        a == b or 1 in (a, b) for a, b in zip(*batches, strict=True)
+    )
+    node.require(fits, f"cannot multiply {left.describe()} by {right.describe()}")
+    terms = read_terms(node, channel_axis=len(right.shape) - (2 if adj_y else 1), bias=None)
+    if rank > min(_TFLM_LARGEST_RANK, len(node.output.shape)):
+        message = (
+            f"has operands of rank {rank}; TFLM takes at most 5, and no more than the output's"
+        )
+        node.tflm_refuses(message, fix="Merge the batch axes with a reshape", cause="shape")
+    node.set_output_shape((*map(max, *batches), rows, columns))
+    node.multiply_adds = node.output.size * depth
+    wide = left.type == "int16"
+    if terms.is_integer and left.type == right.type:
+        quirks.report_missing_zero_points(node, left, right, node.output)
+        terms = replace(terms, weights=quirks.first_scale_only(node, right))
+    for tensor in filter(quirks.has_zero_point, (left, right, node.output) if wide else ()):
+        node.tflm_refuses("is int16 with a zero point", tensor, quirks.SYMMETRIC)
+    total = configure_sum(node, terms, row_quantizer(node), wide=wide, scaling="versioned product")
+    return BatchMatMul(total, bool(adj_x), MatrixProduct(channels_first=bool(adj_y)))
+
+
+@executes(Op.BATCH_MATMUL)
+def batch_matmul(matmul: BatchMatMul, io: Operands) -> None:
+    left = io.inputs[0].swapaxes(-1, -2) if matmul.adj_x else io.inputs[0]
+    matmul.sum.compute(matmul.product, left, io.inputs[1:], io.output)

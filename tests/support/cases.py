@@ -6,7 +6,8 @@ follows from our own findings, which are thereby tested too:
 - none: the TFLM wheel's outputs and arena head, and the answers recorded from it;
 - TFLM refuses: the wheel must indeed fail. The generator may return a formula, a function from the
   inputs to the list of outputs; otherwise LiteRT's reference kernels answer;
-- TFLM misbehaves: the formula or LiteRT.
+- TFLM misbehaves: the formula or LiteRT; or the wheel again, if the generator returns AS_TFLM
+  for a quirk that we report and reproduce.
 
 MICROTWIN_SEEDS=N runs N seeds of each kind. `make record` writes the recorded answers.
 """
@@ -26,6 +27,8 @@ from microtwin.interpreter import Interpreter, Verdict
 from support.builder import Builder
 from support.compare import CONFIGURATIONS, FLOAT_TOLERANCE, assert_all_equal
 from support.peers import HAS_TFLM, PeerFailed, run_litert, run_tflm
+
+AS_TFLM = object()
 
 _RECORDED_SEEDS = 2
 _RECORDED_FLOATS = 8
@@ -79,7 +82,9 @@ class Family:
         reference = Interpreter(model, target="fallback")
         verdicts = {finding.verdict for finding in reference.findings}
         ours = [reference.run(*inputs) for inputs in runs]
-        if verdicts:
+        if formula is AS_TFLM:
+            assert verdicts == {Verdict.TFLM_MISBEHAVES}
+        if verdicts and formula is not AS_TFLM:
             if HAS_TFLM and Verdict.TFLM_REFUSES in verdicts:
                 with pytest.raises(PeerFailed):
                     run_tflm(model, runs)

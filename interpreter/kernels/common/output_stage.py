@@ -6,7 +6,7 @@ import numpy as np
 
 from microtwin.interpreter.fixed_point import Multiplier, round_half_away
 from microtwin.interpreter.node import Node
-from microtwin.schema import Activation
+from microtwin.schema import Activation, Tensor
 from microtwin.schema.tensor import Array
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)  # TFLM clamps infinities to this.
@@ -25,10 +25,13 @@ class OutputStage:
     multiplier: Multiplier | None = None
     zero_point: int = 0
 
-    def store(self, values: Array, output: Array) -> None:
+    def apply(self, values: Array) -> Array:
         if self.multiplier is not None:
             values = self.multiplier.apply(values) + self.zero_point
-        output[...] = np.minimum(np.maximum(values, self.low), self.high).reshape(output.shape)
+        return np.asarray(np.minimum(np.maximum(values, self.low), self.high))
+
+    def store(self, values: Array, output: Array) -> None:
+        output[...] = self.apply(values).reshape(output.shape)
 
 
 def fused_activation(node: Node) -> int:
@@ -36,13 +39,16 @@ def fused_activation(node: Node) -> int:
 
 
 def output_stage(
-    node: Node, multiplier: Multiplier | None = None, activation: int | None = None
+    node: Node,
+    multiplier: Multiplier | None = None,
+    activation: int | None = None,
+    output: Tensor | None = None,
 ) -> OutputStage:
-    """The stage for the node's first output, by default with the activation in its options.
+    """By default for the node's first output, and with the activation in its options.
 
     Without a multiplier it only clamps.
     """
-    output = node.output
+    output = output or node.output
     activation = fused_activation(node) if activation is None else activation
     if activation not in _REAL_RANGES:
         message = f"has the fused activation {activation}, which TFLM silently ignores"

@@ -1,5 +1,6 @@
 """The sliding window of convolutions and pools, over NHWC tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,6 +40,16 @@ class Axis:
         before = min(self.before, last_start)
         taps = min(self.taps - self.before, self.input) + before
         return replace(self, taps=max(taps, 1), before=before)
+
+    def overlaps(self) -> Iterator[tuple[int, slice, slice]]:
+        """Each tap that reads a real input, with the outputs for which it does and those inputs."""
+        for tap in range(self.taps):
+            offset = tap * self.dilation - self.before
+            first = max(-(offset // self.stride), 0)
+            end = min((self.input - 1 - offset) // self.stride + 1, self.output)
+            if first < end:
+                start, stop = first * self.stride + offset, (end - 1) * self.stride + offset + 1
+                yield tap, slice(first, end), slice(start, stop, self.stride)
 
     def counts(self) -> Array:
         """How many real inputs each output of a pool reads."""
