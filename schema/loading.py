@@ -1,26 +1,66 @@
-"""A Model from whatever holds one."""
+"""A Model from whatever holds one. Content decides what a file is, never its name."""
 
 import os
 from pathlib import Path
 
+from microtwin.schema.c_array import read_c_array
+from microtwin.schema.choice import split_choice
 from microtwin.schema.errors import Location, ModelError
+from microtwin.schema.foreign import foreign_file
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model
-from microtwin.schema.reader import read_model
+from microtwin.schema.nnpackage import read_folder, read_zip
+from microtwin.schema.reader import FORMATS, read_model
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
 
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
+
 
 def load_model(source: ModelSource, *, limits: Limits = DEFAULT_LIMITS) -> Model:
-    """Read and validate a model, given as a path or as bytes."""
+    """Read and validate a flatbuffer, a C array or an nnpackage, given as a path or as bytes.
+
+    `path:name` chooses among several models.
+    """
     if isinstance(source, Model):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return read_model(bytes(source), None, limits)
-    path = Path(source)
+        return _from_bytes(bytes(source), None, None, limits)
+    path, choice = split_choice(source)
+    if "\0" in str(path):
+        raise ModelError(
+            "a path cannot hold a NUL character", fix="Pass a model's content as bytes"
+        )
     try:
-        limits.enforce("file_bytes", path.stat().st_size, "its size in bytes", Location(str(path)))
-        data = path.read_bytes()
+        if path.is_dir():
+            data, path = read_folder(path, choice, limits)
+            return _from_flatbuffer(data, str(path), limits)
+        data = _read_file(path, limits)
     except OSError as error:
         raise ModelError(f"cannot be read: {error.strerror}", Location(str(path))) from None
-    return read_model(data, str(path), limits)
+    return _from_bytes(data, str(path), choice, limits)
+
+
+def _read_file(path: Path, limits: Limits) -> bytes:
+    limits.enforce("file_bytes", path.stat().st_size, "its size in bytes", Location(str(path)))
+    with path.open("rb") as file:
+        # A pipe or a device has no size, and may never end.
+        return file.read() if path.is_file() else file.read(limits.file_bytes + 1)
+
+
+def _from_bytes(data: bytes, source: str | None, choice: str | None, limits: Limits) -> Model:
+    where = Location(source)
+    limits.enforce("file_bytes", len(data), "its size in bytes", where)
+    if data.startswith(_ZIP_STARTS):
+        data = read_zip(data, choice, limits, where)
+    elif b"\0" not in data[:8]:  # A flatbuffer starts with a small 32-bit offset.
+        data = read_c_array(data, choice, where) or data
+    elif choice is not None:
+        raise ModelError(f"holds at most one model, so there is no {choice!r} to choose", where)
+    return _from_flatbuffer(data, source, limits)
+
+
+def _from_flatbuffer(data: bytes, source: str | None, limits: Limits) -> Model:
+    if data[4:8] not in FORMATS:
+        raise foreign_file(data, Location(source))
+    return read_model(data, source, limits)

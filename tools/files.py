@@ -12,15 +12,20 @@ from typing import BinaryIO
 import numpy as np
 
 from microtwin.schema import Location, UsageError
+from microtwin.schema.choice import split_choice
 from microtwin.schema.tensor import Array
 
 PathLike = str | os.PathLike[str]
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
+    """An input may be a `path:name`, or a folder, all of whose files then count."""
     output = Path(output)
-    for source in inputs:
-        if source and output.exists() and Path(source).exists() and output.samefile(source):
+    if not output.exists():
+        return
+    holders = (output, *output.resolve().parents)
+    for source in (split_choice(source)[0] for source in inputs if source):
+        if source.exists() and any(holder.samefile(source) for holder in holders):
             raise UsageError("is also an input", Location(str(output)), "Choose another output")
 
 

@@ -37,7 +37,6 @@ from microtwin.tools.cli.verdicts import warn_about_tflm
 from microtwin.tools.files import refuse_overwrite, write_arrays
 from microtwin.tools.inputs import InputOptions, dequantize, read_labels
 from microtwin.tools.inputs.quantization import is_quantized
-from microtwin.tools.inputs.reading import split_member
 from microtwin.tools.inputs.scores import class_count, class_scores
 from microtwin.tools.inspection import summarize_tensor
 
@@ -75,8 +74,7 @@ def run(
     """Run a model on files or random inputs."""
     loaded = open_model(model, plugin, limit)
     if output:
-        files = (split_member(path)[0] for path in inputs or ())
-        refuse_overwrite(output, [model, loaded.source, labels, *files, *(plugin or ())])
+        refuse_overwrite(output, [model, labels, *(inputs or ()), *(plugin or ())])
 
     def prepared(runs: int) -> Interpreter:
         interpreter = Interpreter(

@@ -1,12 +1,12 @@
 """From paths to the inputs of a model's runs."""
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from microtwin.schema import InputError, Location, Tensor
+from microtwin.schema.choice import split_choice
 from microtwin.schema.tensor import Array
 from microtwin.tools.files import PathLike
 from microtwin.tools.inputs.arrays import array_stack, input_arrays, open_array, open_raw
@@ -74,17 +74,12 @@ def common_count(counts: Sequence[int], source: str) -> int:
     return counts[0]
 
 
-def split_member(path: PathLike) -> tuple[Path, str | None]:
-    """Parts "data.npz:name" into the file and the array that it chooses."""
-    text = os.fspath(path)
-    file, mark, member = text.partition(".npz:")
-    return (Path(f"{file}.npz"), member) if mark and not Path(text).exists() else (Path(text), None)
-
-
 def open_stacks(source: PathLike, tensors: Sequence[Tensor], options: InputOptions) -> list[Stack]:
     """A file's samples for the first of the tensors, or a .npz's for each of them."""
-    (path, member), tensor = split_member(source), tensors[0]
+    (path, member), tensor = split_choice(source), tensors[0]
     suffix = path.suffix.lower()
+    if member is not None and suffix != ".npz":
+        raise InputError(f"is no .npz, so it has no array {member!r}", Location(str(path)))
     if suffix == ".npz" and member is None:
         return list(map(array_stack, input_arrays(path, tensors), tensors))
     if suffix in (".npy", ".npz"):
