@@ -1,0 +1,80 @@
+"""Our arena against real TFLM's on an emulated Cortex-M4."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from microtwin.interpreter.graph import Graph
+from microtwin.interpreter.registry import EXECUTE
+from microtwin.schema import load_model
+from microtwin.tools.devices import device_scratch, list_devices, load_device, measure_arena
+from support.arena_cases import CASES
+from support.emulator import emulate
+from support.shared import SHARED, needs_shared, shared_json
+
+MEASURED = shared_json("cortex_m4/arenas.json").get("models", {})
+RECORDED = Path(__file__).with_name("recorded_arenas.json")
+
+
+@needs_shared
+def test_all_measured_pairs_are_compared():
+    assert sum(map(len, MEASURED.values())) == 611
+
+
+@needs_shared
+@pytest.mark.parametrize("path", MEASURED)
+def test_shared_model(path):
+    graph = Graph(load_model(SHARED / path))
+    for device, measured in MEASURED[path].items():
+        arena = measure_arena(graph, device)
+        figures = ("head", "tail", "used", "minimum")
+        assert {k: getattr(arena, k) for k in figures} == {k: measured[k] for k in figures}, device
+        requests = device_scratch(graph, device).items()
+        assert [[*node, size] for node, sizes in requests for size in sizes] == measured["scratch"]
+        assert sum(arena.tail_parts.values()) == arena.tail
+        assert not [reason for reason in arena.estimates if "measured" in reason]
+
+
+@cache
+def recorded():
+    """{case: {device: [head, tail, minimum]}}, renewed by MICROTWIN_RECORD and _FIRMWARE."""
+    if os.environ.get("MICROTWIN_RECORD"):
+        models, table = [build() for build in CASES.values()], {name: {} for name in CASES}
+        for device in list_devices():
+            for name, answer in zip(
+                CASES, emulate(load_device(device).kernels, models), strict=True
+            ):
+                table[name][device] = [answer[key] for key in ("head", "tail", "minimum")]
+        rows = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
+        RECORDED.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    return json.loads(RECORDED.read_text())
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("device", list_devices())
+def test_generated_model(name, device):
+    arena = measure_arena(CASES[name](), device)
+    assert [arena.head, arena.tail, arena.minimum] == recorded()[name][device]
+    assert not arena.estimates
+
+
+@needs_shared
+def test_every_operator_of_tflm_has_a_rule_that_a_measured_model_exercises():
+    models = [SHARED / path for path in MEASURED] + [build() for build in CASES.values()]
+    exercised = {
+        op.name for m in map(load_model, models) for s in m.subgraphs for op in s.operators
+    }
+    operators = {entry["name"] for entry in shared_json("notes/tflm_operators.json")} - {"ethos-u"}
+    assert set(load_device()._rules) == operators
+    assert operators - exercised == set()
+
+
+def test_no_kernel_runs(monkeypatch):
+    model = CASES["fully_connected-int8-41"]()
+    for variants in EXECUTE.values():
+        for target in variants:
+            monkeypatch.setitem(variants, target, lambda node: pytest.fail("a kernel was bound"))
+    assert measure_arena(model).minimum_set_by == "preparing"
