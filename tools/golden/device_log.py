@@ -1,0 +1,198 @@
+"""Checking what a device printed against a golden."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from microtwin.schema import InputError, Limits, Location, ModelSource, load_model
+from microtwin.schema.limits import DEFAULT_LIMITS
+from microtwin.tools.files import PathLike
+from microtwin.tools.golden.checking import (
+    NO_LAYERS,
+    model_changed,
+    reach_difference,
+    require_same_ports,
+)
+from microtwin.tools.golden.checksums import checksum_passes, is_judged
+from microtwin.tools.golden.comparison import (
+    DEFAULT_TOLERANCE,
+    Difference,
+    Ledger,
+    Tolerance,
+    compare,
+    difference_at,
+)
+from microtwin.tools.golden.layers import match_layers, outline
+from microtwin.tools.golden.log_lines import Line, Session, read_sessions
+from microtwin.tools.golden.report import GoldenReport
+from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
+
+_FAILED_STEPS = {
+    "reset": "could not set up the model; its arena may be too small",
+    "input": "has an input of another size",
+    "invoke": "failed to invoke the model",
+    "output": "has an output of another size",
+}
+
+
+def check_log(
+    log: PathLike | bytes,
+    golden: GoldenSource,
+    *,
+    model: ModelSource | None = None,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    limits: Limits = DEFAULT_LIMITS,
+) -> GoldenReport:
+    """Judge the log of an exported self-test, given as a path or as bytes.
+
+    Operators are numbered as in `model`, else as in the golden. A log that shows no difference
+    but does not end with a whole self-test raises an InputError.
+    """
+    golden = load_golden(golden, limits=limits)
+    data, where = read_source(log, limits)
+    judge, changed = _Judge(golden, tolerance, where), None
+    if model is not None:
+        model = load_model(model, limits=limits)
+        current, changed = outline(model.main), model_changed(golden, model)
+        require_same_ports(golden, current)
+        judge.outputs = current.outputs
+        judge.layers |= match_layers(golden._outline, current)
+
+    sessions = read_sessions(data, golden_id(golden), where)
+    first, differences, judged = None, (), sessions[-1]
+    for session in sessions:
+        ledger = Ledger(golden.resets)
+        for difference in judge.differences(session):
+            ledger.add(difference)
+        if ledger.first:
+            first, differences, judged = ledger.first, ledger.differences, session
+            break
+    fault = judge.fault(judged)
+    if fault and first is None:
+        raise InputError(fault, where)
+
+    reported = {line.index for line in judged if line.kind == "layer"}
+    compared = sum(is_judged(golden.layers[number], tolerance) for number in reported)
+    notes = [f"the log {fault}"] if fault else []
+    if len(sessions) > 1:
+        notes.append(f"this is self-test {sessions.index(judged) + 1} of {len(sessions)} in the log")
+    if first and not golden.layers:
+        notes.append(NO_LAYERS)
+    if len(reported) < len(golden.layers):
+        notes.append(f"the log has {len(reported)} of the golden's {len(golden.layers)} layers")
+    if compared < len(reported):
+        notes.append("checksums of integer layers allow no tolerance, so they were left out")
+    return GoldenReport(
+        passed=first is None,
+        first_difference=first,
+        differences=differences,
+        runs=len({line.run for line in judged if line.kind in ("layer", "output")}),
+        layers_compared=compared,
+        tolerance=tolerance,
+        model_changed=changed,
+        arena=None,
+        notes=tuple(notes),
+    )
+
+
+class _Judge:
+    """Reads sessions. The device's own verdict counts for nothing: only its numbers do."""
+
+    def __init__(self, golden: Golden, tolerance: Tolerance, where: Location) -> None:
+        self._golden = golden
+        self._tolerance = tolerance
+        self._where = where
+        self.outputs = golden._outline.outputs
+        self.layers = dict(enumerate(golden._outline.layers))
+        """What to call each of the golden's layers."""
+
+    def fault(self, session: Session) -> str | None:
+        """Why the session is not whole, if it is not."""
+        last = session[-1]
+        for line in session:
+            if line.kind == "error":
+                step = _FAILED_STEPS.get(line.value, "failed")
+                return f"shows that in run {line.run} the device {step}{self._progress(session)}"
+        if last.kind != "end":
+            return f"stops before the self-test's end{self._progress(session)}"
+        if lost := last.number + 1 - len(session):
+            return f"has lost or garbled {lost:,} of the self-test's {last.number + 1:,} lines"
+        outputs = {(line.run, line.index) for line in session if line.kind == "output"}
+        if len(outputs) != self._golden.runs * len(self.outputs):
+            return "lacks some of the golden's outputs"
+        return None
+
+    def _progress(self, session: Session) -> str:
+        for line in reversed(session):
+            if line.kind == "layer":
+                layer = self.layers[line.index]
+                return f", after operator {layer.operator} ({layer.opcode}) of run {line.run}"
+        return ""
+
+    def differences(self, session: Session) -> Iterator[Difference | None]:
+        dumps: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for line in session:
+            self._validate(line)
+            if line.kind == "data":
+                dumps[line.run, line.index].append(line.value)
+        whole = self.fault(session) is None
+        golden, recorded = self._golden, self._golden._outline
+        # An output's values say more than its layer's checksum.
+        measured = set()
+        for line in (line for line in session if line.kind == "output"):
+            dump = bytes.fromhex("".join(dumps.pop((line.run, line.index), ())))
+            expected = golden.outputs[line.index][line.run, ...]
+            if int(line.value, 16) == zlib.crc32(expected.tobytes()):
+                continue
+            if len(dump) == expected.nbytes and int(line.value, 16) == zlib.crc32(dump):
+                measured.add((line.run, recorded.outputs[line.index].tensor.index))
+                yield self._compare_output(line, dump)
+            elif whole:
+                message = f"lacks the values of output {line.index} in run {line.run}"
+                raise InputError(message, self._where)
+        reached = defaultdict(set)
+        for line in (line for line in session if line.kind == "layer"):
+            reached[line.index].add(line.run)
+            if (line.run, recorded.layers[line.index].tensor.index) not in measured:
+                yield self._compare_layer(line)
+        for number, runs in reached.items() if whole else ():
+            due = np.flatnonzero(golden.layers_reached > number)
+            if missed := set(due.tolist()) - runs:
+                yield reach_difference(self.layers[number], min(missed), reached=False)
+
+    def _compare_output(self, line: Line, dump: bytes) -> Difference | None:
+        expected = self._golden.outputs[line.index][line.run, ...]
+        actual = np.frombuffer(dump, expected.dtype).reshape(expected.shape)
+        tensor = self._golden._outline.outputs[line.index].tensor
+        named = self.outputs[line.index]
+        # The device stores values as the golden does, whatever the model given for names says.
+        stored = replace(tensor, index=named.tensor.index, name=named.tensor.name)
+        layer = replace(named, tensor=stored)
+        return compare(tensor, expected, layer, actual, line.run, self._tolerance)
+
+    def _compare_layer(self, line: Line) -> Difference | None:
+        layer, expected = self.layers[line.index], self._golden.layers[line.index][line.run, ...]
+        if line.index >= self._golden.layers_reached[line.run]:
+            return reach_difference(layer, line.run, reached=True)
+        if not is_judged(expected, self._tolerance):
+            return None
+        if checksum_passes(expected, int(line.value, 16), self._tolerance):
+            return None
+        return difference_at(layer, line.run, "its checksum differs")
+
+    def _validate(self, line: Line) -> None:
+        counts = {"layer": len(self.layers), "output": len(self.outputs), "data": len(self.outputs)}
+        if line.kind not in counts:
+            return
+        digits = len(line.value)
+        if (
+            line.run >= self._golden.runs
+            or line.index >= counts[line.kind]
+            or line.value.strip("0123456789abcdef")
+            or (digits % 2 if line.kind == "data" else digits != 8)
+        ):
+            message = f"has a line, number {line.number}, that does not fit the golden"
+            raise InputError(message, self._where)
