@@ -1,0 +1,1 @@
+"""Damaged files: seeded mutations for every test run, and coverage-guided fuzzing."""

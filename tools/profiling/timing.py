@@ -1,0 +1,67 @@
+"""Timing a model as a whole and operator by operator."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+from microtwin.interpreter import Interpreter, Operands
+from microtwin.interpreter.arguments import match_inputs
+from microtwin.interpreter.targets import Step
+from microtwin.schema import UsageError
+from microtwin.schema.tensor import Array
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorTime:
+    index: int
+    name: str
+    variant: str
+    multiply_adds: int
+    microseconds: float
+    """With any subgraph that it calls, and Python's cost of calling it alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    runs: int
+    microseconds: float
+    """Of `run`, input to output. Native operators then share one call, so it can beat their sum."""
+    operators: tuple[OperatorTime, ...]
+
+
+def profile(interpreter: Interpreter, inputs: Sequence[Array], runs: int = 20) -> Profile:
+    """Median times. The interpreter is left reset."""
+    if runs < 1:
+        raise UsageError(f"runs is {runs}, but must be at least 1")
+    arrays = match_inputs(inputs, interpreter.inputs, interpreter.model.source)
+    times: dict[Step | None, list[float]] = defaultdict(list)
+
+    def timed(step: Step | None, execute: Callable[[], object]) -> None:
+        start = perf_counter()
+        execute()
+        times[step].append((perf_counter() - start) * 1e6)
+
+    def observer(step: Step, io: Operands, execute: Callable[[], None]) -> None:
+        timed(step, execute)
+
+    for count in (1, runs):  # The first round only warms up.
+        times.clear()
+        for _ in range(count):
+            timed(None, lambda: interpreter.run(*arrays))
+        for _ in range(count):
+            interpreter._observe(arrays, observer)
+    interpreter.reset()
+    operators = tuple(
+        OperatorTime(
+            step.node.operator.index,
+            step.node.name,
+            step.target,
+            step.node.multiply_adds,
+            median(found),
+        )
+        for step, found in times.items()
+        if step
+    )
+    return Profile(runs, median(times[None]), operators)
