@@ -179,11 +179,14 @@ def exp_of_negative(values: Array, integer_bits: int) -> Array:
     return np.where(values == 0, INT32_MAX, result)
 
 
+NEWTON_START, NEWTON_STEPS = (_fixed(48 / 17, 2), _fixed(-32 / 17, 2)), 3
+
+
 def _two_over_one_plus(fractions: Array) -> Array:
-    """Q2.29 2 / (1 + x) for Q31 x in [0, 1]: three Newton steps from the best straight line."""
+    """Q2.29 2 / (1 + x) for Q31 x in [0, 1]: Newton steps from the best straight line."""
     half = (fractions + 2**31) >> 1
-    estimate = _fixed(48 / 17, 2) + _product(half, _fixed(-32 / 17, 2))
-    for _ in range(3):
+    estimate = NEWTON_START[0] + _product(half, NEWTON_START[1])
+    for _ in range(NEWTON_STEPS):
         estimate = estimate + (_product(estimate, _fixed(1, 2) - _product(half, estimate)) << 2)
     return estimate
 

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 FIXED_SHAPES = "Convert the model with fixed input shapes, batch size included"
 
+_VANISHING_SCALE = float(np.finfo(np.float32).tiny)
+"""Stands in for the scale 0 of an all-zero constant. Its multipliers are 0 too, and it divides."""
+
 
 class Node:
     def __init__(self, graph: Graph, subgraph: int, operator: Operator) -> None:
@@ -112,6 +115,8 @@ class Node:
             count = len(found.scales) if found else "no"
             raise self.error(f"has {count} scales, but needs exactly one", tensor)
         scale, zero_point = found.scale, found.zero_point
+        if scale == 0 and self.graph.known(self.subgraph, tensor.index) is not None:
+            scale = _VANISHING_SCALE
         if not (isfinite(scale) and scale > 0):
             raise self.error(f"has the scale {scale}, but needs a positive one", tensor)
         if tensor.dtype.kind in "iu":

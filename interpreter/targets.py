@@ -1,6 +1,5 @@
 """Choosing each node's execute variant."""
 
-import importlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,9 +84,11 @@ class TargetSelector:
 
     def step(self, node: Node, default: str) -> Step:
         target = self._choices.get(node.name) or self._choices.get(_EVERY_OPERATOR, default)
-        if target == NATIVE:
-            importlib.import_module("microtwin.interpreter.native")
         variants = EXECUTE[node.operator.opcode]
+        if target == NATIVE:
+            from microtwin.interpreter.native import folded_step  # This loads LLVM.
+
+            variants = {**variants, NATIVE: folded_step} if node.folded else variants
         execute = variants[target](node) if target != FALLBACK and target in variants else None
         if execute is not None:
             return Step(node, target, execute)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -90,6 +91,17 @@ def configure_leaky_relu(node: Node) -> ElementMap:
     )
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class IntegerPrelu:
+    above: fixed_point.Multiplier
+    below: fixed_point.Multiplier
+    zero_point: int
+
+    def __call__(self, steps: Array, slopes: Array) -> Array:
+        sloped = np.where(steps < 0, self.below.apply(steps * slopes), self.above.apply(steps))
+        return np.asarray(sloped + self.zero_point)
+
+
 @computes(
     Op.PRELU,
     types=[*each("T, T -> T", "float32 int8"), "int16, int8 -> int16"],
@@ -112,11 +124,7 @@ def configure_prelu(node: Node) -> Binary | Formula:
     precision = np.float32 if data.type == "uint8" else np.float64
     above = node.arithmetic.multiplier(precision(scale) / output_scale)
     below = node.arithmetic.multiplier(precision(scale) * alpha_scale / output_scale)
-
-    def prelu(steps: Array, slopes: Array) -> Array:
-        sloped = np.where(steps < 0, below.apply(steps * slopes), above.apply(steps))
-        return np.asarray(sloped + output_zero_point)
-
+    prelu = IntegerPrelu(above, below, output_zero_point)
     return Binary(prelu, output_stage(node), InputStage(zero_point), InputStage(alpha_zero_point))
 
 

@@ -23,7 +23,7 @@ from microtwin.interpreter.type_rules import each
 from microtwin.schema import Op
 from microtwin.schema.tensor import Array
 
-_LOGISTIC_IS_EXP_BELOW = -9
+LOGISTIC_IS_EXP_BELOW = -9
 _LOG2_TOLERANCE = 1e-3
 
 
@@ -40,7 +40,7 @@ class _Sigmoid:
 
 
 def _logistic(values: Array) -> Array:
-    far = values < _LOGISTIC_IS_EXP_BELOW
+    far = values < LOGISTIC_IS_EXP_BELOW
     powers = exp(np.where(far, values, -values))
     return np.where(far, powers, 1 / (1 + powers))
 

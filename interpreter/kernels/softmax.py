@@ -30,7 +30,7 @@ from microtwin.interpreter.type_rules import each
 from microtwin.schema import Op
 from microtwin.schema.tensor import Array
 
-_SUM_INTEGER_BITS = 12
+SUM_INTEGER_BITS = 12
 _SCALE_TOLERANCE = 1e-3
 
 
@@ -63,7 +63,7 @@ class ByteSoftmax:
         inverse, exponent = fixed_point.reciprocal(sums)
         shares = fixed_point.doubling_high_product(self.exponentials.values[distances], inverse)
         bounds = np.iinfo(io.output.dtype)
-        steps = rounding_shift_right(shares, exponent + _SUM_INTEGER_BITS - bounds.bits)
+        steps = rounding_shift_right(shares, exponent + SUM_INTEGER_BITS - bounds.bits)
         io.output[...] = np.minimum(steps + bounds.min, bounds.max)
 
 
@@ -162,7 +162,7 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
     distances = np.arange(256)
     arguments = multiplier.apply(-np.minimum(distances, min(radius, 255)))
     values = np.where(distances <= radius, fixed_point.exp_of_negative(arguments, 5), 0)
-    terms = rounding_shift_right(values, _SUM_INTEGER_BITS)
+    terms = rounding_shift_right(values, SUM_INTEGER_BITS)
     return Exponentials(multiplier, radius, arguments, values, terms)
 
 

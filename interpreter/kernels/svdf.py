@@ -20,7 +20,7 @@ from microtwin.interpreter.registry import configures, executes
 from microtwin.schema import Activation, Op, Tensor
 from microtwin.schema.tensor import Array
 
-_FEATURE, _TIME, _BIAS, _STATE = 1, 2, 3, 4
+_FEATURE, _TIME, _BIAS, STATE = 1, 2, 3, 4
 _BIAS_SCALE_TOLERANCE = 1e-5
 
 
@@ -59,7 +59,7 @@ def configure_svdf(node: Node) -> Svdf:
     node.require(rank > 0 and filters % rank == 0 and time.size, message)
     message = f"is {feature.describe()}, but must be [{filters}, {depth}]"
     node.require(feature.shape == (filters, depth), message, feature)
-    state = state_variable(node, _STATE, (batches, filters * memory))
+    state = state_variable(node, STATE, (batches, filters * memory))
     units = filters // rank
     for tensor, shape in ((state, (batches, filters * memory)), (node.output, (batches, units))):
         if tensor.shape != shape:

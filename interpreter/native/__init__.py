@@ -1,1 +1,16 @@
 """Compiled kernels. Importing this package registers them as the `native` target."""
+
+from microtwin.interpreter.native import (  # noqa: F401
+    binary,
+    convolution,
+    matrices,
+    movement,
+    recurrent,
+    reduction,
+    resizing,
+    softmax,
+    unary,
+)
+from microtwin.interpreter.native.movement import folded_step
+
+__all__ = ["folded_step"]

@@ -34,6 +34,11 @@ _RECORDED_SEEDS = 2
 _RECORDED_FLOATS = 8
 
 
+def typed(operators, types):
+    """Every (operator, type) of two space-separated lists, as kinds."""
+    return [(operator, type) for operator in operators.split() for type in types.split()]
+
+
 @dataclass
 class Case:
     generator: object

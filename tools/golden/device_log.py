@@ -78,7 +78,9 @@ def check_log(
     compared = sum(is_judged(golden.layers[number], tolerance) for number in reported)
     notes = [f"the log {fault}"] if fault else []
     if len(sessions) > 1:
-        notes.append(f"this is self-test {sessions.index(judged) + 1} of {len(sessions)} in the log")
+        notes.append(
+            f"this is self-test {sessions.index(judged) + 1} of {len(sessions)} in the log"
+        )
     if first and not golden.layers:
         notes.append(NO_LAYERS)
     if len(reported) < len(golden.layers):

@@ -13,7 +13,7 @@ from microtwin.schema.tensor import Array
 
 
 def radices(length: int) -> list[int] | None:
-    """The stages for `length` real samples, first to last. None if TFLM has no butterfly for one."""
+    """The stages for `length` real samples, in order. None if TFLM has no butterfly for one."""
     stages, rest = [], length // 2
     for radix in (4, 2, 3, 5):
         while rest % radix == 0:

@@ -1,0 +1,47 @@
+"""A weighted sum's constants, in the one form that the product kernel is planned from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.interpreter.kernels.common.output_stage import OutputStage
+from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum
+from microtwin.interpreter.native.codegen.ir import DType
+from microtwin.interpreter.native.lowering import present, require, require_modest
+from microtwin.schema.tensor import Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Filter:
+    weights: Array
+    """[channels, tap rows, tap columns, depth of a group], less their zero points."""
+    bias: Array
+    stage: OutputStage
+    output: DType
+    input_zero_point: int
+    wide: bool
+    late: bool = False
+    """Whether the weights come only at run time, so that just their shape and type count."""
+
+
+def centred_weights(total: WeightedSum) -> Array:
+    """In the file's shape: float32, or int16 less their zero points."""
+    require(type(total) is WeightedSum)
+    weights = present(total.weights)
+    require_modest(2 * weights.size)
+    if weights.dtype.kind == "f":
+        return weights
+    require(weights.dtype.itemsize == 1 or not total.weight_zero_points.any())
+    return np.asarray(weights - total.weight_zero_points.astype(np.int16))
+
+
+def make_filter(total: WeightedSum, weights: Array, output: DType, late: bool = False) -> Filter:
+    """A matrix becomes a filter of one tap."""
+    require(type(total) is WeightedSum)
+    weights = weights[:, None, None] if weights.ndim == 2 else weights
+    bias = present(total.bias)
+    return Filter(weights, bias, total.stage, output, total.input_zero_point, total.wide, late)
+
+
+def stored_filter(total: WeightedSum, output: DType) -> Filter:
+    return make_filter(total, centred_weights(total), output)
