@@ -66,6 +66,11 @@ def _aligned_inputs(
     """Both at twice the larger scale, over 2^left_shift: their sum or difference then fits."""
     *scales, _ = _scales(node)
     common = precision(2 * max(scales))
+    for tensor in node.inputs:
+        if tensor.quantization and not tensor.quantization.scale:
+            node.tflm_refuses(
+                "has the scale 0, on which TFLM aborts here", tensor, "Give it any other"
+            )
     return [
         input_stage(node, tensor, left_shift, float(precision(scale) / common))
         for tensor, scale in zip(node.inputs, scales, strict=True)

@@ -118,6 +118,7 @@ def configure_prelu(node: Node) -> Binary | Formula:
     if is_per_channel(alpha):
         message = "has a scale per channel; TFLM uses the first for all"
         node.tflm_misbehaves(message, alpha, "Quantise the slopes with one scale")
+    if is_per_channel(alpha) or alpha.type == "int16":
         return through_reals(node, _prelu, 2)
     (scale, zero_point), (alpha_scale, alpha_zero_point) = map(node.quantization, node.inputs)
     output_scale, output_zero_point = node.quantization(node.output)
@@ -162,7 +163,7 @@ def _hard_swish(values: Array) -> Array:
 
 @_unary(Op.GELU, extra="float32 int8 uint8 int16")
 def configure_gelu(node: Node) -> ElementMap:
-    return real_map(node, _tanh_gelu if node.options.approximate else _gelu)
+    return real_map(node, _tanh_gelu if node.options.approximate else _gelu, sampled=True)
 
 
 def _gelu(values: Array) -> Array:

@@ -28,8 +28,9 @@ _ROOT_BITS = 20
 
 
 def _configure_function(function: Unary, node: Node) -> ElementMap:
-    plain = node.output.type in ("int32", "int64")
-    return element_map(node, function) if plain else real_map(node, function)
+    if node.output.type in ("int32", "int64"):
+        return element_map(node, function)
+    return real_map(node, function, sampled=function in (exp, log))
 
 
 # TFLM has these in float32 only. The last column is what else we take.
@@ -63,6 +64,8 @@ def configure_abs(node: Node) -> ElementMap:
         if data.type == "int8":
             node.tflm_refuses("has no scale, which TFLM needs for int8", data)
         return element_map(node, np.abs)
+    if data.type == "uint8":
+        return real_map(node, np.abs)
     require_symmetric_int16(node)
     scale, output_scale = (precision(node.quantization(t)[0]) for t in (data, node.output))
     multiplier = node.arithmetic.multiplier(scale / output_scale)

@@ -94,6 +94,8 @@ class Family:
                 with pytest.raises(PeerFailed):
                     run_tflm(model, runs)
             expected = [formula(*x) for x in runs] if formula else run_litert(model, runs).outputs
+        elif any(tensor.type == "uint16" for tensor in reference.outputs):
+            expected = [formula(*x) for x in runs]  # The wheel cannot pass these to Python.
         else:
             answer = run_tflm(model, runs) if HAS_TFLM else None
             if answer:

@@ -99,14 +99,17 @@ def integer_map(node: Node, function: Unary, zero_point: int | None = None) -> E
     )
 
 
-def real_map(node: Node, function: Unary) -> ElementMap:
-    """A float32 function, tabulated for quantised tensors as TFLM and LiteRT tabulate."""
+def real_map(node: Node, function: Unary, *, sampled: bool = False) -> ElementMap:
+    """A float32 function, tabulated for quantised tensors as TFLM and LiteRT tabulate.
+
+    `sampled` is for the functions whose int16 form LiteRT interpolates from 513 values.
+    """
     data = node.input(0)
     if data.type == "float32":
         return element_map(node, function)
     scale, zero_point = node.quantization(data)
     output_scale, output_zero_point = node.quantization(node.output)
-    if data.type == "int16" and not output_zero_point:
+    if sampled and data.type == "int16" and not output_zero_point:
         samples = sample_int16(function, scale, zero_point, output_scale)
         return element_map(node, lambda values: interpolate_int16(samples, values))
     source, target = affine(node, data), affine(node, node.output)
