@@ -5,17 +5,21 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from microtwin.interpreter.custom import Kernel, is_shipped
 from microtwin.interpreter.registry import FALLBACK, NATIVE
 from microtwin.interpreter.runtime.base import Runtime
+from microtwin.interpreter.runtime.static import StaticRuntime
 from microtwin.schema.tensor import Array
 
 # Threads overlap only while compiled code runs. Below this, they just fight over the GIL.
 _SHORTEST_SHARED_RUN_SECONDS = 30e-6
 _PROBES = 3
+_SPAN_SECONDS = 0.02
+"""How long a thread works between two looks at Ctrl-C."""
 
 
 class Batcher:
@@ -33,29 +37,30 @@ class Batcher:
         first = self._runtimes[0]
         tensors = (first.entry.tensors[index] for index in first.entry.outputs)
         results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in tensors]
-        pending, stop = iter(range(count)), threading.Event()
 
-        def run_sample(runtime: Runtime, sample: int) -> None:
-            outputs = runtime.run([stack[sample, ...] for stack in stacks])
-            for result, output in zip(results, outputs, strict=True):
-                result[sample] = output
+        def run_span(runtime: Runtime, start: int, length: int) -> None:
+            span = slice(start, min(start + length, count))
+            inputs, outputs = ([stack[span] for stack in side] for side in (stacks, results))
+            runtime.run_many(inputs, outputs, span.stop - start)
+
+        probes = min(count, _PROBES)
+        seconds = min((_timed(partial(run_span, first, i, 1)) for i in range(probes)), default=1)
+        if not self._independent:
+            workers = 1
+        workers = max(min(workers or self._worthwhile_workers(seconds, count), count - probes), 1)
+        length = max(min(int(_SPAN_SECONDS / seconds), count // (8 * workers)), 1)
+        pending, stop = iter(range(probes, count, length)), threading.Event()
 
         def drain(runtime: Runtime) -> None:
             try:
-                for sample in pending:
+                for start in pending:
                     if stop.is_set():
                         return
-                    run_sample(runtime, sample)
+                    run_span(runtime, start, length)
             except BaseException:
                 stop.set()
                 raise
 
-        if not self._independent:
-            workers = 1
-        elif workers is None:
-            seconds = [_timed(run_sample, first, next(pending)) for _ in range(min(count, _PROBES))]
-            workers = self._worthwhile_workers(min(seconds, default=0), count)
-        workers = max(min(workers, count), 1)
         self._runtimes += (self._build() for _ in range(len(self._runtimes), workers))
         with ThreadPoolExecutor(workers) as pool:
             others = [pool.submit(drain, runtime) for runtime in self._runtimes[1:workers]]
@@ -65,16 +70,18 @@ class Batcher:
         return results
 
     def _worthwhile_workers(self, run_seconds: float, count: int) -> int:
-        if run_seconds < _SHORTEST_SHARED_RUN_SECONDS:
+        first = self._runtimes[0]
+        compiled = isinstance(first, StaticRuntime) and first.whole_program
+        if run_seconds < _SHORTEST_SHARED_RUN_SECONDS and not compiled:
             return 1
         # With n workers, one more saves 1/n - 1/(n + 1) of the time and costs one preparation.
         affordable = int((run_seconds * count / self._build_seconds) ** 0.5 + 0.5)
         return min(os.cpu_count() or 1, max(affordable, len(self._runtimes)))
 
 
-def _timed(run: Callable[[Runtime, int], None], runtime: Runtime, sample: int) -> float:
+def _timed(run: Callable[[], None]) -> float:
     start = time.perf_counter()
-    run(runtime, sample)
+    run()
     return time.perf_counter() - start
 
 

@@ -1,5 +1,6 @@
 """The public Interpreter."""
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -180,6 +181,12 @@ class Interpreter:
     def reset(self) -> None:
         """Put all state back as it was after `prepare`."""
         self._runtime.graph.state.reset()
+
+    def _twin(self) -> "Interpreter":
+        """Another interpreter with the same model and settings, and state of its own."""
+        twin = copy.copy(self)
+        twin._model, twin._prepared, twin._batcher = self._runtime.graph.stored_model, None, None
+        return twin
 
     def _observe(self, inputs: list[Array], observer: Observer) -> list[Array]:
         return self._runtime.run(inputs, observer)

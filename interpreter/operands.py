@@ -51,6 +51,17 @@ class Linkable(Protocol):
         """One call that runs these steps in order, on arrays that never move."""
 
 
+Port = tuple[Array, Array]
+"""A contiguous stack of samples, and the tensor that each of them passes through."""
+
+
+@runtime_checkable
+class Repeatable(Protocol):
+    """A linked call that can also loop over samples by itself."""
+
+    def repeat(self, inputs: Sequence[Port], outputs: Sequence[Port], count: int) -> None: ...
+
+
 class EndRun(Exception):
     """Raised by a kernel to end the run early without an error, as CIRCULAR_BUFFER does."""
 

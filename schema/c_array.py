@@ -24,7 +24,7 @@ _INTEGER = re.compile(
     re.IGNORECASE,
 )
 _ATTRIBUTES = re.compile(r"\[\[[^\[\]]*+\]\]|\([^()]*+\)|#[^\n]*+")
-_SUBSCRIPTED = re.compile(r"\b([A-Za-z_]\w*+)\s*+\[")
+_SUBSCRIPTED = re.compile(r"\b([A-Za-z_]\w*+)\s*+\[[^\]]*+")
 _WORD = re.compile(r"\b[A-Za-z_]\w*+")
 _DECLARATION_BYTES = 400
 _CHUNK_BYTES = 1 << 20

@@ -39,7 +39,8 @@ def configure_gru(node: Node) -> Gru:
     steps, batches = data.shape[:2] if time_major else data.shape[1::-1]
     limit_steps(node, steps)
     sequences = bool(node.options.return_sequences) and node.output.size != initial.size
-    node.set_output_shape((*data.shape[:2], units) if sequences else (batches, units))
+    last = node.output.shape if node.output.size == initial.size else (batches, units)
+    node.set_output_shape((*data.shape[:2], units) if sequences else last)
     node.multiply_adds = steps * batches * 3 * units * (depth + units)
     return Gru(time_major, sequences)
 
@@ -57,4 +58,5 @@ def gru(op: Gru, io: Operands) -> None:
         update, reset = sigmoid(p[0] + q[0]), sigmoid(p[1] + q[1])
         hidden = update * hidden + (1 - update) * np.tanh(p[2] + reset * q[2])
         states.append(hidden)
-    io.output[...] = np.stack(states, 0 if op.time_major else 1) if op.return_sequences else hidden
+    result = np.stack(states, 0 if op.time_major else 1) if op.return_sequences else hidden
+    io.output[...] = result.reshape(io.output.shape)

@@ -8,14 +8,14 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from microtwin.interpreter.native.codegen import ir
 from microtwin.interpreter.native.codegen.compiler import function_address
 from microtwin.interpreter.native.codegen.isa import Isa
-from microtwin.interpreter.operands import Linkable, Operands
+from microtwin.interpreter.operands import Linkable, Operands, Port
 from microtwin.schema.tensor import Array
 
 HEADER_WORDS = 2
@@ -77,13 +77,30 @@ class NativeStep:
             words[step.positions] += np.array([address_of(x) for x in operands])[step.slots]
             tables.append(words)
             alive.append((step, operands))
-        table = np.concatenate([*tables, _END])
-        run = partial(_dispatcher(alive[0][0].isa), ctypes.c_void_p(address_of(table)))
-        run.__dict__["alive"] = table, alive
-        return run
+        return Program(alive[0][0].isa, np.concatenate([*tables, _END]), alive)
 
 
 _END = np.zeros(1, np.int64)
+
+
+class Program:
+    """Linked steps. `alive` holds every array that the table points into."""
+
+    def __init__(self, isa: Isa, table: Array, alive: object) -> None:
+        self._isa, self._table, self._alive = isa, table, alive
+        self._dispatch = _entry(isa, _dispatch)
+        self._address = ctypes.c_void_p(address_of(table))
+
+    def __call__(self) -> None:
+        self._dispatch(self._address)
+
+    def repeat(self, inputs: Sequence[Port], outputs: Sequence[Port], count: int) -> None:
+        words = [address_of(self._table), count, len(inputs), len(inputs) + len(outputs)]
+        for stack, tensor in (*inputs, *outputs):
+            assert stack.flags.c_contiguous and stack.nbytes == count * tensor.nbytes
+            words += address_of(stack), address_of(tensor), tensor.nbytes
+        job = np.array(words, np.int64)
+        _entry(self._isa, _repeat)(ctypes.c_void_p(address_of(job)))
 
 
 def _dispatch(table: ir.Value) -> None:
@@ -93,7 +110,23 @@ def _dispatch(table: ir.Value) -> None:
         descriptor.value += ir.load(descriptor.value, np.int64, index=1)
 
 
+def _repeat(job: ir.Value) -> None:
+    table, count, inputs, ports = (ir.load(job, np.int64, index=i) for i in range(4))
+
+    def places(port: ir.Value, sample: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+        stack, tensor, size = (ir.load(job, np.int64, index=port * 3 + 4 + i) for i in range(3))
+        return stack + sample * size, tensor, size
+
+    for sample in ir.loop(count):
+        for port in ir.loop(inputs):
+            row, tensor, size = places(port, sample)
+            ir.move_bytes(tensor, row, size)
+        _dispatch(table)
+        for port in ir.loop(ports, inputs):
+            ir.move_bytes(*places(port, sample))
+
+
 @cache
-def _dispatcher(isa: Isa) -> Callable[[ctypes.c_void_p], None]:
+def _entry(isa: Isa, body: Callable[[ir.Value], None]) -> Callable[[ctypes.c_void_p], None]:
     """ctypes releases the GIL for the call."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function_address("dispatch", isa, _dispatch))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function_address(body.__name__, isa, body))

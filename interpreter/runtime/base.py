@@ -65,6 +65,12 @@ class Runtime(ABC):
         self.call(self.graph.entry, inputs, outputs, observer)
         return outputs
 
+    def run_many(self, stacks: Sequence[Array], results: Sequence[Array], count: int) -> None:
+        for sample in range(count):
+            outputs = self.run([stack[sample, ...] for stack in stacks])
+            for result, output in zip(results, outputs, strict=True):
+                result[sample] = output
+
     def count_iteration(self, node: Node) -> None:
         self._iterations += 1
         if self._iterations > self.graph.limits.iterations:

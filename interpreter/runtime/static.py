@@ -9,7 +9,7 @@ import numpy as np
 
 from microtwin.interpreter.graph import Graph
 from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Execute, Linkable, Operands, copy_all
+from microtwin.interpreter.operands import Execute, Linkable, Operands, Repeatable, copy_all
 from microtwin.interpreter.runtime.base import Observer, Runtime, view
 from microtwin.interpreter.targets import Step
 from microtwin.schema import Location
@@ -56,6 +56,21 @@ class StaticRuntime(Runtime):
         for call in self._calls[self.graph.entry]:
             call()
         return [result.copy() for result in results]
+
+    def run_many(self, stacks: Sequence[Array], results: Sequence[Array], count: int) -> None:
+        if self.whole_program is None:
+            super().run_many(stacks, results, count)
+            return
+        arguments, outputs = self._ports[self.graph.entry]
+        pairs = zip(stacks, arguments, strict=True)
+        inputs = [(np.ascontiguousarray(stack, port.dtype), port) for stack, port in pairs]
+        self.whole_program.repeat(inputs, list(zip(results, outputs, strict=True)), count)
+
+    @cached_property
+    def whole_program(self) -> Repeatable | None:
+        """The one call that is a whole run, if there is one."""
+        calls = self._calls[self.graph.entry]
+        return calls[0] if len(calls) == 1 and isinstance(calls[0], Repeatable) else None
 
     def call(
         self,

@@ -24,6 +24,11 @@ def ramp(details, start=0):
     return values.astype(details["dtype"]).reshape(details["shape"])
 
 
+def of_the_file(interpreter):
+    """LiteRT also lists its kernels' temporaries, which have no name."""
+    return [details for details in interpreter.get_tensor_details() if details["name"]]
+
+
 def litert(module, path):
     yield "no model", raised(module.Interpreter)
     yield "no file", raised(module.Interpreter, model_path=f"{path}.missing")
@@ -37,7 +42,7 @@ def litert(module, path):
     yield "invoke before allocating", raised(interpreter.invoke)
     interpreter.allocate_tensors()
     inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
-    yield "details", (inputs, outputs, interpreter.get_tensor_details())
+    yield "details", (inputs, outputs, of_the_file(interpreter))
     first = inputs[0]["index"]
     yield "wrong type", raised(interpreter.set_tensor, first, ramp(inputs[0]).astype(np.int64))
     yield "wrong shape", raised(interpreter.set_tensor, first, ramp(inputs[0])[None])
@@ -63,7 +68,7 @@ def litert(module, path):
     for details in inputs:
         interpreter.set_tensor(details["index"], ramp(details))
     interpreter.invoke()
-    for details in interpreter.get_tensor_details():
+    for details in of_the_file(interpreter):
         if details["dtype"] is not np.object_:
             yield f"preserved {details['name']}", interpreter.get_tensor(details["index"])
 

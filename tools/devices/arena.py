@@ -179,6 +179,16 @@ def _plan(tail: _Tail, model: Model, plan: Plan, requests: int, sizes: Sizes) ->
     return align(records) + align(sizes.planned_buffer * len(plan.buffers)) + align(tail.size)
 
 
+def _as_tflm_reads(graph: Graph) -> Model:
+    """TFLM infers no shapes: it fills in a -1, and otherwise goes by the file."""
+    subgraphs = []
+    for stored, inferred in zip(graph.stored_model.subgraphs, graph.model.subgraphs, strict=True):
+        pairs = zip(stored.tensors, inferred.tensors, strict=True)
+        tensors = tuple(ours if -1 in theirs.shape else theirs for theirs, ours in pairs)
+        subgraphs.append(replace(stored, tensors=tensors))
+    return replace(graph.model, subgraphs=tuple(subgraphs))
+
+
 def measure_arena(
     model: Graph | ModelSource, device: DeviceSource = None, *, plan: Plan | None = None
 ) -> ArenaLayout:
@@ -187,7 +197,7 @@ def measure_arena(
     `plan` stands in for the layout that TFLM's planner gives the head.
     """
     graph, device = as_graph(model), load_device(device)
-    model, sizes = graph.model, device._sizes
+    model, sizes = _as_tflm_reads(graph), device._sizes
     rules = list(_node_rules(graph, device))
     scratch = _scratch(rules)
     plan = plan or plan_greedy(find_buffers(model, scratch))

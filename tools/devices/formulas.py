@@ -86,6 +86,11 @@ def scale_rescales(node: Node) -> list[int]:
     return [WORD * count] * 2 if count > 1 else []
 
 
+@formula("SOFTMAX")
+def softmax_tables(node: Node) -> list[int]:
+    return [2 * 513] * 2 if node.input(0).type == "int16" else []
+
+
 @formula("BATCH_MATMUL")
 def transposed_operands(node: Node) -> list[int]:
     transposed = (node.options.adj_x, not node.options.adj_y)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from microtwin.schema import InputError, Location
 
 _LINE = re.compile(
-    rb"(MTG1 ([0-9a-f]{8}) (\d{1,10}) ([a-z]{1,8}) (\d{1,10}) (\d{1,10}) (\w{1,64})) \*([0-9a-f]{8})"
+    rb"(MTG1 ([0-9a-f]{8}) (\d{1,10}) ([a-z]{1,8}) (\d{1,10}) (\d{1,10}) (\w{1,64}))"
+    rb" \*([0-9a-f]{8})"
 )
 
 

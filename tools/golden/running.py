@@ -12,7 +12,7 @@ from microtwin.interpreter.targets import Step
 from microtwin.schema import Limits, Location, ModelSource, Tensor, UsageError
 from microtwin.schema.tensor import Array
 from microtwin.tools.golden.layers import Outline, outline
-from microtwin.tools.inputs.quantization import dequantize, quantize
+from microtwin.tools.inputs.quantization import dequantize, is_quantized, quantize
 
 Subject = ModelSource | Interpreter
 """A model, or an interpreter that is already set up for one."""
@@ -84,5 +84,6 @@ def describe_encoding(tensor: Tensor) -> str:
 def convert(values: Array, source: Tensor, target: Tensor) -> Array:
     """The same real values, as nearly as `target` can hold them."""
     if not same_encoding(source, target):
-        values = quantize(dequantize(values, source), target)
+        real = dequantize(values, source)
+        values = quantize(real, target)[0] if is_quantized(target) else real.astype(target.dtype)
     return values.reshape(target.shape)

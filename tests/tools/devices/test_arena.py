@@ -1,8 +1,6 @@
 """Our arena against real TFLM's on an emulated Cortex-M4."""
 
 import json
-import os
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,11 +10,11 @@ from microtwin.interpreter.registry import EXECUTE
 from microtwin.schema import load_model
 from microtwin.tools.devices import device_scratch, list_devices, load_device, measure_arena
 from support.arena_cases import CASES
-from support.emulator import emulate
 from support.shared import SHARED, needs_shared, shared_json
 
 MEASURED = shared_json("cortex_m4/arenas.json").get("models", {})
-RECORDED = Path(__file__).with_name("recorded_arenas.json")
+RECORDED = json.loads(Path(__file__).with_name("recorded_arenas.json").read_text())
+"""{case: {device: [head, tail, minimum]}}, measured as docs/memory.md describes."""
 
 
 @needs_shared
@@ -38,26 +36,11 @@ def test_shared_model(path):
         assert not [reason for reason in arena.estimates if "measured" in reason]
 
 
-@cache
-def recorded():
-    """{case: {device: [head, tail, minimum]}}, renewed by MICROTWIN_RECORD and _FIRMWARE."""
-    if os.environ.get("MICROTWIN_RECORD"):
-        models, table = [build() for build in CASES.values()], {name: {} for name in CASES}
-        for device in list_devices():
-            for name, answer in zip(
-                CASES, emulate(load_device(device).kernels, models), strict=True
-            ):
-                table[name][device] = [answer[key] for key in ("head", "tail", "minimum")]
-        rows = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
-        RECORDED.write_text("{\n" + ",\n".join(rows) + "\n}\n")
-    return json.loads(RECORDED.read_text())
-
-
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("device", list_devices())
 def test_generated_model(name, device):
     arena = measure_arena(CASES[name](), device)
-    assert [arena.head, arena.tail, arena.minimum] == recorded()[name][device]
+    assert [arena.head, arena.tail, arena.minimum] == RECORDED[name][device]
     assert not arena.estimates
 
 
