@@ -1,21 +1,33 @@
-"""Writing files so that nothing is lost."""
+"""Reading users' files, and writing files so that nothing is lost."""
 
 import io
 import os
 import secrets
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from microtwin.schema import Location, UsageError
+from microtwin.schema import InputError, Limits, Location, UsageError
 from microtwin.schema.choice import split_choice
+from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.tensor import Array
 
 PathLike = str | os.PathLike[str]
+
+
+def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
+    path, where = Path(source), Location(str(source))
+    try:
+        limits.enforce("file_bytes", path.stat().st_size, "its size in bytes", where)
+        if not path.is_file():
+            raise InputError("is no regular file", where)
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", where) from None
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
@@ -49,9 +61,13 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
         raise UsageError(f"cannot be written: {error.strerror}", Location(str(path))) from None
 
 
-def write_file(path: PathLike, content: bytes | str) -> None:
-    with atomic_file(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+def write_files(contents: Mapping[str, bytes] | Mapping[str, str]) -> None:
+    """None of them takes its place before all are written."""
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            file = stack.enter_context(atomic_file(path))
+            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+            file.flush()
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:

@@ -13,6 +13,7 @@ ModelArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a C array or an nnpackage."),
 ]
+ModelsArgument = Annotated[list[str], typer.Argument(metavar="MODEL...", help="One or several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AllocatorOption = Annotated[
     Literal["static", "dynamic"], typer.Option(help="One arena, or a heap.")

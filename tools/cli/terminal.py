@@ -3,7 +3,8 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
@@ -24,10 +25,31 @@ def warn(text: object, kind: str = "warning") -> None:
     print(f"{kind}: {plain(text)}", file=sys.stderr)
 
 
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives `progress(done, total)`. The bar shows only on a terminal."""
+    from rich import console, progress
+
+    errors = console.Console(stderr=True)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), unit
+    with progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    ) as bar:
+        task = bar.add_task(unit, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns of numbers are aligned right. Nothing is wrapped or cut, so that grep works."""
     rows = list(rows)
-    cells = [list(headers), *([_cell(value) for value in row] for row in rows)]
+    cells = [
+        [_cell(header) for header in headers],
+        *([_cell(value) for value in row] for row in rows),
+    ]
     columns = range(len(headers))
     widths = [max(len(row[i]) for row in cells) for i in columns]
     numeric = [any(isinstance(row[i], int | float) for row in rows) for i in columns]

@@ -54,6 +54,10 @@ class ArenaLayout(ArenaSize):
     """Why the figures may be off. They are exact if there is no reason."""
     plan: Plan = field(repr=False)
 
+    @property
+    def figures(self) -> ArenaSize:
+        return ArenaSize(self.head, self.tail, self.used, self.minimum)
+
 
 def count_resource_variables(model: Model) -> int:
     """What the firmware passes to `MicroResourceVariables::Create`."""

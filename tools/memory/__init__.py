@@ -1,0 +1,26 @@
+"""A model's memory footprint on a device."""
+
+from microtwin.tools.memory.baseline import Growth, compare_to_baseline
+from microtwin.tools.memory.measuring import measure_memory
+from microtwin.tools.memory.page import render_page
+from microtwin.tools.memory.report import (
+    Flash,
+    MemoryReport,
+    PlacedBuffer,
+    SharedBytes,
+    StepUse,
+    Strategies,
+)
+
+__all__ = [
+    "Flash",
+    "Growth",
+    "MemoryReport",
+    "PlacedBuffer",
+    "SharedBytes",
+    "StepUse",
+    "Strategies",
+    "compare_to_baseline",
+    "measure_memory",
+    "render_page",
+]

@@ -1,0 +1,117 @@
+"""Working out a memory report, without running the model."""
+
+from collections.abc import Iterator, Sequence
+
+from microtwin.interpreter.graph import Graph
+from microtwin.schema import Limits, Model, ModelSource
+from microtwin.schema.limits import DEFAULT_LIMITS
+from microtwin.static_alloc import Buffer, Plan, TensorKey, live_bytes, plan_greedy
+from microtwin.static_alloc.buffers import align
+from microtwin.static_alloc.inplace import merge_takeovers, plan_shared
+from microtwin.static_alloc.lifetimes import find_timeline
+from microtwin.tools.devices import DeviceSource, load_device, measure_arena
+from microtwin.tools.devices.arena import as_graph
+from microtwin.tools.memory.report import (
+    BufferKind,
+    Flash,
+    MemoryReport,
+    PlacedBuffer,
+    SharedBytes,
+    StepUse,
+    Strategies,
+)
+
+
+def measure_memory(
+    model: ModelSource, device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
+) -> MemoryReport:
+    graph, device = as_graph(model, limits), load_device(device)
+    layout, model = measure_arena(graph, device), graph.model
+    live = live_bytes(layout.plan.buffers)
+    buffers = tuple(_placed(model, layout.plan))
+    operators = tuple(_operator_uses(model, live))
+    peak = max(operators, key=lambda use: use.live_bytes, default=None)
+    at_peak = [b for b in buffers if peak and b.first_step <= peak.step <= b.last_step]
+    ports = {buffer.tensor: buffer for buffer in buffers if not buffer.subgraph}
+    inputs, outputs = (
+        {position: ports[index] for position, index in enumerate(indices) if index in ports}
+        for indices in (model.main.inputs, model.main.outputs)
+    )
+    return MemoryReport(
+        model=model.source,
+        device=device.name,
+        arena=layout.figures,
+        minimum_set_by=layout.minimum_set_by,
+        estimates=layout.estimates,
+        tail_parts=layout.tail_parts,
+        flash=measure_flash(model),
+        lower_bound=max(live),
+        peak=peak,
+        peak_buffers=tuple(sorted(at_peak, key=lambda buffer: -buffer.size)),
+        shared=tuple(
+            SharedBytes(i, o, size)
+            for i, source in inputs.items()
+            for o, result in outputs.items()
+            if (size := _common_bytes(source, result))
+        ),
+        overwritten_inputs=tuple(
+            position
+            for position, source in inputs.items()
+            if any(
+                b is not source and b.first_step > 0 and _common_bytes(source, b) for b in buffers
+            )
+        ),
+        strategies=_strategies(graph, layout.plan),
+        operators=operators,
+        buffers=buffers,
+    )
+
+
+def measure_flash(model: Model) -> Flash:
+    tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
+    weights = sum({t.buffer: len(t.data) for t in tensors if t.data is not None}.values())
+    weights = min(weights, len(model.data))  # Buffers may share their bytes.
+    return Flash(len(model.data), weights, len(model.data) - weights)
+
+
+def _common_bytes(a: PlacedBuffer, b: PlacedBuffer) -> int:
+    return max(min(a.offset + a.size, b.offset + b.size) - max(a.offset, b.offset), 0)
+
+
+def _placed(model: Model, plan: Plan) -> Iterator[PlacedBuffer]:
+    roles: dict[object, BufferKind] = {(0, index): "input" for index in model.main.inputs}
+    roles |= {(0, index): "output" for index in model.main.outputs}
+    for buffer, offset in zip(plan.buffers, plan.offsets, strict=True):
+        key, place = buffer.key, (buffer.size, offset, buffer.first, buffer.last)
+        subgraph = model.subgraphs[key.subgraph]
+        if isinstance(key, TensorKey):
+            tensor = subgraph.tensors[key.tensor]
+            kind = "variable" if tensor.is_variable else roles.get(key, "activation")
+            yield PlacedBuffer(kind, *key, tensor.name, tensor.describe(), *place)
+        else:
+            name = f"scratch of operator {key.operator} ({subgraph.operators[key.operator].name})"
+            yield PlacedBuffer("scratch", key.subgraph, None, name, "bytes", *place)
+
+
+def _operator_uses(model: Model, live: Sequence[int]) -> Iterator[StepUse]:
+    for (subgraph, index), (step, _) in sorted(find_timeline(model).operators.items(), key=_step):
+        name = model.subgraphs[subgraph].operators[index].name
+        yield StepUse(step, subgraph, index, name, live[step] if step < len(live) else 0)
+
+
+def _step(entry: tuple[object, tuple[int, int]]) -> int:
+    return entry[1][0]
+
+
+def _strategies(graph: Graph, plan: Plan) -> Strategies:
+    takeovers = graph.takeovers()
+    free = [Buffer(b.key, b.size, b.first, b.last) for b in plan.buffers]
+    merged = merge_takeovers(free, takeovers)[0]
+    return Strategies(
+        no_reuse=sum(align(buffer.size) for buffer in free),
+        no_reuse_inplace=sum(align(buffer.size) for buffer in merged),
+        dynamic=max(live_bytes(free, alignment=1)),
+        dynamic_inplace=max(live_bytes(merged, alignment=1)),
+        static=plan.size,
+        static_inplace=plan_shared(plan.buffers, takeovers, plan_greedy).size,
+    )
