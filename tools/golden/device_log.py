@@ -62,7 +62,8 @@ def check_log(
         judge.layers |= match_layers(golden._outline, current)
 
     sessions = read_sessions(data, golden_id(golden), where)
-    first, differences, judged = None, (), sessions[-1]
+    first, judged = None, sessions[-1]
+    differences: tuple[Difference, ...] = ()
     for session in sessions:
         ledger = Ledger(golden.resets)
         for difference in judge.differences(session):

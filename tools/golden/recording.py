@@ -39,7 +39,7 @@ def record_golden(
     """
     if reset_every is not None and reset_every < 1:
         raise UsageError(f"a sequence cannot have {reset_every} runs")
-    # The fallback's floats do not depend on whether Numba happens to be loaded.
+    # The fallback's floats do not depend on the processor's vector width.
     interpreter = interpreter_for(model, limits, target="fallback")
     outline, graph = outline_of(interpreter), graph_of(interpreter)
     outline = outline if layers else replace(outline, layers=())

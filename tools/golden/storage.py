@@ -9,7 +9,6 @@ import zipfile
 import zlib
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ import numpy as np
 from microtwin.schema import InputError, Limits, Location, Quantization, Tensor
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.tensor import Array, Shape
-from microtwin.tools.files import PathLike, write_arrays
+from microtwin.tools.files import PathLike, read_file, write_arrays
 from microtwin.tools.golden.layers import Layer, Outline
 
 FORMAT = "microtwin-golden"
@@ -113,14 +112,7 @@ def _entry(layer: Layer) -> dict[str, object]:
 def read_source(source: PathLike | bytes, limits: Limits) -> tuple[bytes, Location]:
     if isinstance(source, bytes):
         return source, Location()
-    path, where = Path(source), Location(str(source))
-    try:
-        limits.enforce("file_bytes", path.stat().st_size, "its size in bytes", where)
-        if not path.is_file():
-            raise InputError("is no regular file", where)
-        return path.read_bytes(), where
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", where) from None
+    return read_file(source, limits), Location(str(source))
 
 
 def load_golden(source: GoldenSource, *, limits: Limits = DEFAULT_LIMITS) -> Golden:

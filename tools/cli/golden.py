@@ -1,0 +1,118 @@
+"""microtwin golden record, and microtwin golden check"""
+
+from typing import Annotated
+
+import typer
+
+from microtwin.interpreter import Interpreter
+from microtwin.schema import UsageError
+from microtwin.tools.cli import input_options as inputs
+from microtwin.tools.cli import options
+from microtwin.tools.cli.terminal import print_json, say
+from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
+from microtwin.tools.cli.verdicts import warn_about_tflm
+from microtwin.tools.files import refuse_overwrite
+from microtwin.tools.golden import (
+    Tolerance,
+    check_golden,
+    check_log,
+    load_golden,
+    record_golden,
+    save_golden,
+)
+from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE
+from microtwin.tools.inputs import InputOptions
+
+app = typer.Typer(
+    name="golden", help="Record outputs, and check against them.", no_args_is_help=True
+)
+
+
+@app.command()
+@inputs.with_input_options
+def record(
+    model: options.ModelArgument,
+    files: inputs.InputsArgument = None,
+    *,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="G.npz", help="Where to write the golden.")
+    ],
+    random: inputs.RandomOption = None,
+    seed: inputs.SeedOption = 0,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Store every operator's output too.")
+    ] = False,
+    reset_every: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Reset a stateful model every N runs.")
+    ] = None,
+    target: options.TargetOption = None,
+    arithmetic: options.ArithmeticOption = "tflm",
+    plugin: options.PluginOption = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
+    input_options: InputOptions,
+) -> None:
+    """Store a model's inputs and outputs."""
+    loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
+    refuse_overwrite(output, [model, *(files or ()), *(plugin or ())])
+    targets = {"*": "fallback"} | options.parse_targets(target)
+    interpreter = Interpreter(loaded, target=targets, arithmetic=arithmetic, limits=limits)
+    warn_about_tflm(interpreter.findings)
+    runs = inputs.gather_inputs(files, interpreter.inputs, random, seed, input_options)
+    golden = record_golden(interpreter, runs, layers=layers, reset_every=reset_every, limits=limits)
+    save_golden(golden, output)
+    counts = {
+        "runs": golden.runs,
+        "sequences": int(golden.resets.sum()),
+        "layers": len(golden.layers),
+    }
+    if json:
+        print_json({"output": output, "model_sha256": golden.model_sha256, **counts})
+    else:
+        say(f"Wrote {output} ({', '.join(f'{name}: {n:,}' for name, n in counts.items())}).")
+
+
+@app.command()
+def check(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="MODEL G.npz", help="With --log, MODEL is optional.")
+    ],
+    log: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Judge what a device's self-test printed.")
+    ] = None,
+    steps: StepsOption = DEFAULT_TOLERANCE.steps,
+    rtol: RtolOption = DEFAULT_TOLERANCE.rtol,
+    atol: AtolOption = DEFAULT_TOLERANCE.atol,
+    max_arena_growth: Annotated[
+        int | None, typer.Option(metavar="BYTES", min=0, help="Fail if the arena grew by more.")
+    ] = None,
+    target: options.TargetOption = None,
+    arithmetic: Annotated[str | None, typer.Option(help="By default, the golden's.")] = None,
+    plugin: options.PluginOption = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
+) -> None:
+    """Compare a model or a device with a golden. Exits 1 on a difference."""
+    if len(paths) not in ((1, 2) if log else (2,)):
+        raise UsageError(f"got {len(paths)} files, but needs a model and a golden")
+    if log and (target or arithmetic or max_arena_growth is not None):
+        raise UsageError("--target, --arithmetic and --max-arena-growth do not apply to a log")
+    limits, tolerance = options.parse_limits(limit), Tolerance(steps, rtol, atol)
+    model = options.open_model(paths[0], plugin, limit) if paths[1:] else None
+    golden = load_golden(paths[-1], limits=limits)
+    if log:
+        report = check_log(log, golden, model=model, tolerance=tolerance, limits=limits)
+    else:
+        assert model is not None
+        interpreter = Interpreter(
+            model,
+            target=options.parse_targets(target),
+            arithmetic=arithmetic or golden.arithmetic,
+            limits=limits,
+            expected_runs=golden.runs,
+        )
+        report = check_golden(
+            interpreter, golden, tolerance=tolerance, max_arena_growth=max_arena_growth
+        )
+    (print_json if json else say)(report)
+    raise typer.Exit(0 if report.passed else 1)

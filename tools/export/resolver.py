@@ -1,0 +1,29 @@
+"""The methods of TFLM's MicroMutableOpResolver."""
+
+from microtwin.interpreter.custom import CUSTOM_OPS, is_shipped, registration
+from microtwin.interpreter.registry import CONFIGURE
+from microtwin.schema import Op
+
+_IRREGULAR = {
+    "BATCH_MATMUL": "AddBatchMatMul",
+    "CUMSUM": "AddCumSum",
+    "PADV2": "AddPadV2",
+    "TFLM_DECODE": "AddDecode",
+    "TFLite_Detection_PostProcess": "AddDetectionPostprocess",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "AddUnidirectionalSequenceLSTM",
+    "ethos-u": "AddEthosU",
+}
+
+
+def resolver_method(opcode: int, name: str) -> str | None:
+    """None for an operator that TFLM has no kernel for."""
+    if opcode == Op.CUSTOM:
+        kernel = CUSTOM_OPS.get(name)
+        known = name == "ethos-u" or (kernel and is_shipped(kernel) and registration(kernel).types)
+    else:
+        known = opcode in CONFIGURE and CONFIGURE[opcode].types
+    if not known:
+        return None
+    signal = name.startswith("Signal")
+    regular = name.removeprefix("Signal") if signal else name.title().replace("_", "")
+    return _IRREGULAR.get(name, f"Add{regular}")
