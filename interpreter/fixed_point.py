@@ -156,7 +156,7 @@ _product = doubling_high_product
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def exp_of_negative(values: Array, integer_bits: int) -> Array:
@@ -273,13 +273,13 @@ def _interpolate_sigmoid(arguments: Array, bits: int, beyond: int) -> Array:
 def logistic_int16(arguments: Array) -> Array:
     """From units of 1 / SIGMOID_UNIT to Q15."""
     upper = (_interpolate_sigmoid(arguments, 9, INT16_MAX << 10) + (1 << 9)) >> 10
-    return np.where(arguments < 0, (1 << 15) - upper, upper)
+    return np.asarray(np.where(arguments < 0, (1 << 15) - upper, upper))
 
 
 def tanh_int16(arguments: Array) -> Array:
     """From units of 1 / SIGMOID_UNIT to Q15, as 2 logistic(2x) - 1."""
     upper = (_interpolate_sigmoid(arguments, 8, 0xFFFF << 8) - (1 << 23) + (1 << 7)) >> 8
-    return np.where(arguments < 0, -upper, upper)
+    return np.asarray(np.where(arguments < 0, -upper, upper))
 
 
 def hard_swish(values: Array, gate: Multiplier, rescale: Multiplier) -> Array:

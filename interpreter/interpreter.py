@@ -34,8 +34,8 @@ from microtwin.static_alloc.inplace import Planner, plan_shared
 
 Allocator = Literal["static", "dynamic"]
 
-# Rough costs, only to judge whether a job repays loading Numba.
-_NATIVE_START_SECONDS = 0.8
+# Rough costs, only to judge whether a job repays loading LLVM and packing the weights.
+_NATIVE_START_SECONDS = 0.15
 _FALLBACK_SECONDS_PER_OPERATOR = 40e-6
 _FALLBACK_SECONDS_PER_ELEMENT = 25e-9
 
@@ -45,7 +45,7 @@ class Interpreter:
 
     `operators` limits it to those names, as a firmware's resolver does. `signature` runs another
     entry point than the main subgraph. `planner` replaces TFLM's greedy planner and the model's
-    offline plan. With `expected_runs`, a job too small to repay loading Numba stays on NumPy.
+    offline plan. With `expected_runs`, a job too small to repay loading LLVM stays on NumPy.
     """
 
     def __init__(
@@ -231,7 +231,7 @@ def _entry_subgraph(model: Model, signature: str | None) -> int:
 
 
 def _repays_native(graph: Graph, runs: int | None) -> bool:
-    if runs is None or "numba" in sys.modules:
+    if runs is None or "microtwin.interpreter.native" in sys.modules:
         return True
     elements = sum(tensor.size for node in graph.all_nodes for tensor in node.outputs)
     seconds = (

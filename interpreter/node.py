@@ -15,7 +15,7 @@ from microtwin.interpreter.fixed_point import Arithmetic
 from microtwin.schema import ExecutionError, Location, Operator, Options, Tensor
 from microtwin.schema.attributes import decode_attributes
 from microtwin.schema.model import ABSENT
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema.tensor import Array, Shape, squeezed
 from microtwin.schema.validation import shape_fault
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class Node:
             return
         if fault := shape_fault(inferred):
             raise self.error(f"as computed from the inputs, it {fault}", tensor)
-        if _squeezed(inferred) != _squeezed(tensor.shape):
+        if squeezed(inferred) != squeezed(tensor.shape):
             message = f"has the shape {list(tensor.shape)}, but the inputs give {list(inferred)}"
             crosses_call = self.subgraph != self.graph.entry and (
                 tensor.index in self.graph.model.subgraphs[self.subgraph].outputs
@@ -222,10 +222,6 @@ class Node:
         self.graph.findings.append(
             Finding(Verdict.TFLM_MISBEHAVES, cause, self.location(tensor), message, fix)
         )
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)
 
 
 def _left_open(tensor: Tensor, inferred: Shape) -> bool:

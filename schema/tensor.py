@@ -22,6 +22,10 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _OPAQUE = np.dtype("V1")
 
 
+def squeezed(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
     """real = scale * (stored - zero point), with one pair per tensor or per index of `axis`."""

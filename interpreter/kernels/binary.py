@@ -101,7 +101,7 @@ def configure_mul(node: Node) -> Binary:
         return Binary(np.multiply, output_stage(node))
     require_symmetric_int16(node)
     # LiteRT, the reference for uint8, combines the scales in float32.
-    precision = np.float32 if node.output.type == "uint8" else np.float64
+    precision: type[np.floating] = np.float32 if node.output.type == "uint8" else np.float64
     left, right, output = map(precision, _scales(node))
     stage = output_stage(node, node.arithmetic.multiplier(left * right / output))
     return Binary(np.multiply, stage, *_centred_inputs(node))
@@ -120,7 +120,7 @@ def configure_squared_difference(node: Node) -> Binary:
 
 
 def _squared_difference(a: Array, b: Array) -> Array:
-    return np.square(a - b)
+    return np.asarray(np.square(a - b))
 
 
 def _nonzero_divisors(node: Node, operation: Operation) -> Operation:

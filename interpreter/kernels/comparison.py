@@ -101,5 +101,5 @@ def configure_select(node: Node) -> Formula:
     if len(shape) > 1 and condition.shape == shape[:1]:
         node.set_output_shape(shape)
         rows = shape[:1] + (1,) * (len(shape) - 1)
-        return Formula(lambda chosen, a, b: np.where(chosen.reshape(rows), a, b), 3)
+        return Formula(lambda chosen, *both: np.asarray(np.where(chosen.reshape(rows), *both)), 3)
     return configure_select_v2(node)

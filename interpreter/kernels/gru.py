@@ -49,7 +49,9 @@ def configure_gru(node: Node) -> Gru:
 def gru(op: Gru, io: Operands) -> None:
     """The rows of the weights are the update gate's, the reset gate's and the candidate's."""
     data, weights, bias, recurrent_weights, recurrent_bias, initial = io.inputs
-    bias, recurrent_bias = (b.reshape(-1) if b.size else 0 for b in (bias, recurrent_bias))
+    bias, recurrent_bias = (
+        b.reshape(-1) if b.size else np.zeros(1, data.dtype) for b in (bias, recurrent_bias)
+    )
     from_inputs = (data if op.time_major else data.swapaxes(0, 1)) @ weights.T + bias
     hidden, states = initial.reshape(-1, recurrent_weights.shape[1]), []
     for from_input in from_inputs:

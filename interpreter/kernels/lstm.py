@@ -136,7 +136,7 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
         shapes[INPUT_WEIGHTS[gate]] = (cells, data.shape[2])
         shapes[RECURRENT_WEIGHTS[gate]] = (cells, units)
         shapes[BIASES[gate]] = (cells,)
-    variants = {
+    variants: dict[str, dict[int, Shape]] = {
         "peepholes": dict.fromkeys(PEEPHOLES[gates.start :], (cells,)),
         "layer normalisation": dict.fromkeys(NORMS[gates.start :], (cells,)),
         "a projection": {PROJECTION: (units, cells)},

@@ -125,7 +125,7 @@ def configure_product(node: Node) -> Reduction:
 @_reducer(Op.REDUCE_ANY, extra="bool")
 def configure_logical(node: Node) -> Reduction:
     combine = np.all if node.operator.opcode == Op.REDUCE_ALL else np.any
-    return Reduction(_configure_reducer(node), partial(combine, axis=1))
+    return Reduction(_configure_reducer(node), lambda rows: np.asarray(combine(rows, axis=1)))
 
 
 @computes(

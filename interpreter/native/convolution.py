@@ -13,6 +13,7 @@ from microtwin.interpreter.native.lowering import Lowering, lowers, require_mode
 from microtwin.interpreter.native.product import Product
 from microtwin.interpreter.native.staging import SLACK, Image, matrix
 from microtwin.schema import Op
+from microtwin.schema.tensor import Array
 
 
 @lowers(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
@@ -41,9 +42,9 @@ def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> F
     channels, height, width, depth = filter.weights.shape
     split = channels, window.rows.taps, strides[0], window.columns.taps, strides[1], depth
     require_modest(4 * prod(split))
-    weights = np.zeros((channels, prod(split[1:3]), prod(split[3:5]), depth), filter.weights.dtype)
-    weights[:, :height, :width] = filter.weights
-    weights = weights.reshape(split)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
+    whole = np.zeros((channels, prod(split[1:3]), prod(split[3:5]), depth), filter.weights.dtype)
+    whole[:, :height, :width] = filter.weights
+    weights: Array = whole.reshape(split)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
     count, stage = channels * prod(strides), filter.stage
     if (multiplier := stage.multiplier) is not None:
         mantissa, shift = np.resize(multiplier.mantissa, count), np.resize(multiplier.shift, count)

@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-# Numba cannot compile instrumented bytecode.
+# Writing kernels is slow when instrumented, and no file decides its branches.
 with atheris.instrument_imports(include=["microtwin"], exclude=["microtwin.interpreter.native"]):
     from fuzz.readers import READERS
 

@@ -24,6 +24,9 @@ LOADER_ONLY = "public/vscode_while_000"
 VALID = [name for name in CIRCLE if name not in (*INVALID, LOADER_ONLY)]
 
 # Every case whose expected output we do not give, and why. Each is checked another way below.
+FLOAT64_SCALES = {"sub0": {(0, 0, 8, 21): -20182, (0, 0, 10, 6): 16970}}
+"""TFLM 90b983c2 misses these of its own goldens, which its test allows to be 1 off. They are what
+it gave on an emulated Cortex-M4. The pinned wheel's arithmetic gives the golden."""
 ONE_STEP_OFF = {
     "onert_micro/om_squared_difference__squared_difference_int8": "onert-micro truncates",
     "onert_micro/om_squared_difference__squared_difference_int8_with_broadcasting": "likewise",
@@ -76,6 +79,11 @@ def test_tflm_layer(name):
     probe = Interpreter(model)
     inputs = [read_csv(f"{name}_input{i}_*.csv", tensor) for i, tensor in enumerate(probe.inputs)]
     expected = read_csv(f"{name}_golden_*.csv", probe.outputs[0])
+    if name in FLOAT64_SCALES:
+        assert_equal(Interpreter(model).run(*inputs)[0], expected)
+        for index, value in FLOAT64_SCALES[name].items():
+            assert expected[index] != value
+            expected[index] = value
     for configuration in CONFIGURATIONS:
         interpreter = Interpreter(model, arithmetic="tflm-2026-08", **configuration)
         assert_equal(interpreter.run(*inputs)[0], expected, str(configuration))

@@ -18,7 +18,7 @@ from microtwin.tools.cli.options import (
     parse_limits,
 )
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.files import refuse_overwrite, write_file
+from microtwin.tools.files import refuse_overwrite, write_files
 from microtwin.tools.optimize import OptimizeReport, optimize_model
 
 app = typer.Typer()
@@ -77,7 +77,7 @@ def optimize(
         progress=lambda head, bound: warn(f"head {head:,}, lower bound {bound:,}", "searching"),
         limits=parse_limits(limit),
     )
-    write_file(output, optimized.data)
+    write_files({str(output): optimized.data})
     for warning in optimized.report.warnings:
         warn(warning)
     if as_json:

@@ -38,7 +38,7 @@ from microtwin.tools.files import refuse_overwrite, write_arrays
 from microtwin.tools.inputs import InputOptions, dequantize, read_labels
 from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.scores import class_count, class_scores
-from microtwin.tools.inspection import summarize_tensor
+from microtwin.tools.inspection.summary import summarize_tensor
 
 app = typer.Typer()
 
@@ -89,7 +89,7 @@ def run(
         interpreter.prepare()
         return interpreter
 
-    # A fault of the model comes before any of the inputs, which then decide whether Numba pays.
+    # A fault of the model comes before any of the inputs, which then decide whether `native` pays.
     interpreter = prepared(random or 1)
     runs = gather_inputs(inputs, interpreter.inputs, random, seed, input_options)
     if len(runs) > (random or 1):

@@ -1,5 +1,6 @@
 """NumPy's files and raw bytes, read in pieces so that their size does not matter."""
 
+import io
 import tokenize
 import zipfile
 import zlib
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema.tensor import Array, Shape, squeezed
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.samples import (
@@ -23,7 +24,6 @@ from microtwin.tools.inputs.samples import (
     count_samples,
     expectation,
     open_file,
-    squeezed,
 )
 
 # What NumPy's header parser and zipfile raise for a damaged, encrypted or exotic file.
@@ -44,6 +44,8 @@ class ArrayFile:
     dtype: np.dtype[Any]
     fortran_order: bool = False
     offset: int = 0
+    content: bytes | None = None
+    """The file's bytes, if they are already in memory."""
 
     @property
     def source(self) -> str:
@@ -52,7 +54,7 @@ class ArrayFile:
     def pieces(self, count: int, step: int) -> Iterator[Array]:
         """The array as `count` flat samples in C order, `step` at a time."""
         size = prod(self.shape) // count
-        with _opened(self.path, self.member) as (file, _):
+        with _opened(self.path, self.member, self.content) as (file, _):
             file.read(self.offset)
             if self.fortran_order:  # Each sample is spread over the whole file.
                 whole = self._read(file, count * size).reshape(self.shape, order="F")
@@ -66,9 +68,9 @@ class ArrayFile:
         return np.frombuffer(file.read(items * self.dtype.itemsize), self.dtype, items)
 
 
-def open_array(path: Path, member: str | None = None) -> ArrayFile:
+def open_array(path: Path, member: str | None = None, content: bytes | None = None) -> ArrayFile:
     where = Location(_source(path, member))
-    with _opened(path, member) as (file, length):
+    with _opened(path, member, content) as (file, length):
         version = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, fortran_order, dtype = read_header(file)
@@ -81,7 +83,7 @@ def open_array(path: Path, member: str | None = None) -> ArrayFile:
     needed = offset + prod(shape) * dtype.itemsize
     if length < needed:
         raise InputError(f"is truncated: it has {length:,} of {needed:,} bytes", where)
-    return ArrayFile(path, member, shape, dtype, fortran_order, offset)
+    return ArrayFile(path, member, shape, dtype, fortran_order, offset, content)
 
 
 def array_names(path: Path) -> list[str]:
@@ -151,10 +153,22 @@ def raw_layout(
     return count, dtype
 
 
-def open_raw(path: Path, tensor: Tensor, options: InputOptions) -> ArrayFile:
-    with _opened(path, None) as (_, length):
+def open_raw(
+    path: Path, tensor: Tensor, options: InputOptions, content: bytes | None = None
+) -> ArrayFile:
+    with _opened(path, None, content) as (_, length):
         count, dtype = raw_layout(str(path), length, tensor, options)
-    return ArrayFile(path, None, (count, *tensor.shape), dtype)
+    return ArrayFile(path, None, (count, *tensor.shape), dtype, content=content)
+
+
+def read_one_array(content: bytes, path: Path, tensor: Tensor, options: InputOptions) -> Samples:
+    """The single sample in the bytes of a .npy or raw file."""
+    is_raw = path.suffix.lower() != ".npy"
+    array = open_raw(path, tensor, options, content) if is_raw else open_array(path, None, content)
+    stack = array_stack(array, tensor)
+    if stack.count != 1:
+        raise InputError(f"holds {stack.count:,} samples, not one", Location(str(path)))
+    return next(stack.pieces(1))
 
 
 def _source(path: Path, member: str | None) -> str:
@@ -162,11 +176,16 @@ def _source(path: Path, member: str | None) -> str:
 
 
 @contextmanager
-def _opened(path: Path, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
+def _opened(
+    path: Path, member: str | None, content: bytes | None
+) -> Iterator[tuple[IO[bytes], int]]:
     """The stream and its length."""
-    with _damage_named(path, member), open_file(path) as file:
+    with (
+        _damage_named(path, member),
+        open_file(path) if content is None else io.BytesIO(content) as file,
+    ):
         if member is None:
-            yield file, path.stat().st_size
+            yield file, path.stat().st_size if content is None else len(content)
             return
         if member not in (names := array_names(path)):
             raise InputError(f"has no array {member!r}, only {names}", Location(str(path)))

@@ -6,9 +6,9 @@ import numpy as np
 import soundfile
 
 from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema.tensor import Array, squeezed
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import Samples, expectation, squeezed
+from microtwin.tools.inputs.samples import Samples, expectation
 
 # A model does not record its rate, and nearly all that run on microcontrollers have this one.
 _USUAL_RATE = 16_000

@@ -155,7 +155,7 @@ def _normalized(samples: Samples, options: InputOptions) -> Array:
             raise InputError(message, Location(samples.source))
     with np.errstate(over="ignore"):
         scaled = (values - np.array(options.mean or [0.0])) / np.array(options.std or [1.0])
-    return np.moveaxis(scaled, -1, samples.channel_axis)
+    return np.asarray(np.moveaxis(scaled, -1, samples.channel_axis))
 
 
 def _listed(numbers: tuple[float, ...], default: float) -> str:

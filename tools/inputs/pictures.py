@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageColor, ImageOps
+from PIL import Image, ImageColor, ImageOps, UnidentifiedImageError
 
 from microtwin.schema import InputError, Location, Tensor, UsageError
-from microtwin.schema.tensor import Array
+from microtwin.schema.tensor import Array, squeezed
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import Samples, expectation, squeezed
+from microtwin.tools.inputs.samples import Samples, expectation
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -61,7 +61,7 @@ def read_picture(file: BinaryIO, source: str, tensor: Tensor, options: InputOpti
 def _decode(file: BinaryIO, where: Location) -> Image.Image:
     try:
         picture = ImageOps.exif_transpose(Image.open(file, formats=_FORMATS))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"is no picture in one of: {', '.join(_FORMATS)}", where) from None
     except _DAMAGE as error:
         raise InputError(f"is a damaged picture: {error}", where) from None
@@ -101,7 +101,8 @@ def _with_channels(
             picture = Image.alpha_composite(_background(picture, options, where), picture)
             notes.append(f"transparent pixels laid over {options.background}")
     if channels == 1 or options.color == "gray":
-        if Image.getmodebase(picture.mode) != "L" and np.ptp(picture.convert("RGB"), axis=2).any():
+        coloured = Image.getmodebase(picture.mode) != "L"
+        if coloured and np.ptp(np.asarray(picture.convert("RGB")), axis=2).any():
             notes.append("colour converted to grey (0.299 R + 0.587 G + 0.114 B)")
         picture = picture.convert("LA" if channels == 4 else "L")
     elif Image.getmodebase(picture.mode) == "L":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema.tensor import Array, Shape, squeezed
 from microtwin.tools.inputs.quantization import is_quantized
 
 
@@ -50,10 +50,6 @@ def expectation(tensor: Tensor) -> str:
         scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
         text += f" with the scale {scale:.6g} and the zero point {zero_point}"
     return text
-
-
-def squeezed(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)
 
 
 def count_samples(shape: Shape, tensor: Tensor) -> int | None:

@@ -3,9 +3,8 @@
 import numpy as np
 
 from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema.tensor import Array, squeezed
 from microtwin.tools.inputs.quantization import dequantize
-from microtwin.tools.inputs.samples import squeezed
 
 
 def class_count(tensor: Tensor) -> int | None:

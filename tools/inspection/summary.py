@@ -10,8 +10,6 @@ from microtwin.interpreter.targets import TargetChoice, TargetSelector
 from microtwin.schema import Limits, ModelSource, Tensor, load_model
 from microtwin.schema.limits import DEFAULT_LIMITS
 
-__all__ = ["Inspection", "OperatorSummary", "TensorSummary", "inspect_model"]
-
 
 @dataclass(frozen=True, slots=True)
 class TensorSummary:

@@ -116,8 +116,8 @@ def optimize_model(
         device=target.name,
         level=int(level),
         safe_for=SAFE_FOR[level],
-        before=_figures(before),
-        after=_figures(written.arena),
+        before=before.figures,
+        after=written.arena.figures,
         estimates=written.arena.estimates,
         lower_bound=min(written.layout.lower_bound, head),
         optimal=head <= written.layout.lower_bound,
@@ -128,10 +128,6 @@ def optimize_model(
         warnings=tuple(warnings),
     )
     return Optimized(written.graph.model.data, report)
-
-
-def _figures(arena: ArenaLayout) -> ArenaSize:
-    return ArenaSize(arena.head, arena.tail, arena.used, arena.minimum)
 
 
 def _check_request(level: Level, device: Device, time_limit: float) -> None:

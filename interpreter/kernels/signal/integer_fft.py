@@ -117,7 +117,7 @@ class IntegerFft:
         return np.asarray(np.floor(0.5 + self._one * parts), np.int64)
 
     def _rounded(self, products: Array) -> Array:
-        return ((products + (1 << (self._bits - 1))) >> self._bits).astype(self._dtype)
+        return np.asarray(((products + (1 << (self._bits - 1))) >> self._bits).astype(self._dtype))
 
     def _scale(self, values: Array, factor: np.int64) -> Array:
         return self._rounded(np.multiply(values, factor, dtype=np.int64))

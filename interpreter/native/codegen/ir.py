@@ -148,7 +148,11 @@ Like = Value | int | float
 
 def constant(number: float, dtype: DTypeLike = np.int64, lanes: int = 1) -> Value:
     dtype = np.dtype(dtype)
-    text = "0x" + struct.pack(">d", dtype.type(number)).hex() if dtype.kind == "f" else int(number)
+    text = (
+        "0x" + struct.pack(">d", np.array(number, dtype)).hex()
+        if dtype.kind == "f"
+        else int(number)
+    )
     return Value(str(text), dtype).splat(lanes)
 
 

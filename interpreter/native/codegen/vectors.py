@@ -44,7 +44,7 @@ def clamp(values: Value, low: Like, high: Like) -> Value:
 
 
 def saturate(values: Value, dtype: DTypeLike) -> Value:
-    bounds = np.iinfo(np.dtype(dtype))
+    bounds = np.iinfo(np.dtype(dtype).name)
     return clamp(values, bounds.min, bounds.max).to(dtype)
 
 

@@ -128,6 +128,15 @@ def transposed(b, kind):
     add_transposed(b, kind, per_channel=True if kind == "float32 int8 float32" else None)
 
 
+@family.generator("int16 int16 int64", seeds=2)
+def transposed_with_int16_weights(b, kind):
+    """The weights fit int8, and in that type LiteRT runs them."""
+    made = add_transposed(b, "int16 int8 int64")
+    narrow = b.build()
+    retype(b, made.weights, "int16")
+    return as_litert_runs(narrow)
+
+
 @family.generator("smaller", "larger", seeds=2)
 def transposed_input_of_another_size(b, kind):
     add_transposed(b, "int8 int8 int32", misfit=2 if kind == "larger" else -1, stored_shape=False)

@@ -1,0 +1,10 @@
+"""What a model is made of."""
+
+from microtwin.tools.inspection.summary import (
+    Inspection,
+    OperatorSummary,
+    TensorSummary,
+    inspect_model,
+)
+
+__all__ = ["Inspection", "OperatorSummary", "TensorSummary", "inspect_model"]
