@@ -15,7 +15,7 @@ Progress = Callable[[int, int], None]
 """Called with the best size so far and the lower bound, in bytes."""
 
 DEFAULT_TIME_LIMIT = 15.0
-INSTALL_OR_TOOLS = "Install it with: pip install 'microtwin[optimal]'"
+INSTALL_OR_TOOLS = "Install it with: pip install ortools"
 
 _MOST_PAIRS = 1_000_000
 _MOST_PAIRS_TO_SOLVE = 100_000

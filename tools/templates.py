@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def render(package: str, name: str, **values: Any) -> str:
+def render(package: str, name: str, /, **values: Any) -> str:
     """HTML is escaped here. Whoever renders C must pass only text that is safe in it."""
     import jinja2
 

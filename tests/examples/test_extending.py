@@ -12,7 +12,6 @@ from support.compare import random_runs
 from support.extension_models import FOLDER, MAKERS
 from support.shared import ROOT
 
-pytestmark = pytest.mark.usefixtures("own_registries")
 DIGITS = ROOT / "examples" / "digits" / "digits_int8.tflite"
 
 

@@ -18,7 +18,6 @@ from microtwin.interpreter import (
 from microtwin.schema import ExecutionError, ModelError, UsageError
 from support.builder import Builder
 
-pytestmark = pytest.mark.usefixtures("own_registries")
 X = np.arange(4, dtype=np.float32)
 
 

@@ -7,7 +7,6 @@ from microtwin.interpreter import Decline, Interpreter, Kernel, register_kernel
 from microtwin.schema import ExecutionError, ModelError, UsageError
 from support.builder import Builder
 
-pytestmark = pytest.mark.usefixtures("own_registries")
 X = np.ones((1, 1, 1, 1), np.float32)
 POOL = {"filter_height": 1, "filter_width": 1, "stride_h": 1, "stride_w": 1}
 
@@ -30,7 +29,7 @@ def filling(value):
 
 
 @pytest.fixture(autouse=True)
-def targets(own_registries):
+def targets():
     for value, target in enumerate("abcd", start=2):
         for operator in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
             register_kernel(operator, target, filling(value))

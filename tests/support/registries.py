@@ -8,7 +8,7 @@ from microtwin.interpreter.custom import CUSTOM_OPS
 from microtwin.interpreter.registry import EXECUTE, FALLBACK, NATIVE
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def own_registries():
     shipped = set(CUSTOM_OPS)
     yield

@@ -52,7 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         finally:
             sys.stdout.flush()
     except SystemExit as ending:
-        return int(ending.code or 0)
+        # Typer ends with 1 for a closed pipe, which would read as a negative answer.
+        return (
+            BAD_INPUT if isinstance(ending.__context__, BrokenPipeError) else int(ending.code or 0)
+        )
     except MicrotwinError as error:
         warn(str(error), "error")
         return BAD_INPUT

@@ -13,7 +13,7 @@ from microtwin.schema.tensor import Array
 from microtwin.tools.files import PathLike
 from microtwin.tools.inputs.arrays import ArrayFile, array_names, open_array
 from microtwin.tools.inputs.delimited import split_cells
-from microtwin.tools.inputs.labels import filled_lines, is_heading, unquoted
+from microtwin.tools.inputs.labels import filled_lines, numbered_names, unquoted
 
 _USUAL_NAMES = ("y", "y_test", "test_y", "labels", "label", "targets", "target", "truth")
 _WHOLE = re.compile(r"[0-9]{1,9}(?:[.,]0*)?|[0-9]\.[0-9]{6,}e\+0[0-8]")
@@ -25,17 +25,20 @@ class Classes:
     count: int
     names: Sequence[str] | None = None
 
-    def index(self, text: str, where: Location) -> int:
-        """Of a class given by name or by number."""
+    def find(self, text: str) -> int | None:
+        """A class given by name or by number."""
         for fold in (str, str.casefold):
             if found := [i for i, name in enumerate(self.names or ()) if fold(name) == fold(text)]:
                 return found[0]
         number = float(text.replace(",", ".")) if _WHOLE.fullmatch(text) else -1
-        if not (0 <= number < self.count and number % 1 == 0):
+        return int(number) if 0 <= number < self.count and number % 1 == 0 else None
+
+    def index(self, text: str, where: Location) -> int:
+        if (found := self.find(text)) is None:
             known = f"0 to {self.count - 1}" + (" or a name of --labels" if self.names else "")
             fix = None if self.names else "If classes go by name, list them in a file for --labels"
             raise InputError(f"has the class {text!r}, but the model's are {known}", where, fix)
-        return int(number)
+        return found
 
     def indices(self, texts: Iterator[str], where: Location) -> Array:
         known: dict[str, int] = {}
@@ -57,15 +60,14 @@ def read_truth(source: PathLike, count: int, classes: Classes) -> Array:
     if path.suffix.lower() in (".npy", ".npz"):
         array = stored_truth(path) if path.suffix.lower() == ".npz" and not member else None
         return array_truth(array or open_array(path, member), count, classes)
-    cells = [unquoted(line) for line in filled_lines(path)]
-    if len(cells) == 1 and count > 1:
-        cells = max((split_cells(cells[0], mark) for mark in ",;\t "), key=len)
-    extra = len(cells) - count
-    if extra > 0 and (is_heading(cells[extra - 1]) or cells[extra - 1].startswith("#")):
-        cells = cells[extra:]
-    if len(cells) != count:
-        raise InputError(f"has {len(cells):,} classes for {count:,} samples", where)
-    return classes.indices(iter(cells), where)
+    lines = filled_lines(path)
+    if len(lines) == 1 and count > 1:
+        lines = max((split_cells(lines[0], mark) for mark in ",;\t "), key=len)
+    cells = numbered_names(lines, count) or list(map(unquoted, lines))
+    headings = cells[: max(len(cells) - count, 0)]
+    if len(cells) < count or any(classes.find(cell) is not None for cell in headings):
+        raise InputError(f"has {len(cells):,} lines for {count:,} samples", where)
+    return classes.indices(iter(cells[len(headings) :]), where)
 
 
 def array_truth(array: ArrayFile, count: int, classes: Classes) -> Array:
@@ -94,13 +96,14 @@ def truth_by_file(source: PathLike, files: Sequence[str], classes: Classes) -> A
         cells = next((c for mark in ";\t, " if len(c := split_cells(line, mark)) > 1), [line])
         named = [places.get(cell.replace("\\", "/").removeprefix("./")) for cell in cells[:2]]
         side = 0 if named[0] is not None else -1
-        if len(cells) > 1 and (place := named[side]) is not None:
+        place = named[side] if len(cells) > 1 else None
+        if place is not None and (started or classes.find(cells[side + 1]) is not None):
             truth[place], started = classes.index(cells[side + 1], where), True
         elif started:
             raise InputError(f"has the line {line!r}, which names no one file of the folder", where)
     if not started:
-        fix = "Write rows such as cat1.png,cat"
-        raise InputError("names none of the folder's files", where, fix)
+        fix = "Write rows such as cat1.png,3. For classes by name, list the names for --labels"
+        raise InputError("has no row with a file of the folder and a class", where, fix)
     if truth.min() < 0:
         first, others = files[int(truth.argmin())], int((truth < 0).sum()) - 1
         raise InputError(f"has no class for {first} and {others:,} more", where)

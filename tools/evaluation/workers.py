@@ -28,7 +28,7 @@ def _cluster(job: Job, address: str) -> Iterator[Pool]:
         from distributed import Client
     except ImportError:
         raise UsageError(
-            "Dask is not installed", fix="Install microtwin's `cluster` extra"
+            "Dask is not installed", fix="Install it with: pip install distributed"
         ) from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)

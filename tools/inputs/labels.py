@@ -22,7 +22,7 @@ def read_labels(path: PathLike, classes: int) -> list[str]:
             (split_cells(lines[0], mark) for mark in ",;\t "), key=lambda n: len(n) == classes
         )
     else:
-        names = _numbered(lines, classes) or [
+        names = numbered_names(lines, classes) or [
             unquoted(line) for line in _below_heading(lines, classes)
         ]
     if len(names) != classes:
@@ -45,19 +45,19 @@ def unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if quoted else cell
 
 
-def is_heading(cell: str) -> bool:
+def _is_heading(cell: str) -> bool:
     return unquoted(cell.strip()).lower().replace("_", " ") in _HEADINGS
 
 
 def _below_heading(lines: list[str], classes: int) -> list[str]:
     """A heading counts as one only if there are more lines than classes."""
     extra = len(lines) - classes
-    if extra > 0 and (is_heading(lines[extra - 1]) or lines[extra - 1].startswith("#")):
+    if extra > 0 and (_is_heading(lines[extra - 1]) or lines[extra - 1].startswith("#")):
         return lines[extra:]
     return lines
 
 
-def _numbered(lines: list[str], classes: int) -> list[str] | None:
+def numbered_names(lines: list[str], classes: int) -> list[str] | None:
     """Lines such as "0 cat" or "cat,0", in any order, counted from 0 or 1, below any headings."""
     for pattern, number, name in ((_NUMBER_FIRST, 1, 2), (_NUMBER_LAST, 2, 1)):
         matches = [pattern.fullmatch(line[:_LONGEST_LINE]) for line in lines]
