@@ -35,7 +35,13 @@ def wheel_call(path, inputs, output_count):
 
 def xnnpack_call(path, inputs):
     """None for a model that LiteRT refuses, such as one with TFLM's custom operators."""
-    peer = LiteRT(str(path), num_threads=1)
+    if path.stem == "keyword_scrambled_8bit":  # LiteRT's SVDF overruns its state and crashes.
+        return None
+    try:
+        peer = LiteRT(str(path), num_threads=1)
+        peer.allocate_tensors()
+    except (RuntimeError, ValueError):
+        return None
     sources = [details["index"] for details in peer.get_input_details()]
     results = [details["index"] for details in peer.get_output_details()]
 
@@ -45,11 +51,6 @@ def xnnpack_call(path, inputs):
         peer.invoke()
         return [peer.get_tensor(index) for index in results]
 
-    try:
-        peer.allocate_tensors()
-        call()
-    except RuntimeError:
-        return None
     return call
 
 

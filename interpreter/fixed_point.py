@@ -7,7 +7,7 @@ integer and n fractional bits beside the sign; Q31 is Q0.31. docs/arithmetic.md 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -58,7 +58,7 @@ def rounding_shift_right(values: ArrayLike, bits: ArrayLike) -> Array:
     return np.asarray((values + ((1 << bits) >> 1) - ((values < 0) & (bits > 0))) >> bits)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Multiplier:
     """The real number mantissa * 2^(shift - 31): a scalar, or one per index of the last axis."""
 
@@ -81,6 +81,17 @@ class Multiplier:
         mantissa = np.asarray((self.mantissa << bits) // count)
         return Multiplier(mantissa, np.asarray(self.shift - bits), self.rounding)
 
+    @cached_property
+    def _steps(self) -> tuple[Array | None, Array, Array, Array | None]:
+        """The left shift, the right shift, half its step, and where it rounds. None is no work."""
+        left, right = np.maximum(self.shift, 0), np.maximum(-self.shift, 0)
+        return (
+            left if left.any() else None,
+            right,
+            (1 << right) >> 1,
+            None if right.all() else right > 0,
+        )
+
     def apply(self, values: ArrayLike) -> Array:
         """Multiply, giving int64.
 
@@ -88,10 +99,16 @@ class Multiplier:
         with ties away from zero. "single" and "wide" round once, with ties upward.
         """
         if self.rounding == "double":
-            if (self.shift > 0).any():
-                values = wrap_int32(np.asarray(values, np.int64) << np.maximum(self.shift, 0))
-            high = doubling_high_product(values, self.mantissa)
-            return rounding_shift_right(high, np.maximum(-self.shift, 0))
+            left, right, half, rounds = self._steps
+            values = values if left is None else wrap_int32(np.asarray(values, np.int64) << left)
+            # In place, as every weighted sum ends here.
+            result = np.asarray(np.multiply(values, self.mantissa, dtype=np.int64))
+            result += 1 << 30
+            result >>= 31
+            result += result >> 63 if rounds is None else (result >> 63) * rounds
+            result += half
+            result >>= right
+            return result
         dropped = 16 if self.rounding == "wide" else 0
         bits = np.maximum(31 - dropped - self.shift, 1)
         product = np.multiply(values, self.mantissa >> dropped, dtype=np.int64)

@@ -93,6 +93,14 @@ def _require_supported(lowering: Lowering, params: Binary) -> None:
         require(not params.left.zero_point and not params.right.zero_point)
 
 
+def _simplified(stage: InputStage) -> InputStage:
+    """The operand with the larger scale is shifted left and then exactly halved."""
+    factor = stage.multiplier
+    if stage.left_shift and factor and (factor.mantissa, factor.shift) == (1 << 30, 0):
+        return InputStage(stage.zero_point, stage.left_shift - 1)
+    return stage
+
+
 @lowers(*_OPERATIONS)
 def binary(lowering: Lowering) -> None:
     node, params = lowering.node, lowering.node.params
@@ -102,7 +110,7 @@ def binary(lowering: Lowering) -> None:
     bounds = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     stage: OutputStage = params.stage or OutputStage(*bounds)
     repeats, fields = _lay_out(lowering)
-    loads = [params.left or InputStage(0), params.right or InputStage(0)]
+    loads = [_simplified(side or InputStage(0)) for side in (params.left, params.right)]
     rescalings = [*(plan_rescaling(side.multiplier) for side in loads), plan_stage(stage)]
     fields |= stage_fields(stage, dtype)
     if isinstance(prelu := params.operation, IntegerPrelu):

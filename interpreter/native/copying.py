@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from microtwin.interpreter.native.codegen.ir import Value, load, loop, move_bytes, store
+from microtwin.interpreter.native.codegen.ir import Value, load, loop, move_bytes, store, strips
 from microtwin.interpreter.native.codegen.vectors import minimum
 from microtwin.interpreter.native.lowering import Lowering, Region, require
 from microtwin.schema.tensor import Array
 
 _WIDEST_MOVE = 64
+_SHORT_RUN = 16
 
 
 def copy(lowering: Lowering, target: Region, source: Region) -> None:
@@ -38,6 +39,15 @@ def copy_elements(
         copy(lowering, target.cut(start, length), source.cut(origin, length))
         return
     width = min(1 << (length.bit_length() - 1), _WIDEST_MOVE)
+    if width == length < _SHORT_RUN and (np.diff(offsets[:, 0]) == length).all():
+        origins, target = (
+            lowering.constant(offsets[:, 1], np.int32),
+            target.cut(int(offsets[0, 0]), len(offsets) * length),
+        )
+        lowering.call(
+            _gather, width, target=target, source=source, runs=len(offsets), origins=origins
+        )
+        return
     lowering.call(
         _copy_runs,
         width,
@@ -48,6 +58,13 @@ def copy_elements(
         offsets=lowering.constant(offsets, np.int32),
         length=length,
     )
+
+
+def _gather(width: int, *, target: Value, source: Value, runs: Value, origins: Value) -> None:
+    for first, count in strips(runs, 8):
+        for run in (first + step for step in range(count)):
+            origin = load(origins, np.uint32, index=run).to(np.int64)
+            store(target, load(source + origin, f"u{width}"), run)
 
 
 def _copy_runs(

@@ -13,13 +13,14 @@ from microtwin.interpreter.native.codegen.ir import DType, Value, constant, load
 from microtwin.interpreter.native.lowering import require
 from microtwin.schema.tensor import Array
 
-Method = Literal["none", "upward", "upward-once", "double", "once"]
-"""Both "upward" methods are shortcuts for a multiplier under 1/4 and ties that all go upward."""
+Method = Literal["none", "upward", "upward-once", "away", "double", "once"]
+"""Both "upward" methods are shortcuts for a multiplier under 1/4 and ties that all go upward, and
+"away" is one for double rounding under 1/2."""
 
 Row = Callable[[int], Value]
 """Gives a row of a Rescaling's constants, for the channels at hand."""
 
-_ROW_COUNTS = {"none": 0, "upward": 3, "upward-once": 3, "double": 4, "once": 2}
+_ROW_COUNTS = {"none": 0, "upward": 3, "upward-once": 3, "away": 2, "double": 4, "once": 2}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,6 +45,8 @@ def plan_rescaling(multiplier: Multiplier | None, negatives_matter: bool = True)
     method: Method
     if multiplier.rounding != "wide" and (shift <= -2).all() and not (twice and negatives_matter):
         method, rows = "upward" if twice else "upward-once", [1 << (-shift - 2), -shift - 1]
+    elif twice and (shift < 0).all():
+        method, rows = "away", [-shift - 1]
     elif twice:
         right = np.maximum(-shift, 0)
         method, rows = "double", [np.maximum(shift, 0), right, (1 << right) - 1]
@@ -72,6 +75,9 @@ def rescale(method: Method, values: Value, row: Row) -> Value:
         bits = row(1).to(np.int64)
         product = values.to(np.int64) * row(0).to(np.int64)
         return (((product >> (bits - 1)) + 1) >> 1).to(np.int32)
+    if method == "away":
+        high = vectors.shifted_product(values, row(0), constant(1 << 30), 31)
+        return (((high + (high >> 31)) >> row(1)) + 1) >> 1
     if method == "double":
         high = vectors.shifted_product(values << row(1), row(0), constant(1 << 30), 31)
         return round_shift(high, row(2), row(3))

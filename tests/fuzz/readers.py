@@ -1,16 +1,31 @@
 """For each reader: sound files to start from, and what must give a result or a MicrotwinError."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fuzz.envelopes import damaged_archive, damaged_log, signed
 from fuzz.mutations import damaged_bytes, damaged_model
 from microtwin.interpreter import Interpreter, MicrotwinError
 from microtwin.schema import load_model
+from microtwin.tools.check import check_model
+from microtwin.tools.export import export_firmware
+from microtwin.tools.golden import check_golden, check_log, load_golden, record_golden, save_golden
+from microtwin.tools.golden.checksums import checksum
+from microtwin.tools.golden.storage import golden_id
+from microtwin.tools.memory import measure_memory
 from support.builder import random_values
+from support.c_source import elements, xxd
+from support.compare import random_runs
+from support.digits import INT8
 from support.generated import all_cases
+from support.networks import chain, lstm_network
 from support.shared import ROOT
 
 
@@ -34,6 +49,8 @@ def model_seeds():
 
 def run_model(data):
     model = load_model(data)
+    check_model(model, "cortex-m4-cmsis-nn")
+    measure_memory(model)
     rng = np.random.default_rng(0)
     fallback = Interpreter(model, target="fallback", allocator="dynamic", inplace=True)
     fallback.prepare()
@@ -43,4 +60,61 @@ def run_model(data):
             interpreter.run(*inputs)
 
 
-READERS = {"model": Reader(model_seeds, run_model, damaged_model)}
+def c_array_seeds():
+    model = chain("ab")
+    declaration = b"/* A */ namespace n { alignas(8) const char m[SIZE] PROGMEM = {%s}; } // B"
+    return [xxd(model).encode(), declaration % elements(model, str).encode()]
+
+
+@cache
+def subjects():
+    """Models with their goldens: plain, stateful and quantised."""
+    models = chain("abc"), lstm_network(), INT8.read_bytes()
+    runs = (random_runs(Interpreter(model), 2) for model in models)
+    return [(m, record_golden(m, x, layers=True)) for m, x in zip(models, runs, strict=True)]
+
+
+def golden_seeds():
+    with TemporaryDirectory() as folder:
+        paths = [Path(folder, str(index)) for index in range(len(subjects()))]
+        for path, (_, golden) in zip(paths, subjects(), strict=True):
+            save_golden(golden, path)
+        return [path.read_bytes() for path in paths]
+
+
+def check_any_model(data):
+    golden = load_golden(data)
+    for model, _ in subjects():
+        with suppress(MicrotwinError):
+            str(check_golden(Interpreter(model, target="fallback"), golden))
+            export_firmware([model], golden=golden)
+
+
+def log_seeds():
+    """A passing log, and one with a wrong layer and output."""
+    golden, logs = subjects()[0][1], []
+    for wrong in (0, 1):
+        lines = ["begin 0 0 net"]
+        for run in range(golden.runs):
+            values = [layer[run] + np.float32(wrong) for layer in golden.layers]
+            lines += (f"layer {run} {n} {checksum(x):08x}" for n, x in enumerate(values))
+            lines.append(f"output {run} 0 {zlib.crc32(values[-1]):08x}")
+            lines += [f"data {run} 0 {values[-1].tobytes().hex()}"] * wrong
+        numbered = enumerate([*lines, "end 2 0 PASS"])
+        logs.append(
+            signed("".join(f"MTG1 {golden_id(golden)} {n} {x} *\r\n" for n, x in numbered).encode())
+        )
+    return logs
+
+
+def read_log(data):
+    model, golden = subjects()[0]
+    str(check_log(data, golden, model=model))
+
+
+READERS = {
+    "model": Reader(model_seeds, run_model, damaged_model),
+    "c_array": Reader(c_array_seeds, load_model),
+    "golden": Reader(golden_seeds, check_any_model, damaged_archive),
+    "log": Reader(log_seeds, read_log, damaged_log),
+}

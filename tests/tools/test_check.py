@@ -5,6 +5,7 @@ from microtwin.tools.devices import measure_arena
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import INT8
+from support.generated import all_cases
 from support.shared import MODELS, ROOT, TFLM_MODELS, model_path, needs_shared
 
 CAUSES = {
@@ -41,6 +42,27 @@ def test_cmsis_nn_warnings(name, operator):
     )
     assert cmsis.passed and not reference.warnings
     assert {warning.location.opcode for warning in cmsis.warnings} == {operator}
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("conv-int16_int8_int32-0", "grouped"),
+        ("conv-int16_int8_--0", "no bias"),
+        ("dense-int16_int8_int32-0", "as int64"),
+        ("depthwise-int8_int4_int32-3", "int4"),
+        ("matmul-int8-0", "at most rank 4"),
+        ("pad-PAD-int8-1", "last four axes"),
+        ("svdf-int8_int8_int8-1", "wraps"),
+        ("transposed-int8_int8_int32-0", "miscomputes"),
+        ("transposed-int16_int8_int64-3", "fused activation"),
+    ],
+)
+def test_cases_that_went_wrong_under_real_cmsis_nn(case, words):
+    (model,) = (known.build()[0] for known in all_cases() if known.id == case)
+    reference, cmsis = check_model(model), check_model(model, "cortex-m4-cmsis-nn")
+    assert not reference.blockers + reference.warnings
+    assert any(words in finding.message for finding in cmsis.blockers + cmsis.warnings)
 
 
 def test_every_blocker_is_listed_at_once(tmp_path):

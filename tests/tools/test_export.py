@@ -3,12 +3,15 @@ import subprocess
 
 import pytest
 
+from microtwin.interpreter import Interpreter
 from microtwin.schema import Op, load_model
 from microtwin.tools.devices import measure_arena
 from microtwin.tools.export import export_firmware
 from microtwin.tools.export.resolver import resolver_method
+from microtwin.tools.golden import record_golden
 from support.builder import Builder
 from support.cli import microtwin
+from support.compare import random_runs
 from support.digits import FLOAT, INT8
 from support.networks import HOSTILE_NAMES
 from support.programs import STRICT_C, needs
@@ -60,6 +63,15 @@ def test_one_resolver_serves_several_models():
     assert re.findall(r"resolver\.(Add\w+)\(\)", header) == sorted(methods[name] for name in used)
     assert f"MicroMutableOpResolver<{len(used)}>" in header
     assert re.findall(r"Variables::Create\(allocator, (\d+)\)", header) == ["4"]
+
+
+@needs_shared
+def test_the_self_test_leaves_out_bytes_that_tflm_never_writes():
+    model = model_path("audio_preprocessor_int8")
+    golden = record_golden(model, random_runs(Interpreter(model), 1), layers=True)
+    source = export_firmware([model], name="net", golden=golden)["net_golden.c"]
+    checked = {int(number) for number in re.findall(r"/\* operator (\d+)", source)}
+    assert set(range(22)) - checked == {4, 5}
 
 
 @needs("gcc")

@@ -42,9 +42,20 @@ def _check(values: Array, tolerance: Tolerance) -> str:
     return f"{{0x{checksum(values):08x}u, {_float(allowance)}}}"
 
 
+def _partly_undefined(model: Model) -> set[int]:
+    """SignalEnergy leaves the bins outside its range as the arena was, until a slice drops them."""
+    found: set[int] = set()
+    tensors = model.main.tensors
+    for operator in model.main.operators:
+        sizes = {tensors[index].size for index in found.intersection(operator.inputs)}
+        is_source = operator.name == "SignalEnergy"
+        found.update(i for i in operator.outputs if is_source or tensors[i].size in sizes)
+    return found
+
+
 def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict[str, object]:
     """Layers are known by the tensor indices of `model`, which may differ from the golden's."""
-    current = outline(model.main)
+    current, undefined = outline(model.main), _partly_undefined(model)
     require_same_ports(golden, current)
     layers = [
         {
@@ -56,6 +67,7 @@ def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict
             "checks": [_check(np.asarray(run), tolerance) for run in golden.layers[number]],
         }
         for number, layer in match_layers(golden._outline, current).items()
+        if layer.tensor.index not in undefined
     ]
     return {
         "id": golden_id(golden),

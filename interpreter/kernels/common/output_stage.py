@@ -26,9 +26,11 @@ class OutputStage:
     zero_point: int = 0
 
     def apply(self, values: Array) -> Array:
-        if self.multiplier is not None:
-            values = self.multiplier.apply(values) + self.zero_point
-        return np.asarray(np.minimum(np.maximum(values, self.low), self.high))
+        if self.multiplier is None:
+            return np.asarray(np.minimum(np.maximum(values, self.low), self.high))
+        steps = self.multiplier.apply(values)
+        steps += self.zero_point
+        return np.asarray(np.minimum(np.maximum(steps, self.low, out=steps), self.high, out=steps))
 
     def store(self, values: Array, output: Array) -> None:
         output[...] = self.apply(values).reshape(output.shape)

@@ -1,0 +1,65 @@
+"""Native kernels check no bounds, so every operand and buffer here ends at a guard."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+
+from microtwin.interpreter import Interpreter
+from microtwin.interpreter.native import lowering, program
+from microtwin.interpreter.operands import Operands
+from microtwin.interpreter.registry import EXECUTE, NATIVE
+from microtwin.schema import Op
+from support.compare import assert_all_equal
+from support.generated import all_cases
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard pages need Linux")
+
+PAGE, PATTERN = mmap.PAGESIZE, 0xA5
+
+
+class Guards:
+    """Reading or writing past a block's end faults, and writing before its start shows."""
+
+    def __init__(self):
+        self.margins = []
+
+    def block(self, count):
+        size = -(-(count + 256) // PAGE) * PAGE
+        memory = np.frombuffer(mmap.mmap(-1, size + PAGE), np.uint8)
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), PAGE, 0)
+        memory[:size] = PATTERN
+        self.margins.append(memory[: size - count])
+        return memory[size - count : size]
+
+    def copy(self, array):
+        copy = np.ndarray(array.shape, array.dtype, self.block(array.nbytes))
+        copy[...] = array
+        return copy
+
+
+def test_every_lowering_stays_inside_its_memory(monkeypatch):
+    guards, seen = Guards(), set()
+    for module in (lowering, program):
+        monkeypatch.setattr(module, "aligned_bytes", guards.block)
+
+    def guarded(step, io, execute):
+        if step.target != NATIVE or any(t.type == "resource" for t in step.node.outputs):
+            return execute()
+        inputs, outputs = ([guards.copy(x) for x in side] for side in (io.inputs, io.outputs))
+        step.execute(Operands(io.node, inputs, outputs, [], False, io.runtime))
+        for original, copy in zip(io.inputs + io.outputs, inputs + outputs, strict=True):
+            if original.flags.writeable:
+                original[...] = copy
+            assert original.tobytes() == copy.tobytes(), "an input was written"
+        return seen.add(None if step.node.folded else step.node.operator.opcode)
+
+    for case in all_cases():
+        model, (inputs, *_), _ = case.build()
+        found = Interpreter(model, target="native")._observe(inputs, guarded)
+        assert_all_equal(found, Interpreter(model, target="fallback").run(*inputs), case.id)
+        assert all((margin == PATTERN).all() for margin in guards.margins), case.id
+        guards.margins.clear()
+    assert not {Op(code).name for code in set(EXECUTE) - seen if NATIVE in EXECUTE[code]}
