@@ -7,13 +7,15 @@ with one more step on entry to each, so the caller's operands span the whole cal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from microtwin.schema import Model, Op
+from microtwin.schema import Location, Model, ModelError, Op
 from microtwin.schema.model import ABSENT
 from microtwin.static_alloc.buffers import NEVER, Buffer, BufferKey, ScratchKey, TensorKey
 from microtwin.static_alloc.offline import read_offline_plan
 
 ScratchRequests = Mapping[tuple[int, int], Sequence[int]]
 """{(subgraph, operator): the size of each request}"""
+
+_UNADDRESSABLE = 1 << 40
 
 
 @dataclass(slots=True)
@@ -90,4 +92,8 @@ def find_buffers(
     for node, sizes in sorted((scratch or {}).items()):
         first, last = timeline.operators.get(node, (NEVER, NEVER))
         buffers += (Buffer(ScratchKey(*node, i), size, first, last) for i, size in enumerate(sizes))
+    for buffer in buffers:
+        if buffer.size > _UNADDRESSABLE:
+            message = f"{buffer.key} takes {buffer.size:,} bytes, more than any arena holds"
+            raise ModelError(message, Location(model.source))
     return buffers

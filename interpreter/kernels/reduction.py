@@ -73,6 +73,8 @@ def _configure_shape(node: Node, keep_dims: bool) -> Axes:
 
 def _configure_reducer(node: Node) -> Axes:
     axes = _configure_shape(node, bool(node.options.keep_dims))
+    for tensor in filter(is_quantized, (node.input(0), node.output)):
+        node.quantization(tensor)  # Refuses a scale per channel.
     node.request_scratch(_INT_BYTES * len(node.input(0).shape))
     node.request_scratch(_INT_BYTES * node.input(1).size)
     return axes

@@ -28,7 +28,7 @@ class CheckReport:
     warnings: tuple[Finding, ...]
     """What loads, but may abort or give wrong outputs."""
     arena: ArenaSize | None
-    """None if TFLM cannot read the model's offline plan."""
+    """None if the model cannot be planned."""
     estimates: tuple[str, ...]
     flash_bytes: int
     ram_budget: int | None
@@ -52,8 +52,10 @@ def check_model(
         findings += find_quirks(configured_nodes(graph), target)
     try:
         layout = measure_arena(graph, target)
-    except ModelError:  # The audit has reported the plan.
+    except ModelError as error:
         layout = None
+        if not any(finding.message == error.message for finding in findings):
+            findings.append(Finding(Verdict.TFLM_REFUSES, "ram", error.location, error.message))
     findings += _fit(graph, target, layout.figures if layout else None, ram, flash)
     findings = [replace(finding, fix=finding.fix or _CONVERT_AGAIN) for finding in findings]
     blockers = tuple(filter(_blocks, findings))
