@@ -95,6 +95,9 @@ DATASETS = {
     "numbered classes": lambda f: with_truth(
         f, "y.csv", ",label\n" + "".join(f"{i},{y}\n" for i, y in enumerate(Y[:FEW]))
     ),
+    "classes beside remarks": lambda f: with_truth(
+        f, "y.csv", "note,Label\n" + "".join(f"ok,{y:.1E}\n" for y in Y[:FEW])
+    ),
     "class first": lambda f: [rows(f, lambda row, y: [str(y), *row])],
     "class last": lambda f: [rows(f, lambda row, y: [*row, str(y)], "Exported today\n", ";")],
     "class by heading": lambda f: [rows(f, lambda row, y: [*row, NAMES[y]], f"{HEADER},label\n")],

@@ -1,6 +1,5 @@
 """Each sample's true class: from an array, a text file or the names of folders."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +11,11 @@ from microtwin.schema.choice import split_choice
 from microtwin.schema.tensor import Array
 from microtwin.tools.files import PathLike
 from microtwin.tools.inputs.arrays import ArrayFile, array_names, open_array
-from microtwin.tools.inputs.delimited import split_cells
+from microtwin.tools.inputs.delimited import is_number, parse_numbers, split_cells
 from microtwin.tools.inputs.labels import filled_lines, numbered_names, unquoted
+from microtwin.tools.inputs.tables import LABEL_HEADINGS
 
 _USUAL_NAMES = ("y", "y_test", "test_y", "labels", "label", "targets", "target", "truth")
-_WHOLE = re.compile(r"[0-9]{1,9}(?:[.,]0*)?|[0-9]\.[0-9]{6,}e\+0[0-8]")
 _ROWS_AT_ONCE = 4096
 
 
@@ -30,7 +29,7 @@ class Classes:
         for fold in (str, str.casefold):
             if found := [i for i, name in enumerate(self.names or ()) if fold(name) == fold(text)]:
                 return found[0]
-        number = float(text.replace(",", ".")) if _WHOLE.fullmatch(text) else -1
+        number = parse_numbers([text])[0] if is_number(text) else -1
         return int(number) if 0 <= number < self.count and number % 1 == 0 else None
 
     def index(self, text: str, where: Location) -> int:
@@ -63,11 +62,23 @@ def read_truth(source: PathLike, count: int, classes: Classes) -> Array:
     lines = filled_lines(path)
     if len(lines) == 1 and count > 1:
         lines = max((split_cells(lines[0], mark) for mark in ",;\t "), key=len)
-    cells = numbered_names(lines, count) or list(map(unquoted, lines))
+    cells = (
+        _headed_column(lines, count) or numbered_names(lines, count) or list(map(unquoted, lines))
+    )
     headings = cells[: max(len(cells) - count, 0)]
     if len(cells) < count or any(classes.find(cell) is not None for cell in headings):
         raise InputError(f"has {len(cells):,} lines for {count:,} samples", where)
     return classes.indices(iter(cells[len(headings) :]), where)
+
+
+def _headed_column(lines: Sequence[str], count: int) -> list[str] | None:
+    """Of a table with several columns, the one that its heading calls the label."""
+    for mark in ";\t," if len(lines) > count else ():
+        headings = [cell.lower() for cell in split_cells(lines[-count - 1], mark)]
+        if found := [i for i, heading in enumerate(headings) if heading in LABEL_HEADINGS]:
+            rows = (split_cells(line, mark)[found[0] :] for line in lines[-count:])
+            return [cells[0] if cells else "" for cells in rows]
+    return None
 
 
 def array_truth(array: ArrayFile, count: int, classes: Classes) -> Array:

@@ -18,7 +18,7 @@ _DELIMITERS = ",;\t| "
 _LINES_TO_JUDGE = 50
 _NUMBER = re.compile(r"[-+\u2212]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_MISSING = re.compile(r"[-+]?(nan|inf|infinity)|#?n/?a|null|none|", re.IGNORECASE)
+_MISSING = re.compile(r"[-+]?(nan|inf|infinity)|#?n/?a|#[a-z/0]+[!?]|null|none|", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""

@@ -37,7 +37,11 @@ def fitting_columns(table: Table, tensor: Tensor, label: int | None = None) -> l
     choices = [every, without_counter(table, every), unlabelled, without_counter(table, unlabelled)]
     if table.header[:1] == ("",):
         choices = choices[1::2]
-    for columns in choices:
+    # Remarks may stand beside a whole sample.
+    numeric = [
+        [column for column in kept if not np.isnan(table.lowest[column])] for kept in choices
+    ]
+    for columns in (*choices, *(kept for kept in numeric if len(kept) == tensor.size > 1)):
         if len(columns) in widths and tensor.size and not table.height * len(columns) % tensor.size:
             return columns
     return None

@@ -29,6 +29,7 @@ TABLES = {
     "tabs": "1.5\t-2\t3.25\n4\t0.5\t-6\n",
     "np.savetxt": "# ax ay az\n1.5e+00 -2.0e+00 3.25e+00\n4.0e+00 5.0e-01 -6.0e+00\n",
     "pandas": ",0,1,2\n0,1.5,-2.0,3.25\n1,4.0,0.5,-6.0\n",
+    "remarks": "ax,ay,az,note\n1.5,-2,3.25,good\n4,0.5,-6,shaky\n",
     "one column": "1.5\n-2\n3.25\n4\n0.5\n-6\n",
 }
 
@@ -44,6 +45,7 @@ def test_tables(tmp_path, form):
     [
         ("1,2,3\n4,5\n", "line 2 has 2 values"),
         ("1,2,3\n4,oops,6\n", "line 2, column 2 is 'oops'"),
+        ("1,2,3\n#DIV/0!,5,6\n", "line 2, column 1 is '#DIV/0!'"),
         ("1,,3\n4,5,6\n", "line 1, column 2"),
         ("1,5,2,5,3,5,4\n", "Decimal commas need semicolons"),
         ("1.000,5;2.5;3,5\n", "line 1"),
