@@ -9,7 +9,7 @@ from microtwin.schema import Op, Tensor
 from microtwin.schema.tensor import Array
 
 
-@configures(Op.VAR_HANDLE, types=["-> resource|int32"], pure=False)
+@configures(Op.VAR_HANDLE, types=["-> resource"], pure=False)
 def configure_var_handle(node: Node) -> int:
     ids = node.graph.state.resource_ids
     handle = ids.setdefault((node.options.container, node.options.shared_name), len(ids))

@@ -36,6 +36,7 @@ def resolve_axis(node: Node, axis: int, rank: int) -> int:
 
 def integers(node: Node, position: int, values: Array, count: int | None = None) -> list[int]:
     """A shaping operand's values: exactly `count`, or else at most one for each possible axis."""
+    node.require(values.dtype.kind in "iu", "must hold integers", node.input(position))
     fits = values.size <= MAX_RANK if count is None else values.size == count
     needed = f"at most {MAX_RANK}" if count is None else count
     node.require(fits, f"has {values.size} values, but needs {needed}", node.input(position))

@@ -67,7 +67,9 @@ def output_stage(
     def quantized(real: float | None, default: int) -> int:
         if real is None:
             return default
-        steps = float(round_half_away(np.float32(real) / np.float32(scale)))
+        steps = float(
+            round_half_away(np.clip(np.float32(real) / np.float32(scale), -_FLOAT_MAX, _FLOAT_MAX))
+        )
         return int(min(max(zero_point + steps, bounds.min), bounds.max))
 
     return OutputStage(
