@@ -86,7 +86,7 @@ class TargetSelector:
         target = self._choices.get(node.name) or self._choices.get(_EVERY_OPERATOR, default)
         variants = EXECUTE[node.operator.opcode]
         if target == NATIVE:
-            from microtwin.interpreter.native import folded_step  # This loads LLVM.
+            from microtwin.interpreter.native.movement import folded_step  # This loads LLVM.
 
             variants = {**variants, NATIVE: folded_step} if node.folded else variants
         execute = variants[target](node) if target != FALLBACK and target in variants else None

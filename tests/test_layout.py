@@ -3,6 +3,7 @@
 import ast
 import importlib
 import pkgutil
+from importlib import import_module
 
 import pytest
 
@@ -50,3 +51,18 @@ def test_public_names_are_explicit(name):
     module = importlib.import_module(name)
     assert module.__all__
     assert all(hasattr(module, public) for public in module.__all__)
+
+
+def test_the_public_names_are_the_listed_ones():
+    """A name may be added to the list, but none that was released may leave it."""
+    files = (
+        file for file in ROOT.glob("[sit]*/**/*.py") if file.relative_to(ROOT).parts[0] != "tests"
+    )
+    paths = (
+        file.relative_to(ROOT).with_suffix("") for file in files if "__all__" in file.read_text()
+    )
+    modules = sorted(
+        ".".join(("microtwin", *path.parts)).removesuffix(".__init__") for path in paths
+    )
+    found = [f"{name}: {' '.join(sorted(import_module(name).__all__))}" for name in modules]
+    assert found == (ROOT / "tests" / "public_names.txt").read_text().splitlines()

@@ -48,7 +48,7 @@ def configure_gru(node: Node) -> Gru:
 @executes(Op.GRU)
 def gru(op: Gru, io: Operands) -> None:
     """The rows of the weights are the update gate's, the reset gate's and the candidate's."""
-    data, weights, bias, recurrent_weights, recurrent_bias, initial = io.inputs
+    data, weights, bias, recurrent_weights, recurrent_bias, initial = io.inputs[:6]
     bias, recurrent_bias = (
         b.reshape(-1) if b.size else np.zeros(1, data.dtype) for b in (bias, recurrent_bias)
     )

@@ -122,7 +122,7 @@ def _check_integer_form(node: Node, terms: Terms, total: WeightedSum) -> None:
 
 @executes(Op.SVDF)
 def svdf(op: Svdf, io: Operands) -> None:
-    data, feature, time, bias, state = io.inputs
+    data, feature, time, bias, state = io.inputs[:5]
     newest = op.feature.compute(MATRIX, data, [feature])
     history = state.reshape(-1, op.memory)
     history[:, :-1] = history[:, 1:]

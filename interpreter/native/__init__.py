@@ -11,6 +11,3 @@ from microtwin.interpreter.native import (  # noqa: F401
     softmax,
     unary,
 )
-from microtwin.interpreter.native.movement import folded_step
-
-__all__ = ["folded_step"]

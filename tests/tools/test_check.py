@@ -1,7 +1,7 @@
 import pytest
 
 from microtwin.tools.check import check_model
-from microtwin.tools.devices import measure_arena
+from microtwin.tools.devices.arena import measure_arena
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import INT8

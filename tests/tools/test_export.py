@@ -5,7 +5,7 @@ import pytest
 
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Op, load_model
-from microtwin.tools.devices import measure_arena
+from microtwin.tools.devices.arena import measure_arena
 from microtwin.tools.export import export_firmware
 from microtwin.tools.export.resolver import resolver_method
 from microtwin.tools.golden import record_golden

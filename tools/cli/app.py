@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -43,8 +42,7 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status 0 is success, 1 a negative answer, 2 bad input or usage."""
+def run_command(arguments: Sequence[str] | None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
         try:
@@ -59,8 +57,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MicrotwinError as error:
         warn(str(error), "error")
         return BAD_INPUT
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     except OSError as error:
         # Python would try to flush standard output again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

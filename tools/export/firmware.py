@@ -14,8 +14,8 @@ from microtwin.schema import (
     load_model,
 )
 from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.tools.devices import DeviceSource, count_resource_variables, load_device
-from microtwin.tools.devices.arena import as_graph, measure_arena
+from microtwin.tools.devices import DeviceSource, load_device
+from microtwin.tools.devices.arena import as_graph, count_resource_variables, measure_arena
 from microtwin.tools.export import c_text
 from microtwin.tools.export.resolver import resolver_method
 from microtwin.tools.export.self_test import self_test_values

@@ -7,7 +7,7 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import InputError, Limits, Location, Model
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.tensor import Array
-from microtwin.tools.devices import measure_arena
+from microtwin.tools.devices.arena import measure_arena
 from microtwin.tools.golden.comparison import (
     DEFAULT_TOLERANCE,
     Difference,

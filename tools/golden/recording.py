@@ -10,7 +10,7 @@ import numpy as np
 from microtwin.schema import Limits, Location, UsageError
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.tensor import Array
-from microtwin.tools.devices import measure_arena
+from microtwin.tools.devices.arena import measure_arena
 from microtwin.tools.golden.layers import Layer
 from microtwin.tools.golden.running import (
     Subject,

@@ -9,8 +9,8 @@ from microtwin.static_alloc import Buffer, Plan, TensorKey, live_bytes, plan_gre
 from microtwin.static_alloc.buffers import align
 from microtwin.static_alloc.inplace import merge_takeovers, plan_shared
 from microtwin.static_alloc.lifetimes import find_timeline
-from microtwin.tools.devices import DeviceSource, load_device, measure_arena
-from microtwin.tools.devices.arena import as_graph
+from microtwin.tools.devices import DeviceSource, load_device
+from microtwin.tools.devices.arena import as_graph, measure_arena
 from microtwin.tools.memory.report import (
     BufferKind,
     Flash,

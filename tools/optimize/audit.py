@@ -20,7 +20,8 @@ from microtwin.static_alloc import (
 )
 from microtwin.static_alloc.buffers import BufferKey
 from microtwin.static_alloc.offline import OFFLINE_PLAN
-from microtwin.tools.devices import Device, device_scratch
+from microtwin.tools.devices import Device
+from microtwin.tools.devices.arena import device_scratch
 from microtwin.tools.optimize.levels import REFERENCE_KERNELS, Level, read_assumptions
 from microtwin.tools.optimize.loops import is_proved_safe, is_same_address_safe, unpredictable_nodes
 from microtwin.tools.optimize.protection import protect, state_tensors

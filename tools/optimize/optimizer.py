@@ -15,15 +15,8 @@ from microtwin.static_alloc.buffers import BufferKey
 from microtwin.static_alloc.exact import has_or_tools
 from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
 from microtwin.static_alloc.packing import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress
-from microtwin.tools.devices import (
-    ArenaLayout,
-    ArenaSize,
-    Device,
-    DeviceSource,
-    device_scratch,
-    load_device,
-    measure_arena,
-)
+from microtwin.tools.devices import ArenaSize, Device, DeviceSource, load_device
+from microtwin.tools.devices.arena import ArenaLayout, device_scratch, measure_arena
 from microtwin.tools.optimize.audit import audit_plan
 from microtwin.tools.optimize.layout import Layout
 from microtwin.tools.optimize.leads import find_candidates

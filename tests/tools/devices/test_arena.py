@@ -8,7 +8,8 @@ import pytest
 from microtwin.interpreter.graph import Graph
 from microtwin.interpreter.registry import EXECUTE
 from microtwin.schema import load_model
-from microtwin.tools.devices import device_scratch, list_devices, load_device, measure_arena
+from microtwin.tools.devices import list_devices, load_device
+from microtwin.tools.devices.arena import device_scratch, measure_arena
 from support.arena_cases import CASES
 from support.shared import SHARED, needs_shared, shared_json
 
