@@ -65,7 +65,7 @@ class Plan:
 
 def live_bytes(buffers: Sequence[Buffer], alignment: int = ALIGNMENT) -> list[int]:
     """The bytes in use at each step from 0. No plan without overlap is smaller than their peak."""
-    changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
+    changes = [0] * (max([0, *(buffer.last for buffer in buffers)]) + 2)
     for buffer in buffers:
         if buffer.last != NEVER:
             changes[max(buffer.first, 0)] += align(buffer.size, alignment)

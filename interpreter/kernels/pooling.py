@@ -14,7 +14,8 @@ from microtwin.schema import Op
 from microtwin.schema.tensor import Array
 
 _SCALE_TOLERANCE = 1e-6
-_FEW_TAPS = 16
+_STEP_COST = 10
+"""In multiply-adds, which run in far faster kernels."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,16 +27,21 @@ class Pool:
     """[output rows, output columns, 1]: the real inputs under each window."""
 
     def fold(self, operation: np.ufunc, image: Array, neutral: float = 0) -> Array:
-        patches = self.window.patches(image, neutral)
-        rows, columns = patches.shape[3:5]
-        if rows * columns > _FEW_TAPS:
-            return np.asarray(operation.reduce(patches, axis=(3, 4), initial=neutral))
-        # NumPy reduces short axes slowly.
-        result = np.full_like(patches[:, :, :, 0, 0], neutral)
-        for row in range(rows):
-            for column in range(columns):
-                operation(result, patches[:, :, :, row, column], out=result)
-        return result
+        """Down the columns, then along the rows: a window costs only its height plus width."""
+        image = self.window.pad(image, neutral)
+        for position, axis in ((1, self.window.rows), (2, self.window.columns)):
+            lines = np.moveaxis(image, position, 0)
+            if axis.taps <= axis.output:
+                folded = np.full_like(lines[: axis.output], neutral)
+                for tap in range(axis.taps):
+                    operation(folded, lines[tap :: axis.stride][: axis.output], out=folded)
+            else:
+                windows = (lines[i * axis.stride :][: axis.taps] for i in range(axis.output))
+                folded = np.stack(
+                    [operation.reduce(x, 0, x.dtype, initial=neutral) for x in windows]
+                )
+            image = np.moveaxis(folded, 0, position)
+        return image
 
 
 @configures(Op.L2_POOL_2D, types=["float32 -> float32"])
@@ -49,6 +55,9 @@ def configure_pool(node: Node) -> Pool:
     data, options = node.input(0, rank=4), node.options
     taps = options.filter_height, options.filter_width
     window = configure_window(node, taps, data.shape[3], weighted=False)
+    rows, columns = window.rows, window.columns
+    steps = node.output.size * (rows.taps * columns.span // columns.output + columns.taps)
+    node.graph.limits.enforce("multiply_adds", _STEP_COST * steps, "its cost", node.location())
     _check_same_quantization(node)
     counts = np.outer(window.rows.counts(), window.columns.counts())[:, :, None]
     counts = counts.astype(np.float32 if data.type == "float32" else np.int32)

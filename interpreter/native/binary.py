@@ -96,7 +96,7 @@ def _require_supported(lowering: Lowering, params: Binary) -> None:
 def _simplified(stage: InputStage) -> InputStage:
     """The operand with the larger scale is shifted left and then exactly halved."""
     factor = stage.multiplier
-    if stage.left_shift and factor and (factor.mantissa, factor.shift) == (1 << 30, 0):
+    if stage.left_shift and factor and factor.mantissa == 1 << 30 and not factor.shift:
         return InputStage(stage.zero_point, stage.left_shift - 1)
     return stage
 

@@ -35,6 +35,8 @@ from microtwin.schema.tensor import Array
 Fold = Literal["sum", "average", "maximum"]
 
 _TYPES = ("float32", "int8", "uint8", "int16")
+_MOST_POOL_STEPS = 1 << 29
+"""Beyond this the fallback, which folds one axis at a time, is faster."""
 
 
 @lowers(Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D)
@@ -48,6 +50,7 @@ def pool(lowering: Lowering) -> None:
     staging = Staging(lowering, image, data.dtype, fill=neutral, overread=False)
     taps, pixel_bytes = staging.tap_offsets(), staging.pixel_bytes
     require(data.type == "float32" or taps.size < 2**15)  # Sums stay within int32.
+    require(taps.size * lowering.node.output.size <= _MOST_POOL_STEPS)
     pixel_offsets = lowering.constant(staging.pixel_offsets(), np.int32)
     tap_offsets = lowering.constant(taps, np.int32)
     counts = lowering.constant(params.counts, np.int32)
