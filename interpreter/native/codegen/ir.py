@@ -91,7 +91,6 @@ class Value:
     __le__ = _arithmetic("icmp sle", "icmp ule", "fcmp ole")
     __gt__ = _arithmetic("icmp sgt", "icmp ugt", "fcmp ogt")
     __ge__ = _arithmetic("icmp sge", "icmp uge", "fcmp oge")
-    equals = _arithmetic("icmp eq", real="fcmp oeq")
 
     def __neg__(self) -> Value:
         return self * -1
