@@ -92,11 +92,12 @@ class Multiplier:
             None if right.all() else right > 0,
         )
 
-    def apply(self, values: ArrayLike) -> Array:
+    def apply(self, values: ArrayLike, negatives_matter: bool = True) -> Array:
         """Multiply, giving int64.
 
         "double" shifts left in 32 bits, rounds the Q31 product with ties upward, then shifts right
-        with ties away from zero. "single" and "wide" round once, with ties upward.
+        with ties away from zero. "single" and "wide" round once, with ties upward. Negative results
+        do not matter if a ReLU follows, and their ties may then go upward too.
         """
         if self.rounding == "double":
             left, right, half, rounds = self._steps
@@ -105,7 +106,8 @@ class Multiplier:
             result = np.asarray(np.multiply(values, self.mantissa, dtype=np.int64))
             result += 1 << 30
             result >>= 31
-            result += result >> 63 if rounds is None else (result >> 63) * rounds
+            if negatives_matter:
+                result += result >> 63 if rounds is None else (result >> 63) * rounds
             result += half
             result >>= right
             return result

@@ -2,7 +2,6 @@
 
 import io
 import os
-import secrets
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -45,7 +44,7 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> Non
 def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     target = Path(path).resolve()
-    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         if target.exists() and not target.is_file():
             raise UsageError("cannot be written: it is no regular file", Location(str(path)))

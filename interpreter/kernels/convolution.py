@@ -64,8 +64,16 @@ class DepthwiseConvolution(Convolution):
         return weights.reshape(*weights.shape[1:3], self.groups, -1)
 
     def multiply(self, data: Array, weights: Array) -> Array:
-        sums: Array = np.einsum("nyxhwc,hwcm->nyxcm", self.window.patches(data), weights)
-        return sums.reshape(*sums.shape[:3], -1)
+        patches, (rows, columns, depth, copies) = self.window.patches(data), weights.shape
+        if copies == 1 and self.window.columns.stride == 1:
+            # NumPy is fastest along a long last axis, and here a whole row can be one.
+            lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(
+                *patches.shape[:2], rows, columns, -1
+            )
+            sums = np.einsum("nyhwk,hwk->nyk", lines, np.tile(weights[..., 0], patches.shape[2]))
+        else:
+            sums = np.einsum("nyxhwc,hwcm->nyxcm", patches, weights)
+        return np.asarray(sums).reshape(*patches.shape[:3], depth * copies)
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ def row_count(method: Method) -> int:
 
 
 def plan_rescaling(multiplier: Multiplier | None, negatives_matter: bool = True) -> Rescaling:
-    """Negative results do not matter if a ReLU follows, and their ties may then go upward."""
+    """`negatives_matter` is as for `Multiplier.apply`."""
     if multiplier is None:
         return Rescaling("none", np.empty((0, 1), np.int32))
     mantissa, shift = np.broadcast_arrays(np.ravel(multiplier.mantissa), np.ravel(multiplier.shift))
@@ -57,7 +57,7 @@ def plan_rescaling(multiplier: Multiplier | None, negatives_matter: bool = True)
 
 
 def plan_stage(stage: OutputStage) -> Rescaling:
-    return plan_rescaling(stage.multiplier, negatives_matter=stage.low < stage.zero_point)
+    return plan_rescaling(stage.multiplier, stage.keeps_negatives)
 
 
 def stage_fields(stage: OutputStage, dtype: DType) -> dict[str, float]:

@@ -25,10 +25,14 @@ class OutputStage:
     multiplier: Multiplier | None = None
     zero_point: int = 0
 
+    @property
+    def keeps_negatives(self) -> bool:
+        return self.low < self.zero_point
+
     def apply(self, values: Array) -> Array:
         if self.multiplier is None:
             return np.asarray(np.minimum(np.maximum(values, self.low), self.high))
-        steps = self.multiplier.apply(values)
+        steps = self.multiplier.apply(values, self.keeps_negatives)
         steps += self.zero_point
         return np.asarray(np.minimum(np.maximum(steps, self.low, out=steps), self.high, out=steps))
 

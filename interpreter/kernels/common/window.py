@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from microtwin.interpreter.node import Node
 from microtwin.schema import Padding
@@ -75,17 +74,12 @@ class Window:
 
     def patches(self, image: Array, fill: float = 0) -> Array:
         """A view [N, output rows, output columns, tap rows, tap columns, C]."""
-        rows, columns, padded = self.rows, self.columns, self.pad(image, fill)
+        rows, columns, padded = self.rows, self.columns, np.ascontiguousarray(self.pad(image, fill))
         batch, row, column, channel = padded.strides
-        return as_strided(
-            padded,
-            (len(image), rows.output, columns.output, rows.taps, columns.taps, image.shape[3]),
-            (
-                *(batch, row * rows.stride, column * columns.stride),
-                *(row * rows.dilation, column * columns.dilation, channel),
-            ),
-            writeable=False,
-        )
+        shape = len(image), rows.output, columns.output, rows.taps, columns.taps, image.shape[3]
+        steps = batch, row * rows.stride, column * columns.stride
+        steps_within = row * rows.dilation, column * columns.dilation, channel
+        return np.ndarray(shape, image.dtype, padded, strides=steps + steps_within)
 
 
 def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> Axis:
