@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,8 @@ from numpy.typing import ArrayLike
 from microtwin.schema.tensor import Array
 
 Rounding = Literal["double", "single", "wide"]
+Whole = TypeVar("Whole", bound=Any)
+"""int64 values, in NumPy or in compiled code."""
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 INT16_MIN, INT16_MAX = -(2**15), 2**15 - 1
@@ -82,15 +84,24 @@ class Multiplier:
         return Multiplier(mantissa, np.asarray(self.shift - bits), self.rounding)
 
     @cached_property
-    def _steps(self) -> tuple[Array | None, Array, Array, Array | None]:
-        """The left shift, the right shift, half its step, and where it rounds. None is no work."""
-        left, right = np.maximum(self.shift, 0), np.maximum(-self.shift, 0)
-        return (
-            left if left.any() else None,
-            right,
-            (1 << right) >> 1,
-            None if right.all() else right > 0,
-        )
+    def _left(self) -> Array | None:
+        return np.maximum(self.shift, 0) if (self.shift > 0).any() else None
+
+    @cached_property
+    def _is_tiny(self) -> bool:
+        """Whether the two shifts together exceed 64 bits."""
+        return bool((self.shift < -31).any())
+
+    @cached_property
+    def _tie_step(self) -> Array:
+        """Taken off a negative product, this sends the second rounding's ties downward."""
+        return np.asarray((self.shift < 0) * (1 << 31))
+
+    @cached_property
+    def _upward(self) -> tuple[Array, Array]:
+        """Two roundings with ties upward are one: add both halves, then shift by both."""
+        bits = 31 + np.maximum(-self.shift, 0)
+        return (1 << 30) + (1 << (bits - 1)) * (bits > 31), bits
 
     def apply(self, values: ArrayLike, negatives_matter: bool = True) -> Array:
         """Multiply, giving int64.
@@ -100,17 +111,21 @@ class Multiplier:
         do not matter if a ReLU follows, and their ties may then go upward too.
         """
         if self.rounding == "double":
-            left, right, half, rounds = self._steps
-            values = values if left is None else wrap_int32(np.asarray(values, np.int64) << left)
-            # In place, as every weighted sum ends here.
-            result = np.asarray(np.multiply(values, self.mantissa, dtype=np.int64))
-            result += 1 << 30
-            result >>= 31
+            if self._left is not None:
+                values = wrap_int32(np.asarray(values, np.int64) << self._left)
+            if self._is_tiny:
+                high = doubling_high_product(values, self.mantissa)
+                return rounding_shift_right(high, np.maximum(-self.shift, 0))
+            # The same in fewer passes, as every weighted sum ends here.
+            result, (halves, bits) = (
+                np.multiply(values, self.mantissa, dtype=np.int64),
+                self._upward,
+            )
             if negatives_matter:
-                result += result >> 63 if rounds is None else (result >> 63) * rounds
-            result += half
-            result >>= right
-            return result
+                result -= (result < -(1 << 30)) * self._tie_step
+            result += halves
+            result >>= bits
+            return np.asarray(result)
         dropped = 16 if self.rounding == "wide" else 0
         bits = np.maximum(31 - dropped - self.shift, 1)
         product = np.multiply(values, self.mantissa >> dropped, dtype=np.int64)
@@ -198,16 +213,25 @@ def exp_of_negative(values: Array, integer_bits: int) -> Array:
     return np.where(values == 0, INT32_MAX, result)
 
 
-NEWTON_START, NEWTON_STEPS = (_fixed(48 / 17, 2), _fixed(-32 / 17, 2)), 3
+_NEWTON_START, _NEWTON_STEPS = (_fixed(48 / 17, 2), _fixed(-32 / 17, 2)), 3
+
+
+def plain_product(a: Whole, b: Whole | int) -> Whole:
+    """The Q31 product of int64 values that cannot both be -1."""
+    return cast(Whole, (a * b + (1 << 30)) >> 31)
+
+
+def invert(half: Whole) -> Whole:
+    """Q2.29 1 / x for Q31 x in [1/2, 1], by Newton steps. The native SOFTMAX runs this code too."""
+    estimate = plain_product(half, _NEWTON_START[1]) + _NEWTON_START[0]
+    for _ in range(_NEWTON_STEPS):
+        shortfall = -plain_product(half, estimate) + _fixed(1, 2)
+        estimate = estimate + (plain_product(estimate, shortfall) << 2)
+    return cast(Whole, estimate)
 
 
 def _two_over_one_plus(fractions: Array) -> Array:
-    """Q2.29 2 / (1 + x) for Q31 x in [0, 1]: Newton steps from the best straight line."""
-    half = (fractions + 2**31) >> 1
-    estimate = NEWTON_START[0] + _product(half, NEWTON_START[1])
-    for _ in range(NEWTON_STEPS):
-        estimate = estimate + (_product(estimate, _fixed(1, 2) - _product(half, estimate)) << 2)
-    return estimate
+    return np.asarray(invert((fractions + 2**31) >> 1))
 
 
 def _one_over_one_plus(fractions: Array) -> Array:

@@ -60,8 +60,9 @@ class ByteSoftmax:
 
     def execute(self, io: Operands) -> None:
         distances, sums = self.exponentials.rows(io.inputs[0])
-        inverse, exponent = fixed_point.reciprocal(sums)
-        shares = fixed_point.doubling_high_product(self.exponentials.values[distances], inverse)
+        # NumPy works far faster on a scalar than on an array of one.
+        inverse, exponent = fixed_point.reciprocal(sums.flat[0] if sums.size == 1 else sums)
+        shares = fixed_point.plain_product(self.exponentials.values[distances], inverse)
         bounds = np.iinfo(io.output.dtype)
         steps = rounding_shift_right(shares, exponent + SUM_INTEGER_BITS - bounds.bits)
         io.output[...] = np.minimum(steps + bounds.min, bounds.max)

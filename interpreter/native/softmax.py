@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import INT32_MAX, NEWTON_START, NEWTON_STEPS
+from microtwin.interpreter.fixed_point import INT32_MAX, invert, plain_product
 from microtwin.interpreter.kernels.softmax import SUM_INTEGER_BITS, ByteSoftmax
 from microtwin.interpreter.native.codegen import reals, vectors
 from microtwin.interpreter.native.codegen.ir import (
@@ -63,18 +63,11 @@ def _real_softmax(*, source: Value, target: Value, rows: Value, length: Value, b
             store(shares, load(shares, np.float32, lanes, index) / total.value, index)
 
 
-def _product(a: Value, b: Value | int) -> Value:
-    return (a * b + (1 << 30)) >> 31
-
-
 def _reciprocal(value: Value) -> tuple[Value, Value]:
     """`fixed_point.reciprocal`, on one int64."""
     zeros = intrinsic("ctlz.{}", np.int64, 1, value, constant(0, bool))
     half = ((value << zeros).to(np.uint64) >> 33).to(np.int64)
-    estimate = _product(half, NEWTON_START[1]) + NEWTON_START[0]
-    for _ in range(NEWTON_STEPS):
-        estimate += _product(estimate, -_product(half, estimate) + (1 << 29)) << 2
-    return vectors.minimum(estimate << 1, INT32_MAX), -zeros + 63
+    return vectors.minimum(invert(half) << 1, INT32_MAX), -zeros + 63
 
 
 def _byte_softmax(
@@ -100,7 +93,9 @@ def _byte_softmax(
         bits = exponent + (SUM_INTEGER_BITS - bounds.bits)
         for index, lanes in strips(length, 8):
             distances = (largest - load(logits, logit, lanes, index)).to(np.uint8)
-            shares = _product(vectors.look_up(powers, np.int32, distances).to(np.int64), inverse)
+            shares = plain_product(
+                vectors.look_up(powers, np.int32, distances).to(np.int64), inverse
+            )
             steps = ((shares >> (bits - 1)) + 1) >> 1
             result = vectors.minimum(steps.to(np.int32) + bounds.min, bounds.max)
             store(target, result.to(dtype), row * length + index)

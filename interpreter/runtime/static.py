@@ -147,10 +147,11 @@ def _link(bound: Sequence[Bound]) -> list[Call]:
         if issubclass(kind, Linkable):
             calls.append(kind.link(cast("list[tuple[Linkable, Operands]]", list(run))))
         else:
-            calls += (partial(_quietly, execute, io) for execute, io in run)
+            calls.append(partial(_quietly, list(run)))
     return calls
 
 
-def _quietly(execute: Execute, io: Operands) -> None:
+def _quietly(steps: Sequence[Bound]) -> None:
     with np.errstate(all="ignore"):
-        execute(io)
+        for execute, io in steps:
+            execute(io)

@@ -87,8 +87,9 @@ class WeightedSum:
         centred = np.subtract(data, self.input_zero_point, dtype=weights.dtype)
         sums = product.multiply(centred, weights)
         # Only a float64 sum can be too large for int32, in which it then wraps as in TFLM.
-        whole = sums.astype(np.int32 if sums.dtype == np.float32 else np.int64)
-        return np.asarray(np.add(whole, bias, dtype=np.int64 if self.wide else np.int32))
+        whole = sums if sums.dtype == np.float32 else sums.astype(np.int64)
+        kind = np.int64 if self.wide else np.int32
+        return np.asarray(np.add(whole, bias, dtype=kind, casting="unsafe"))
 
     def _real_weights(self, weights: Array) -> Array:
         """Less their zero points, in a float type in which every sum is exact."""
