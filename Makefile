@@ -31,6 +31,7 @@ bench: .venv/installed-dev
 
 # make fuzz READERS=model SECONDS=60
 fuzz: .venv/installed-fuzz
+	MICROTWIN_MUTANTS=10000 $(BIN)/pytest tests/fuzz -k "$(subst $() , or ,$(READERS))"
 	@for reader in $(READERS); do \
 		PYTHONPATH=tests $(BIN)/python -m fuzz.guided $$reader build/fuzz $(SECONDS) || exit; \
 	done

@@ -62,7 +62,7 @@ def test_examples(page, run):
 
 @pages
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text())):
         assert (page.parent / target).exists(), target
 
 

@@ -1,5 +1,6 @@
 """Any bytes give a result or a MicrotwinError: no crash, hang, huge allocation or warning."""
 
+import os
 import subprocess
 import sys
 
@@ -10,18 +11,13 @@ from support.shared import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory limit needs Linux")
 
 
-@pytest.mark.parametrize(
-    ("reader", "first", "count"),
-    [
-        ("model", 0, 5000),
-        ("model", 5000, 5000),
-        ("c_array", 0, 1000),
-        ("golden", 0, 1000),
-        ("log", 0, 1000),
-    ],
-)
-def test_seeded_mutations(reader, first, count):
-    command = [sys.executable, "-m", "fuzz.seeded", reader, str(first), str(count)]
+QUICK = {"model": 2000, "c_array": 1000, "golden": 400, "log": 1000}
+
+
+@pytest.mark.parametrize("reader", QUICK)
+def test_seeded_mutations(reader):
+    count = int(os.environ.get("MICROTWIN_MUTANTS", QUICK[reader]))
+    command = [sys.executable, "-m", "fuzz.seeded", reader, "0", str(count)]
     result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     *faults, accepted = result.stdout.splitlines()

@@ -105,8 +105,9 @@ def litert_outputs(name, inputs):
     b = Builder()
     b.model, model.version = model, 3
     for tensor in model.subgraphs[0].tensors:
-        if (found := tensor.quantization) and found.scale is not None and found.zeroPoint is None:
-            found.zeroPoint = [0]
+        found = tensor.quantization
+        if found and found.scale is not None and not np.any(found.zeroPoint):
+            found.zeroPoint = [0] * len(found.scale)
     return run_litert(b.build(), [inputs]).outputs[0]
 
 
