@@ -18,8 +18,10 @@ from microtwin.schema.tensor import Array
 # Threads overlap only while compiled code runs. Below this, they just fight over the GIL.
 _SHORTEST_SHARED_RUN_SECONDS = 30e-6
 _PROBES = 3
-_SPAN_SECONDS = 0.02
+_LONGEST_SPAN_SECONDS = 0.02
 """How long a thread works between two looks at Ctrl-C."""
+_SHORTEST_SPAN_SECONDS = 300e-6
+"""Ten times what it costs to begin a span."""
 
 
 class Batcher:
@@ -38,25 +40,24 @@ class Batcher:
         tensors = (first.entry.tensors[index] for index in first.entry.outputs)
         results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in tensors]
 
-        def run_span(runtime: Runtime, start: int, length: int) -> None:
-            span = slice(start, min(start + length, count))
+        def run_span(runtime: Runtime, span: slice) -> None:
             inputs, outputs = ([stack[span] for stack in side] for side in (stacks, results))
-            runtime.run_many(inputs, outputs, span.stop - start)
+            runtime.run_many(inputs, outputs, span.stop - span.start)
 
         probes = min(count, _PROBES)
-        seconds = min((_timed(partial(run_span, first, i, 1)) for i in range(probes)), default=1)
+        timings = (_timed(partial(run_span, first, slice(i, i + 1))) for i in range(probes))
+        seconds = min(timings, default=1)
         if not self._independent:
             workers = 1
         workers = max(min(workers or self._worthwhile_workers(seconds, count), count - probes), 1)
-        length = max(min(int(_SPAN_SECONDS / seconds), count // (8 * workers)), 1)
-        pending, stop = iter(range(probes, count, length)), threading.Event()
+        pending, stop = iter(_spans(probes, count, workers, seconds)), threading.Event()
 
         def drain(runtime: Runtime) -> None:
             try:
-                for start in pending:
+                for span in pending:
                     if stop.is_set():
                         return
-                    run_span(runtime, start, length)
+                    run_span(runtime, span)
             except BaseException:
                 stop.set()
                 raise
@@ -77,6 +78,17 @@ class Batcher:
         # With n workers, one more saves 1/n - 1/(n + 1) of the time and costs one preparation.
         affordable = int((run_seconds * count / self._build_seconds) ** 0.5 + 0.5)
         return min(os.cpu_count() or 1, max(affordable, len(self._runtimes)))
+
+
+def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[slice]:
+    """Spans shrink towards the end, so that the threads finish together."""
+    spans = []
+    while start < count:
+        share = max((count - start) / (2 * workers), _SHORTEST_SPAN_SECONDS / run_seconds)
+        length = max(int(min(share, _LONGEST_SPAN_SECONDS / run_seconds)), 1)
+        spans.append(slice(start, min(start + length, count)))
+        start += length
+    return spans
 
 
 def _timed(run: Callable[[], None]) -> float:

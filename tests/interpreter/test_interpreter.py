@@ -146,8 +146,10 @@ def test_a_bad_offline_plan_corrupts_results_as_on_a_chip():
 @pytest.mark.parametrize("workers", [None, 1, 3])
 def test_run_batch_equals_a_loop(configuration, workers):
     interpreter = Interpreter(DIGITS, **configuration)
-    samples = np.array([inputs[0] for inputs in random_runs(interpreter, 40)])
-    expected = [np.array([interpreter.run(sample)[0] for sample in samples])]
+    distinct = np.array([inputs[0] for inputs in random_runs(interpreter, 40)])
+    answers = np.array([interpreter.run(sample)[0] for sample in distinct])
+    picks = np.random.default_rng(0).integers(40, size=1001)  # Several spans, also on native.
+    samples, expected = distinct[picks], [answers[picks]]
     assert_all_equal(interpreter.run_batch(samples, workers=workers), expected)
     assert interpreter.run_batch(samples[:0], workers=workers)[0].shape == expected[0][:0].shape
 
