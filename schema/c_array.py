@@ -6,8 +6,10 @@ pattern here takes linear time.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import islice
 
+from microtwin.schema.c_declaration import CDeclaration, declaration_before
 from microtwin.schema.choice import choose_model
 from microtwin.schema.errors import Location, ModelError
 from microtwin.schema.reader import FORMATS
@@ -17,90 +19,108 @@ _NOT_CODE = re.compile(
     rb"""//[^\r\n]*+ | /\*.*?(?:\*/|\Z) | "(?:[^"\\\n]|\\.)*+"? | '\\?.' | \\\r?\n""",
     re.DOTALL | re.VERBOSE,
 )
-_FIRST_EIGHT = re.compile(rb"\{(?:[^{},]*+,){4}((?:[^{},]*+,){3}[^{},]*+)")
+_FIRST_EIGHT = re.compile(rb"\{((?:[^{},]*+,){0,7}+[^{},]*+)")
 _INTEGER = re.compile(
     rb"\s*+(?:\([\w\s:]*+\)\s*+)?([-+]?)\s*+"
-    rb"(?:(0x[0-9a-f]{1,16}|0b[01]{1,16}|[1-9][0-9]{0,18})|(0[0-7]{0,16}))[ul]{0,3}\s*+",
+    rb"(?:(0x[0-9a-f]{1,16}|0b[01]{1,32}|[1-9][0-9]{0,19})|(0[0-7]{0,22}))[ul]{0,3}\s*+",
     re.IGNORECASE,
 )
-_ATTRIBUTES = re.compile(r"\[\[[^\[\]]*+\]\]|\([^()]*+\)|#[^\n]*+")
-_SUBSCRIPTED = re.compile(r"\b([A-Za-z_]\w*+)\s*+\[[^\]]*+")
-_WORD = re.compile(r"\b[A-Za-z_]\w*+")
-_DECLARATION_BYTES = 400
+_IDENTIFIER = re.compile(
+    b"|".join(
+        rb"\s*+,\s*+".join(rb"\b(?:0x%x|%d)\b" % (byte, byte) for byte in identifier)
+        for identifier in FORMATS
+    ),
+    re.IGNORECASE,
+)
+_ELEMENT_BYTES = (1, 2, 4, 8)
 _CHUNK_BYTES = 1 << 20
 _MOST_MODELS = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class _ModelArray:
-    name: str
-    start: int
-    """Just after the opening brace."""
+class _Elements(dict[bytes, bytes]):
+    """The little-endian bytes that each spelling stands for, parsed once; none if it is no fit."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    def __missing__(self, text: bytes) -> bytes:
+        value, span = parse_integer(text), 1 << 8 * self._width
+        fits = value is not None and -span // 2 <= value < span
+        self[text] = ((value or 0) % span).to_bytes(self._width, "little") if fits else b""
+        return self[text]
 
 
-class _Elements(dict[bytes, int]):
-    """The byte that each spelling stands for, parsed once; -1 if it is none."""
-
-    def __missing__(self, text: bytes) -> int:
-        byte = -1
-        if match := _INTEGER.fullmatch(text):
-            sign, number, octal = match.groups()
-            value = int(sign + number, 0) if number else int(sign + octal, 8)
-            byte = value & 0xFF if -128 <= value <= 255 else -1
-        self[text] = byte
-        return byte
-
-
-def read_c_array(text: bytes, choice: str | None, where: Location) -> bytes | None:
-    """The chosen model's bytes; None if no array is a model."""
-    code = _NOT_CODE.sub(b" ", text)
-    arrays = []
-    for array in _model_arrays(code):
-        arrays.append(array)
-        if len(arrays) > _MOST_MODELS:
-            raise ModelError(f"holds more than {_MOST_MODELS:,} models", where)
-    if not arrays:
+def parse_integer(text: bytes) -> int | None:
+    if not (match := _INTEGER.fullmatch(text)):
         return None
-    chosen = choose_model([array.name for array in arrays], choice, where)
-    return _bytes_of(arrays[chosen], code, where)
+    sign, number, octal = match.groups()
+    return int(sign + number, 0) if number else int(sign + octal, 8)
 
 
-def _model_arrays(code: bytes) -> Iterator[_ModelArray]:
-    elements, identifiers = _Elements(), [list(identifier) for identifier in FORMATS]
+def array_code(text: bytes) -> bytes:
+    """Without comments and strings. A bare list, as `xxd -i` prints from a pipe, gets braces."""
+    code = _NOT_CODE.sub(b" ", text.removeprefix(b"\xef\xbb\xbf"))
+    return code if b"{" in code else b"{%s}" % code
+
+
+def read_c_array(
+    text: bytes, choice: str | None, where: Location
+) -> tuple[bytes, CDeclaration | None] | None:
+    """The chosen model's bytes and any declaration. None if no array is a model."""
+    code = array_code(text)
+    arrays = list(islice(_model_arrays(code), _MOST_MODELS + 1))
+    if len(arrays) > _MOST_MODELS:
+        raise ModelError(f"holds more than {_MOST_MODELS:,} models", where)
+    if not arrays:
+        _refuse_late_start(code, where)
+        return None
+    brace, declaration = arrays[choose_model([found.name for _, found in arrays], choice, where)]
+    is_declared = code[:brace].strip(b"{ \t\r\n")
+    return _bytes_of(declaration, code, brace, where), declaration if is_declared else None
+
+
+def _model_arrays(code: bytes) -> Iterator[tuple[int, CDeclaration]]:
+    """Each with the place of its opening brace."""
+    spellings = {width: _Elements(width) for width in _ELEMENT_BYTES}
     for match in _FIRST_EIGHT.finditer(code):
-        if [elements[text] for text in match[1].split(b",")] in identifiers:
-            yield _ModelArray(_name_before(code, match.start()), match.start() + 1)
+        texts = match[1].split(b",")
+        for width, elements in spellings.items():
+            if b"".join(elements[text] for text in texts[4 // width : 8 // width])[-4:] in FORMATS:
+                declaration = declaration_before(code, match.start())
+                yield match.start(), replace(declaration, written_bytes=width)
+                break
 
 
-def _name_before(code: bytes, brace: int) -> str:
-    text = code[max(brace - _DECLARATION_BYTES, 0) : brace].decode("latin-1")
-    declaration = re.split("[;}]", text)[-1]
-    for _ in range(3):  # As deep as __attribute__((aligned(8))) nests.
-        declaration = _ATTRIBUTES.sub(" ", declaration)
-    if names := _SUBSCRIPTED.findall(declaration):
-        return str(names[-1])
-    # A std::array or std::vector, whose name may be followed by a macro.
-    words = _WORD.findall(declaration.rpartition(">")[2]) or ["unnamed"]
-    return str(next((word for word in reversed(words) if not word.isupper()), words[0]))
+def _refuse_late_start(code: bytes, where: Location) -> None:
+    if not (match := _IDENTIFIER.search(code)) or (brace := code.rfind(b"{", 0, match.start())) < 0:
+        return
+    name, start = declaration_before(code, brace).name, code.count(b",", brace, match.start()) - 4
+    if start > 0:
+        raise ModelError(
+            f"the model starts at element {start:,} of {name}, not at 0",
+            where,
+            "Something was put before it. Make the array again, from the .tflite file itself",
+        )
 
 
-def _bytes_of(array: _ModelArray, code: bytes, where: Location) -> bytes:
-    end = code.find(b"}", array.start)
+def _bytes_of(array: CDeclaration, code: bytes, brace: int, where: Location) -> bytes:
+    end = code.find(b"}", brace)
     if end < 0:
         message = f"is truncated: the array {array.name} has no closing brace"
         raise ModelError(message, where, "Download or export it again")
-    body = code[array.start : end].rstrip().removesuffix(b",")
+    body, width = code[brace + 1 : end].rstrip().removesuffix(b","), array.written_bytes
     data, start = bytearray(), 0
     while start <= len(body):
         comma = body.find(b",", start + _CHUNK_BYTES)
         stop = len(body) if comma < 0 else comma
-        elements, texts = _Elements(), body[start:stop].split(b",")
+        elements, texts = _Elements(width), body[start:stop].split(b",")
         values = list(map(elements.__getitem__, texts))
-        if -1 in elements.values():
-            index = values.index(-1)
+        if b"" in elements.values():
+            index = values.index(b"")
             shown = texts[index].strip()[:40].decode(errors="replace")
-            message = f"element {len(data) + index:,} of {array.name} is {shown!r}, not a byte"
-            raise ModelError(message, where)
-        data.extend(values)
+            wanted = "a byte" if width == 1 else f"a word of {width} bytes"
+            element = f"element {len(data) // width + index:,} of {array.name}"
+            raise ModelError(f"{element} is {shown!r}, not {wanted}", where)
+        data += b"".join(values)
         start = stop + 1
     return bytes(data)

@@ -1,7 +1,7 @@
 """Bounds-checked access to flatbuffer tables. The generated bindings check nothing."""
 
 import struct
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,14 @@ from microtwin.schema.tensor import Array
 _DECODED_BYTES_PER_FILE_BYTE = 16
 
 
-@cache
-def _scalar(code: str) -> struct.Struct:
-    return struct.Struct("<" + code)
+_SCALARS = {code: struct.Struct("<" + code) for code in "?bBhHiIqQfd"}
+_DTYPES = {code: np.dtype("<" + code) for code in _SCALARS}
+_read_offset = _SCALARS["I"].unpack_from
+
+
+@lru_cache(maxsize=32)
+def _integers(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}i")
 
 
 class Flatbuffer:
@@ -23,12 +28,14 @@ class Flatbuffer:
 
     def __init__(self, data: bytes, source: str | None = None) -> None:
         self.data = data
+        self.size = len(data)
+        self._view = memoryview(data)
         self._source = source
         self._budget = (1 << 20) + _DECODED_BYTES_PER_FILE_BYTE * len(data)
         self._vtables: dict[int, tuple[int, ...]] = {}
 
-    def root(self) -> "Table":
-        return Table(self, self.follow(0))
+    def root(self) -> "StoredTable":
+        return StoredTable(self, self.follow(0))
 
     def error(self, message: str, fix: str | None = None) -> ModelError:
         return ModelError(message, Location(self._source), fix)
@@ -42,13 +49,14 @@ class Flatbuffer:
             )
 
     def read(self, code: str, position: int) -> Any:
-        scalar = _scalar(code)
-        self.check(position, scalar.size)
+        scalar = _SCALARS[code]
+        if not 0 <= position <= self.size - scalar.size:
+            self.check(position, scalar.size)
         return scalar.unpack_from(self.data, position)[0]
 
     def view(self, start: int, size: int) -> memoryview:
         self.check(start, size)
-        return memoryview(self.data)[start : start + size]
+        return self._view[start : start + size]
 
     def follow(self, position: int) -> int:
         return position + int(self.read("I", position))
@@ -72,15 +80,26 @@ class Flatbuffer:
         return offsets
 
 
-class Table:
+class StoredTable:
     """One table, with fields addressed by slot. An absent vector or string reads as empty."""
 
-    __slots__ = ("file", "offsets", "position")
+    __slots__ = ("file", "offsets", "position", "vtable")
 
     def __init__(self, file: Flatbuffer, position: int) -> None:
         self.file = file
         self.position = position
-        self.offsets = file.vtable(position - file.read("i", position))
+        self.vtable: int = position - file.read("i", position)
+        self.offsets = file.vtable(self.vtable)
+
+    @property
+    def size(self) -> int:
+        """Its own bytes, without what it refers to."""
+        return int(self.file.read("H", self.vtable + 2))
+
+    @property
+    def slots(self) -> list[int]:
+        """Those of the fields that are present."""
+        return [slot for slot, offset in enumerate(self.offsets) if offset]
 
     def field(self, slot: int) -> int | None:
         """Where the field lies in the file."""
@@ -89,44 +108,52 @@ class Table:
         return None
 
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
-        position = self.field(slot)
-        return default if position is None else self.file.read(code, position)
+        if slot < len(self.offsets) and (offset := self.offsets[slot]):
+            return self.file.read(code, self.position + offset)
+        return default
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> "StoredTable | None":
         position = self.field(slot)
-        return None if position is None else Table(self.file, self.file.follow(position))
+        return None if position is None else StoredTable(self.file, self.file.follow(position))
 
     def extent(self, slot: int, item_size: int) -> tuple[int, int]:
         """A vector's first byte and its number of items."""
-        position = self.field(slot)
-        if position is None:
+        if slot >= len(self.offsets) or not self.offsets[slot]:
             return 0, 0
-        header = self.file.follow(position)
-        count = self.file.read("I", header)
-        self.file.check(header + 4, count * item_size)
-        return header + 4, count
+        file, position, count = self.file, self.position + self.offsets[slot], 0
+        try:
+            position += _read_offset(file.data, position)[0]
+            count = _read_offset(file.data, position)[0]
+        except struct.error:
+            file.check(position, 4)
+        if position + 4 + count * item_size > file.size:
+            file.check(position + 4, count * item_size)
+        return position + 4, count
 
     def view(self, slot: int) -> memoryview:
         """A byte vector, in place."""
         return self.file.view(*self.extent(slot, 1))
 
     def array(self, slot: int, code: str) -> Array:
-        size = _scalar(code).size
-        start, count = self.extent(slot, size)
-        self.file.spend(count * size)
-        return np.frombuffer(self.file.data, "<" + code, count, start)
+        dtype = _DTYPES[code]
+        start, count = self.extent(slot, dtype.itemsize)
+        self.file.spend(count * dtype.itemsize)
+        return np.frombuffer(self.file.data, dtype, count, start)
 
     def integers(self, slot: int) -> tuple[int, ...]:
         start, count = self.extent(slot, 4)
+        if not count:
+            return ()
         self.file.spend(4 * count)
-        return struct.unpack_from(f"<{count}i", self.file.data, start)
+        return _integers(count).unpack_from(self.file.data, start)
 
     def string(self, slot: int) -> str:
         start, count = self.extent(slot, 1)
         self.file.spend(count)
         return self.file.data[start : start + count].decode(errors="replace")
 
-    def tables(self, slot: int) -> list["Table"]:
+    def tables(self, slot: int) -> list["StoredTable"]:
         start, count = self.extent(slot, 4)
         self.file.spend(4 * count)
-        return [Table(self.file, self.file.follow(start + 4 * i)) for i in range(count)]
+        offsets = enumerate(struct.unpack_from(f"<{count}I", self.file.data, start))
+        return [StoredTable(self.file, start + 4 * i + offset) for i, offset in offsets]

@@ -34,6 +34,19 @@ _KINDS: tuple[tuple[bytes, str, str | None], ...] = (
     (rb"(?s).{1,7}\Z", "truncated: it has fewer than 8 bytes", _AGAIN),
     (rb"\0+\Z", "zeros at its start, as after an interrupted download", _AGAIN),
 )
+# What marks each kind of C source that stands for a model without holding one.
+_SOURCES = (
+    (
+        rb"\bINCBIN\s{0,9}\(",
+        "holds no model: it includes one from another file, with INCBIN",
+        "Give the file that INCBIN names",
+    ),
+    (
+        rb"edge-impulse-sdk/tensorflow/lite/c/|\btflite_learn_\w{1,40}_invoke\b",
+        "is an Edge Impulse EON export, which is compiled code and holds no model",
+        "Export with the EON Compiler off, or download the .tflite from the project's dashboard",
+    ),
+)
 _DECLARED_ONLY = re.compile(rb"\bextern\b[^;{}\[]{0,200}\[")
 _C_CODE = re.compile(rb"#\s{0,9}include|\]\s{0,9}=|\{\s{0,99}0[xX]")
 
@@ -44,6 +57,9 @@ def foreign_file(data: bytes, where: Location) -> ModelError:
     for start, kind, fix in _KINDS:
         if re.match(start, head):
             return ModelError(f"is {kind}", where, fix)
+    for mark, message, fix in _SOURCES if b"\0" not in head else ():
+        if re.search(mark, data):
+            return ModelError(message, where, fix)
     if b"\0" not in head and _DECLARED_ONLY.search(head) and not re.search(rb"=\s{0,9}\{", head):
         fix = "Give the .c or .cc file that defines it"
         return ModelError("declares an array, but does not hold its bytes", where, fix)

@@ -1,18 +1,17 @@
 """A Model from whatever holds one. Content decides what a file is, never its name."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from microtwin.schema.c_array import read_c_array
 from microtwin.schema.choice import split_choice
-from microtwin.schema.errors import Location, ModelError
-from microtwin.schema.foreign import foreign_file
+from microtwin.schema.errors import Location, ModelError, UsageError
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model
-from microtwin.schema.nnpackage import read_folder, read_zip
 from microtwin.schema.reader import FORMATS, read_model
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
+"""A path to a model in any form that `load_model` reads, its content, or the model itself."""
 
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 
@@ -26,6 +25,9 @@ def load_model(source: ModelSource, *, limits: Limits = DEFAULT_LIMITS) -> Model
         return source
     if isinstance(source, bytes | bytearray | memoryview):
         return _from_bytes(bytes(source), None, None, limits)
+    if not isinstance(source, str | os.PathLike):
+        message = f"a model cannot be read from {type(source).__name__}"
+        raise UsageError(message, fix="Pass a path, the file's bytes or a Model")
     path, choice = split_choice(source)
     if "\0" in str(path):
         raise ModelError(
@@ -33,6 +35,8 @@ def load_model(source: ModelSource, *, limits: Limits = DEFAULT_LIMITS) -> Model
         )
     try:
         if path.is_dir():
+            from microtwin.schema.nnpackage import read_folder  # Each form loads its own reader.
+
             data, path = read_folder(path, choice, limits)
             return _from_flatbuffer(data, str(path), limits)
         data = _read_file(path, limits)
@@ -51,16 +55,23 @@ def _read_file(path: Path, limits: Limits) -> bytes:
 def _from_bytes(data: bytes, source: str | None, choice: str | None, limits: Limits) -> Model:
     where = Location(source)
     limits.enforce("file_bytes", len(data), "its size in bytes", where)
+    declaration = None
     if data.startswith(_ZIP_STARTS):
+        from microtwin.schema.nnpackage import read_zip
+
         data = read_zip(data, choice, limits, where)
     elif b"\0" not in data[:8]:  # A flatbuffer starts with a small 32-bit offset.
-        data = read_c_array(data, choice, where) or data
+        from microtwin.schema.c_array import read_c_array
+
+        data, declaration = read_c_array(data, choice, where) or (data, None)
     elif choice is not None:
         raise ModelError(f"holds at most one model, so there is no {choice!r} to choose", where)
-    return _from_flatbuffer(data, source, limits)
+    return replace(_from_flatbuffer(data, source, limits), declaration=declaration)
 
 
 def _from_flatbuffer(data: bytes, source: str | None, limits: Limits) -> Model:
     if data[4:8] not in FORMATS:
+        from microtwin.schema.foreign import foreign_file
+
         raise foreign_file(data, Location(source))
     return read_model(data, source, limits)

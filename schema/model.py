@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from microtwin.schema.c_declaration import CDeclaration
 from microtwin.schema.errors import Location
 from microtwin.schema.opcodes import Op, opcode_name
 from microtwin.schema.options import Options
@@ -21,6 +22,8 @@ _CALL_FIELDS: dict[int, tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
+    """One step of a subgraph. Its operands are indices of tensors, with -1 for an absent one."""
+
     index: int
     opcode: int
     inputs: tuple[int, ...]
@@ -30,6 +33,10 @@ class Operator:
     custom_code: str = ""
     custom_options: bytes = b""
     version: int = 1
+    outside: bool = False
+    """Whether the custom options lie after the flatbuffer, where TFLM does not look."""
+    stored_at: int = field(default=0, repr=False)
+    """Where the file has its table, whose other fields the writer keeps; 0 for none."""
 
     @property
     def name(self) -> str:
@@ -39,17 +46,21 @@ class Operator:
     @property
     def callees(self) -> tuple[int, ...]:
         """The subgraphs that this operator runs, in the order in which TFLM plans them."""
-        return tuple(getattr(self.options, name) for name in _CALL_FIELDS.get(self.opcode, ()))
+        names = _CALL_FIELDS.get(self.opcode)
+        return tuple(getattr(self.options, name) for name in names) if names else ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Subgraph:
+    """Operators in the order in which they run, and their tensors."""
+
     index: int
     name: str
     tensors: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    stored_at: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,15 +75,30 @@ class Signature:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Model:
+    """A validated TFLite or Circle model. `load_model` makes one."""
+
     format: Literal["tflite", "circle"]
-    subgraphs: tuple[Subgraph, ...] = field(repr=False)
-    metadata: Mapping[str, memoryview] = field(repr=False)
-    signatures: tuple[Signature, ...] = field(repr=False)
+    subgraphs: tuple[Subgraph, ...]
+    metadata: Mapping[str, memoryview]
+    signatures: tuple[Signature, ...]
     description: str
-    data: bytes = field(repr=False)
-    """The whole flatbuffer."""
+    data: bytes
+    """The whole file. An edited model has none."""
     source: str | None = None
     """Where it was read from, for messages."""
+    buffers: tuple[memoryview, ...] = ()
+    """The file's, with the bytes that some writers store for a tensor that is no constant."""
+    outside: frozenset[int] = frozenset()
+    """The buffers that lie after the flatbuffer, where TFLM does not look."""
+    base: bytes = b""
+    """The file that an edited model was made from."""
+    stored_at: int = 0
+    declaration: CDeclaration | None = None
+    """Of the C array that it was read from."""
+
+    def __repr__(self) -> str:
+        operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
+        return f"<Model of {self.source or 'bytes'}: {self.format}, {operators} operators>"
 
     @property
     def main(self) -> Subgraph:

@@ -6,10 +6,10 @@ import os
 import posixpath
 import re
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
+from microtwin.schema.archives import naming_damage, open_member
 from microtwin.schema.choice import choose_model
 from microtwin.schema.errors import Location, ModelError
 from microtwin.schema.foreign import foreign_archive, foreign_folder
@@ -18,8 +18,6 @@ from microtwin.schema.limits import Limits
 _MANIFEST = "metadata/MANIFEST"
 _MANIFEST_IN_ZIP = re.compile(rf"([^/]+/)?{_MANIFEST}")
 _LARGEST_MANIFEST = 1 << 20
-# What zipfile raises for a damaged, encrypted or exotic archive.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
 
 _ReadMember = Callable[[str, int], bytes]
 """Gives a member's bytes, but stops after so many."""
@@ -45,10 +43,12 @@ def read_folder(folder: Path, choice: str | None, limits: Limits) -> tuple[bytes
 
 
 def read_zip(data: bytes, choice: str | None, limits: Limits, where: Location) -> bytes:
-    try:
+    def damaged(cause: Exception) -> ModelError:
+        message = f"is a truncated or damaged zip archive: {cause}"
+        return ModelError(message, where, "Download or export it again, or unpack it")
+
+    with naming_damage(damaged):
         archive = zipfile.ZipFile(io.BytesIO(data))
-    except _DAMAGE as error:
-        raise _damaged(error, where) from None
     members = {_normalized(entry.filename): entry for entry in archive.infolist()}
     # Zipping the folder itself, rather than its content, puts everything one level down.
     roots = [match[1] or "" for name in members if (match := _MANIFEST_IN_ZIP.fullmatch(name))]
@@ -61,16 +61,10 @@ def read_zip(data: bytes, choice: str | None, limits: Limits, where: Location) -
         entry = members.get(min(roots) + name)
         if entry is None:
             raise _missing(name, where)
-        # zipfile cannot bound what the other methods expand to.
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ModelError(f"{name} is neither stored nor deflated", where, "Unpack the zip")
         if name != _MANIFEST:
             limits.enforce("file_bytes", entry.file_size, f"the size of {name} in bytes", where)
-        try:
-            with archive.open(entry) as file:
-                return file.read(min(most, entry.file_size + 1))
-        except _DAMAGE as error:
-            raise _damaged(error, where) from None
+        with naming_damage(damaged), open_member(archive, entry) as file:
+            return file.read(min(most, entry.file_size + 1))
 
     return _read_package(read, choice, limits, where)[0]
 
@@ -119,8 +113,3 @@ def _leaves_package(name: str, where: Location) -> ModelError:
 
 def _missing(name: str, where: Location) -> ModelError:
     return ModelError(f"the package has no file {name!r}", where)
-
-
-def _damaged(error: Exception, where: Location) -> ModelError:
-    message = f"is a truncated or damaged zip archive: {error}"
-    return ModelError(message, where, "Download or export it again")

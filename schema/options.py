@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
-from microtwin.schema.flatbuffer import Table
+from microtwin.schema.flatbuffer import StoredTable
 from microtwin.schema.opcodes import Op
 
 
 class Padding(IntEnum):
+    """A window's padding, as the schema numbers it."""
+
     SAME = 0
     VALID = 1
 
 
 class Activation(IntEnum):
+    """A fused activation, as the schema numbers them."""
+
     NONE = 0
     RELU = 1
     RELU_N1_TO_1 = 2
@@ -54,6 +59,8 @@ _DILATIONS = "dilation_w_factor:i=1 dilation_h_factor:i=1"
 _ASYMMETRIC = "asymmetric_quantize_inputs:?"
 _POOL = (5, f"{_STRIDES} filter_width:i filter_height:i {_ACTIVATION}")
 _REDUCER = (27, "keep_dims:?")
+_WITHOUT_A_TABLE: dict[int, dict[str, Any]] = {Op.MIRROR_PAD: {"mode": 1}}
+"""Where the runtimes then take another value than the schema's default."""
 
 # opcode: (tag in the options union, fields in slot order). A field is name:type or
 # name:type=default, the type being a `struct` code, "ints" or "text". "_" is a deprecated slot.
@@ -121,21 +128,45 @@ _LAYOUTS: dict[int, tuple[int, str]] = {
 }
 
 
-def read_options(opcode: int, tag: int, table: Table | None) -> Options:
-    """Options that are absent, or are another operator's, read as the defaults, as in TFLM."""
-    expected_tag, layout = _LAYOUTS.get(opcode, (0, ""))
-    if tag != expected_tag:
-        table = None
-    fields: dict[str, Any] = {}
+class OptionField(NamedTuple):
+    slot: int
+    name: str
+    kind: str
+    default: Any
+
+
+@cache
+def option_layout(opcode: int) -> tuple[int, tuple[OptionField, ...]]:
+    """An operator's tag in the options union, or 0, and the fields that we read."""
+    tag, layout = _LAYOUTS.get(opcode, (0, ""))
+    fields = []
     for slot, field in enumerate(layout.split()):
         name, _, declaration = field.partition(":")
-        kind, _, default = declaration.partition("=")
-        if kind == "ints":
-            fields[name] = table.integers(slot) if table else ()
-        elif kind == "text":
-            fields[name] = table.string(slot) if table else ""
-        elif kind:
-            fields[name] = (
-                table.scalar(slot, kind, int(default or 0)) if table else int(default or 0)
-            )
-    return Options(fields)
+        kind, _, number = declaration.partition("=")
+        if kind:
+            default = {"ints": (), "text": ""}.get(kind, int(number or 0))
+            fields.append(OptionField(slot, name, kind, default))
+    return tag, tuple(fields)
+
+
+def make_options(opcode: int, values: Mapping[str, Any]) -> Options:
+    """These values, and the schema's defaults for the rest."""
+    defaults = {field.name: field.default for field in option_layout(opcode)[1]}
+    assert values.keys() <= defaults.keys(), f"{Op(opcode).name} has only {list(defaults)}"
+    return Options({**defaults, **values})
+
+
+def read_options(opcode: int, tag: int, table: StoredTable | None) -> Options:
+    """Options that are absent, or are another operator's, read as the defaults, as in TFLM."""
+    expected_tag, fields = option_layout(opcode)
+    if tag != expected_tag or table is None:
+        return make_options(opcode, _WITHOUT_A_TABLE.get(opcode, {}))
+    return Options({field.name: _read_field(table, field) for field in fields})
+
+
+def _read_field(table: StoredTable, field: OptionField) -> Any:
+    if field.kind == "ints":
+        return table.integers(field.slot)
+    if field.kind == "text":
+        return table.string(field.slot)
+    return table.scalar(field.slot, field.kind, field.default)

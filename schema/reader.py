@@ -1,4 +1,4 @@
-"""Bytes to a validated Model. The integers given to Table's methods are the schemas' slots."""
+"""Bytes to a validated Model. A StoredTable's fields are named by the schemas' slots."""
 
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -6,26 +6,19 @@ from typing import Literal
 
 import numpy as np
 
+from microtwin.schema.collector import collector_paused
 from microtwin.schema.errors import Location, ModelError
-from microtwin.schema.flatbuffer import Flatbuffer, Table
+from microtwin.schema.flatbuffer import Flatbuffer, StoredTable
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model, Operator, Signature, Subgraph
 from microtwin.schema.options import read_options
-from microtwin.schema.tensor import Quantization, Tensor
-from microtwin.schema.validation import validate
+from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
+from microtwin.schema.validation import MAX_RANK, shape_fault, validate
 
 FORMATS: dict[bytes, Literal["tflite", "circle"]] = {b"TFL3": "tflite", b"CIR0": "circle"}
 
-_TYPES = {
-    -7: "mxint8", -6: "mxfp4", -5: "ggml_q8_1", -4: "ggml_q8_0", -3: "ggml_q4_1", -2: "ggml_q4_0",
-    -1: "uint4", 0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string",
-    6: "bool", 7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128",
-    12: "uint64", 13: "resource", 14: "variant", 15: "uint32", 16: "uint16", 17: "int4",
-    18: "bfloat16", 19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2",
-}  # fmt: skip
-
 # In the one-byte opcode field, this says that the real code is in the four-byte field.
-_WIDE_OPCODE = 127
+WIDE_OPCODE = 127
 
 
 def read_model(data: bytes, source: str | None = None, limits: Limits = DEFAULT_LIMITS) -> Model:
@@ -36,24 +29,25 @@ def read_model(data: bytes, source: str | None = None, limits: Limits = DEFAULT_
             f"not a TFLite or Circle model: bytes 4 to 7 are {data[4:8]!r}, not TFL3 or CIR0",
             Location(source),
         )
-    model = _Reader(data, source, limits).model()
-    validate(model, limits)
+    with collector_paused():
+        model = _Reader(data, source, limits).model()
+        validate(model, limits)
     return model
 
 
 @dataclass(frozen=True, slots=True)
-class _OperatorCode:
+class OperatorCode:
     opcode: int
     custom_code: str
     version: int
 
 
-def _operator_code(table: Table) -> _OperatorCode:
+def read_operator_code(table: StoredTable) -> OperatorCode:
     # Old Circle files hold a negative code in the byte alone, so TFLite's rule of taking the
     # larger field would make them ADD. Some TFLite writers fill only the wide field.
     narrow, wide = table.scalar(0, "b"), table.scalar(3, "i")
-    opcode = narrow if narrow < 0 else wide if narrow == _WIDE_OPCODE else max(narrow, wide)
-    return _OperatorCode(opcode, table.string(1), table.scalar(2, "i", 1))
+    opcode = narrow if narrow < 0 else wide if narrow == WIDE_OPCODE else max(narrow, wide)
+    return OperatorCode(opcode, table.string(1), table.scalar(2, "i", 1))
 
 
 class _Reader:
@@ -63,8 +57,15 @@ class _Reader:
         self.format = FORMATS[data[4:8]]
         self.root = self.file.root()
         self.enforce_counts(limits)
-        self.codes = [_operator_code(table) for table in self.root.tables(1)]
-        self.buffers = [self.payload(table, 0, 1) for table in self.root.tables(4)]
+        self.codes = [read_operator_code(table) for table in self.root.tables(1)]
+        buffers = self.root.tables(4)
+        self.buffers = tuple(self.payload(table, 0, 1) for table in buffers)
+        self.outside = frozenset(n for n, table in enumerate(buffers) if _is_outside(table, 1))
+        self.signatures = tuple(_signature(table) for table in self.root.tables(7))
+        self.signature_names: dict[tuple[int, int], str] = {}
+        for signature in self.signatures:
+            for name, index in (*signature.inputs.items(), *signature.outputs.items()):
+                self.signature_names.setdefault((signature.subgraph, index), name)
         self.metadata = {
             table.string(0): self.buffer(table.scalar(1, "I"), Location(source))
             for table in self.root.tables(6)
@@ -85,17 +86,20 @@ class _Reader:
             format=self.format,
             subgraphs=tuple(self.subgraph(i, table) for i, table in enumerate(self.root.tables(2))),
             metadata=MappingProxyType(self.metadata),
-            signatures=tuple(_signature(table) for table in self.root.tables(7)),
+            signatures=self.signatures,
             description=self.root.string(3),
             data=self.file.data,
             source=self.source,
+            buffers=self.buffers,
+            outside=self.outside,
+            stored_at=self.root.position,
         )
 
-    def payload(self, table: Table, vector_slot: int, offset_slot: int) -> memoryview:
+    def payload(self, table: StoredTable, vector_slot: int, offset_slot: int) -> memoryview:
         """Bytes in a vector or, given by an offset and a size, after the flatbuffer."""
-        offset = table.scalar(offset_slot, "Q")
-        if offset > 1:  # 1 is the converter's placeholder.
-            return self.file.view(offset, table.scalar(offset_slot + 1, "Q"))
+        if _is_outside(table, offset_slot):
+            offset, size = (table.scalar(slot, "Q") for slot in (offset_slot, offset_slot + 1))
+            return self.file.view(offset, size)
         return table.view(vector_slot)
 
     def buffer(self, index: int, where: Location) -> memoryview:
@@ -105,7 +109,7 @@ class _Reader:
             return memoryview(b"")
         raise ModelError(f"refers to buffer {index}, but there are {len(self.buffers)}", where)
 
-    def subgraph(self, index: int, table: Table) -> Subgraph:
+    def subgraph(self, index: int, table: StoredTable) -> Subgraph:
         operators = tuple(self.operator(index, i, op) for i, op in enumerate(table.tables(3)))
         inputs = table.integers(1)
         # Some writers store placeholder bytes for tensors that get their values at run time.
@@ -123,13 +127,16 @@ class _Reader:
             operators=operators,
             inputs=inputs,
             outputs=table.integers(2),
+            stored_at=table.position,
         )
 
-    def tensor(self, subgraph: int, index: int, table: Table) -> Tensor:
+    def tensor(self, subgraph: int, index: int, table: StoredTable) -> Tensor:
         name, shape, code = table.string(3), table.integers(0), table.scalar(1, "b")
         where = Location(self.source, subgraph, tensor=index, tensor_name=name)
-        if code not in _TYPES:
+        if code not in TYPE_NAMES:
             raise ModelError(f"has the unknown type code {code}", where)
+        if len(shape) > MAX_RANK:  # Counting the elements of such a shape could take minutes.
+            raise ModelError(str(shape_fault(shape)), where)
         buffer = table.scalar(2, "I")
         data = self.buffer(buffer, where)
         quantization = table.table(4)
@@ -137,19 +144,23 @@ class _Reader:
             index=index,
             name=name,
             shape=shape,
-            type=_TYPES[code],
-            quantization=_quantization(quantization, len(shape), where) if quantization else None,
+            type=TYPE_NAMES[code],
+            quantization=read_quantization(quantization, len(shape), where)
+            if quantization
+            else None,
             data=data if len(data) else None,
             buffer=buffer,
             is_variable=table.scalar(5, "?", False),
             shape_signature=table.integers(7) or None,
             encoding=self.encoding(table, quantization),
+            signature_name=self.signature_names.get((subgraph, index)),
+            stored_at=table.position,
         )
         if "COMPRESSION_METADATA" in self.metadata and 0 < len(data) < tensor.stored_bytes:
             return replace(tensor, encoding="compressed through model metadata")
         return tensor
 
-    def encoding(self, tensor: Table, quantization: Table | None) -> str | None:
+    def encoding(self, tensor: StoredTable, quantization: StoredTable | None) -> str | None:
         if tensor.field(6) is not None:
             return "sparse"
         if self.format == "circle" and tensor.scalar(10, "b"):
@@ -160,7 +171,7 @@ class _Reader:
             return "quantised in blocks or along several axes"
         return None
 
-    def operator(self, subgraph: int, index: int, table: Table) -> Operator:
+    def operator(self, subgraph: int, index: int, table: StoredTable) -> Operator:
         code_index = table.scalar(0, "I")
         if code_index >= len(self.codes):
             raise ModelError(
@@ -180,10 +191,16 @@ class _Reader:
             custom_code=code.custom_code,
             custom_options=bytes(custom_options),
             version=code.version,
+            outside=_is_outside(table, 9),
+            stored_at=table.position,
         )
 
 
-def _quantization(table: Table, rank: int, where: Location) -> Quantization | None:
+def _is_outside(table: StoredTable, offset_slot: int) -> bool:
+    return bool(table.scalar(offset_slot, "Q") > 1)  # 1 is the converter's placeholder.
+
+
+def read_quantization(table: StoredTable, rank: int, where: Location) -> Quantization | None:
     scales, stored = table.array(2, "f"), table.array(3, "q")
     if not len(scales):
         return None
@@ -197,7 +214,7 @@ def _quantization(table: Table, rank: int, where: Location) -> Quantization | No
     return Quantization(scales, zero_points, axis, has_zero_points=bool(len(stored)))
 
 
-def _signature(table: Table) -> Signature:
+def _signature(table: StoredTable) -> Signature:
     inputs, outputs = (
         MappingProxyType({entry.string(0): entry.scalar(1, "I") for entry in table.tables(slot)})
         for slot in (0, 1)

@@ -1,6 +1,6 @@
 """Tensors: their types, quantisation and stored values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -9,6 +9,14 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+
+TYPE_NAMES = {
+    -7: "mxint8", -6: "mxfp4", -5: "ggml_q8_1", -4: "ggml_q8_0", -3: "ggml_q4_1", -2: "ggml_q4_0",
+    -1: "uint4", 0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string",
+    6: "bool", 7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128",
+    12: "uint64", 13: "resource", 14: "variant", 15: "uint32", 16: "uint16", 17: "int4",
+    18: "bfloat16", 19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2",
+}  # fmt: skip
 
 # What holds one element in memory. int4 is unpacked to a byte and a resource is an int32 handle,
 # as in TFLM. Any other type can be named in a message but not computed with.
@@ -43,15 +51,17 @@ class Quantization:
 
     @property
     def scale(self) -> float:
-        return float(self.scales[0])
+        return float(self.scales.item(0))
 
     @property
     def zero_point(self) -> int:
-        return int(self.zero_points[0])
+        return int(self.zero_points.item(0))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
+    """A tensor's description and, for a constant, its stored values."""
+
     index: int
     name: str
     shape: Shape
@@ -66,23 +76,22 @@ class Tensor:
     """The shape with -1 for each axis that the converter left open."""
     encoding: str | None = None
     """Set if `data` is not plain values: "sparse", "Huffman-coded" and the like."""
+    stored_at: int = field(default=0, repr=False)
+    """Where the file has its table, whose other fields the writer keeps; 0 for none."""
+    signature_name: str | None = None
+    """What its subgraph's first signature calls this input or output."""
+    dtype: np.dtype[Any] = field(init=False, repr=False)
+    is_numeric: bool = field(init=False, repr=False)
+    size: int = field(init=False, repr=False)
+    nbytes: int = field(init=False, repr=False)
+    """Bytes at run time."""
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return _DTYPES.get(self.type, _OPAQUE)
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.type in _DTYPES
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """Bytes at run time."""
-        return self.size * self.dtype.itemsize
+    def __post_init__(self) -> None:
+        dtype, size, assign = _DTYPES.get(self.type, _OPAQUE), prod(self.shape), object.__setattr__
+        assign(self, "dtype", dtype)
+        assign(self, "is_numeric", dtype is not _OPAQUE)
+        assign(self, "size", size)
+        assign(self, "nbytes", size * dtype.itemsize)
 
     @property
     def stored_bytes(self) -> int:

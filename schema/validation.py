@@ -1,6 +1,7 @@
 """What holds for every Model: indices in range, sane sizes, data flowing forwards, no recursion."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 
 from microtwin.schema.errors import Location, ModelError
@@ -36,6 +37,7 @@ def validate(model: Model, limits: Limits) -> None:
         _check_indices(model, model.subgraphs[signature.subgraph], tensors)
 
 
+@lru_cache(maxsize=256)
 def shape_fault(shape: tuple[int, ...]) -> str | None:
     """Why no tensor can have this shape, if so."""
     if len(shape) > MAX_RANK:

@@ -1,125 +1,292 @@
-"""Writing a model back with other metadata and another order of operators.
+"""A Model to bytes.
 
-The old bytes are kept whole, so nothing is lost that this package does not know about. What keeps
-its size is changed in place. For the rest, a new root table goes in front of the old bytes: a
-flatbuffer's references point forwards, so it can use all the old tables. The integers given to
-Table's methods are the slots, which TFLite and Circle share here.
+What a Model does not describe, such as unknown options, sparsity or an appended archive, is taken
+over from the file that it was read from, which each part's `stored_at` points into.
 """
 
+import io
 import struct
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Mapping
+from itertools import chain, count
+from typing import Any
 
-from microtwin.schema.flatbuffer import Flatbuffer, Table
-from microtwin.schema.model import Model
+import numpy as np
 
-_ROOT_SLOTS = 10
-_VERSION, _SUBGRAPHS, _BUFFERS, _METADATA = 0, 2, 4, 6
-_BUFFER_ALIGNMENT = 16
-_FILE_ALIGNMENT = 64
-"""The old bytes move by a multiple of this, so each buffer keeps its alignment."""
+from microtwin.schema.archives import naming_damage, open_member
+from microtwin.schema.bindings import members, table_fields
+from microtwin.schema.errors import NOWHERE, ModelError
+from microtwin.schema.flatbuffer import Flatbuffer, StoredTable
+from microtwin.schema.limits import DEFAULT_LIMITS
+from microtwin.schema.model import Model, Operator, Signature, Subgraph
+from microtwin.schema.options import option_layout, read_options
+from microtwin.schema.packing import ALIGNMENT, Packer
+from microtwin.schema.reader import (
+    FORMATS,
+    WIDE_OPCODE,
+    OperatorCode,
+    read_operator_code,
+    read_quantization,
+)
+from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
 
-
-def write_model(
-    model: Model, metadata: Mapping[str, bytes], orders: Mapping[int, Sequence[int]]
-) -> bytes:
-    """The model's file with these metadata entries added or replaced.
-
-    `orders` gives, by subgraph, the operators' present indices in their new order.
-    """
-    root = Flatbuffer(model.data, model.source).root()
-    data = bytearray(model.data)
-    for subgraph, order in orders.items():
-        _reorder(root, subgraph, order, data)
-    added = {}
-    for name, content in metadata.items():
-        start = _own_bytes(model, root, name, len(content))
-        if start is None:
-            added[name] = content
-        else:
-            data[start : start + len(content)] = content
-    return _prepend_root(root, data, added) if added else bytes(data)
+_SCHEMA_VERSION = 3
+_IDENTIFIERS = {format: identifier for identifier, format in FORMATS.items()}
+_UNPLACED = 1
+"""The converter's placeholder for an offset that is known only once the flatbuffer is whole."""
 
 
-def _reorder(root: Table, subgraph: int, order: Sequence[int], data: bytearray) -> None:
-    subgraphs = root.tables(_SUBGRAPHS)
-    start, _ = subgraphs[subgraph].extent(3, 4)
-    if sum(other.extent(3, 4)[0] == start for other in subgraphs) > 1:
-        message = f"subgraph {subgraph} shares its list of operators with another"
-        raise root.file.error(message, "Keep the operators' order")
-    operators = subgraphs[subgraph].tables(3)
-    for place, index in enumerate(order):
-        reference = start + 4 * place
-        struct.pack_into("<I", data, reference, operators[index].position - reference)
+def write_model(model: Model) -> bytes:
+    """The file of a model that was read or edited, in the model's own format."""
+    return _Writer(model).write()
 
 
-def _own_bytes(model: Model, root: Table, name: str, size: int) -> int | None:
-    """Where a metadata entry's bytes start, if it has `size` of them and shares none."""
-    entries, buffers = root.tables(_METADATA), root.tables(_BUFFERS)
-    named = [entry.scalar(1, "I") for entry in entries if entry.string(0) == name]
-    if len(named) != 1 or named[0] >= len(buffers):
-        return None
-    users = [entry.scalar(1, "I") for entry in entries]
-    users += (tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors)
-    start, length = buffers[named[0]].extent(0, 1)
-    sharers = sum(buffer.extent(0, 1)[0] == start for buffer in buffers)
-    return start if length == size and users.count(named[0]) == sharers == 1 else None
+class _Buffers:
+    """The new file's buffers. Old ones keep their numbers, by which metadata may know them."""
+
+    def __init__(self, model: Model) -> None:
+        self.contents = list(model.buffers or [memoryview(b"")])
+        self._old = {id(content): number for number, content in enumerate(model.buffers)}
+        self._new: dict[bytes, int] = {}
+        named = {0, *(t.buffer for subgraph in model.subgraphs for t in subgraph.tensors)}
+        named.update(self._old.get(id(content), 0) for content in model.metadata.values())
+        vacant = [n for n, content in enumerate(self.contents) if not content and n not in named]
+        self._vacant = chain(vacant, count(len(self.contents)))
+
+    def number(self, content: memoryview) -> int:
+        if id(content) in self._old:
+            return self._old[id(content)]
+        key = bytes(content)
+        if key not in self._new:
+            number = self._new[key] = next(self._vacant)
+            self.contents[number : number + 1] = [content]
+        return self._new[key]
 
 
-def _prepend_root(root: Table, data: bytearray, metadata: Mapping[str, bytes]) -> bytes:
-    import flatbuffers
+class _Writer:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.old = Flatbuffer(model.data or model.base, model.source)
+        self.root = self.stored(model.stored_at)
+        self.packer = Packer(model.format, len(self.old.data) + 1024)
+        self.buffers = _Buffers(model)
+        self.old_codes = self.old.root().tables(1) if self.old.data else []
+        self.codes = self.operator_codes()
+        self.code_numbers = {code: n for n, (code, _) in reversed(list(enumerate(self.codes)))}
+        known = members(model.format, "TensorType")
+        self.type_codes = {name: code for code, name in TYPE_NAMES.items()}
+        self.type_codes |= {name.lower(): code for code, name in known.items()}
 
-    if any(root.offsets[_ROOT_SLOTS:]):
-        raise root.file.error(
-            "its root table has a field of a newer schema, which writing would lose",
-            "Use a newer microtwin",
+    def stored(self, position: int) -> StoredTable | None:
+        return StoredTable(self.old, position) if position else None
+
+    def write(self) -> bytes:
+        model, packer = self.model, self.packer
+        subgraphs = [self.subgraph(subgraph) for subgraph in model.subgraphs]
+        metadata = self.metadata()
+        buffers = [self.buffer(number) for number in range(len(self.buffers.contents))]
+        signatures = [self.signature(signature) for signature in model.signatures]
+        root = packer.table(
+            "Model",
+            self.root,
+            version=self.old.root().scalar(0, "I") if self.old.data else _SCHEMA_VERSION,
+            operator_codes=packer.references([self.operator_code(*code) for code in self.codes]),
+            subgraphs=packer.references(subgraphs),
+            description=self.text(model.description),
+            buffers=packer.references(buffers),
+            metadata=packer.references(metadata) if metadata else None,
+            signature_defs=packer.references(signatures) if signatures else None,
         )
-    builder = flatbuffers.Builder(len(data) + 4096)
+        data = packer.finish(root, _IDENTIFIERS[model.format])
+        self.append_outside(data)
+        return _with_archive(data, self.old) if self.root else bytes(data)
 
-    def aligned_bytes(content: bytes | bytearray, alignment: int) -> int:
-        builder.Prep(alignment, len(content))
-        return int(builder.CreateByteVector(content))
+    def text(self, text: str) -> int | None:
+        return self.packer.string(text) if text else None
 
-    def table(*references: tuple[int, int], number: tuple[int, int] | None = None) -> int:
-        builder.StartObject(_ROOT_SLOTS)
-        for slot, reference in references:
-            builder.PrependUOffsetTRelativeSlot(slot, reference, 0)
-        if number:
-            builder.PrependUint32Slot(*number, 0)
-        return int(builder.EndObject())
+    def metadata(self) -> list[int]:
+        """A file may give one name several entries, of which a Model shows the last."""
+        model, packer = self.model, self.packer
+        numbers = {name: self.buffers.number(content) for name, content in model.metadata.items()}
+        old = [(t.string(0), t.scalar(1, "I")) for t in self.root.tables(6)] if self.root else []
+        unchanged = dict(dict(old).items() & numbers.items())
+        entries = [entry for entry in old if entry[0] in unchanged]
+        entries += [entry for entry in numbers.items() if entry[0] not in unchanged]
+        return [packer.table("Metadata", name=packer.string(n), buffer=b) for n, b in entries]
 
-    # The builder counts from the file's end; so does this, the place of the old first byte.
-    origin = aligned_bytes(data, _FILE_ALIGNMENT) - 4
-    buffers = [origin - buffer.position for buffer in root.tables(_BUFFERS)] or [table()]
-    entries = [origin - e.position for e in root.tables(_METADATA) if e.string(0) not in metadata]
-    for name, content in metadata.items():
-        entries.append(table((0, builder.CreateString(name)), number=(1, len(buffers))))
-        buffers.append(table((0, aligned_bytes(content, _BUFFER_ALIGNMENT))))
-    fields = {
-        slot: origin - root.file.follow(position)
-        for slot in range(_VERSION + 1, _ROOT_SLOTS)
-        if (position := root.field(slot)) is not None
-    }
-    for slot, tables in ((_BUFFERS, buffers), (_METADATA, entries)):
-        builder.StartVector(4, len(tables), 4)
-        for reference in reversed(tables):
-            builder.PrependUOffsetTRelative(reference)
-        fields[slot] = builder.EndVector()
-    version = _VERSION, root.scalar(_VERSION, "I")
-    builder.Finish(table(*fields.items(), number=version), bytes(data[4:8]))
-    built = builder.Output()
-    shift = len(built) - origin
-    for position in _file_offsets(root):
-        struct.pack_into("<Q", data, position, root.file.read("Q", position) + shift)
-    # The builder's padding at the end is left off: an appended zip archive must stay last.
-    return bytes(built[:shift] + data)
+    def operator_codes(self) -> list[tuple[OperatorCode, StoredTable | None]]:
+        """In their old order. An edit drops unused ones: resolvers are generated from this list."""
+        used = dict.fromkeys(_code(op) for s in self.model.subgraphs for op in s.operators)
+        old = [(read_operator_code(table), table) for table in self.old_codes]
+        known = {code for code, _ in old}
+        kept = [(code, table) for code, table in old if code in used or self.model.data]
+        return [*kept, *((code, None) for code in used if code not in known)]
+
+    def operator_code(self, code: OperatorCode, old: StoredTable | None) -> int:
+        if old:
+            return self.packer.copy("OperatorCode", old)
+        return self.packer.table(
+            "OperatorCode",
+            deprecated_builtin_code=min(code.opcode, WIDE_OPCODE),
+            builtin_code=code.opcode,
+            custom_code=self.text(code.custom_code),
+            version=code.version,
+        )
+
+    def subgraph(self, subgraph: Subgraph) -> int:
+        packer = self.packer
+        return packer.table(
+            "SubGraph",
+            self.stored(subgraph.stored_at),
+            tensors=packer.references([self.tensor(tensor) for tensor in subgraph.tensors]),
+            inputs=packer.vector(subgraph.inputs),
+            outputs=packer.vector(subgraph.outputs),
+            operators=packer.references([self.operator(op) for op in subgraph.operators]),
+            name=self.text(subgraph.name),
+        )
+
+    def tensor(self, tensor: Tensor) -> int:
+        packer, old = self.packer, self.stored(tensor.stored_at)
+        # TFLM's RESHAPE fills in an open axis where it lies in the file.
+        own_shape = np.array(tensor.shape, "<i4").tobytes() if -1 in tensor.shape else None
+        signature = tensor.shape_signature
+        return packer.table(
+            "Tensor",
+            old,
+            shape=packer.raw(own_shape, 4) if own_shape else packer.vector(tensor.shape),
+            type=self.type_codes[tensor.type],
+            buffer=self.buffer_number(tensor),
+            name=self.text(tensor.name),
+            quantization=self.quantization(tensor, old.table(4) if old else None),
+            is_variable=tensor.is_variable,
+            shape_signature=packer.vector(signature) if signature else None,
+        )
+
+    def buffer_number(self, tensor: Tensor) -> int:
+        if tensor.data is not None:
+            return self.buffers.number(tensor.data)
+        # An edit gives a tensor buffer 0, which is empty only by convention.
+        misled = not tensor.buffer and self.buffers.contents[0] and not self.model.data
+        return self.buffers.number(memoryview(b"")) if misled else tensor.buffer
+
+    def quantization(self, tensor: Tensor, old: StoredTable | None) -> int | None:
+        packer, found = self.packer, tensor.quantization
+        if old and _same_quantization(found, read_quantization(old, len(tensor.shape), NOWHERE)):
+            return packer.copy("QuantizationParameters", old)
+        if found is None:
+            return None
+        return packer.table(
+            "QuantizationParameters",
+            scale=packer.vector(found.scales, "f"),
+            zero_point=packer.vector(found.zero_points, "q") if found.has_zero_points else None,
+            quantized_dimension=found.axis,
+        )
+
+    def operator(self, op: Operator) -> int:
+        packer, old = self.packer, self.stored(op.stored_at)
+        if old and read_operator_code(self.old_codes[old.scalar(0, "I")]).opcode != op.opcode:
+            old = None
+        code = old.scalar(0, "I") if old else len(self.codes)
+        # A file may list one code twice, so the old number is tried first.
+        if code >= len(self.codes) or self.codes[code][0] != _code(op):
+            code = self.code_numbers[_code(op)]
+        inside = op.custom_options and not op.outside
+        return packer.table(
+            "Operator",
+            old,
+            opcode_index=code,
+            inputs=packer.vector(op.inputs),
+            outputs=packer.vector(op.outputs),
+            intermediates=packer.vector(op.intermediates) if op.intermediates else None,
+            custom_options=packer.raw(op.custom_options) if inside else None,
+            large_custom_options_offset=_UNPLACED if op.outside else None,
+            large_custom_options_size=len(op.custom_options) if op.outside else None,
+            **self.options(op, old),
+        )
+
+    def options(self, op: Operator, old: StoredTable | None) -> dict[str, int]:
+        """The operator's fields that must change: none if its options are as they were."""
+        tag, layout = option_layout(op.opcode)
+        old_tag, table = (old.scalar(3, "B"), old.table(4)) if old else (0, None)
+        if not tag or (old and op.options == read_options(op.opcode, old_tag, table)):
+            return {}
+        kind = members(self.model.format, "BuiltinOptions")[tag]
+        names = {f.slot: f.name for f in table_fields(self.model.format, kind).values()}
+        values: dict[str, Any] = {}
+        for field in layout:
+            value = op.options[field.name]
+            if field.kind == "ints":
+                value = self.packer.vector(value) if value else None
+            values[names[field.slot]] = self.text(value) if field.kind == "text" else value
+        options = self.packer.table(kind, table if old_tag == tag else None, **values)
+        return {"builtin_options_type": tag, "builtin_options": options}
+
+    def buffer(self, number: int) -> int:
+        packer, content = self.packer, self.buffers.contents[number]
+        if number in self.model.outside:
+            return packer.table("Buffer", offset=_UNPLACED, size=len(content))
+        return packer.table("Buffer", data=packer.raw(content, 1, ALIGNMENT) if content else None)
+
+    def signature(self, signature: Signature) -> int:
+        packer = self.packer
+
+        def entries(tensors: Mapping[str, int]) -> int:
+            return packer.references([
+                packer.table("TensorMap", name=packer.string(name), tensor_index=index)
+                for name, index in tensors.items()
+            ])  # fmt: skip
+
+        return packer.table(
+            "SignatureDef",
+            inputs=entries(signature.inputs),
+            outputs=entries(signature.outputs),
+            signature_key=packer.string(signature.key),
+            subgraph_index=signature.subgraph,
+        )
+
+    def append_outside(self, data: bytearray) -> None:
+        """Append the bytes that belong after the flatbuffer, and fill in their offsets."""
+        root = Flatbuffer(bytes(data)).root()
+        buffers, subgraphs = root.tables(4), root.tables(2)
+        parts: list[tuple[int | None, bytes | memoryview]] = [
+            (buffers[n].field(1), self.buffers.contents[n]) for n in sorted(self.model.outside)
+        ]
+        for subgraph, table in zip(self.model.subgraphs, subgraphs, strict=True):
+            operators = zip(subgraph.operators, table.tables(3), strict=True)
+            parts += [(new.field(9), op.custom_options) for op, new in operators if op.outside]
+        for field, content in parts:
+            assert field is not None
+            data += bytes(-len(data) % ALIGNMENT)
+            struct.pack_into("<Q", data, field, len(data))
+            data += content
 
 
-def _file_offsets(root: Table) -> list[int]:
-    """The fields that locate bytes stored after the flatbuffer, counting from the file's start."""
-    holders = [(buffer, 1) for buffer in root.tables(_BUFFERS)]
-    holders += ((op, 9) for subgraph in root.tables(_SUBGRAPHS) for op in subgraph.tables(3))
-    return [
-        position
-        for holder, slot in holders
-        if (position := holder.field(slot)) is not None and holder.scalar(slot, "Q") > 1
-    ]
+def _code(op: Operator) -> OperatorCode:
+    return OperatorCode(op.opcode, op.custom_code, op.version)
+
+
+def _same_quantization(a: Quantization | None, b: Quantization | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return (
+        (a.axis, a.has_zero_points) == (b.axis, b.has_zero_points)
+        and np.array_equal(a.scales, b.scales, equal_nan=True)
+        and np.array_equal(a.zero_points, b.zero_points)
+    )
+
+
+def _with_archive(data: bytearray, old: Flatbuffer) -> bytes:
+    """TFLite's metadata tools append labels and the like as a zip archive."""
+    try:
+        with naming_damage(lambda cause: old.error(str(cause))):
+            archive = zipfile.ZipFile(io.BytesIO(old.data))
+    except ModelError:
+        return bytes(data)  # There is none.
+    file, room = io.BytesIO(data), DEFAULT_LIMITS.file_bytes
+    damaged = naming_damage(lambda cause: old.error(f"its appended archive is damaged ({cause})"))
+    with damaged, archive, zipfile.ZipFile(file, "a") as copy:
+        for entry in archive.infolist():
+            if (room := room - entry.file_size) < 0:
+                raise ValueError("it expands to more than a model may take")
+            copy.writestr(entry, open_member(archive, entry).read(entry.file_size))
+    return file.getvalue()

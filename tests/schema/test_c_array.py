@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
@@ -14,6 +15,10 @@ HEX = elements(DATA)
 
 def signed(byte):
     return str(byte - 256 * (byte > 127))
+
+
+def words(dtype):
+    return ", ".join(map(hex, np.frombuffer(DATA, dtype).tolist()))
 
 
 SPELLINGS = {
@@ -72,6 +77,40 @@ def test_saved_on_windows(tmp_path, suffix):
     assert microtwin("inspect", path, "--json").json["file_bytes"] == len(DATA)
 
 
+@pytest.mark.parametrize("type", ["uint16_t", "uint32_t", "int32_t", "uint64_t"])
+def test_little_endian_words(type):
+    model = load_model(f"const {type} m[] = {{{words(type.removesuffix('_t'))}}};".encode())
+    assert model.data == DATA and model.declaration.holds_its_bytes
+
+
+@pytest.mark.parametrize("text", [HEX, f"\ufeff{HEX},\r\n", f"{{{HEX}}}"])
+def test_a_bare_list(text):
+    model = load_model(text.encode())
+    assert (model.data, model.declaration) == (DATA, None)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "const", "alignment", "holds_its_bytes"),
+    [
+        ("unsigned char aligned_net[] =", False, 1, True),
+        ("const int n = 3;\n#define ALIGN alignas(8)\nuint8_t m[SIZE] PROGMEM =", False, 1, True),
+        ("alignas(16) const unsigned char m[] =", True, 16, True),
+        ("static const u8 m[] __attribute__((section(S), aligned(8))) =", True, 8, True),
+        ("#pragma data_alignment=16\nconst char m[] =", True, 16, True),
+        ("const unsigned char m[] DATA_ALIGN_ATTRIBUTE =", True, None, True),
+        ("alignas(kAlignment) constexpr std::array<uint8_t, 9280> m =", True, None, True),
+        ("const flash_byte m[] =", True, 1, True),
+        ("alignas(16) const int m[] =", True, 16, False),
+        ("const unsigned m[] =", True, 4, False),
+        ("const unsigned short m[] =", True, 2, False),
+    ],
+)
+def test_what_a_declaration_says(declaration, const, alignment, holds_its_bytes):
+    found = load_model(f"{declaration} {{{HEX}}};".encode()).declaration
+    assert (found.is_const, found.alignment) == (const, alignment)
+    assert found.holds_its_bytes == holds_its_bytes
+
+
 def test_a_model_longer_than_one_chunk():
     data = DATA + random.Random(0).randbytes(400_000)
     assert load_model(xxd(data).encode()).data == data
@@ -113,8 +152,12 @@ def test_a_colon_in_a_real_name_is_no_choice(tmp_path):
         (f"char m[] = {{{HEX},, 1}};", "'', not a byte"),
         ("#pragma once\nextern const unsigned char g_model[];\n", "file that defines it"),
         (xxd(bytes(100)), "no array that is a model"),
+        (xxd(b"char m[] = {" + DATA), "starts at element 12 of model_tflite"),
+        (f"int m[] = {{{words('<u4')}, 0x100000000}};", "not a word of 4 bytes"),
+        ('#include "edge-impulse-sdk/tensorflow/lite/c/common.h"\nint a[] = {1};', "EON"),
+        ('#include "incbin.h"\nINCBIN(net, "net.tflite");', "that INCBIN names"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_faults_are_named(tmp_path, text, message):
     with pytest.raises(ModelError, match=message):

@@ -1,0 +1,17 @@
+"""Keeping Python's cycle collector out of the way while many lasting objects are made."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """It would walk a large graph again and again, for a quarter of the time, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
