@@ -1,10 +1,47 @@
 """Lifetimes, planners, the plan validator and the allocators."""
 
-from microtwin.static_alloc.buffers import Buffer, Plan, ScratchKey, TensorKey, live_bytes
-from microtwin.static_alloc.greedy import plan_greedy
-from microtwin.static_alloc.lifetimes import find_buffers
-from microtwin.static_alloc.packing import plan_compact, plan_exact
-from microtwin.static_alloc.validator import Conflict, find_conflicts
+from typing import TYPE_CHECKING
+
+from microtwin import load_on_use
+
+if TYPE_CHECKING:
+    from microtwin.static_alloc.arena import Arena, Heap
+    from microtwin.static_alloc.buffers import (
+        ALIGNMENT,
+        Buffer,
+        BufferKey,
+        Plan,
+        ScratchKey,
+        TensorKey,
+        align,
+        live_bytes,
+        occupied_bytes,
+    )
+    from microtwin.static_alloc.contents import Content, Contents, excerpt, joined
+    from microtwin.static_alloc.exact import has_or_tools
+    from microtwin.static_alloc.greedy import plan_greedy
+    from microtwin.static_alloc.inplace import (
+        Planner,
+        Takeovers,
+        find_takeovers,
+        merge_takeovers,
+        plan_shared,
+    )
+    from microtwin.static_alloc.lifetimes import ScratchRequests, find_buffers, find_timeline
+    from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
+    from microtwin.static_alloc.ordering import Task, find_order
+    from microtwin.static_alloc.packing import (
+        DEFAULT_TIME_LIMIT,
+        INSTALL_OR_TOOLS,
+        Packer,
+        Progress,
+        plan_compact,
+        plan_exact,
+    )
+    from microtwin.static_alloc.problem import Overlap, Problem, shared_size, units
+    from microtwin.static_alloc.validator import Conflict, find_conflicts
+else:
+    __getattr__ = load_on_use(globals())
 
 __all__ = [
     "Buffer",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import itemgetter
 from typing import NamedTuple
 
 ALIGNMENT = 16
@@ -15,6 +16,8 @@ def align(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 class TensorKey(NamedTuple):
+    """Names a tensor."""
+
     subgraph: int
     tensor: int
 
@@ -23,6 +26,8 @@ class TensorKey(NamedTuple):
 
 
 class ScratchKey(NamedTuple):
+    """Names an operator's scratch request, by its place among that operator's."""
+
     subgraph: int
     operator: int
     slot: int
@@ -71,3 +76,13 @@ def live_bytes(buffers: Sequence[Buffer], alignment: int = ALIGNMENT) -> list[in
             changes[max(buffer.first, 0)] += align(buffer.size, alignment)
             changes[buffer.last + 1] -= align(buffer.size, alignment)
     return list(accumulate(changes[:-1]))
+
+
+def occupied_bytes(plan: Plan) -> list[int]:
+    """As `live_bytes`, but what buffers share under this plan counts once."""
+    steps: list[list[tuple[int, int]]] = [[] for _ in live_bytes(plan.buffers)]
+    for start, buffer in sorted(zip(plan.offsets, plan.buffers, strict=True), key=itemgetter(0)):
+        for step in steps[max(buffer.first, 0) : buffer.last + 1]:
+            floor = step[-1][1] if step else 0
+            step.append((max(start, floor), max(start + align(buffer.size), floor)))
+    return [sum(end - start for start, end in step) for step in steps]

@@ -62,7 +62,8 @@ def solve(
     solver.parameters.catch_sigint_signal = False
     status = solver.solve(model, Reporter())
     finished = status == cp_model.OPTIMAL
-    by_clock = not finished and solver.deterministic_time < seconds * _WORK_PER_SECOND
+    work = solver.response_proto.deterministic_time  # In 9.12 the solver itself lacks it.
+    by_clock = not finished and work < seconds * _WORK_PER_SECOND
     if not finished and status != cp_model.FEASIBLE:
         return Solved(start, bound, by_clock)
     found = [solver.value(offset) for offset in offsets]

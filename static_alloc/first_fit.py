@@ -36,7 +36,7 @@ class FirstFit:
             offsets[index] = offset
         return offsets
 
-    def plans(self, target: int) -> Iterator[Offsets]:
+    def plans(self, target: int, effort: float) -> Iterator[Offsets]:
         """Plans from several orders, then from moving up the buffers that end above `target`."""
         tried = []
         for order in self._orders():
@@ -45,7 +45,8 @@ class FirstFit:
             yield offsets
         excess, order, offsets = min(tried)
         sizes, draw = self.problem.sizes, random.Random(0).random
-        for _ in range(min(_ROUNDS, _WORK // (len(self.problem.separations) + len(sizes)))):
+        rounds = min(_ROUNDS, _WORK // (len(self.problem.separations) + len(sizes)))
+        for _ in range(int(rounds * effort)):
             rank = {
                 index: place * (draw() if offsets[index] + sizes[index] > target else 1)
                 for place, index in enumerate(order)

@@ -7,13 +7,20 @@ from numpy.typing import NDArray
 
 from microtwin.static_alloc.buffers import Buffer, Plan, align
 
-_GROUP = 512
+_GROUP = 128
+_FEW = 32
+"""Up to this many ranges, a loop is faster than NumPy's calls."""
 
 
 def lowest_gap(starts: NDArray[np.int64], ends: NDArray[np.int64], size: int) -> int:
     """The lowest offset at which `size` bytes avoid all of the given ranges."""
-    if not len(starts):
-        return 0
+    if len(starts) <= _FEW:
+        floor = 0
+        for start, end in sorted(zip(starts.tolist(), ends.tolist(), strict=True)):
+            if start - floor >= size:
+                break
+            floor = max(floor, end)
+        return floor
     order = starts.argsort(kind="stable")
     floors = np.concatenate(([0], np.maximum.accumulate(ends[order])))
     fits = starts[order] - floors[:-1] >= size
@@ -44,7 +51,7 @@ class _Neighbours:
         found = found[: found.searchsorted(index)]
         meets = self._firsts[found] <= self._lasts[index]
         meets &= self._lasts[found] >= self._firsts[index]
-        return found[np.flatnonzero(meets)]
+        return found.compress(meets)
 
 
 def plan_greedy(buffers: Sequence[Buffer]) -> Plan:

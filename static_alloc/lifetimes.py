@@ -7,8 +7,7 @@ with one more step on entry to each, so the caller's operands span the whole cal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from microtwin.schema import Location, Model, ModelError, Op
-from microtwin.schema.model import ABSENT
+from microtwin.schema import ABSENT, Location, Model, ModelError, Op
 from microtwin.static_alloc.buffers import NEVER, Buffer, BufferKey, ScratchKey, TensorKey
 from microtwin.static_alloc.offline import read_offline_plan
 
@@ -22,21 +21,23 @@ _UNADDRESSABLE = 1 << 40
 class Timeline:
     """When each tensor and operator is first and last active."""
 
-    first: dict[TensorKey, int] = field(default_factory=dict)
-    last: dict[TensorKey, int] = field(default_factory=dict)
+    first: dict[tuple[int, int], int] = field(default_factory=dict)
+    """By (subgraph, tensor), which equals a TensorKey."""
+    last: dict[tuple[int, int], int] = field(default_factory=dict)
     operators: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
     """{(subgraph, operator): (first step, last step)}"""
     clock: int = 0
 
     def _write(self, subgraph: int, tensors: Sequence[int]) -> None:
         for index in tensors:
-            self.first.setdefault(TensorKey(subgraph, index), self.clock)
-        self._touch(subgraph, tensors)
+            key = subgraph, index
+            self.first.setdefault(key, self.clock)
+            self.last[key] = self.clock
 
     def _touch(self, subgraph: int, tensors: Sequence[int]) -> None:
         for index in tensors:
             if index != ABSENT:
-                self.last[TensorKey(subgraph, index)] = self.clock
+                self.last[subgraph, index] = self.clock
 
     def _walk(self, model: Model, index: int) -> None:
         subgraph = model.subgraphs[index]
@@ -48,7 +49,7 @@ class Timeline:
             for callee in op.callees:
                 self.clock += 1
                 self._walk(model, callee)
-            self._touch(index, op.inputs + op.outputs)
+            self._touch(index, op.inputs + op.outputs if op.callees else op.inputs)
             self.operators[index, op.index] = start, self.clock
         self._write(index, subgraph.outputs)
 

@@ -42,7 +42,7 @@ class _State(NamedTuple):
 
 
 def find_order(
-    tasks: Sequence[Task], sizes: Mapping[int, int], lasting: Collection[int]
+    tasks: Sequence[Task], sizes: Mapping[int, int], lasting: Collection[int], effort: float = 1
 ) -> list[int]:
     """An order with a lower peak than the given one has, or else that one.
 
@@ -51,7 +51,7 @@ def find_order(
     schedule = _Schedule(tasks, sizes, lasting)
     given = list(range(len(tasks)))
     limit = schedule.peak(given)
-    states, work = [schedule.start], _WORK
+    states, work = [schedule.start], int(_WORK * effort)
     for remaining in range(len(tasks), 0, -1):
         reached: dict[int, _State] = {}
         allowance = work // remaining

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from microtwin.schema import UsageError
 from microtwin.static_alloc.buffers import ALIGNMENT, Buffer, BufferKey, Plan
+from microtwin.static_alloc.contents import Contents
 from microtwin.static_alloc.exact import has_or_tools, solve
 from microtwin.static_alloc.first_fit import FirstFit
 from microtwin.static_alloc.greedy import plan_greedy
 from microtwin.static_alloc.problem import Offsets, Overlap, Problem
 from microtwin.static_alloc.search import NoPlan, Search
+from microtwin.static_alloc.tying import TiedProblem
 
 Progress = Callable[[int, int], None]
 """Called with the best size so far and the lower bound, in bytes."""
@@ -45,17 +47,18 @@ class Packer:
         buffers: Sequence[Buffer],
         overlaps: Sequence[Overlap] = (),
         guarded: Collection[BufferKey] = (),
+        contents: Contents | None = None,
+        effort: float = 1,
     ) -> None:
-        self._problem = Problem([replace(b, offset=None) for b in buffers], overlaps, guarded)
+        movable = [replace(buffer, offset=None) for buffer in buffers]
+        self._problem = Problem(movable, overlaps, guarded, contents)
         self._bound = self._problem.peak
         self._offsets = _greedy_offsets(self._problem)
         self._height = self._problem.height(self._offsets)
         self.stopped_by_clock = False
         """If so, another run may give another plan."""
-        if not self.is_optimal and self._problem.pair_count <= _MOST_PAIRS:
-            self._fit_first()
-            if not self.is_optimal:
-                self._bisect()
+        self._has_copies = bool(contents)
+        self.search(effort)
 
     @property
     def plan(self) -> Plan:
@@ -68,6 +71,12 @@ class Packer:
     @property
     def is_optimal(self) -> bool:
         return self._height == self._bound
+
+    def search(self, effort: float) -> None:
+        """Run the heuristics from the best plan so far. `effort` scales the work that they do."""
+        for stage in (self._fit_first, self._search_tied, self._search_loose):
+            if not self.is_optimal and self._problem.pair_count <= _MOST_PAIRS * min(effort, 1):
+                stage(effort)
 
     def solve(self, seconds: float, progress: Progress | None = None) -> None:
         """Go on with the exact search."""
@@ -87,24 +96,37 @@ class Packer:
         if (height := self._problem.height(offsets)) < self._height:
             self._offsets, self._height = offsets, height
 
-    def _fit_first(self) -> None:
-        for offsets in FirstFit(self._problem).plans(self._bound):
+    def _fit_first(self, effort: float) -> None:
+        for offsets in FirstFit(self._problem).plans(self._bound, effort):
             self._offer(offsets)
             if self.is_optimal:
                 return
 
-    def _bisect(self) -> None:
-        """Close the gap from both sides: a height that fails for certain raises the bound."""
-        search = Search(self._problem)
-        floor = target = self._bound
-        while floor < self._height and search.work < _SEARCH_WORK:
-            found = search.fit(target, _WORK_PER_HEIGHT)
+    def _search_tied(self, effort: float) -> None:
+        if self._has_copies:
+            tied = TiedProblem(self._problem)
+            for offsets in FirstFit(tied).plans(self._bound, 0):
+                self._offer(tied.loosened(offsets))
+            self._bisect(tied, tied.loosened, effort)
+
+    def _search_loose(self, effort: float) -> None:
+        self._bound = self._bisect(self._problem, list, effort)
+
+    def _bisect(
+        self, problem: Problem, as_ours: Callable[[Offsets], Offsets], effort: float
+    ) -> int:
+        """Close the gap from both sides. Returns the height below which `problem` has no plan."""
+        search = Search(problem)
+        bound = floor = target = self._bound
+        while floor < self._height and search.work < _SEARCH_WORK * effort:
+            found = search.fit(target, int(_WORK_PER_HEIGHT * effort))
             if isinstance(found, NoPlan):
                 floor = target + 1
-                self._bound = floor if found is NoPlan.IMPOSSIBLE else self._bound
+                bound = floor if found is NoPlan.IMPOSSIBLE else bound
             else:
-                self._offer(found)
+                self._offer(as_ours(found))
             target = (floor + self._height - 1) // 2
+        return bound
 
 
 def _greedy_offsets(problem: Problem) -> Offsets:

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from microtwin.static_alloc.buffers import ALIGNMENT, NEVER, Buffer, BufferKey, ScratchKey
+from microtwin.static_alloc.contents import Contents, coincidence, duplicates
 
 Offsets = list[int]
 
@@ -46,8 +47,10 @@ class Problem:
         buffers: Sequence[Buffer],
         overlaps: Sequence[Overlap] = (),
         guarded: Collection[BufferKey] = (),
+        contents: Contents | None = None,
     ) -> None:
         self.buffers = buffers
+        self._contents = contents or {}
         self.sizes = [units(buffer.size) for buffer in buffers]
         position = {buffer.key: i for i, buffer in enumerate(buffers)}
         self.guarded = {position[key] for key in guarded if key in position}
@@ -73,8 +76,12 @@ class Problem:
 
         for buffer, size in zip(self.buffers, self.sizes, strict=True):
             add(size, buffer.first, buffer.last)
+        for size, first, last in duplicates(self.buffers, self._contents):
+            add(-size, first, last)
         unshared = list(self.sizes)
         for (source, output), lead in self._leads.items():
+            if self._coincidence(source, output) is not None:
+                continue
             most = shared_size(self.sizes[output], self.sizes[source], lead)
             shared = min(most, unshared[output])
             unshared[output] -= shared
@@ -104,16 +111,27 @@ class Problem:
 
     @cached_property
     def separations(self) -> list[Separation]:
+        return [found for pair in self._live_pairs() for found in self._separate(*pair)]
+
+    @cached_property
+    def coincidences(self) -> dict[tuple[int, int], int]:
+        """{(earlier, later): how far above the later one the earlier starts if they share}"""
+        shifts = ((pair, self._coincidence(*pair)) for pair in self._live_pairs())
+        in_place = {pair: 0 for pair, lead in self._leads.items() if lead is None}
+        return in_place | {pair: shift for pair, shift in shifts if shift is not None}
+
+    def _live_pairs(self) -> Iterator[tuple[int, int]]:
         buffers = self.buffers
         used = (i for i, buffer in enumerate(buffers) if buffer.last != NEVER and buffer.size)
-        found: list[Separation] = []
         live: list[int] = []
         for later in sorted(used, key=lambda i: buffers[i].first):
             live = [i for i in live if buffers[i].last >= buffers[later].first]
-            for earlier in live:
-                found += self._separate(earlier, later)
+            yield from ((earlier, later) for earlier in live)
             live.append(later)
-        return found
+
+    def _coincidence(self, a: int, b: int) -> int | None:
+        first, second = (self._contents.get(self.buffers[i].key) for i in (a, b))
+        return coincidence(first, second) if first and second else None
 
     def _separate(self, a: int, b: int) -> Iterator[Separation]:
         a_above, b_above = self.sizes[b], self.sizes[a]
@@ -121,12 +139,13 @@ class Problem:
             b_above = self._unreachable
         if b in self.guarded and isinstance(self.buffers[a].key, ScratchKey):
             a_above = self._unreachable
-        lead = self._leads.get((a, b), a_above)
-        if lead is None:  # Together these two leave: apart, or at the same offset.
-            yield Separation(a, b, 0, b_above)
-            yield Separation(a, b, a_above, 0)
-        else:
-            yield Separation(a, b, min(lead, a_above), b_above)
+        shift = self.coincidences.get((a, b))
+        if shift is None:
+            lead = self._leads.get((a, b), a_above)
+            yield Separation(a, b, min(lead or 0, a_above), b_above)
+        else:  # Together these two leave: apart, or at that one distance.
+            yield Separation(a, b, shift, b_above)
+            yield Separation(a, b, a_above, -shift)
 
 
 def shared_size(output: int, source: int, lead: int | None) -> int:
