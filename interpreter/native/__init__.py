@@ -1,13 +1,15 @@
 """Compiled kernels. Importing this package registers them as the `native` target."""
 
-from microtwin.interpreter.native import (  # noqa: F401
+from microtwin.interpreter.native import (
     binary,
     convolution,
+    integers,
     matrices,
     movement,
     recurrent,
     reduction,
     resizing,
+    signal,
     softmax,
     unary,
 )

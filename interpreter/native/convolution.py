@@ -5,15 +5,18 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import Multiplier
+from microtwin.interpreter.core.fixed_point import Multiplier
 from microtwin.interpreter.kernels.common.window import Axis, Window
 from microtwin.interpreter.native.copying import copy_elements
 from microtwin.interpreter.native.filters import Filter, stored_filter
 from microtwin.interpreter.native.lowering import Lowering, lowers, require_modest
-from microtwin.interpreter.native.product import Product
+from microtwin.interpreter.native.product import PackedFilter
 from microtwin.interpreter.native.staging import SLACK, Image, matrix
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.native.tiling import depthwise_fold
+from microtwin.interpreter.native.workspace import round_up
+from microtwin.schema import Array, Op
+
+_MOST_LENGTHENING = 1.35
 
 
 @lowers(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
@@ -26,7 +29,47 @@ def convolve(lowering: Lowering) -> None:
     image = Image(data.dtype, batches, depth, window)
     if all(a.taps == a.stride == 1 and a.input == a.output for a in (window.rows, window.columns)):
         image = matrix(data.dtype, batches * height * width, depth)
-    Product(lowering, image, filter).apply(lowering.input(), lowering.output())
+    elif filter.weights.shape[3] == 1 < depth == len(filter.weights):
+        _convolve_depthwise(lowering, image, filter)
+        return
+    elif _is_line(window.rows):  # Bands go by rows.
+        image, filter = _transposed(image, filter)
+    PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
+
+
+def _is_line(axis: Axis) -> bool:
+    return axis.input == axis.taps == axis.output == 1
+
+
+def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
+    """A single row is a single column too."""
+    window = Window(image.window.columns, image.window.rows)
+    return replace(image, window=window), replace(filter, weights=filter.weights.swapaxes(1, 2))
+
+
+def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> None:
+    """Pixels fold along rows, which are computed longer than they are if that makes whole folds."""
+    if _is_line(image.window.columns):
+        image, filter = _transposed(image, filter)
+    rows, columns, fold = (
+        image.window.rows,
+        image.window.columns,
+        depthwise_fold(lowering.isa, image),
+    )
+    if fold == 1 and _is_line(rows):
+        image, filter = _transposed(image, filter)
+    longer = round_up(columns.output, fold)
+    if not columns.output < longer <= _MOST_LENGTHENING * columns.output:
+        PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
+        return
+    image = replace(image, window=Window(rows, replace(columns, output=longer)))
+    count, pixel_bytes = image.batches * rows.output, image.depth * filter.output.itemsize
+    results = lowering.working(count * longer * pixel_bytes + SLACK)
+    PackedFilter(lowering, image, filter).apply(lowering.input(), results)
+    origins = np.add.outer(np.arange(count) * longer, np.arange(columns.output)).ravel()
+    copy_elements(
+        lowering, lowering.output(), np.arange(origins.size), results, origins, pixel_bytes
+    )
 
 
 def _phase_axis(axis: Axis) -> Axis:
@@ -64,7 +107,7 @@ def transpose_conv(lowering: Lowering) -> None:
     filter = _phase_filter(stored_filter(node.params.sum, output.dtype), window, strides)
     phases = lowering.working(prod(shape) * output.dtype.itemsize + SLACK)
     image = Image(data.dtype, batches, data.shape[3], window)
-    Product(lowering, image, filter).apply(lowering.input(2), phases)
+    PackedFilter(lowering, image, filter).apply(lowering.input(2), phases)
     spread = np.arange(prod(shape)).reshape(shape).swapaxes(2, 3)
     spread = spread.reshape(batches, shape[1] * strides[0], -1, channels)
     origins = spread[:, rows.before :, columns.before :][:, :height, :width].reshape(-1)

@@ -2,13 +2,20 @@
 
 import numpy as np
 
-from microtwin.interpreter.native.codegen.ir import Value, load, loop, move_bytes, store, strips
+from microtwin.interpreter.core.fixed_point import INT32_MAX
+from microtwin.interpreter.native.codegen.ir import (
+    Value,
+    load,
+    loop,
+    move_bytes,
+    store,
+)
 from microtwin.interpreter.native.codegen.vectors import minimum
+from microtwin.interpreter.native.gathering import VECTOR, gather
 from microtwin.interpreter.native.lowering import Lowering, Region, require
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 _WIDEST_MOVE = 64
-_SHORT_RUN = 16
 
 
 def copy(lowering: Lowering, target: Region, source: Region) -> None:
@@ -30,7 +37,7 @@ def copy_elements(
     require(min(to.min(), of.min()) >= 0)
     target = target.cut(0, (int(to.max()) + 1) * itemsize)
     source = source.cut(0, (int(of.max()) + 1) * itemsize)
-    require(max(target.size, source.size) < 2**31)
+    require(max(target.size, source.size) < INT32_MAX - VECTOR)
     breaks = np.flatnonzero((np.diff(to) != 1) | (np.diff(of) != 1)) + 1
     run = int(np.gcd.reduce(breaks, initial=to.size))
     offsets, length = np.stack([to[::run], of[::run]], axis=1) * itemsize, run * itemsize
@@ -39,14 +46,9 @@ def copy_elements(
         copy(lowering, target.cut(start, length), source.cut(origin, length))
         return
     width = min(1 << (length.bit_length() - 1), _WIDEST_MOVE)
-    if width == length < _SHORT_RUN and (np.diff(offsets[:, 0]) == length).all():
-        origins, target = (
-            lowering.constant(offsets[:, 1], np.int32),
-            target.cut(int(offsets[0, 0]), len(offsets) * length),
-        )
-        lowering.call(
-            _gather, width, target=target, source=source, runs=len(offsets), origins=origins
-        )
+    if width == length < VECTOR and (np.diff(offsets[:, 0]) == length).all():
+        target = target.cut(int(offsets[0, 0]), len(offsets) * length)
+        gather(lowering, target, source, offsets[:, 1], length)
         return
     lowering.call(
         _copy_runs,
@@ -58,13 +60,6 @@ def copy_elements(
         offsets=lowering.constant(offsets, np.int32),
         length=length,
     )
-
-
-def _gather(width: int, *, target: Value, source: Value, runs: Value, origins: Value) -> None:
-    for first, count in strips(runs, 8):
-        for run in (first + step for step in range(count)):
-            origin = load(origins, np.uint32, index=run).to(np.int64)
-            store(target, load(source + origin, f"u{width}"), run)
 
 
 def _copy_runs(

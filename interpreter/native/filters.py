@@ -7,11 +7,11 @@ import numpy as np
 from microtwin.interpreter.kernels.common.output_stage import OutputStage
 from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum
 from microtwin.interpreter.native.codegen.ir import DType
-from microtwin.interpreter.native.lowering import present, require, require_modest
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.native.lowering import present, require
+from microtwin.schema import Array
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Filter:
     weights: Array
     """[channels, tap rows, tap columns, depth of a group], less their zero points."""
@@ -25,13 +25,12 @@ class Filter:
 
 
 def centred_weights(total: WeightedSum) -> Array:
-    """In the file's shape: float32, or int16 less their zero points."""
+    """In the file's shape: as stored, or int16 if there are zero points to take off."""
     require(type(total) is WeightedSum)
     weights = present(total.weights)
-    require_modest(2 * weights.size)
-    if weights.dtype.kind == "f":
+    if weights.dtype.kind in "fi" and not np.count_nonzero(total.weight_zero_points):
         return weights
-    require(weights.dtype.itemsize == 1 or not total.weight_zero_points.any())
+    require(weights.dtype.itemsize == 1)
     return np.asarray(weights - total.weight_zero_points.astype(np.int16))
 
 

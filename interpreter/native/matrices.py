@@ -16,17 +16,22 @@ from microtwin.interpreter.native.lowering import (
     require,
     require_modest,
 )
-from microtwin.interpreter.native.product import Product
+from microtwin.interpreter.native.packing import packed_order
+from microtwin.interpreter.native.product import PackedFilter
 from microtwin.interpreter.native.staging import matrix
 from microtwin.schema import Op
+
+_ROWS_OF_A_TILE = 4
 
 
 @lowers(Op.FULLY_CONNECTED)
 def fully_connected(lowering: Lowering) -> None:
     node, data = lowering.node, lowering.node.input(0)
     depth = node.input(1).shape[1]
-    image = matrix(data.dtype, data.size // depth, depth)
-    product = Product(lowering, image, stored_filter(node.params, node.output.dtype))
+    rows, stored = data.size // depth, [tensor.data is not None for tensor in node.inputs]
+    lowering.gains_from_samples = rows < _ROWS_OF_A_TILE and not stored[0] and all(stored[1:])
+    image = matrix(data.dtype, rows * lowering.samples, depth)
+    product = PackedFilter(lowering, image, stored_filter(node.params, node.output.dtype))
     product.apply(lowering.input(), lowering.output())
 
 
@@ -51,7 +56,7 @@ def by_stored_matrix(lowering: Lowering) -> None:
     weights = weights if params.product.channels_first else weights.T
     rows, depth = _left_rows(lowering)
     filter = make_filter(params.sum, weights, node.output.dtype)
-    product = Product(lowering, matrix(left.dtype, left.size // depth, depth), filter)
+    product = PackedFilter(lowering, matrix(left.dtype, left.size // depth, depth), filter)
     product.apply(rows, lowering.output())
 
 
@@ -66,9 +71,9 @@ def by_any_matrices(lowering: Lowering) -> None:
     require_modest(8 * (columns * depth + prod(output.shape[:-2])))
     packed_type = right.dtype if right.type == "float32" else np.dtype(np.int16)
     filter = make_filter(params.sum, np.zeros((columns, depth), packed_type), output.dtype, True)
-    product = Product(lowering, matrix(left.dtype, rows, depth), filter)
+    product = PackedFilter(lowering, matrix(left.dtype, rows, depth), filter)
     numbers = np.arange(columns * depth).reshape(right.shape[-2:])
-    origins = product.packed_order(numbers if params.product.channels_first else numbers.T)
+    origins = packed_order(numbers if params.product.channels_first else numbers.T, product.form)
     packed, table = lowering.working(product.weights.size), lowering.constant(origins, np.int32)
     pairs = (np.arange(prod(t.shape[:-2])).reshape(t.shape[:-2]) for t in (left, right))
     left_bytes, right_bytes = (prod(t.shape[-2:]) * t.dtype.itemsize for t in (left, right))

@@ -5,7 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.graph import ABSENT_OPERAND, NoCalls
+from microtwin.interpreter.core.graph import ABSENT_OPERAND, NoCalls
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
 from microtwin.interpreter.native.copying import copy, copy_elements
 from microtwin.interpreter.native.lowering import (
     Lowering,
@@ -16,11 +19,7 @@ from microtwin.interpreter.native.lowering import (
     require_modest,
 )
 from microtwin.interpreter.native.program import NativeStep
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import EXECUTE, FALLBACK
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
 
 _FIRST_NUMBER = 1 << 16
 """Above any value that an operator pads with."""

@@ -1,106 +1,109 @@
-"""The table of descriptors, and the compiled loop that walks it.
-
-A descriptor is a row of int64: the kernel's address, the row's length in bytes, then the fields.
-"""
-
-from __future__ import annotations
+"""Linked descriptors, and the compiled loops that walk them."""
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from itertools import chain
+from typing import cast
 
 import numpy as np
 
+from microtwin.interpreter.core.operands import Linkable, Operands, Port
+from microtwin.interpreter.native.batching import StackedArena, samples_at_once
 from microtwin.interpreter.native.codegen import ir
 from microtwin.interpreter.native.codegen.compiler import function_address
 from microtwin.interpreter.native.codegen.isa import Isa
-from microtwin.interpreter.operands import Linkable, Operands, Port
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.native.descriptors import HEADER_WORDS, Bound, Descriptors, link_table
+from microtwin.interpreter.native.workspace import address_of
+from microtwin.schema import Array
 
-HEADER_WORDS = 2
-CACHE_LINE = 64
-
-
-def aligned_bytes(count: int) -> Array:
-    storage = np.zeros(count + CACHE_LINE, np.uint8)
-    start = -address_of(storage) % CACHE_LINE
-    return storage[start : start + count]
+_SAMPLES_THAT_REPAY_PACKING = 256
+_SHORTEST_STACKED_BATCH = 8
 
 
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-@dataclass(slots=True, eq=False)
-class Workspace:
-    """Working memory that one graph's steps share. It holds nothing from a step to the next."""
-
-    needed: int = 0
-    constant_bytes: int = 0
-    """What the steps keep besides."""
-    _memory: Array = field(default_factory=lambda: np.empty(0, np.uint8))
-
-    def memory(self) -> Array:
-        if len(self._memory) < self.needed:
-            self._memory = aligned_bytes(self.needed)
-        return self._memory
-
-
-@dataclass(slots=True, eq=False)
-class NativeStep:
-    """One node's descriptors. Some fields still lack the address of an operand."""
-
-    isa: Isa
-    words: Array
-    positions: Array
-    """Of those fields in `words`."""
-    slots: Array
-    """For each, what it points into: an index into the inputs, the outputs, the workspace."""
-    sizes: list[int]
-    """The bytes of each input and output, on which the proofs of all accesses rest."""
-    workspace: Workspace
-    constants: list[Array]
+class NativeStep(Descriptors):
+    __slots__ = ()
 
     def __call__(self, io: Operands) -> None:
         self.link([(self, io)])()
 
     @staticmethod
     def link(steps: Sequence[tuple[Linkable, Operands]]) -> Callable[[], None]:
-        tables, alive = [], []
-        for step, io in steps:
-            assert isinstance(step, NativeStep)
-            operands = [*io.inputs, *io.outputs]
-            assert [x.nbytes if x.flags.c_contiguous else -1 for x in operands] == step.sizes
-            operands.append(step.workspace.memory())
-            words = step.words.copy()
-            words[step.positions] += np.array([address_of(x) for x in operands])[step.slots]
-            tables.append(words)
-            alive.append((step, operands))
-        return Program(alive[0][0].isa, np.concatenate([*tables, _END]), alive)
-
-
-_END = np.zeros(1, np.int64)
+        bound: list[Bound] = []
+        for position, (linkable, io) in enumerate(steps):
+            step = cast(Descriptors, linkable)
+            if position and step.after:
+                step = step.after(steps[position - 1][1].node) or step
+            bound.append((step, io.inputs + io.outputs))
+        return Program(bound)
 
 
 class Program:
-    """Linked steps. `alive` holds every array that the table points into."""
+    """Steps of one graph. It keeps alive every array that its table points into."""
 
-    def __init__(self, isa: Isa, table: Array, alive: object) -> None:
-        self._isa, self._table, self._alive = isa, table, alive
-        self._dispatch = _entry(isa, _dispatch)
-        self._address = ctypes.c_void_p(address_of(table))
+    def __init__(self, steps: Sequence[Bound]) -> None:
+        first = steps[0][0]
+        self.isa, self._steps, self._working = first.isa, steps, first.workspace.memory()
+        self.table = link_table(steps, self._working)
+        self.once = partial(_entry(self.isa, _dispatch), ctypes.c_void_p(address_of(self.table)))
+        self._samples_seen, self._is_decided = 0, False
+        self._stacked: _Loop | None = None
 
     def __call__(self) -> None:
-        self._dispatch(self._address)
+        self.once()
 
-    def repeat(self, inputs: Sequence[Port], outputs: Sequence[Port], count: int) -> None:
-        words = [address_of(self._table), count, len(inputs), len(inputs) + len(outputs)]
-        for stack, tensor in (*inputs, *outputs):
+    def repeat(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], count: int, arena: Array | None
+    ) -> None:
+        ports = [*inputs, *outputs]
+        for stack, tensor in ports:
             assert stack.flags.c_contiguous and stack.nbytes == count * tensor.nbytes
-            words += address_of(stack), address_of(tensor), tensor.nbytes
-        job = np.array(words, np.int64)
-        _entry(self._isa, _repeat)(ctypes.c_void_p(address_of(job)))
+        stacks, tensors = [address_of(stack) for stack, _ in ports], [tensor for _, tensor in ports]
+        if arena is not None and not self._is_decided:
+            self._samples_seen += count
+            if (
+                self._samples_seen >= _SAMPLES_THAT_REPAY_PACKING
+                and count >= _SHORTEST_STACKED_BATCH
+            ):
+                samples, self._is_decided = samples_at_once(self._steps, arena, count), True
+                self._stacked = self._stack(arena, samples, tensors, len(inputs))
+        done, stacked = 0, self._stacked
+        if stacked and count >= stacked.samples:
+            done = stacked.run(stacks, 0, count)
+            if 3 * (count - done) > stacked.samples:  # Running some again is then the cheaper way.
+                done = stacked.run(stacks, count - stacked.samples, count)
+        if done < count:
+            _Loop(self, tensors, len(inputs), 1).run(stacks, done, count)
+
+    def _stack(
+        self, arena: Array, samples: int, tensors: list[Array], inputs: int
+    ) -> "_Loop | None":
+        if samples == 1:
+            return None
+        stacked = StackedArena(arena, samples)
+        ports = [port for tensor in tensors if (port := stacked.stack_of(tensor)) is not None]
+        if len(ports) < len(tensors):
+            return None
+        return _Loop(Program(stacked.bind(self._steps)), ports, inputs, samples)
+
+
+class _Loop:
+    """Passes `samples` at a time from stacks through a program's tensors, inputs first."""
+
+    def __init__(self, program: Program, tensors: list[Array], inputs: int, samples: int) -> None:
+        self._program, self._tensors, self.samples = program, tensors, samples
+        self._repeat = _entry(program.isa, _repeat)
+        rows = [(0, address_of(tensor), tensor.nbytes) for tensor in tensors]
+        head = address_of(program.table), 0, inputs, len(tensors)
+        self._job = (ctypes.c_int64 * (4 + 3 * len(rows)))(*head, *chain(*rows))
+
+    def run(self, stacks: list[int], start: int, stop: int) -> int:
+        """Given the stacks' addresses, run whole turns. Returns the first sample that is left."""
+        self._job[1] = turns = (stop - start) // self.samples
+        for port, (stack, tensor) in enumerate(zip(stacks, self._tensors, strict=True)):
+            self._job[4 + 3 * port] = stack + start * tensor.nbytes // self.samples
+        self._repeat(self._job)
+        return start + turns * self.samples
 
 
 def _dispatch(table: ir.Value) -> None:
@@ -127,6 +130,6 @@ def _repeat(job: ir.Value) -> None:
 
 
 @cache
-def _entry(isa: Isa, body: Callable[[ir.Value], None]) -> Callable[[ctypes.c_void_p], None]:
+def _entry(isa: Isa, body: Callable[[ir.Value], None]) -> Callable[[object], None]:
     """ctypes releases the GIL for the call."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function_address(body.__name__, isa, body))

@@ -21,7 +21,7 @@ from microtwin.interpreter.native.codegen.ir import (
 )
 from microtwin.interpreter.native.filters import centred_weights, stored_filter
 from microtwin.interpreter.native.lowering import Lowering, Region, lowers, present, require
-from microtwin.interpreter.native.product import Product
+from microtwin.interpreter.native.product import PackedFilter
 from microtwin.interpreter.native.rescaling import (
     Method,
     narrow,
@@ -31,8 +31,7 @@ from microtwin.interpreter.native.rescaling import (
     uniform,
 )
 from microtwin.interpreter.native.staging import SLACK, matrix
-from microtwin.schema import Activation, Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Activation, Array, Op
 
 _CLAMPS = Activation.NONE, Activation.RELU, Activation.RELU_N1_TO_1, Activation.RELU6
 
@@ -76,9 +75,11 @@ def lstm(lowering: Lowering) -> None:
     from_input = lowering.working(steps * batches * 4 * cell_bytes + SLACK)
     from_hidden = lowering.working(batches * 4 * cell_bytes + SLACK)
     inputs = matrix(data.dtype, steps * batches, data.shape[2])
-    Product(lowering, inputs, stored_filter(params.input, kind)).apply(lowering.input(), from_input)
+    PackedFilter(lowering, inputs, stored_filter(params.input, kind)).apply(
+        lowering.input(), from_input
+    )
     states = matrix(data.dtype, batches, units)
-    recurrent = Product(lowering, states, stored_filter(params.recurrent, kind))
+    recurrent = PackedFilter(lowering, states, stored_filter(params.recurrent, kind))
     for step in range(steps):
         recurrent.apply(lowering.input(cells.HIDDEN), from_hidden)
         for batch in range(batches):
@@ -180,7 +181,9 @@ def svdf(lowering: Lowering) -> None:
     require(weights.size * batches == state.size and node.output.size == batches * params.units)
     newest = lowering.working(filters * state.dtype.itemsize + SLACK)
     features = stored_filter(params.feature, state.dtype)
-    Product(lowering, matrix(data.dtype, batches, depth), features).apply(lowering.input(), newest)
+    PackedFilter(lowering, matrix(data.dtype, batches, depth), features).apply(
+        lowering.input(), newest
+    )
     rescaling, kind = plan_stage(stage), np.float32 if real else np.int32
     require(rescaling.rows.shape[1] == 1)
     lowering.call(

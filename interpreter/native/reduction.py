@@ -20,6 +20,7 @@ from microtwin.interpreter.native.codegen.ir import (
     store,
     where,
 )
+from microtwin.interpreter.native.filters import Filter
 from microtwin.interpreter.native.lowering import (
     Lowering,
     lowers,
@@ -27,10 +28,10 @@ from microtwin.interpreter.native.lowering import (
     require,
     require_modest,
 )
+from microtwin.interpreter.native.product import PackedFilter
 from microtwin.interpreter.native.rescaling import Method, narrow, plan_stage, stage_fields, uniform
-from microtwin.interpreter.native.staging import Image, Staging
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.native.staging import Image, Staging, matrix
+from microtwin.schema import Array, Op
 
 Fold = Literal["sum", "average", "maximum"]
 
@@ -47,20 +48,23 @@ def pool(lowering: Lowering) -> None:
     neutral, depth = stage.low if largest else 0, data.shape[3]
     require(data.size)
     image = Image(data.dtype, data.shape[0], depth, params.window)
-    staging = Staging(lowering, image, data.dtype, fill=neutral, overread=False)
+    staging = Staging(image, data.dtype, overread=False)
+    buffer = lowering.working(staging.nbytes)
     taps, pixel_bytes = staging.tap_offsets(), staging.pixel_bytes
     require(data.type == "float32" or taps.size < 2**15)  # Sums stay within int32.
     require(taps.size * lowering.node.output.size <= _MOST_POOL_STEPS)
     pixel_offsets = lowering.constant(staging.pixel_offsets(), np.int32)
     tap_offsets = lowering.constant(taps, np.int32)
     counts = lowering.constant(params.counts, np.int32)
-    for band in staging.bands(lowering.input(), int(taps.max()) + pixel_bytes):
+    for band in staging.bands():
+        staged = staging.stage(lowering, lowering.input(), band, buffer, fill=neutral)
         lowering.call(
             _fold,
             "maximum" if largest else "average",
             data.dtype,
             "none",
-            source=band.staged,
+            *_tile(lowering, band.pixels, depth),
+            source=staged.cut(0, staging.last_start(band) + int(taps.max()) + pixel_bytes),
             target=lowering.output().cut(band.first_pixel * pixel_bytes, band.pixels * pixel_bytes),
             pixels=band.pixels,
             pixel_offsets=pixel_offsets,
@@ -104,14 +108,22 @@ def reduce(lowering: Lowering) -> None:
         fold, initial = "maximum", float(bounds.min)
         stage = stage if real else OutputStage(bounds.min, bounds.max)
     elif not real:
-        require(taps.size << 8 * data.dtype.itemsize < 2**31)
+        require(params.stage and taps.size << 8 * data.dtype.itemsize < 2**31)
         initial = -float(node.quantization(data)[1] * taps.size)
+        if depth == 1 < pixels.size and axes[0] == len(kept):
+            # Along the last axes there are no channels to fill the lanes, but this is a product.
+            ones, bias = np.ones((1, 1, 1, taps.size), np.int8), np.array([int(initial)])
+            filter = Filter(ones, bias, stage, data.dtype, input_zero_point=0, wide=False)
+            image = matrix(data.dtype, pixels.size, taps.size)
+            PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
+            return
     rescaling = plan_stage(stage)
     lowering.call(
         _fold,
         fold,
         data.dtype,
         rescaling.method,
+        *_tile(lowering, pixels.size, depth),
         source=lowering.input().cut(0, int(pixels[-1] + taps[-1]) + depth * data.dtype.itemsize),
         target=lowering.output(),
         pixels=pixels.size,
@@ -126,6 +138,12 @@ def reduce(lowering: Lowering) -> None:
     )
 
 
+def _tile(lowering: Lowering, pixels: int, depth: int) -> tuple[int, int]:
+    """The pixels and the channels to fold at once."""
+    lanes = min(1 << depth.bit_length() - 1, 4 * lowering.isa.lanes)
+    return 4 if pixels >= 4 and lanes <= 2 * lowering.isa.lanes else 1, lanes
+
+
 def _average(total: Value, count: Value) -> Value:
     """Integer ties go away from zero. float64 divides int32 exactly enough to truncate."""
     if total.is_float:
@@ -138,6 +156,8 @@ def _fold(
     fold: Fold,
     dtype: DType,
     method: Method,
+    at_once: int,
+    lanes: int,
     *,
     source: Value,
     target: Value,
@@ -159,20 +179,25 @@ def _fold(
     )
     start = initial.to(kind if kind.kind == "f" else np.int64).to(kind)
     rescale = uniform(method, rows)
-    for pixel in loop(pixels):
-        window = source + load(pixel_offsets, np.int32, index=pixel).to(np.int64)
-        for index, lanes in vectors.spans(depth):
-            total = Variable(start.splat(lanes))
+
+    def finished(total: Value, pixel: Value) -> Value:
+        if fold == "maximum":
+            return vectors.minimum(total, high.to(dtype))
+        if fold == "average":
+            total = _average(total, load(counts, np.int32, index=pixel))
+        return narrow(rescale(total), dtype, zero_point, low, high)
+
+    # The last tile of either axis may overlap the one before.
+    for first in loop(pixels, step=at_once):
+        group = [vectors.minimum(first, pixels - at_once) + pixel for pixel in range(at_once)]
+        windows = [source + load(pixel_offsets, np.int32, index=i).to(np.int64) for i in group]
+        for channel in loop(depth, step=lanes):
+            index = vectors.minimum(channel, depth - lanes)
+            totals = [Variable(start.splat(lanes)) for _ in group]
             for tap in loop(taps):
                 offset = load(tap_offsets, np.int32, index=tap).to(np.int64)
-                total.value = combine(
-                    total.value, load(window + offset, dtype, lanes, index).to(kind)
-                )
-            result = total.value
-            if fold == "maximum":
-                result = vectors.minimum(result, high.to(dtype))
-            else:
-                if fold == "average":
-                    result = _average(result, load(counts, np.int32, index=pixel))
-                result = narrow(rescale(result), dtype, zero_point, low, high)
-            store(target, result, pixel * depth + index)
+                for total, window in zip(totals, windows, strict=True):
+                    values = load(window + offset, dtype, lanes, index)
+                    total.value = combine(total.value, values.to(kind))
+            for total, pixel in zip(totals, group, strict=True):
+                store(target, finished(total.value, pixel), pixel * depth + index)

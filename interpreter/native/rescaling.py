@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import Multiplier
+from microtwin.interpreter.core.fixed_point import Multiplier
 from microtwin.interpreter.kernels.common.output_stage import OutputStage
 from microtwin.interpreter.native.codegen import vectors
 from microtwin.interpreter.native.codegen.ir import DType, Value, constant, load
 from microtwin.interpreter.native.lowering import require
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
-Method = Literal["none", "upward", "upward-once", "away", "double", "once"]
-"""Both "upward" methods are shortcuts for a multiplier under 1/4 and ties that all go upward, and
-"away" is one for double rounding under 1/2."""
+Method = Literal["none", "away", "double", "once"]
+"""Of these, "away" is a shortcut for double rounding under 1/2."""
 
 Row = Callable[[int], Value]
 """Gives a row of a Rescaling's constants, for the channels at hand."""
 
-_ROW_COUNTS = {"none": 0, "upward": 3, "upward-once": 3, "away": 2, "double": 4, "once": 2}
+_ROW_COUNTS = {"none": 0, "away": 2, "double": 4, "once": 2}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,34 +30,44 @@ class Rescaling:
     """int32 [rows, 1 or channels]."""
 
 
+_UNSCALED = Rescaling("none", np.empty((0, 1), np.int32))
+
+
 def row_count(method: Method) -> int:
     return _ROW_COUNTS[method]
 
 
-def plan_rescaling(multiplier: Multiplier | None, negatives_matter: bool = True) -> Rescaling:
-    """`negatives_matter` is as for `Multiplier.apply`."""
+def always(condition: bool | Array) -> bool:
+    """For the one factor, or for every channel's."""
+    return condition if isinstance(condition, bool) else bool(condition.all())
+
+
+def _positive_part(numbers: Any) -> Any:
+    return numbers * (numbers > 0)
+
+
+@lru_cache(maxsize=64)
+def plan_rescaling(multiplier: Multiplier | None) -> Rescaling:
     if multiplier is None:
-        return Rescaling("none", np.empty((0, 1), np.int32))
-    mantissa, shift = np.broadcast_arrays(np.ravel(multiplier.mantissa), np.ravel(multiplier.shift))
-    require(((mantissa >= 0) & (mantissa < 2**31) & (np.abs(shift) <= 31)).all())
-    shift = np.where(mantissa == 0, -2, shift)
+        return _UNSCALED
+    mantissa, shift = multiplier.numbers()
+    require(always((mantissa >> 31 == 0) & (abs(shift) <= 31)))
+    shift = shift - (mantissa == 0) * (shift + 2)  # Any shift suits 0, so it takes a quick one.
     twice = multiplier.rounding == "double"
     method: Method
-    if multiplier.rounding != "wide" and (shift <= -2).all() and not (twice and negatives_matter):
-        method, rows = "upward" if twice else "upward-once", [1 << (-shift - 2), -shift - 1]
-    elif twice and (shift < 0).all():
-        method, rows = "away", [-shift - 1]
+    if twice and always(shift < 0):
+        method, rows = "away", [mantissa, -1 - shift]
     elif twice:
-        right = np.maximum(-shift, 0)
-        method, rows = "double", [np.maximum(shift, 0), right, (1 << right) - 1]
+        right = _positive_part(-shift)
+        method, rows = "double", [mantissa, _positive_part(shift), right, (1 << right) - 1]
     else:
         dropped = 16 if multiplier.rounding == "wide" else 0
-        mantissa, method, rows = mantissa >> dropped, "once", [np.maximum(31 - dropped - shift, 1)]
-    return Rescaling(method, np.array([mantissa, *rows], np.int32))
+        method, rows = "once", [mantissa >> dropped, 1 + _positive_part(30 - dropped - shift)]
+    return Rescaling(method, np.array(rows, np.int32).reshape(len(rows), -1))
 
 
 def plan_stage(stage: OutputStage) -> Rescaling:
-    return plan_rescaling(stage.multiplier, stage.keeps_negatives)
+    return plan_rescaling(stage.multiplier)
 
 
 def stage_fields(stage: OutputStage, dtype: DType) -> dict[str, float]:
@@ -78,11 +88,8 @@ def rescale(method: Method, values: Value, row: Row) -> Value:
     if method == "away":
         high = vectors.shifted_product(values, row(0), constant(1 << 30), 31)
         return (((high + (high >> 31)) >> row(1)) + 1) >> 1
-    if method == "double":
-        high = vectors.shifted_product(values << row(1), row(0), constant(1 << 30), 31)
-        return round_shift(high, row(2), row(3))
-    first_half = constant(1 << 30 if method == "upward" else 0)
-    return (vectors.shifted_product(values, row(0), first_half, 32) + row(1)) >> row(2)
+    high = vectors.shifted_product(values << row(1), row(0), constant(1 << 30), 31)
+    return round_shift(high, row(2), row(3))
 
 
 def uniform(method: Method, rows: Value) -> Callable[[Value], Value]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import INT32_MAX, invert, plain_product
+from microtwin.interpreter.core.fixed_point import INT32_MAX, invert, plain_product
 from microtwin.interpreter.kernels.softmax import SUM_INTEGER_BITS, ByteSoftmax
 from microtwin.interpreter.native.codegen import reals, vectors
 from microtwin.interpreter.native.codegen.ir import (

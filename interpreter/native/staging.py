@@ -2,28 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 
 from microtwin.interpreter.kernels.common.window import Axis, Window
-from microtwin.interpreter.native.codegen.ir import (
-    DType,
-    Value,
-    current_isa,
-    load,
-    loop,
-    store,
-    strips,
-)
+from microtwin.interpreter.native.codegen.ir import DType, Value, current_isa, load, loop, store
 from microtwin.interpreter.native.codegen.vectors import minimum
 from microtwin.interpreter.native.lowering import Lowering, Region, require_modest
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 SLACK = 512
 """More than any kernel's widest access, in bytes: vectors may overrun into this much."""
 
-_BAND_BYTES = 96 << 10
-"""A band and its results stay in the second-level cache."""
+_BAND_BYTES = 16 << 10
+"""A band and its results stay in the first-level cache."""
+_FEWEST_BAND_PIXELS = 48
+"""Enough to repay a pass over the weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,113 +33,125 @@ class Image:
     window: Window
 
 
+@lru_cache(maxsize=256)
 def matrix(dtype: DType, rows: int, depth: int) -> Image:
-    """As an image that is one pixel wide."""
-    return Image(dtype, 1, depth, Window(Axis(rows, rows, 1, 1, 1, 0), Axis(1, 1, 1, 1, 1, 0)))
+    """As an image that is as wide as a tile may want to fold."""
+    width = gcd(rows, 16)
+    axes = (Axis(size, size, 1, 1, 1, 0) for size in (rows // width, width))
+    return Image(dtype, 1, depth, Window(*axes))
 
 
-@dataclass(frozen=True, slots=True)
-class Band:
-    staged: Region
+class Band(NamedTuple):
+    """Whole rows of the output."""
+
+    batch: int
+    first_row: int
+    rows: int
     first_pixel: int
     """In the whole output."""
     pixels: int
 
 
 class Staging:
-    """The padded image as `dtype`, less `subtract`, in bands of whole output rows."""
+    """The padded image as `dtype`, a band at a time."""
 
-    def __init__(
-        self,
-        lowering: Lowering,
-        image: Image,
-        dtype: DType,
-        *,
-        subtract: int = 0,
-        fill: float = 0,
-        overread: bool = True,
-    ) -> None:
+    def __init__(self, image: Image, dtype: DType, *, overread: bool) -> None:
         """Without `overread`, the kernel stays inside its windows, and may need no copy."""
-        self._lowering, self._image, self._dtype = lowering, image, dtype
-        self._subtract, self._fill = subtract, float(fill)
+        self._image, self._dtype = image, dtype
         rows, columns = image.window.rows, image.window.columns
         unpadded = all(axis.used == axis.span and not axis.before for axis in (rows, columns))
-        self._direct = unpadded and dtype == image.dtype and not subtract and not overread
+        self._direct = unpadded and dtype == image.dtype and not overread
+        self._line = image.depth * (columns.input if self._direct else columns.span)
         self.pixel_bytes = image.depth * dtype.itemsize
-        self.row_bytes = self.pixel_bytes * (columns.input if self._direct else columns.span)
-        self._reach = (rows.taps - 1) * rows.dilation + 1
-        fitting = (_BAND_BYTES // self.row_bytes - self._reach) // rows.stride + 1
-        bands = -(-rows.output // max(fitting, self._reach, 6 // columns.output))
-        self._band_rows = -(-rows.output // bands)
-        self.band_pixels = self._band_rows * columns.output
-        nbytes = self._span(self._band_rows) * self.row_bytes
-        require_modest(max(nbytes, 8 * self.band_pixels, 8 * rows.taps * columns.taps))
-        self._buffer = lowering.working(0 if self._direct else nbytes + SLACK)
+        self._row_bytes = self._line * dtype.itemsize
+        self._down, self._across = rows.stride * self._row_bytes, columns.stride * self.pixel_bytes
+        fitting = max(_BAND_BYTES // self._down, 1)
+        fewest = max(self._height(1), -(-_FEWEST_BAND_PIXELS // columns.output))
+        self._band_count = max(min(-(-rows.output // fitting), rows.output // fewest), 1)
+        self._band_rows = -(-rows.output // self._band_count)
+        self.most_pixels = self._band_rows * columns.output
+        self.fewest_pixels = rows.output // self._band_count * columns.output
+        nbytes = self._height(self._band_rows) * self._row_bytes + SLACK
+        require_modest(max(nbytes, 8 * self.most_pixels, 8 * rows.taps * columns.taps))
+        self.nbytes = 0 if self._direct else nbytes
+        """Of the buffer that `stage` needs."""
 
     def pixel_offsets(self) -> Array:
-        """Where the window of each output pixel of a band starts, in bytes."""
-        rows, columns = self._image.window.rows, self._image.window.columns
-        down = np.arange(self._band_rows) * rows.stride * self.row_bytes
-        return np.add.outer(down, np.arange(columns.output) * columns.stride * self.pixel_bytes)
+        """[rows, columns]: where the window of each output pixel of a band starts, in bytes."""
+        across = np.arange(self._image.window.columns.output) * self._across
+        return np.add.outer(np.arange(self._band_rows) * self._down, across)
+
+    def last_start(self, band: Band, fold: int = 1) -> int:
+        """Of the windows of every `fold`-th column."""
+        column = self._image.window.columns.output - fold
+        return (band.rows - 1) * self._down + column * self._across
 
     def tap_offsets(self) -> Array:
         """[tap rows, tap columns], in bytes from the window's start."""
         rows, columns = self._image.window.rows, self._image.window.columns
-        down = np.arange(rows.taps) * rows.dilation * self.row_bytes
-        return np.add.outer(down, np.arange(columns.taps) * columns.dilation * self.pixel_bytes)
+        down = np.arange(rows.taps) * rows.dilation
+        across = np.arange(columns.taps) * columns.dilation * self.pixel_bytes
+        return np.add.outer(down * self._row_bytes, across)
 
-    def bands(self, source: Region, window_bytes: int) -> Iterator[Band]:
-        """Stage each band in turn. The kernel reads `window_bytes` from each window's start."""
-        rows, columns = self._image.window.rows, self._image.window.columns
-        starts = self.pixel_offsets()[:, -1]
+    def bands(self) -> Iterator[Band]:
+        height, width = self._image.window.rows.output, self._image.window.columns.output
         for batch in range(self._image.batches):
-            for first in range(0, rows.output, self._band_rows):
-                count = min(self._band_rows, rows.output - first)
-                top = first * rows.stride - rows.before
-                staged = self._stage(source, batch, top, self._span(count))
-                yield Band(
-                    staged.cut(0, int(starts[count - 1]) + window_bytes),
-                    (batch * rows.output + first) * columns.output,
-                    count * columns.output,
-                )
+            for band in range(self._band_count):
+                first, end = (height * edge // self._band_count for edge in (band, band + 1))
+                pixels = (batch * height + first) * width, (end - first) * width
+                yield Band(batch, first, end - first, *pixels)
 
-    def _span(self, output_rows: int) -> int:
-        return (output_rows - 1) * self._image.window.rows.stride + self._reach
-
-    def _stage(self, source: Region, batch: int, top: int, height: int) -> Region:
+    def stage(
+        self,
+        lowering: Lowering,
+        source: Region,
+        band: Band,
+        buffer: Region,
+        subtract: int = 0,
+        fill: float = 0,
+    ) -> Region:
+        """The band's inputs less `subtract`, which needs another type, and padded with `fill`."""
         image, depth = self._image, self._image.depth
         rows, columns = image.window.rows, image.window.columns
+        top, height = band.first_row * rows.stride - rows.before, self._height(band.rows)
         first = min(max(top, 0), rows.input)
         count = max(min(top + height, rows.input) - first, 0) if columns.used else 0
         stride = columns.input * depth * image.dtype.itemsize
-        source = source.cut((batch * rows.input + first) * stride, count * stride)
+        source = source.cut((band.batch * rows.input + first) * stride, count * stride)
         if self._direct:
             return source
-        run, width = columns.used * depth, columns.span * depth
+        run, width = columns.used * depth, self._line
         lead = (first - top) * width + columns.before * depth if count else 0
-        if columns.used == columns.span == columns.input:
+        if count and columns.used == columns.span == columns.input:
             count, run, width = 1, run * count, width * count
-        self._lowering.call(
+        register = 4 * lowering.isa.lanes // self._dtype.itemsize
+        lowering.call(
             _stage_rows,
             image.dtype,
             self._dtype,
+            next(lanes for lanes in (register, register // 4, 1) if lanes <= max(run, 1)),
             source=source,
-            target=self._buffer.cut(0, height * self.row_bytes + SLACK),
+            target=buffer.cut(0, height * self._row_bytes + SLACK),
             rows=count,
             stride=stride,
             run=run,
             lead=lead,
             width=width,
-            total=height * columns.span * depth,
-            subtract=self._subtract,
-            fill=self._fill,
+            total=height * self._line,
+            subtract=subtract,
+            fill=float(fill),
         )
-        return self._buffer
+        return buffer
+
+    def _height(self, output_rows: int) -> int:
+        rows = self._image.window.rows
+        return (output_rows - 1) * rows.stride + (rows.taps - 1) * rows.dilation + 1
 
 
 def _stage_rows(
     source_type: DType,
     dtype: DType,
+    lanes: int,
     *,
     source: Value,
     target: Value,
@@ -156,21 +165,22 @@ def _stage_rows(
     fill: Value,
 ) -> None:
     """Write `total` elements: from `lead` on a `run` every `width`, and `fill` between them."""
-    lanes = 4 * current_isa().lanes // dtype.itemsize
-    padding = fill.to(dtype if dtype.kind == "f" else np.int64).to(dtype).splat(lanes)
+    register = 4 * current_isa().lanes // dtype.itemsize
+    padding = fill.to(dtype if dtype.kind == "f" else np.int64).to(dtype).splat(register)
 
     def pad(start: Value | int, stop: Value) -> None:
-        for index in loop(stop, start, lanes):
+        for index in loop(stop, start, register):
             store(target, padding, index)
+
+    def convert(line: Value, start: Value, index: Value) -> None:
+        values = load(line, source_type, lanes, index).to(dtype)
+        store(target, values if values.is_float else values - subtract.to(dtype), start + index)
 
     pad(0, lead)
     for row in loop(rows):
         start, line = lead + row * width, source + row * stride
-        for index, count in strips(run, *sorted({4 * lanes, lanes, 8}, reverse=True)):
-            values = load(line, source_type, count, index)
-            if source_type.kind != "f":
-                exact = np.dtype(np.int32) if dtype.kind == "f" else dtype
-                values = (values.to(exact) - subtract.to(exact)).to(dtype)
-            store(target, values, start + index)
+        for index in loop(run - lanes, step=lanes):
+            convert(line, start, index)
+        convert(line, start, run - lanes)  # The last vector overlaps the one before.
         pad(start + run, minimum(start + width, total))
     pad(lead + rows * width, total)

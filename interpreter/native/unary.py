@@ -19,7 +19,7 @@ from microtwin.interpreter.native.codegen.ir import (
 )
 from microtwin.interpreter.native.lowering import Lowering, lowers, require
 from microtwin.interpreter.native.rescaling import narrow
-from microtwin.schema import Op
+from microtwin.schema import Array, Op
 
 _FORMULAS: dict[int, Callable[[Value, Value], Value]] = {
     Op.ABS: lambda x, _: vectors.apply("fabs", x),
@@ -110,15 +110,21 @@ def table(lowering: Lowering) -> None:
     indices = np.dtype(f"u{data.dtype.itemsize}")
     codes = np.arange(np.iinfo(indices).max + 1, dtype=indices).view(data.dtype)
     entries = node.params.function(codes) if node.params.table is None else node.params.table
-    require(data.size == node.output.size)
+    look_up(lowering, 0, entries)
+
+
+def look_up(lowering: Lowering, position: int, entries: Array) -> None:
+    """Give each element of an input the entry for its bits."""
+    data, output = lowering.node.input(position), lowering.node.output
+    require(data.size == output.size and entries.size == 1 << 8 * data.dtype.itemsize)
     lowering.call(
         _look_up,
-        indices,
-        np.dtype(f"u{node.output.dtype.itemsize}"),
-        source=lowering.input(),
+        np.dtype(f"u{data.dtype.itemsize}"),
+        np.dtype(f"u{output.dtype.itemsize}"),
+        source=lowering.input(position),
         target=lowering.output(),
         count=data.size,
-        table=lowering.constant(entries, node.output.dtype),
+        table=lowering.constant(entries, output.dtype),
     )
 
 

@@ -1,25 +1,19 @@
-"""Compiling a function on first use, and keeping the machine code on disk."""
+"""Compiling a function on first use."""
 
-import hashlib
-import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
+from microtwin.interpreter.native.codegen.cache import entry_name, read, write
 from microtwin.interpreter.native.codegen.ir import Value, write_function
 from microtwin.interpreter.native.codegen.isa import Isa
 
 Body = Callable[[Value], None]
 
-_PACKAGE = Path(__file__).parents[1]
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
 _addresses: dict[tuple[str, Isa], int] = {}
 
@@ -28,13 +22,13 @@ def function_address(description: str, isa: Isa, body: Body) -> int:
     """Of `body`, compiled. The description must tell it from every other function."""
     with _lock:
         if (description, isa) not in _addresses:
-            name = "k" + hashlib.sha256(f"{_version()} {isa} {description}".encode()).hexdigest()
-            code = _read(name)
+            name = entry_name(f"{isa} {description}")
+            code = read(name)
             if code is None:
                 _announce()
                 machine = target_machine(isa)
                 code = machine.emit_object(optimized_module(name, isa, body, machine))
-                _write(name, code)
+                write(name, code)
             engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
@@ -77,43 +71,6 @@ def _engine() -> Any:
 
 
 @cache
-def _version() -> str:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for source in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-@cache
 def _announce() -> None:
     message = "microtwin: compiling kernels for this processor; later runs reuse them"
     print(message, file=sys.__stderr__, flush=True)
-
-
-def _folders() -> list[Path]:
-    """Where machine code may be kept, the preferred place first."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, "microtwin", _version())]
-    user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return [Path(user, "microtwin", _version()), _PACKAGE / "__pycache__" / _version()]
-
-
-def _read(name: str) -> bytes | None:
-    for folder in _folders():
-        with suppress(OSError):
-            stored = (folder / name).read_bytes()
-            # A damaged file would crash the process.
-            if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-                return stored[_DIGEST_BYTES:]
-    return None
-
-
-def _write(name: str, code: bytes) -> None:
-    """With nowhere to write, each process compiles for itself."""
-    for folder in _folders():
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            temporary = folder / f"{os.urandom(8).hex()}.tmp"
-            temporary.write_bytes(hashlib.sha256(code).digest() + code)
-            temporary.replace(folder / name)
-            return

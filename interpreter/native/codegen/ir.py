@@ -206,30 +206,43 @@ def intrinsic(name: str, dtype: DTypeLike, lanes: int, *arguments: Value) -> Val
     return Value(_define(call), np.dtype(dtype), lanes)
 
 
-def _pointer(address: Value) -> str:
+def pointer(address: Value) -> str:
     return "ptr " + _define(f"inttoptr {address} to ptr")
 
 
 def load(address: Value, dtype: DTypeLike, lanes: int = 1, index: Like = 0) -> Value:
     """From element `index` on. No access needs alignment."""
     dtype = np.dtype(dtype)
-    pointer = _pointer(address + index * dtype.itemsize)
-    return Value(_define(f"load {_type(dtype, lanes)}, {pointer}, align 1"), dtype, lanes)
+    source = pointer(address + index * dtype.itemsize)
+    return Value(_define(f"load {_type(dtype, lanes)}, {source}, align 1"), dtype, lanes)
 
 
 def store(address: Value, value: Value, index: Like = 0) -> None:
-    _line(f"store {value}, {_pointer(address + index * value.dtype.itemsize)}, align 1")
+    _line(f"store {value}, {pointer(address + index * value.dtype.itemsize)}, align 1")
 
 
 def move_bytes(target: Value, source: Value, count: Value) -> None:
     """The C library's memmove."""
-    function = "void @llvm.memmove.p0.p0.i64"
-    _current.get().declarations[f"declare {function}(ptr, ptr, i64, i1)"] = None
-    _line(f"call {function}({_pointer(target)}, {_pointer(source)}, {count}, i1 0)")
+    effect("memmove.p0.p0.i64", pointer(target), pointer(source), count, constant(0, bool))
+
+
+def effect(name: str, *arguments: Value | str) -> None:
+    """Call an LLVM intrinsic that gives nothing. A string is a `pointer`."""
+    signature = ", ".join(x.type if isinstance(x, Value) else "ptr" for x in arguments)
+    _current.get().declarations[f"declare void @llvm.{name}({signature})"] = None
+    _line(f"call void @llvm.{name}({', '.join(map(str, arguments))})")
+
+
+def stack_bytes(count: int) -> Value:
+    """The address of memory that lasts until the kernel returns."""
+    function = _current.get()
+    slot = "%" + function.name()
+    function.stack.append(f"{slot} = alloca [{count} x i8], align 64")
+    return Value(_define(f"ptrtoint ptr {slot} to i64"), np.dtype(np.int64))
 
 
 def call(function: Value, argument: Value) -> None:
-    _line(f"call void {_pointer(function).removeprefix('ptr ')}({argument})")
+    _line(f"call void {pointer(function).removeprefix('ptr ')}({argument})")
 
 
 class Variable:
@@ -253,9 +266,10 @@ class Variable:
 
 
 @contextmanager
-def when(condition: Value) -> Iterator[None]:
+def when(condition: Value, *, rarely: bool = False) -> Iterator[None]:
     body, after = _current.get().name(), _current.get().name()
-    _line(f"br {condition}, label %{body}, label %{after}\n{body}:")
+    odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
+    _line(f"br {condition}, label %{body}, label %{after}{odds}\n{body}:")
     yield
     _line(f"br label %{after}\n{after}:")
 
@@ -269,12 +283,16 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
         _line(f"br label %{head}\n{_current.get().name()}:")
 
 
-def loop(stop: Like, start: Like = 0, step: Like = 1) -> Iterator[Value]:
+def loop(
+    stop: Like, start: Like = 0, step: Like = 1, *, at_least_once: bool = False
+) -> Iterator[Value]:
     """`for index in loop(...)` runs its body once, to write the loop. `step` is positive."""
-    index = Variable(alike(start)[0])
-    with repeat_while(lambda: index.value < stop):
-        yield index.value
-        index.value += step
+    index, body, after = Variable(alike(start)[0]), _current.get().name(), _current.get().name()
+    enters = constant(1, bool) if at_least_once else index.value < stop
+    _line(f"br {enters}, label %{body}, label %{after}\n{body}:")
+    yield index.value
+    index.value += step
+    _line(f"br {index.value < stop}, label %{body}, label %{after}\n{after}:")
 
 
 def strips(count: Value, *widths: int) -> Iterator[tuple[Value, int]]:

@@ -1,10 +1,13 @@
 """What the processor offers."""
 
 import os
+import platform
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,28 +18,46 @@ class Isa:
     lanes: int
     """The 32-bit lanes that kernels treat as one register."""
     registers: int
-    byte_products: bool
-    """Whether four byte products sum into a lane in one instruction, as with VNNI."""
+    dot_bytes: Literal["uint8", "int8", None]
+    """The type of which one instruction sums four products with int8 into a lane, if any."""
 
     def has(self, feature: str) -> bool:
         return f",+{feature}," in f",{self.features},"
+
+    @property
+    def picks_bytes(self) -> bool:
+        """Whether one instruction looks up 16 bytes among 16."""
+        return self.has("avx2") or self.has("neon")
 
 
 def describe(cpu: str, features: str) -> Isa:
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if {"avx512bw", "avx512vl"} <= present:
-        return Isa(cpu, features, 16, 32, "avx512vnni" in present)
+        return Isa(cpu, features, 16, 32, "uint8" if "avx512vnni" in present else None)
     if "avx2" in present:
-        return Isa(cpu, features, 8, 16, "avxvnni" in present)
+        return Isa(cpu, features, 8, 16, "uint8" if "avxvnni" in present else None)
     # Two 128-bit registers make one here, and Arm has 32 of them.
-    return Isa(cpu, features, 8, 16, False)
+    return Isa(cpu, features, 8, 16, "int8" if "dotprod" in present else None)
+
+
+def setting(name: str) -> str | None:
+    """The variable MICROTWIN_name, or else Numba's of the same meaning."""
+    return os.environ.get(f"MICROTWIN_{name}", os.environ.get(f"NUMBA_{name}"))
 
 
 @cache
 def host() -> Isa:
-    """Numba's variables override what is detected, and mean the same as there."""
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES")
+    cpu, features = setting("CPU_NAME"), setting("CPU_FEATURES")
     if features is None:
-        features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
-    return describe(cpu, features)
+        features = "" if cpu == "generic" else _detected_features()
+    return describe(cpu or llvm.get_host_cpu_name(), features)
+
+
+def _detected_features() -> str:
+    features = [llvm.get_host_cpu_features().flatten()]
+    if platform.machine().lower() in ("aarch64", "arm64"):  # LLVM reports neither of these.
+        simd = np.show_config(mode="dicts")["SIMD Extensions"]
+        features += ["+neon"] + ["+dotprod"] * (
+            "ASIMDDP" in simd["baseline"] + simd.get("found", [])
+        )
+    return ",".join(filter(None, features))

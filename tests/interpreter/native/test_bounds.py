@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.native import lowering, program
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import EXECUTE, NATIVE
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import EXECUTE, NATIVE
+from microtwin.interpreter.native import workspace
 from microtwin.schema import Op
 from support.compare import assert_all_equal
 from support.generated import all_cases
+from support.native_layers import LAYER_CASES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard pages need Linux")
 
@@ -42,8 +43,8 @@ class Guards:
 
 def test_every_lowering_stays_inside_its_memory(monkeypatch):
     guards, seen = Guards(), set()
-    for module in (lowering, program):
-        monkeypatch.setattr(module, "aligned_bytes", guards.block)
+    monkeypatch.setattr(workspace, "aligned_bytes", guards.block)
+    monkeypatch.setattr(workspace, "_CHUNK_BYTES", 0)
 
     def guarded(step, io, execute):
         if step.target != NATIVE or any(t.type == "resource" for t in step.node.outputs):
@@ -56,9 +57,9 @@ def test_every_lowering_stays_inside_its_memory(monkeypatch):
             assert original.tobytes() == copy.tobytes(), "an input was written"
         return seen.add(None if step.node.folded else step.node.operator.opcode)
 
-    for case in all_cases():
+    for case in all_cases() + LAYER_CASES:
         model, (inputs, *_), _ = case.build()
-        found = Interpreter(model, target="native")._observe(inputs, guarded)
+        found = Interpreter(model, target="native").observe(inputs, guarded)
         assert_all_equal(found, Interpreter(model, target="fallback").run(*inputs), case.id)
         assert all((margin == PATTERN).all() for margin in guards.margins), case.id
         guards.margins.clear()

@@ -1,4 +1,4 @@
-"""The code for other processors than this one, and the cache of machine code."""
+"""The code for other processors than this one."""
 
 import os
 import subprocess
@@ -9,25 +9,20 @@ import pytest
 
 from microtwin.interpreter import Interpreter
 from microtwin.interpreter.native import lowering
-from microtwin.interpreter.native.codegen import compiler, isa
+from microtwin.interpreter.native.codegen import amx, compiler, isa
+from microtwin.interpreter.native.tiling import Tiling
+from support.compare import assert_all_equal
 from support.digits import FLOAT, INT8
+from support.native_layers import LAYER_CASES
 from support.shared import ROOT
 
 AVX2 = "+avx2,+fma"
 PROCESSORS = {
-    "generic": ("generic", "", "8 False False"),
-    "avx2": ("haswell", AVX2, "8 True False"),
-    "avx512bw": ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw,+avx512vl", "16 True False"),
+    "generic": ("generic", "", "8 None"),
+    "avx2": ("haswell", AVX2, "8 None"),
+    "avxvnni": ("alderlake", f"{AVX2},+avxvnni", "8 uint8"),
+    "avx512bw": ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw,+avx512vl", "16 None"),
 }
-
-
-def python(*arguments, **environment):
-    command, environment = [sys.executable, *arguments], os.environ | environment
-    result = subprocess.run(
-        command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result
 
 
 @pytest.mark.parametrize("feature", PROCESSORS)
@@ -35,14 +30,36 @@ def test_native_equals_the_fallback(feature):
     if feature != "generic" and not isa.host().has(feature):
         pytest.skip(f"this processor cannot execute {feature}")
     name, features, expected = PROCESSORS[feature]
-    result = python("-m", "support.native_cases", NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
-    assert result.stdout.strip() == expected
+    command = [sys.executable, "-m", "support.native_cases", *expected.split()]
+    environment = os.environ | {"MICROTWIN_CPU_NAME": name, "MICROTWIN_CPU_FEATURES": features}
+    result = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr[-3000:].decode()
 
 
-def test_the_generic_kernels_compile_for_arm(monkeypatch):
+@pytest.mark.parametrize("is_lent", [True, False])
+def test_matrices_take_amx_only_if_the_system_lends_it(monkeypatch, is_lent):
+    if is_lent and not amx.is_usable(isa.host()):
+        pytest.skip("this processor has no AMX")
+    tilings = []
+
+    def plan(*arguments):
+        tilings.append(Tiling(*arguments))
+        return tilings[-1]
+
+    monkeypatch.setattr(amx, "is_usable", lambda _: is_lent)
+    monkeypatch.setattr("microtwin.interpreter.native.product.plan_tiling", plan)
+    case = next(case for case in LAYER_CASES if case.kind[2:6] == (31, 13, 128, 100))
+    model, (inputs,), _ = case.build()
+    assert_all_equal(*(Interpreter(model, target=t).run(*inputs) for t in ("native", "fallback")))
+    assert [tiling.tile.pixels == amx.SIDE for tiling in tilings] == [is_lent]
+
+
+@pytest.mark.parametrize(("features", "product"), [("+neon", "smull"), ("+neon,+dotprod", "sdot")])
+def test_the_kernels_compile_for_arm(monkeypatch, features, product):
+    """`make emulated` runs them."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("", features)
     assembly = []
 
     def compile_only(description, target, body):
@@ -51,22 +68,9 @@ def test_the_generic_kernels_compile_for_arm(monkeypatch):
         )
         return 1
 
-    monkeypatch.setattr(isa, "host", lambda: isa.describe("generic", "+neon"))
+    monkeypatch.setattr(isa, "host", lambda: isa.describe("generic", features))
     monkeypatch.setattr(lowering, "function_address", compile_only)
-    monkeypatch.setattr("microtwin.interpreter.native.program._entry", lambda *_: None)
+    monkeypatch.setattr("microtwin.interpreter.native.program._entry", lambda *_: print)
     for model in (INT8, FLOAT):
         Interpreter(model, target="native").prepare()
-    assert "fmla" in "".join(assembly) and "smull" in "".join(assembly)
-
-
-def test_kernels_are_compiled_once_and_kept_outside_the_installation(tmp_path):
-    script = f"from microtwin.interpreter import Interpreter as I; I({str(INT8)!r}).prepare()"
-
-    def compiles(home):
-        return (
-            "compiling" in python("-c", script, XDG_CACHE_HOME=str(home), NUMBA_CACHE_DIR="").stderr
-        )
-
-    assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
-    next(path for path in tmp_path.rglob("k*") if path.is_file()).write_bytes(b"damaged")
-    assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
+    assert "fmla" in "".join(assembly) and product in "".join(assembly)

@@ -1,0 +1,57 @@
+"""The memory that one graph's native steps share."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from microtwin.schema import Array, Shape
+
+CACHE_LINE = 64
+
+_CHUNK_BYTES = 64 << 10
+
+
+def aligned_bytes(count: int) -> Array:
+    storage = np.zeros(count + CACHE_LINE, np.uint8)
+    start = -address_of(storage) % CACHE_LINE
+    return storage[start : start + count]
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class Workspace:
+    """Constants, and working memory that holds nothing from one step to the next."""
+
+    def __init__(self) -> None:
+        self.needed = 0
+        """The working bytes."""
+        self.constant_bytes = 0
+        self.tables: dict[bytes, int] = {}
+        """The address of each small constant, by its content."""
+        self._memory = self._chunk = np.empty(0, np.uint8)
+        self._chunk_address = self._taken = 0
+        self._chunks: list[Array] = []
+
+    def memory(self) -> Array:
+        if len(self._memory) < self.needed:
+            self._memory = aligned_bytes(self.needed)
+        return self._memory
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Array, int]:
+        """Zeros that last as long as the workspace, and their address."""
+        nbytes = round_up(prod(shape) * dtype.itemsize, CACHE_LINE)
+        if self._taken + nbytes >= len(self._chunk):
+            self._chunk, self._taken = aligned_bytes(max(nbytes, _CHUNK_BYTES)), 0
+            self._chunk_address = address_of(self._chunk)
+            self._chunks.append(self._chunk)
+        start = self._taken
+        self._taken += nbytes
+        self.constant_bytes += nbytes
+        return np.ndarray(shape, dtype, self._chunk, start), self._chunk_address + start
