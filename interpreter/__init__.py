@@ -1,16 +1,52 @@
 """The interpreter, and the interface for extending it."""
 
-from microtwin.interpreter.c_kernel import load_c_kernel
-from microtwin.interpreter.custom import Kernel, Operand, register_custom_op
-from microtwin.interpreter.findings import Finding, UnsupportedModelError, Verdict
-from microtwin.interpreter.interpreter import Interpreter
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.plugins import load_plugin
-from microtwin.interpreter.targets import Decline, register_kernel
+from microtwin.interpreter.core.advice import FULL_INTEGER
+from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.findings import (
+    Cause,
+    Finding,
+    UnsupportedModelError,
+    Verdict,
+    unsupported_model,
+)
+from microtwin.interpreter.core.fixed_point import ARITHMETICS
+from microtwin.interpreter.core.graph import Graph, NoCalls
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
+from microtwin.interpreter.core.type_rules import any_matches
+from microtwin.interpreter.extensions.c_kernel import load_c_kernel
+from microtwin.interpreter.extensions.custom import (
+    CUSTOM_OPS,
+    Kernel,
+    Operand,
+    is_shipped,
+    register_custom_op,
+    registration,
+)
+from microtwin.interpreter.extensions.plugins import load_plugin
+from microtwin.interpreter.extensions.targets import (
+    Step,
+    TargetChoice,
+    TargetSelector,
+    register_kernel,
+)
+from microtwin.interpreter.interpreter import Allocator, Interpreter
+from microtwin.interpreter.kernels.common.affine import is_quantized
+from microtwin.interpreter.kernels.common.elementwise import ElementMap
+from microtwin.interpreter.kernels.common.movement import affine, with_extent
+from microtwin.interpreter.kernels.common.output_stage import output_stage
+from microtwin.interpreter.kernels.common.weight_quirks import has_zero_point
+from microtwin.interpreter.kernels.common.window import Axis
+from microtwin.interpreter.kernels.detection import DetectionPostProcess
+from microtwin.interpreter.kernels.lstm_cells import BIASES, NORMS
+from microtwin.interpreter.kernels.softmax import ByteLogSoftmax, ByteSoftmax
+from microtwin.interpreter.runtime.arguments import match_inputs
+from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.schema import MicrotwinError
 
 __all__ = [
+    "Cause",
     "Decline",
     "Finding",
     "Interpreter",

@@ -1,23 +1,26 @@
 """The public Interpreter."""
 
-import copy
 import sys
+import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Any, Literal
 
-from microtwin.interpreter.arguments import match_inputs
-from microtwin.interpreter.batch import Batcher
-from microtwin.interpreter.custom import Kernel, KernelSource, add_custom_op
-from microtwin.interpreter.findings import Finding, Verdict, unsupported_model
-from microtwin.interpreter.graph import Graph, check_arithmetic
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import FALLBACK, NATIVE
+from microtwin.interpreter.core.findings import Finding, Verdict, unsupported_model
+from microtwin.interpreter.core.graph import Graph, check_arithmetic
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import FALLBACK, NATIVE
+from microtwin.interpreter.extensions.custom import Kernel, KernelSource, add_custom_op
+from microtwin.interpreter.extensions.targets import Step, TargetChoice, TargetSelector
+from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.base import Observer, Runtime
+from microtwin.interpreter.runtime.batch import Batcher
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.interpreter.runtime.static import StaticRuntime
-from microtwin.interpreter.targets import Step, TargetChoice, TargetSelector
 from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Array,
     InputError,
     Limits,
     Location,
@@ -25,23 +28,25 @@ from microtwin.schema import (
     ModelSource,
     Tensor,
     UsageError,
+    collector_paused,
     load_model,
 )
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array
-from microtwin.static_alloc import Plan, plan_greedy
-from microtwin.static_alloc.inplace import Planner, plan_shared
+from microtwin.static_alloc import Plan, Planner, plan_greedy, plan_shared
 
 Allocator = Literal["static", "dynamic"]
+
+_A_PLANNER = "a function such as microtwin.static_alloc.plan_compact"
 
 # Rough costs, only to judge whether a job repays loading LLVM and packing the weights.
 _NATIVE_START_SECONDS = 0.15
 _FALLBACK_SECONDS_PER_OPERATOR = 40e-6
 _FALLBACK_SECONDS_PER_ELEMENT = 25e-9
+_FALLBACK_SECONDS_PER_WEIGHT = 15e-9
+"""Once, to make floats of them, which also takes over ten bytes for each."""
 
 
 class Interpreter:
-    """Runs a TFLite or Circle model with TFLM's arithmetic. Use each from one thread at a time.
+    """Runs a TFLite or Circle model with TFLM's arithmetic. Threads that share one take turns.
 
     `operators` limits it to those names, as a firmware's resolver does. `signature` runs another
     entry point than the main subgraph. `planner` replaces TFLM's greedy planner and the model's
@@ -64,6 +69,18 @@ class Interpreter:
     ) -> None:
         if allocator not in ("static", "dynamic"):
             raise UsageError(f"unknown allocator {allocator!r}", fix="Use static or dynamic")
+        for name, value, fits, expected in (
+            ("inplace", inplace, inplace in (True, False, None), "True or False"),
+            ("target", target, isinstance(target, str | Mapping | None), "a name, or a dict"),
+            ("arithmetic", arithmetic, isinstance(arithmetic, str), "a name"),
+            ("operators", operators, _is_names(operators), "a list of operators' names"),
+            ("signature", signature, isinstance(signature, str | None), "a name"),
+            ("planner", planner, planner is None or callable(planner), _A_PLANNER),
+            ("limits", limits, isinstance(limits, Limits), "a microtwin.schema.Limits"),
+            ("expected_runs", expected_runs, isinstance(expected_runs, Real | None), "a number"),
+        ):
+            if not fits:
+                raise UsageError(f"{name} cannot be {value!r}", fix=f"Pass {expected}")
         check_arithmetic(arithmetic)
         self._model = load_model(model, limits=limits)
         self._allocator = allocator
@@ -71,6 +88,7 @@ class Interpreter:
         self._targets = TargetSelector(target)
         self._arithmetic = arithmetic
         self._operators = operators
+        self._signature = signature
         self._entry = _entry_subgraph(self._model, signature)
         self._planner = planner
         self._limits = limits
@@ -78,9 +96,24 @@ class Interpreter:
         self._custom_ops: dict[str, type[Kernel]] = {}
         self._prepared: Runtime | None = None
         self._batcher: Batcher | None = None
+        self._turn = threading.RLock()
         subgraph = self._model.subgraphs[self._entry]
         self._inputs = tuple(subgraph.tensors[index] for index in subgraph.inputs)
         self._input_forms = [(tensor.shape, tensor.dtype) for tensor in self._inputs]
+
+    def __repr__(self) -> str:
+        takes, gives = (", ".join(t.describe() for t in ts) for ts in (self.inputs, self.outputs))
+        return f"<Interpreter of {self._model.source or 'bytes'}: {takes} -> {gives}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy has the same model, settings and state, and an arena of its own."""
+        with self._turn:
+            stateful = self._prepared and self.is_stateful
+            return _revive, (
+                type(self),
+                self._settings(),
+                self.graph.state.save() if stateful else [],
+            )
 
     @property
     def model(self) -> Model:
@@ -107,6 +140,11 @@ class Interpreter:
         return self._runtime.plan if isinstance(self._runtime, StaticRuntime) else None
 
     @property
+    def graph(self) -> Graph:
+        """The configured graph, for microtwin's own tools. It may change in any release."""
+        return self._runtime.graph
+
+    @property
     def findings(self) -> list[Finding]:
         """Where TFLM would refuse this model or miscompute it."""
         return list(self._runtime.graph.findings)
@@ -115,6 +153,11 @@ class Interpreter:
     def is_stateful(self) -> bool:
         """Whether a run can depend on earlier ones."""
         return bool(self._runtime.graph.state)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether any operator runs on the `native` target."""
+        return any(step.target == NATIVE for steps in self._runtime.steps for step in steps)
 
     def register_custom_op(self, name: str, kernel: KernelSource) -> None:
         """For this interpreter alone: `fn(inputs, outputs, userdata)` or a subclass of Kernel."""
@@ -127,22 +170,28 @@ class Interpreter:
 
     def prepare(self) -> None:
         """Configure every operator and allocate. The first run does this otherwise."""
-        if self._prepared is None:
-            start = time.perf_counter()
-            self._prepared = self._build()
-            self._build_seconds = time.perf_counter() - start
-            self._model = self._prepared.graph.model
+        with self._turn:
+            if self._prepared is None:
+                start = time.perf_counter()
+                runtime = self._build()
+                self._build_seconds = time.perf_counter() - start
+                self._model, self._prepared = runtime.graph.model, runtime
 
     def run(self, *inputs: Any) -> list[Array]:
         """One inference. The inputs are left as they are, and the outputs are the caller's."""
         runtime = self._prepared or self._runtime
+        forms = self._input_forms
         try:
-            ready = [(array.shape, array.dtype) for array in inputs] == self._input_forms
+            if len(inputs) == 1 == len(forms):  # The usual case, a tenth of a microsecond sooner.
+                ready = (inputs[0].shape, inputs[0].dtype) == forms[0]
+            else:
+                ready = [(array.shape, array.dtype) for array in inputs] == forms
         except AttributeError:
             ready = False
-        return runtime.run(
-            inputs if ready else match_inputs(inputs, self._inputs, self._model.source)
-        )
+        with self._turn:
+            return runtime.run(
+                inputs if ready else match_inputs(inputs, self._inputs, self._model.source)
+            )
 
     def run_batch(self, *stacks: Any, workers: int | None = None) -> list[Array]:
         """A loop of `run` over the first axis of each input, with the outputs stacked likewise.
@@ -159,8 +208,9 @@ class Interpreter:
         if workers is not None and workers < 1:
             raise UsageError(f"workers is {workers}, but must be at least 1")
         runtime = self._runtime
-        self._batcher = self._batcher or Batcher(runtime, self._build, self._build_seconds)
-        return self._batcher.run(arrays, counts[0], workers)
+        with self._turn:
+            self._batcher = self._batcher or Batcher(runtime, self._build, self._build_seconds)
+            return self._batcher.run(arrays, counts[0], workers)
 
     def trace(self, *inputs: Any) -> dict[int, Array]:
         """One inference, giving {tensor index: values} of the inputs and operators' outputs."""
@@ -175,21 +225,37 @@ class Interpreter:
                     if tensor.type != "resource":
                         values[tensor.index] = array.copy()
 
-        self._observe(arrays, record)
+        self.observe(arrays, record)
         return values
 
     def reset(self) -> None:
         """Put all state back as it was after `prepare`."""
-        self._runtime.graph.state.reset()
+        with self._turn:
+            self.graph.state.reset()
 
-    def _twin(self) -> "Interpreter":
+    def clone(self) -> "Interpreter":
         """Another interpreter with the same model and settings, and state of its own."""
-        twin = copy.copy(self)
-        twin._model, twin._prepared, twin._batcher = self._runtime.graph.stored_model, None, None
-        return twin
+        return _revive(type(self), self._settings(), [])
 
-    def _observe(self, inputs: list[Array], observer: Observer) -> list[Array]:
-        return self._runtime.run(inputs, observer)
+    def observe(self, inputs: list[Array], observer: Observer) -> list[Array]:
+        """One inference in which `observer(step, io, execute)` runs each operator."""
+        with self._turn:
+            return self._runtime.run(inputs, observer)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "model": self.graph.stored_model if self._prepared else self._model,
+            "allocator": self._allocator,
+            "inplace": self._inplace,
+            "target": self._targets.choices,
+            "arithmetic": self._arithmetic,
+            "operators": self._operators,
+            "signature": self._signature,
+            "planner": self._planner,
+            "limits": self._limits,
+            "expected_runs": self._expected_runs,
+            "custom_ops": {name: getattr(k, "wrapped", k) for name, k in self._custom_ops.items()},
+        }
 
     @property
     def _runtime(self) -> Runtime:
@@ -198,6 +264,7 @@ class Interpreter:
         assert self._prepared is not None
         return self._prepared
 
+    @collector_paused()
     def _build(self) -> Runtime:
         graph = Graph(
             self._model,
@@ -220,6 +287,20 @@ class Interpreter:
         )
 
 
+def _revive(kind: type[Interpreter], settings: dict[str, Any], state: list[Array]) -> Interpreter:
+    interpreter = kind.__new__(kind)
+    Interpreter.__init__(interpreter, **{k: v for k, v in settings.items() if k != "custom_ops"})
+    for name, kernel in settings["custom_ops"].items():
+        interpreter.register_custom_op(name, kernel)
+    if state:
+        interpreter.graph.state.restore(state)
+    return interpreter
+
+
+def _is_names(names: object) -> bool:
+    return names is None or (isinstance(names, Collection) and not isinstance(names, str))
+
+
 def _entry_subgraph(model: Model, signature: str | None) -> int:
     if signature is None:
         return 0
@@ -238,4 +319,5 @@ def _repays_native(graph: Graph, runs: int | None) -> bool:
         len(graph.all_nodes) * _FALLBACK_SECONDS_PER_OPERATOR
         + elements * _FALLBACK_SECONDS_PER_ELEMENT
     )
-    return runs * seconds > _NATIVE_START_SECONDS
+    weights = sum(tensor.size for tensor in graph.model.main.tensors if tensor.data is not None)
+    return runs * seconds + weights * _FALLBACK_SECONDS_PER_WEIGHT > _NATIVE_START_SECONDS

@@ -5,7 +5,10 @@ from functools import reduce
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import wrap_int32
+from microtwin.interpreter.core.fixed_point import wrap_int32
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.axes import Axes, configure_axes
 from microtwin.interpreter.kernels.common.elementwise import (
     InputStage,
@@ -14,11 +17,7 @@ from microtwin.interpreter.kernels.common.elementwise import (
 )
 from microtwin.interpreter.kernels.common.output_stage import OutputStage
 from microtwin.interpreter.kernels.common.summation import sum_stage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
 
 _LEFT_SHIFT = 20
 _POINTER_BYTES = 8  # The wheel's.
@@ -40,7 +39,7 @@ class Accumulator:
             output[...] = sums
             return
         # TFLM starts from the stored value 0 rather than the real one, so each sum is off by the
-        # input's zero point. The device does the same.
+        # input's zero point.
         sums = wrap_int32(sums + self.terms.load(np.zeros((), np.int8)))
         self.stage.store(np.clip(sums, -self.limit, self.limit) if self.limit else sums, output)
 
@@ -50,7 +49,16 @@ def _accumulator(node: Node) -> Accumulator:
     node.set_output_shape(data.shape)
     if data.type != "int8":
         return Accumulator()
-    factor = 2 * node.quantization(data)[0] / (node.quantization(node.output)[0] * 2**_LEFT_SHIFT)
+    (scale, zero_point), output_scale = node.quantization(data), node.quantization(node.output)[0]
+    if steps := round(abs(zero_point) * scale / output_scale):
+        node.tflm_misbehaves(
+            f"has a zero point, by which each of TFLM's sums is off: {steps:,} steps",
+            data,
+            "Add with ADD, or quantise it with a zero point of 0",
+            doubt=None if steps > 1 else "it is one step off",
+            reproduced=True,
+        )
+    factor = 2 * scale / (output_scale * 2**_LEFT_SHIFT)
     return Accumulator(input_stage(node, data, _LEFT_SHIFT, 0.5), *sum_stage(node, factor))
 
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
 import numpy as np
 
-from microtwin.interpreter import fixed_point
+from microtwin.interpreter.core import fixed_point
+from microtwin.interpreter.core.advice import OWN_LAYER
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import (
     QUANTIZED_TYPES,
     is_quantized,
@@ -22,13 +27,18 @@ from microtwin.interpreter.kernels.common.elementwise import (
     rounded_once,
     through_reals,
 )
-from microtwin.interpreter.kernels.common.output_stage import output_stage
+from microtwin.interpreter.kernels.common.output_stage import fused_activation, output_stage
+from microtwin.interpreter.kernels.common.scale_quirks import (
+    checked_multiplier,
+    largest_steps,
+    report_copied_scale,
+)
 from microtwin.interpreter.kernels.common.summation import sum_stage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.registry import Configure
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
+
+_ORDINARY_DIVIDEND_BITS = 5
+_DIVIDEND_HEADROOM = 23
+"""The bits that the largest int8 dividend leaves free of 31."""
 
 
 def _binary(*opcodes: int, types: str = "", extra: str = "") -> Callable[[Configure], Configure]:
@@ -44,7 +54,7 @@ def _is_plain(node: Node) -> bool:
         return False
     if node.output.type in QUANTIZED_TYPES:
         message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
-        node.tflm_misbehaves(message, node.output, "Cast to int32 for plain arithmetic")
+        node.tflm_misbehaves(message, node.output, "Cast to int32 for plain arithmetic", doubt=None)
     elif node.output.type == "int32" and node.operator.opcode in (Op.ADD, Op.SUB, Op.DIV):
         for tensor in tensors if node.operator.opcode == Op.SUB else node.inputs:
             if tensor.quantization:
@@ -82,8 +92,15 @@ def configure_add(node: Node) -> Binary:
     adds = node.operator.opcode == Op.ADD
     operation: Operation = np.add if adds else np.subtract
     if _is_plain(node):
-        ignores_activation = adds and node.output.type == "int32"  # As TFLM does.
-        return Binary(operation, None if ignores_activation else output_stage(node))
+        if not (adds and node.output.type == "int32"):
+            return Binary(operation, output_stage(node))
+        if fused_activation(node):
+            message = "has a fused activation, which TFLM, like microtwin, ignores for int32"
+            fix = f"{OWN_LAYER}, as MAXIMUM and MINIMUM"
+            node.tflm_misbehaves(
+                message, fix=fix, doubt=None, defect="add-activation", reproduced=True
+            )
+        return Binary(operation)
     left_shift = 15 if node.output.type == "int16" else 20
     precision = np.float64 if adds else node.arithmetic.precision
     *scales, output_scale = _scales(node)
@@ -103,7 +120,8 @@ def configure_mul(node: Node) -> Binary:
     # LiteRT, the reference for uint8, combines the scales in float32.
     precision: type[np.floating] = np.float32 if node.output.type == "uint8" else np.float64
     left, right, output = map(precision, _scales(node))
-    stage = output_stage(node, node.arithmetic.multiplier(left * right / output))
+    largest = prod(map(largest_steps, node.inputs))
+    stage = output_stage(node, checked_multiplier(node, left * right / output, largest))
     return Binary(np.multiply, stage, *_centred_inputs(node))
 
 
@@ -115,7 +133,7 @@ def configure_squared_difference(node: Node) -> Binary:
     left_shift = 0 if node.output.type == "int16" else 7
     *scales, output_scale = _scales(node)
     factor = (2 * max(scales)) ** 2 / (output_scale * 4**left_shift)
-    stage = output_stage(node, node.arithmetic.multiplier(factor))
+    stage = output_stage(node, checked_multiplier(node, factor, 2**30))
     return Binary(_squared_difference, stage, *_aligned_inputs(node, left_shift))
 
 
@@ -159,10 +177,18 @@ def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
     if divisors is not None:
         divisors = divisors - np.int64(node.quantization(node.input(1))[1])
     if divisors is None or not divisors.all():
-        node.tflm_misbehaves("TFLM returns garbage wherever an int8 divisor is zero", fix=fix)
+        doubt = "no divisor may ever be" if divisors is None else None
+        message = "TFLM returns garbage wherever an int8 divisor is zero"
+        node.tflm_misbehaves(message, fix=fix, doubt=doubt)
+    if factor.shift > _DIVIDEND_HEADROOM:
+        message = "at these scales the quotients are larger than TFLM's fixed point holds"
+        node.tflm_misbehaves(message, fix=fix, doubt=None)
     largest = 255 if divisors is None else int(np.abs(divisors).max(initial=0))
-    if largest.bit_length() - 1 > factor.shift:
-        node.tflm_misbehaves("at these scales TFLM returns garbage for quotients near 0", fix=fix)
+    if (excess := largest.bit_length() - 1 - factor.shift) > 0:
+        # Each further bit doubles the dividends that are too small.
+        doubt = None if excess > _ORDINARY_DIVIDEND_BITS else "only a small dividend gives one"
+        message = "at these scales TFLM returns garbage for quotients near 0"
+        node.tflm_misbehaves(message, fix=fix, doubt=doubt)
 
 
 @_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")
@@ -184,6 +210,7 @@ def configure_floor_mod(node: Node) -> Binary:
 def configure_extremum(node: Node) -> Binary:
     """Compares the stored values, whatever their scales."""
     broadcast_inputs(node)
+    report_copied_scale(node)
     largest = node.operator.opcode == Op.MAXIMUM
     if node.output.type == "float32":
         return Binary(partial(_first_if, np.greater if largest else np.less))

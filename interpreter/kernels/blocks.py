@@ -5,19 +5,19 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import (
-    Layout,
+    Derived,
     integers,
     layout,
     margins,
     moving,
 )
 from microtwin.interpreter.kernels.padding import padding_value
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Op, Shape
 
 _DEPTH_TYPES = moving("T -> T", "float32 int8")
 _BATCH_TYPES = moving("T, int32, int32 -> T", "float32 int8")
@@ -105,19 +105,33 @@ def _to_batches(node: Node, block_values: Array, paddings: Array) -> tuple[Block
 
 
 @configures(Op.SPACE_TO_BATCH_ND, **_BATCH_TYPES)
-def configure_space_to_batch(node: Node) -> tuple[Layout[Blocks], int]:
+def configure_space_to_batch(node: Node) -> tuple[Derived[Blocks], int]:
     _check_rank(node)
     blocks = layout(node, [1, 2], _to_batches)
+    fill = padding_value(node)
     if node.output.size > node.input(0).size:
         node.tflm_misbehaves(
             "TFLM pads with whatever byte its arena held before, not with the zero point",
-            fix="Pad in a PAD of its own, or convert the dilated convolution as one CONV_2D",
+            fix=FIXED_SHAPES,
+            doubt=_padding_doubt(node, fill),
+            defect="batch-padding",
         )
-    return blocks, padding_value(node)
+    return blocks, fill
+
+
+def _padding_doubt(node: Node, fill: int) -> str | None:
+    if not fill:
+        return "an arena that starts as zeros pads rightly"
+    paddings = node.known(2)
+    only_at_ends = paddings is not None and not paddings.reshape(-1)[::2].any()
+    later = node.graph.model.subgraphs[node.subgraph].operators[node.operator.index :]
+    if only_at_ends and any(operator.opcode == Op.BATCH_TO_SPACE_ND for operator in later):
+        return "the padding may only fill the last block, and be cropped again"
+    return None
 
 
 @executes(Op.SPACE_TO_BATCH_ND)
-def space_to_batch(params: tuple[Layout[Blocks], int], io: Operands) -> None:
+def space_to_batch(params: tuple[Derived[Blocks], int], io: Operands) -> None:
     blocks, fill = params[0](io), params[1]
     if io.output.size:
         framed = np.full(blocks.framed, fill, io.output.dtype)
@@ -136,13 +150,13 @@ def _to_space(node: Node, block_values: Array, crops: Array) -> tuple[Blocks, Sh
 
 
 @configures(Op.BATCH_TO_SPACE_ND, **_BATCH_TYPES)
-def configure_batch_to_space(node: Node) -> Layout[Blocks]:
+def configure_batch_to_space(node: Node) -> Derived[Blocks]:
     _check_rank(node)
     return layout(node, [1, 2], _to_space)
 
 
 @executes(Op.BATCH_TO_SPACE_ND)
-def batch_to_space(params: Layout[Blocks], io: Operands) -> None:
+def batch_to_space(params: Derived[Blocks], io: Operands) -> None:
     blocks = params(io)
     if io.output.size:
         framed = np.empty(blocks.framed, io.output.dtype)

@@ -2,11 +2,14 @@
 
 from weakref import WeakKeyDictionary
 
-from microtwin.interpreter.custom import Kernel, register_custom_op
+import numpy as np
+
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import EndRun, Operands
+from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
 from microtwin.interpreter.kernels.common.movement import with_extent
 from microtwin.interpreter.kernels.common.settings import Settings
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import EndRun, Operands
 
 _guesses_in_a_row: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
@@ -35,16 +38,17 @@ class CircularBuffer(Kernel):
         if self.period > 1:
             node.graph.may_end_early = True
         if source.shape[0] > 1:
-            node.tflm_misbehaves("TFLM buffers only the first batch", source, cause="shape")
+            node.tflm_misbehaves(
+                "TFLM buffers only the first batch", source, cause=Cause.SHAPE, doubt=None
+            )
         alone = len(node.graph.model.subgraphs[node.subgraph].operators) == 1
         if not (output.is_variable or alone):
             message = "holds the history, but TFLM's planner may lend its bytes to other tensors"
-            node.tflm_misbehaves(message, output, "Mark it as a variable")
+            node.tflm_misbehaves(
+                message, output, "Mark it as a variable", doubt="it depends on the plan"
+            )
         self.history = None if output.is_variable else node.state(output.shape, output.dtype)
-        self.reset()
-
-    def reset(self) -> None:
-        self.runs = 0
+        self.runs = node.state((), np.int64)
 
     def execute(self, io: Operands) -> None:
         history = io.output if self.history is None else self.history

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import is_quantized
 from microtwin.interpreter.kernels.common.elementwise import (
     Binary,
@@ -15,8 +18,7 @@ from microtwin.interpreter.kernels.common.elementwise import (
     element_map,
     input_stage,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.type_rules import each
+from microtwin.interpreter.kernels.common.scale_quirks import report_copied_scale
 from microtwin.schema import Op
 
 _OPERATIONS: dict[int, Operation] = {
@@ -30,6 +32,8 @@ _OPERATIONS: dict[int, Operation] = {
     Op.LOGICAL_OR: np.logical_or,
 }
 _LEFT_SHIFT = 8
+_ALL_ALIKE = 2**-14
+"""A scale at which the whole of int8 spans four of TFLM's steps."""
 _ORDERED = "float32 int8 int32 int64"
 
 
@@ -53,14 +57,24 @@ def configure_comparison(node: Node) -> Binary:
     kind = tensors[0].type
     if kind == "int16" and node.operator.opcode == Op.GREATER:
         message = "TFLM never sets up the scales of an int16 comparison, and returns garbage"
-        node.tflm_misbehaves(message, fix="Dequantise before comparing", cause="types")
+        node.tflm_misbehaves(
+            message, fix="Dequantise before comparing", cause=Cause.TYPES, doubt=None
+        )
     if not any(map(is_quantized, tensors)):
         if kind == "int8":
             node.tflm_refuses("has no scale, on which TFLM aborts", tensors[0], "Cast to int32")
         return Binary(operation)
     (left, left_zero), (right, right_zero) = map(node.quantization, tensors)
     if kind != "int16" and max(left, right) < 1:
-        # Values closer than 2^-8 can compare as equal, here as on the device.
+        if kind == "int8" and (finest := min(left, right)) < 2**-_LEFT_SHIFT:
+            node.tflm_misbehaves(
+                f"has an input with the scale {finest:g}, but TFLM compares in steps of 1/256",
+                fix="Scale both inputs up before comparing them",
+                doubt=None
+                if max(left, right) < _ALL_ALIKE
+                else "only close values compare wrongly",
+                reproduced=True,
+            )
         stages = [input_stage(node, t, _LEFT_SHIFT, node.quantization(t)[0]) for t in tensors]
         return Binary(operation, None, *stages)
     if kind == "int8":
@@ -88,6 +102,7 @@ def _choices(types: str) -> list[str]:
 def configure_select_v2(node: Node) -> Formula:
     """Copies stored values, whatever their scales."""
     broadcast_inputs(node)
+    report_copied_scale(node)
     return Formula(np.where, 3)
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from microtwin.interpreter.node import FIXED_SHAPES, Node
-from microtwin.interpreter.operands import Operands, copy_all
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands, copy_all
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.schema import Array, Op, Tensor
 
 _CONDITION = Tensor(0, "condition", (), "bool")
 
@@ -17,7 +18,7 @@ def _check_alike(node: Node, what: str, ours: Sequence[Tensor], theirs: Sequence
     if [(t.type, t.size) for t in ours] != [(t.type, t.size) for t in theirs]:
         found, expected = (", ".join(t.describe() for t in side) for side in (theirs, ours))
         message = f"{what} ({found}), but ({expected}) is needed"
-        raise node.error(message, fix=FIXED_SHAPES, cause="shape")
+        raise node.error(message, fix=FIXED_SHAPES, cause=Cause.SHAPE)
 
 
 def _check_call(

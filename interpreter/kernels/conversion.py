@@ -5,7 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import INT32_MIN, wrap_int32
+from microtwin.interpreter.core.advice import LIVE_RANGE
+from microtwin.interpreter.core.fixed_point import INT32_MIN, wrap_int32
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import Affine, affine, is_per_channel
 from microtwin.interpreter.kernels.common.elementwise import (
     ElementMap,
@@ -15,12 +19,11 @@ from microtwin.interpreter.kernels.common.elementwise import (
     integer_map,
     through_reals,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.kernels.common.scale_quirks import checked_multiplier, largest_steps
+from microtwin.interpreter.kernels.common.weight_quirks import report_first_scale
+from microtwin.schema import Array, Op
 
+_OVERFLOWING_SCALE = 2.0**-27
 _PER_TENSOR = "Convert the whole model to integers, so that only weights have a scale per channel"
 
 
@@ -59,11 +62,20 @@ def configure_quantize(node: Node) -> Quantize | ElementMap | Formula:
     if is_per_channel(output):
         node.tflm_refuses("has a scale per channel, but TFLM needs one", output, _PER_TENSOR)
     if data.type == "float32":
-        return Quantize(affine(node, node.output))
+        target = affine(node, output)
+        if not is_per_channel(output) and target.scale < _OVERFLOWING_SCALE:
+            node.tflm_misbehaves(
+                f"has the scale {target.scale:g}, at which ordinary values overflow 32 bits",
+                output,
+                LIVE_RANGE,
+                doubt="only values far beyond its range do, to other integers on each processor",
+                defect="quantize-overflow",
+            )
+        return Quantize(target)
     if is_per_channel(output) and "int32" not in (data.type, output.type):
         return through_reals(node, np.asarray)
     factor = node.quantization(data)[0] / node.quantization(output)[0]
-    return integer_map(node, node.arithmetic.multiplier(factor).apply)
+    return integer_map(node, checked_multiplier(node, factor, largest_steps(data)).apply)
 
 
 @computes(
@@ -78,7 +90,7 @@ def configure_dequantize(node: Node) -> ElementMap | Formula:
     source = affine(node, data)
     if not is_per_channel(data):
         return element_map(node, source.dequantize)
-    node.tflm_misbehaves("has a scale per channel; TFLM uses the first for all", data, _PER_TENSOR)
+    report_first_scale(node, data, _PER_TENSOR)
     node.set_output_shape(data.shape)
     return Formula(source.dequantize)
 

@@ -5,23 +5,23 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common import weight_quirks as quirks
 from microtwin.interpreter.kernels.common.hybrid import InputQuantizer
-from microtwin.interpreter.kernels.common.terms import (
+from microtwin.interpreter.kernels.common.scale_quirks import WITHOUT_ASSERTIONS
+from microtwin.interpreter.kernels.common.sum_configuration import (
     EXTRA_TYPES,
     TYPES,
-    Terms,
+    SumOperands,
     configure_sum,
     has_wide_accumulator,
-    read_terms,
+    read_sum_operands,
 )
 from microtwin.interpreter.kernels.common.weighted_sum import WeightedSum
 from microtwin.interpreter.kernels.common.window import Axis, Window, configure_window, slide
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op, Tensor
 
 _IMAGE = (1, 2, 3)
 _LARGEST_COPY = 1 << 22
@@ -103,24 +103,25 @@ def _require_fit(node: Node, fits: object, weights: Tensor, depth: int) -> None:
     node.require(fits, message, weights)
 
 
-def _configure_sum(node: Node, terms: Terms, quantizer: InputQuantizer, wide: bool) -> WeightedSum:
+def _configure_sum(
+    node: Node, operands: SumOperands, quantizer: InputQuantizer, wide: bool
+) -> WeightedSum:
     """TFLM's convolutions use no zero point of the weights, nor any of int16 tensors."""
-    if not quirks.runs_in_tflm(terms):
-        return configure_sum(node, terms, quantizer, wide=wide)
-    quirks.report_missing_zero_points(node, terms.data, terms.weights, terms.output)
-    terms = replace(terms, weights=quirks.ignore_zero_point(node, terms.weights))
-    if terms.data.type == "int8":
-        return configure_sum(node, terms, quantizer)
-    terms = replace(terms, data=quirks.ignore_zero_point(node, terms.data))
-    quirks.ignore_zero_point(node, terms.output)  # It still moves the activation's bounds.
-    total = configure_sum(node, terms, quantizer, wide=wide)
+    if not quirks.runs_in_tflm(operands):
+        return configure_sum(node, operands, quantizer, wide=wide)
+    operands = replace(operands, weights=quirks.ignore_zero_point(node, operands.weights))
+    if operands.data.type == "int8":
+        return configure_sum(node, operands, quantizer)
+    operands = replace(operands, data=quirks.ignore_zero_point(node, operands.data))
+    quirks.ignore_zero_point(node, operands.output)  # It still moves the activation's bounds.
+    total = configure_sum(node, operands, quantizer, wide=wide)
     return replace(total, stage=replace(total.stage, zero_point=0))
 
 
 @configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
 def configure_conv_2d(node: Node) -> Convolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
-    terms = read_terms(node, channel_axis=0)
+    operands = read_sum_operands(node, channel_axis=0)
     channels, height, width, group_depth = weights.shape
     groups = depth // group_depth
     _require_fit(node, depth % group_depth == 0 and channels % groups == 0, weights, depth)
@@ -129,14 +130,14 @@ def configure_conv_2d(node: Node) -> Convolution:
     # LiteRT has one hybrid kernel for a single scale, and another for all the rest.
     general = groups > 1 or bool(weights.quantization and np.ptp(weights.quantization.scales))
     quantizer = InputQuantizer(_IMAGE, asymmetric=general, channel_scale_first=general)
-    wide = has_wide_accumulator(node, terms)
-    return Convolution(window, _configure_sum(node, terms, quantizer, wide), groups)
+    wide = has_wide_accumulator(node, operands)
+    return Convolution(window, _configure_sum(node, operands, quantizer, wide), groups)
 
 
 @configures(Op.DEPTHWISE_CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
 def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
-    terms = read_terms(node, channel_axis=3)
+    operands = read_sum_operands(node, channel_axis=3)
     one, height, width, channels = weights.shape
     _require_fit(node, one == 1 and channels % depth == 0, weights, depth)
     window = configure_window(node, (height, width), channels)
@@ -146,13 +147,21 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
             f"has a depth_multiplier of {node.options.depth_multiplier}, which TFLM trusts, "
             f"but its shapes give {channels // depth}",
             fix="Correct the option",
+            doubt=None,
         )
-    if terms.bias is None and channels > 1:
-        message = "has no bias, on which TFLM aborts unless built with NDEBUG"
-        node.tflm_misbehaves(message, fix="Give it a bias of zeros")
-    quirks.report_narrow_bias(node, terms.data, terms.bias)
+    if operands.bias is None and len(node.operator.inputs) > 2:
+        message = "lists its bias as absent (-1), on which TFLM crashes"
+        node.tflm_misbehaves(message, fix=quirks.ZERO_BIAS, doubt=None, defect="absent-bias")
+    elif operands.bias is None and channels > 1:
+        node.tflm_misbehaves(
+            "has no bias, which fails one of TFLM's assertions",
+            fix=quirks.ZERO_BIAS,
+            doubt=WITHOUT_ASSERTIONS,
+            defect="depthwise-no-bias",
+        )
+    quirks.report_narrow_bias(node, operands.data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True)
-    total = _configure_sum(node, terms, quantizer, wide=terms.data.type == "int16")
+    total = _configure_sum(node, operands, quantizer, wide=operands.data.type == "int16")
     return DepthwiseConvolution(window, total, groups=depth)
 
 
@@ -176,25 +185,25 @@ def convolve(conv: Convolution, io: Operands) -> None:
 )
 def configure_transpose_conv(node: Node) -> TransposedConvolution:
     weights, data = node.input(1, rank=4), node.input(2, rank=4)
-    terms = read_terms(node, channel_axis=0, data=2, weights=1, bias=3)
+    operands = read_sum_operands(node, channel_axis=0, data=2, weights=1, bias=3)
     _require_fit(node, weights.shape[3] == data.shape[3], weights, data.shape[3])
     height, width = _transposed_size(node)
-    node.set_output_shape((data.shape[0], height, width, terms.channels))
+    node.set_output_shape((data.shape[0], height, width, operands.channels))
     window = Window(
         _transposed_axis(node, data.shape[1], height, weights.shape[1], node.options.stride_h),
         _transposed_axis(node, data.shape[2], width, weights.shape[2], node.options.stride_w),
     )
     taps = prod(weights.shape[1:3])
     node.graph.limits.enforce("iterations", taps, "its number of taps", node.location())
-    node.multiply_adds = data.size * taps * terms.channels
+    node.multiply_adds = data.size * taps * operands.channels
     wide = data.type == "int16"
-    if terms.is_integer:
+    if operands.is_integer:
         node.request_scratch(node.output.size * (8 if wide else 4))
-    if terms.bias is not None and terms.bias.type == "int16":
-        node.request_scratch(terms.channels * 8)
-    quirks.report_narrow_bias(node, data, terms.bias)
+    if operands.bias is not None and operands.bias.type == "int16":
+        node.request_scratch(operands.channels * 8)
+    quirks.report_narrow_bias(node, data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True, channel_scale_first=True)
-    return TransposedConvolution(window, _configure_sum(node, terms, quantizer, wide))
+    return TransposedConvolution(window, _configure_sum(node, operands, quantizer, wide))
 
 
 def _transposed_size(node: Node) -> tuple[int, int]:

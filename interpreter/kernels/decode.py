@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.custom import Kernel, register_custom_op
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands, copy_all
+from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
 from microtwin.interpreter.kernels.common.movement import limit_working_memory
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands, copy_all
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Tensor
 
 _HEADER_BYTES = 16
 _SCHEME, _HEADER_VERSION, _SCHEME_VERSION, _PARAMETERS, _TABLE_LENGTH = 0, 1, 4, 5, 6

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from microtwin.interpreter.custom import Kernel, register_custom_op
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
 from microtwin.interpreter.kernels.common.settings import Settings
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 _RESULTS = "float32, float32, float32, float32"
 _WORD_BYTES = 4
@@ -55,7 +55,7 @@ class DetectionPostProcess(Kernel):
             node.set_output_shape(shape, position)
         if not self.by_class and min(self.slots_per_box, self.classes) > 1:
             message = "TFLM writes past its outputs when a box has several classes"
-            node.tflm_misbehaves(message, fix="Set max_classes_per_detection to 1")
+            node.tflm_misbehaves(message, fix="Set max_classes_per_detection to 1", doubt=None)
         most = self.detections
         node.request_scratch(boxes)
         for words in (

@@ -5,12 +5,14 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import moving, resolve_axis
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.interpreter.kernels.common.scale_quirks import report_copied_scale
+from microtwin.interpreter.kernels.common.weight_quirks import report_first_scale
+from microtwin.schema import Array, Op, Shape
 
 _GATHERED = moving("T, int32 -> T", "float32 int8", "T, int32|int64 -> T")
 
@@ -81,7 +83,7 @@ def configure_gather_nd(node: Node) -> Shape:
     node.require(shape and indices.shape and indices.shape[-1] <= len(shape), message, indices)
     depth = indices.shape[-1]
     if depth > 5:
-        node.tflm_refuses("TFLM indexes at most 5 axes at once", indices, cause="shape")
+        node.tflm_refuses("TFLM indexes at most 5 axes at once", indices, cause=Cause.SHAPE)
     _check_known(node, 1, shape[:depth])
     node.set_output_shape(indices.shape[:-1] + shape[depth:])
     return shape[:depth]
@@ -104,6 +106,7 @@ def configure_embedding_lookup(node: Node) -> Array | None:
     _check_known(node, 0, table.shape[:1])
     node.set_output_shape(indices.shape + table.shape[1:])
     if table.type == node.output.type:
+        report_copied_scale(node)
         return None
     found = table.quantization
     if found is None or found.zero_points.any():
@@ -111,8 +114,7 @@ def configure_embedding_lookup(node: Node) -> Array | None:
     if found.per_channel:
         by_row = found.axis == 0 and len(found.scales) == table.shape[0]
         node.require(by_row, "needs one scale, or one for each row", table)
-        fix = "Quantise the table per tensor"
-        node.tflm_misbehaves("TFLM applies the first row's scale to every row", table, fix)
+        report_first_scale(node, table, "Quantise the table per tensor")
     return np.broadcast_to(found.scales, table.shape[:1])
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.recurrence import limit_steps, sigmoid
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
 from microtwin.schema import Op
 
 

@@ -6,7 +6,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import round_half_away
+from microtwin.interpreter.core.advice import OWN_LAYER
+from microtwin.interpreter.core.fixed_point import round_half_away
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import (
     affine,
     constant_integers,
@@ -16,11 +20,7 @@ from microtwin.interpreter.kernels.common.movement import (
     resolve_axis,
     with_extent,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Activation, Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Activation, Array, Op, Tensor
 
 _MOST_TFLM_INPUTS = 10
 _SPLIT_TYPES = "float32 int8 int16 int32"
@@ -50,8 +50,7 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
 def configure_concatenation(node: Node) -> Concatenation:
     sources, first = node.inputs, node.input(0)
     if node.options.fused_activation_function != Activation.NONE:
-        fix = "Make the activation a layer of its own"
-        raise node.error("has a fused activation, which no runtime applies", None, fix)
+        raise node.error("has a fused activation, which no runtime applies", None, OWN_LAYER)
     axis = resolve_axis(node, node.options.axis, len(first.shape))
     for source in sources:
         alike = with_extent(source.shape, axis, 0) == with_extent(first.shape, axis, 0)

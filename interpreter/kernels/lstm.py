@@ -9,6 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import FULL_INTEGER
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common import weight_quirks as quirks
 from microtwin.interpreter.kernels.common.hybrid import row_quantizer
 from microtwin.interpreter.kernels.common.output_stage import (
@@ -18,11 +23,11 @@ from microtwin.interpreter.kernels.common.recurrence import (
     limit_steps,
     state_variable,
 )
-from microtwin.interpreter.kernels.common.terms import (
-    Terms,
+from microtwin.interpreter.kernels.common.sum_configuration import (
+    SumOperands,
     channel_quantization,
     configure_sum,
-    read_terms,
+    read_sum_operands,
 )
 from microtwin.interpreter.kernels.common.weighted_sum import MATRIX, WeightedSum
 from microtwin.interpreter.kernels.lstm_cells import (
@@ -43,12 +48,7 @@ from microtwin.interpreter.kernels.lstm_cells import (
     configure_float_cell,
     configure_integer_cell,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.interpreter.support import FULL_INTEGER
-from microtwin.schema import Activation, Op, Quantization
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Activation, Array, Op, Quantization, Shape
 
 _TFLM_INPUTS = 24
 
@@ -89,7 +89,7 @@ def configure_lstm(node: Node) -> Lstm:
     cell = state_variable(node, CELL, (batches, cells))
     if hidden.shape[1:2] != (units,):
         message = f"is {hidden.describe()}, but TFLM takes its second axis for the {units} units"
-        node.tflm_misbehaves(message, hidden, "Correct the shape", cause="shape")
+        node.tflm_misbehaves(message, hidden, "Correct the shape", cause=Cause.SHAPE, doubt=None)
     gates = range(INPUT_GATE if node.optional_input(INPUT_WEIGHTS[0]) else FORGET_GATE, 4)
     _check_operands(node, gates, cells, units)
     limit_steps(node, steps)
@@ -106,23 +106,25 @@ def configure_lstm(node: Node) -> Lstm:
     from_input, from_hidden = (
         configure_sum(
             node,
-            terms,
+            operands,
             row_quantizer(node),
             wide=data.type == "int16",
             scaling="versioned product",
             activation=Activation.NONE,
         )
-        for terms in (
+        for operands in (
             _stacked(node, gates, 0, INPUT_WEIGHTS, biases),
             _stacked(node, gates, HIDDEN, RECURRENT_WEIGHTS, None),
         )
     )
     if fused_activation(node) != Activation.TANH:
-        fix = "Use tanh as the layer's activation"
-        node.tflm_misbehaves("has an activation other than tanh, which TFLM lacks", fix=fix)
+        fix = "Convert the layer with unroll=True, or train it again with tanh"
+        node.tflm_misbehaves(
+            "has an activation other than tanh, which TFLM lacks", fix=fix, doubt=None
+        )
     if data.type == "float32" and node.input(INPUT_WEIGHTS[-1]).type != "float32":
         message = "is hybrid (dynamic-range), and TFLM reads its 8-bit weights as float32"
-        node.tflm_misbehaves(message, fix=FULL_INTEGER, cause="hybrid")
+        node.tflm_misbehaves(message, fix=FULL_INTEGER, cause=Cause.HYBRID, doubt=None)
     if data.type == "float32":
         return Lstm(from_input, from_hidden, configure_float_cell(node, gates), time_major)
     return Lstm(from_input, from_hidden, configure_integer_cell(node, hidden, cell), time_major)
@@ -154,7 +156,7 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
         message, fix = f"has {' and '.join(used)}", "Use a plain LSTM layer"
         if data.type != "float32":
             message += ", which TFLM lacks and microtwin has for float32 only"
-            raise node.error(message, fix=fix, cause="options")
+            raise node.error(message, fix=fix, cause=Cause.OPTIONS)
         node.tflm_refuses(f"{message}, which TFLM lacks", fix=fix)
     elif len(node.operator.inputs) != _TFLM_INPUTS:
         message = f"has {len(node.operator.inputs)} inputs, but TFLM needs {_TFLM_INPUTS}"
@@ -163,8 +165,10 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
 
 def _stacked(
     node: Node, gates: range, data: int, weights: tuple[int, ...], biases: tuple[int, ...] | None
-) -> Terms:
-    parts = [read_terms(node, 0, data, weights[g], biases[g] if biases else None) for g in gates]
+) -> SumOperands:
+    parts = [
+        read_sum_operands(node, 0, data, weights[g], biases[g] if biases else None) for g in gates
+    ]
     first = parts[0]
     alike = all(part.weights.type == first.weights.type for part in parts)
     node.require(alike, "has gates whose weights differ in type")
@@ -185,14 +189,14 @@ def _stacked(
     )
 
 
-def _stacked_quantization(node: Node, parts: list[Terms]) -> Quantization:
+def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
     scales, zero_points = [], []
     for part in parts:
         if part.is_integer:
             quirks.report_asymmetric_weights(node, part.weights)
             if quirks.is_per_channel(part.weights):
                 message = "has a scale per channel, for which TFLM's LSTM computes garbage"
-                node.tflm_misbehaves(message, part.weights, quirks.PER_TENSOR)
+                node.tflm_misbehaves(message, part.weights, quirks.PER_TENSOR, doubt=None)
         scale, zero_point = channel_quantization(node, part.weights, 0)
         scales.append(np.broadcast_to(scale, part.channels))
         zero_points.append(np.broadcast_to(zero_point, part.channels))

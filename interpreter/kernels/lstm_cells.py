@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import (
+from microtwin.interpreter.core.fixed_point import (
     INT16_MAX,
     INT16_MIN,
     Multiplier,
@@ -13,6 +13,8 @@ from microtwin.interpreter.fixed_point import (
     round_half_away,
     tanh_int16,
 )
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.kernels.common.hybrid import row_quantizer
 from microtwin.interpreter.kernels.common.output_stage import (
     OutputStage,
@@ -23,16 +25,16 @@ from microtwin.interpreter.kernels.common.recurrence import (
     float_activation,
     sigmoid,
 )
-from microtwin.interpreter.kernels.common.terms import (
+from microtwin.interpreter.kernels.common.scale_quirks import (
     checked_multiplier,
+    report_assumed_scale,
+)
+from microtwin.interpreter.kernels.common.sum_configuration import (
     configure_sum,
-    read_terms,
+    read_sum_operands,
 )
 from microtwin.interpreter.kernels.common.weighted_sum import MATRIX, WeightedSum
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.schema import Activation, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Activation, Array, Tensor
 
 # Positions among the inputs. Each group starts with the input gate's.
 INPUT_WEIGHTS, RECURRENT_WEIGHTS, BIASES = (1, 2, 3, 4), (5, 6, 7, 8), (12, 13, 14, 15)
@@ -44,6 +46,7 @@ GATE_POWER = -12
 """An integer gate's sum is Q3.12, and its activation Q0.15."""
 _ACTIVATED_SCALE = 2.0**-15
 _CELL_POWERS = range(-30, 3)
+_CELL_SCALE_TOLERANCE = 0.01
 _NORM_EPSILON = 1e-8
 
 
@@ -149,9 +152,9 @@ def configure_float_cell(node: Node, gates: range) -> FloatCell:
             peepholes[gate] = position, scale
     projection = None
     if node.optional_input(PROJECTION):
-        terms = read_terms(node, 0, CELL, PROJECTION, PROJECTION_BIAS)
-        projection = configure_sum(node, terms, row_quantizer(node), activation=Activation.NONE)
-        node.multiply_adds += node.output.size * terms.weights.shape[1]
+        operands = read_sum_operands(node, 0, CELL, PROJECTION, PROJECTION_BIAS)
+        projection = configure_sum(node, operands, row_quantizer(node), activation=Activation.NONE)
+        node.multiply_adds += node.output.size * operands.weights.shape[1]
     return FloatCell(
         activation=float_activation(node),
         clip=node.options.cell_clip,
@@ -168,8 +171,13 @@ def configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> IntegerC
     scale, clip = node.quantization(cell)[0], node.options.cell_clip
     power = int(round_half_away(np.log(np.float32(scale)) * (1 / np.log(np.float32(2)))))
     node.require(power in _CELL_POWERS, f"has the scale {scale:g}, unusable for a cell", cell)
+    if abs(scale / 2.0**power - 1) > _CELL_SCALE_TOLERANCE:
+        message = f"has the scale {scale:g}, which TFLM's last tanh takes for {2.0**power:g}"
+        fix = "Give the cell a power of two as its scale"
+        node.tflm_misbehaves(message, cell, fix, doubt=None, reproduced=True)
+    report_assumed_scale(node, node.quantization(hidden))
     high = int(min(clip / scale, INT16_MAX)) if clip > 0 else INT16_MAX
-    to_hidden = checked_multiplier(node, _ACTIVATED_SCALE**2 / node.quantization(hidden)[0])
+    to_hidden = checked_multiplier(node, _ACTIVATED_SCALE**2 / node.quantization(hidden)[0], 2**30)
     return IntegerCell(
         forget=node.arithmetic.multiplier(_ACTIVATED_SCALE),
         admit=node.arithmetic.multiplier(_ACTIVATED_SCALE**2 / scale),

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.elementwise import (
     Formula,
     computes,
@@ -9,10 +12,8 @@ from microtwin.interpreter.kernels.common.elementwise import (
     through_reals,
 )
 from microtwin.interpreter.kernels.common.output_stage import fused_activation, output_stage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.kernels.common.scale_quirks import report_assumed_scale
+from microtwin.schema import Array, Op, Tensor
 
 _SMALLEST_NORM = 1e-6
 _L2_RANK = 4
@@ -45,10 +46,11 @@ def configure_l2_normalization(node: Node) -> Formula:
     data, arithmetic = node.input(0), node.arithmetic
     node.require(not fused_activation(node), "has a fused activation, which no runtime allows")
     if len(data.shape) > _L2_RANK:
-        node.tflm_refuses(f"has rank {len(data.shape)}, but TFLM allows 4", data, cause="shape")
+        node.tflm_refuses(f"has rank {len(data.shape)}, but TFLM allows 4", data, cause=Cause.SHAPE)
     if data.type == "float32":
         return Formula(lambda x: x / np.maximum(np.sqrt(sum_in_order(x * x)), _SMALLEST_NORM))
     zero_point, middle = np.int64(node.quantization(data)[1]), np.iinfo(data.dtype).min + 128
+    report_assumed_scale(node, (2.0**-_L2_OUTPUT_BITS, middle))
 
     def normalize(values: Array) -> Array:
         steps = values - zero_point
@@ -101,7 +103,7 @@ def configure_rope(node: Node) -> Formula:
     data, depth = node.input(0, rank=4), _last_axis(node)
     if node.options.mode != _ROPE_NEOX:
         message = f"has the mode {node.options.mode}, but only GPT_NEOX (0) is defined"
-        raise node.error(message, cause="options")
+        raise node.error(message, cause=Cause.OPTIONS)
     node.require(depth % 2 == 0, f"is {data.describe()}, but needs an even last axis", data)
     for table in node.inputs[1:]:
         fits = table.shape[-1:] == (depth,) and table.size >= depth

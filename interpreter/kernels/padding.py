@@ -5,8 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import (
-    Layout,
+    Derived,
     affine,
     layout,
     margins,
@@ -14,11 +17,7 @@ from microtwin.interpreter.kernels.common.movement import (
     note_rank_limit,
     set_checked_shape,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Op, Shape
 
 Margins = list[tuple[int, int]]
 
@@ -86,7 +85,7 @@ def _mirrored(node: Node, values: Array) -> tuple[Margins, Shape]:
 
 
 @configures(Op.MIRROR_PAD, **moving("T, int32|int64 -> T", "float32 int8"))
-def configure_mirror_pad(node: Node) -> Layout[Margins]:
+def configure_mirror_pad(node: Node) -> Derived[Margins]:
     mode, rank = node.options.mode, len(node.input(0).shape)
     node.require(mode in (_REFLECT, _SYMMETRIC), f"has the unknown mode {mode}")
     node.require(rank, "is a scalar, which has no sides", node.input(0))
@@ -96,7 +95,7 @@ def configure_mirror_pad(node: Node) -> Layout[Margins]:
 
 
 @executes(Op.MIRROR_PAD)
-def mirror_pad(pairs: Layout[Margins], io: Operands) -> None:
+def mirror_pad(pairs: Derived[Margins], io: Operands) -> None:
     mode: Literal["reflect", "symmetric"]
     mode = "reflect" if io.node.options.mode == _REFLECT else "symmetric"
     io.output[...] = np.pad(io.inputs[0], pairs(io), mode)

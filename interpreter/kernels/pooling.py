@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.kernels.common.output_stage import OutputStage, output_stage
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.kernels.common.output_stage import (
+    OutputStage,
+    fused_activation,
+    output_stage,
+)
+from microtwin.interpreter.kernels.common.scale_quirks import report_copied_scale
 from microtwin.interpreter.kernels.common.window import Window, configure_window
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
 
 _SCALE_TOLERANCE = 1e-6
 _STEP_COST = 10
@@ -73,6 +77,10 @@ def _check_same_quantization(node: Node) -> None:
     )
     difference = float(abs(np.float32(scale) - np.float32(output_scale)))
     if difference <= _SCALE_TOLERANCE and zero_point == output_zero_point:
+        report_copied_scale(node)
+        if fused_activation(node) and not output_scale:
+            message = "has no scale, without which TFLM's activation gives garbage"
+            node.tflm_misbehaves(message, node.output, "Quantise it", doubt=None)
         return
     node.tflm_refuses(
         f"has the scale {output_scale:g} and zero point {output_zero_point}, "

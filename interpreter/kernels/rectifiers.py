@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import fixed_point
+from microtwin.interpreter.core import fixed_point
+from microtwin.interpreter.core.advice import LIVE_RANGE
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import (
     affine,
     is_per_channel,
@@ -27,11 +32,13 @@ from microtwin.interpreter.kernels.common.elementwise import (
     through_reals,
 )
 from microtwin.interpreter.kernels.common.output_stage import output_stage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.registry import Configure
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.kernels.common.scale_quirks import (
+    checked_multiplier,
+    largest_steps,
+    report_assumed_scale,
+)
+from microtwin.interpreter.kernels.common.weight_quirks import report_first_scale
+from microtwin.schema import Activation, Array, Op
 
 _RANGES: dict[int, tuple[float, float]] = {
     Op.RELU: (0, math.inf),
@@ -62,16 +69,16 @@ def configure_relu(node: Node) -> ElementMap:
         return element_map(
             node, lambda values: np.minimum(np.maximum(values, bounds[0]), bounds[1])
         )
-    reals = np.array(bounds, np.float32)
     if node.operator.opcode == Op.RELU6 and data.type != "uint8":
         # TFLM clamps at the input's scale and never looks at the output's.
-        node.quantization(data)
-        low, high = affine(node, data).quantize(reals)
-        return element_map(node, lambda values: np.clip(values, low, high))
+        scaling, stage = node.quantization(data), output_stage(node, None, Activation.RELU6, data)
+        ends = int(stage.low), int(stage.high)
+        report_assumed_scale(node, scaling, ends, defect="relu6-rescales")
+        return element_map(node, lambda values: np.clip(values, *ends))
     require_symmetric_int16(node)
     scale, output_scale = _scales(node)
-    multiplier = node.arithmetic.multiplier(scale / output_scale)
-    low, high = affine(node, node.output).steps(reals).astype(np.int64)
+    multiplier = checked_multiplier(node, scale / output_scale, largest_steps(data))
+    low, high = affine(node, node.output).steps(np.array(bounds, np.float32)).astype(np.int64)
     return integer_map(node, lambda steps: np.clip(multiplier.apply(steps), low, high))
 
 
@@ -82,9 +89,10 @@ def configure_leaky_relu(node: Node) -> ElementMap:
     if node.output.type == "float32":
         return element_map(node, lambda values: np.where(values > 0, values, values * alpha))
     scale, output_scale = _scales(node)
-    above = node.arithmetic.multiplier(scale / output_scale)
+    largest = largest_steps(node.input(0))
+    above = checked_multiplier(node, scale / output_scale, largest)
     # A negative slope is applied as a positive one and then negated, which moves the ties.
-    below = node.arithmetic.multiplier(scale * abs(alpha) / output_scale)
+    below = checked_multiplier(node, scale * abs(alpha) / output_scale, largest)
     sign = -1 if alpha < 0 else 1
     return integer_map(
         node, lambda steps: np.where(steps < 0, sign * below.apply(steps), above.apply(steps))
@@ -113,18 +121,19 @@ def configure_prelu(node: Node) -> Binary | Formula:
     data, alpha = node.inputs
     if data.type == "float32":
         if len(node.output.shape) > _PRELU_FLOAT_RANK:
-            node.tflm_refuses("TFLM aborts on a float32 PRELU above rank 4", cause="shape")
+            node.tflm_refuses("TFLM aborts on a float32 PRELU above rank 4", cause=Cause.SHAPE)
         return Binary(_prelu)
-    if is_per_channel(alpha):
-        message = "has a scale per channel; TFLM uses the first for all"
-        node.tflm_misbehaves(message, alpha, "Quantise the slopes with one scale")
+    report_first_scale(node, alpha, "Quantise the slopes with one scale")
     if is_per_channel(alpha) or alpha.type == "int16":
         return through_reals(node, _prelu, 2)
     (scale, zero_point), (alpha_scale, alpha_zero_point) = map(node.quantization, node.inputs)
     output_scale, output_zero_point = node.quantization(node.output)
     precision = np.float32 if data.type == "uint8" else np.float64
-    above = node.arithmetic.multiplier(precision(scale) / output_scale)
-    below = node.arithmetic.multiplier(precision(scale) * alpha_scale / output_scale)
+    largest = largest_steps(data)
+    above = checked_multiplier(node, precision(scale) / output_scale, largest)
+    below = checked_multiplier(
+        node, precision(scale) * alpha_scale / output_scale, largest * largest_steps(alpha)
+    )
     prelu = IntegerPrelu(above, below, output_zero_point)
     return Binary(prelu, output_stage(node), InputStage(zero_point), InputStage(alpha_zero_point))
 
@@ -138,6 +147,10 @@ def configure_elu(node: Node) -> ElementMap:
     if node.output.type == "float32":
         expm1 = rounded_once(np.expm1)
         return element_map(node, lambda values: np.where(values < 0, expm1(values), values))
+    (scale, zero_point), output_scale = node.quantization(node.input(0)), _scales(node)[1]
+    if node.output.type == "int8" and (127 - zero_point) * scale / output_scale >= 2**31:
+        message = f"has the scale {output_scale:g}, at which TFLM's table overflows"
+        node.tflm_misbehaves(message, node.output, LIVE_RANGE, doubt=None)
     return real_map(node, lambda values: np.where(values < 0, exp(values) - 1, values))
 
 
@@ -150,8 +163,12 @@ def configure_hard_swish(node: Node) -> ElementMap:
     gate = node.arithmetic.multiplier(fine / (3 / 2**15))
     rescale = node.arithmetic.multiplier(fine / output_scale)
     if rescale.shift > 0:
-        node.tflm_refuses("has a scale under 1/128 of the input's, TFLM's limit", node.output)
+        message = "has a scale under 1/128 of the input's, TFLM's limit"
+        node.tflm_refuses(message, node.output, LIVE_RANGE)
         return real_map(node, _hard_swish)
+    if min(gate.shift, rescale.shift) < -fixed_point.INT16_SHIFT_LIMIT:
+        message = "at these scales TFLM shifts by more than 16 bits hold, and rounds the wrong way"
+        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt="it is one step off", reproduced=True)
     return integer_map(
         node, lambda steps: fixed_point.hard_swish(steps << _HARD_SWISH_SHIFT, gate, rescale)
     )

@@ -7,8 +7,12 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import truncating_divide
-from microtwin.interpreter.kernels.common.affine import is_quantized
+from microtwin.interpreter.core.fixed_point import truncating_divide
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.kernels.common.affine import QUANTIZED_TYPES, is_quantized
 from microtwin.interpreter.kernels.common.axes import Axes, configure_axes
 from microtwin.interpreter.kernels.common.elementwise import (
     Unary,
@@ -16,13 +20,10 @@ from microtwin.interpreter.kernels.common.elementwise import (
     sum_in_order,
     through_reals,
 )
+from microtwin.interpreter.kernels.common.movement import affine
 from microtwin.interpreter.kernels.common.output_stage import OutputStage, output_stage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import Configure
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.interpreter.kernels.common.scale_quirks import checked_multiplier, largest_steps
+from microtwin.schema import Array, Op, Shape
 
 _INT_BYTES = 4
 _FLOAT_MEAN_AXES = 4
@@ -87,13 +88,28 @@ def configure_sum(node: Node) -> Reduction:
     count = max(data.size // max(node.output.size, 1), 1) if averages else 1
     if data.type == "float32":
         if averages and node.input(1).size > _FLOAT_MEAN_AXES:
-            node.tflm_misbehaves("lists over 4 axes, which overruns TFLM's stack", node.input(1))
+            node.tflm_misbehaves(
+                "lists over 4 axes, which overruns TFLM's stack",
+                node.input(1),
+                "Average in two steps",
+                doubt="it depends on what the compiler put there",
+            )
         return Reduction(axes, lambda rows: sum_in_order(rows) / count)
+
+    def whole(rows: Array) -> Array:
+        return truncating_divide(rows.sum(1, np.int64), count)
+
     if data.type in ("int32", "int64"):
-        return Reduction(axes, lambda rows: truncating_divide(rows.sum(1, np.int64), count))
+        return Reduction(axes, whole)
     node.scratch.insert(0, _INT_BYTES * node.output.size)  # TFLM asks for its sums first.
+    if not (is_quantized(data) or is_quantized(node.output)):
+        message = "has no scale, without which TFLM gives only zeros"
+        node.tflm_misbehaves(message, data, "Cast to float32 for plain arithmetic", doubt=None)
+        low, high = np.iinfo(data.dtype).min, np.iinfo(data.dtype).max
+        return Reduction(axes, lambda rows: whole(rows).clip(low, high))
     scale, zero_point = node.quantization(data)
-    multiplier = node.arithmetic.multiplier(scale / node.quantization(node.output)[0])
+    factor, terms = scale / node.quantization(node.output)[0], data.size / max(node.output.size, 1)
+    multiplier = checked_multiplier(node, factor, largest_steps(data) * terms / count)
     stage = output_stage(node, multiplier.divided(count))
     return Reduction(axes, lambda rows: rows.sum(1, np.int64) - zero_point * rows.shape[1], stage)
 
@@ -102,7 +118,7 @@ def configure_sum(node: Node) -> Reduction:
 def configure_extremum(node: Node) -> Reduction:
     axes, data, output = _configure_reducer(node), node.input(0), node.output
     extremum = partial(_extremum, node.operator.opcode == Op.REDUCE_MAX)
-    if is_quantized(data) and node.quantization(data) != node.quantization(output):
+    if data.type in QUANTIZED_TYPES and affine(data) != affine(output):
         fix = "Give the output the quantisation of the input"
         node.tflm_refuses("has another scale or zero point than the input", output, fix)
         return Reduction(axes, through_reals(node, extremum).function)

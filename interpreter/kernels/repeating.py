@@ -2,7 +2,12 @@
 
 from itertools import chain
 
-from microtwin.interpreter.custom import Kernel, register_custom_op
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
 from microtwin.interpreter.kernels.common.movement import (
     COMMON_TYPES,
     FIXED_SIZE_TYPES,
@@ -11,12 +16,8 @@ from microtwin.interpreter.kernels.common.movement import (
     note_rank_limit,
     set_checked_shape,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Shape
+from microtwin.interpreter.kernels.common.scale_quirks import report_assumed_scale
+from microtwin.schema import Op, Shape
 
 _WITH_SHAPE = "T, int32|int64 -> T"
 
@@ -26,7 +27,7 @@ def configure_fill(node: Node) -> None:
     value = node.input(1)
     node.require(value.size == 1, "must have one element", value)
     if value.shape:
-        node.tflm_refuses("TFLM needs a scalar of rank 0 here", value, cause="shape")
+        node.tflm_refuses("TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE)
     set_checked_shape(node, constant_integers(node, 0))
 
 
@@ -35,9 +36,13 @@ def fill(_: None, io: Operands) -> None:
     io.output[...] = io.inputs[1].flat[0]
 
 
-@configures(Op.ZEROS_LIKE, **moving("T -> T", "float32 int8 int32 int64"), inplace=[0])
+@configures(
+    Op.ZEROS_LIKE, **moving("T -> T", "float32 int8 int32 int64") | {"copies": False}, inplace=[0]
+)
 def configure_zeros_like(node: Node) -> None:
     node.set_output_shape(node.input(0).shape)
+    if (found := node.output.quantization) is not None:
+        report_assumed_scale(node, (found.scale, 0), (0, 0), doubt="LiteRT writes the same zeros")
     node.fold(0)
 
 

@@ -5,10 +5,15 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import (
     COMMON_TYPES,
     FIXED_SIZE_TYPES,
-    Layout,
+    Derived,
     constant_integers,
     integers,
     layout,
@@ -17,11 +22,7 @@ from microtwin.interpreter.kernels.common.movement import (
     resolve_axis,
     set_checked_shape,
 )
-from microtwin.interpreter.node import FIXED_SHAPES, Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Op, Shape
 
 
 def _holding(shape: Sequence[int], size: int) -> Shape | None:
@@ -44,8 +45,8 @@ def configure_reshape(node: Node) -> None:
         shape = _holding(requested, source.size)
         message = f"is {stored.describe()}, which cannot hold the input {source.describe()}"
         if shape is None:
-            raise node.error(message, stored, cause="shape")
-        node.tflm_refuses(message, stored, FIXED_SHAPES, cause="shape")
+            raise node.error(message, stored, cause=Cause.SHAPE)
+        node.tflm_refuses(message, stored, FIXED_SHAPES, cause=Cause.SHAPE, defect="stale-shape")
     node.set_output_shape(shape)
 
 
@@ -104,13 +105,15 @@ def _reversed_axes(node: Node, values: Array) -> tuple[list[int], Shape]:
 
 
 @configures(Op.REVERSE_V2, **moving("T, int32 -> T", COMMON_TYPES))
-def configure_reverse(node: Node) -> Layout[list[int]]:
+def configure_reverse(node: Node) -> Derived[list[int]]:
     note_rank_limit(node, node.input(0), 6)
     node.set_output_shape(node.input(0).shape)
     if (values := node.known(1)) is not None:
         axes, _ = _reversed_axes(node, values)
         if not axes:
-            node.tflm_misbehaves("is empty, which TFLM reads past", node.input(1))
+            node.tflm_misbehaves(
+                "is empty, which TFLM reads past", node.input(1), "Leave the layer out", doubt=None
+            )
         elif axes[-1] - axes[0] >= len(axes):
             fix = "Reverse one axis at a time"
             node.tflm_refuses("TFLM reverses only neighbouring axes", node.input(1), fix)
@@ -118,5 +121,5 @@ def configure_reverse(node: Node) -> Layout[list[int]]:
 
 
 @executes(Op.REVERSE_V2)
-def reverse(axes: Layout[list[int]], io: Operands) -> None:
+def reverse(axes: Derived[list[int]], io: Operands) -> None:
     io.output[...] = np.flip(io.inputs[0], tuple(axes(io)))

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import round_half_away, rounding_shift_right
+from microtwin.interpreter.core.fixed_point import round_half_away, rounding_shift_right
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.movement import (
     constant_integers,
     limit_working_memory,
     moving,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
 
 FRACTION_BITS = 10
 """Of a position in integer interpolation."""
@@ -93,14 +92,19 @@ def _integer_taps(node: Node, before: int, after: int) -> Taps:
         position += step // 2 - _ONE // 2
     if position[-1] // _ONE >= before:
         message = f"TFLM's rounded step reads past the input when it resizes {before} to {after}"
-        node.tflm_misbehaves(message, fix="Enlarge by a power of two, or in smaller steps")
+        node.tflm_misbehaves(
+            message, fix="Enlarge by a power of two, or in smaller steps", doubt=None
+        )
     low, high = (np.clip((position + up) // _ONE, 0, before - 1) for up in (0, _ONE - 1))
     fraction = position - _ONE * low
     return Taps((low, high), (_ONE - fraction, fraction))
 
 
 @configures(
-    Op.RESIZE_BILINEAR, types=each(_ROW, "float32 int8"), extra_types=each(_ROW, "uint8 int16")
+    Op.RESIZE_BILINEAR,
+    types=each(_ROW, "float32 int8"),
+    extra_types=each(_ROW, "uint8 int16"),
+    copies=True,
 )
 def configure_resize_bilinear(node: Node) -> Bilinear:
     both = node.options.align_corners and node.options.half_pixel_centers

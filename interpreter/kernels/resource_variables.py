@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.schema import Array, Op, Tensor
 
 
 @configures(Op.VAR_HANDLE, types=["-> resource"], pure=False)
@@ -14,6 +13,9 @@ def configure_var_handle(node: Node) -> int:
     ids = node.graph.state.resource_ids
     handle = ids.setdefault((node.options.container, node.options.shared_name), len(ids))
     node.require(node.output.size == 1, "must have one element", node.output)
+    if not node.options.shared_name:
+        message = "has no shared_name, by which TFLM finds the variable"
+        node.tflm_misbehaves(message, fix="Name the variable", doubt=None)
     node.fold(handle)
     return handle
 

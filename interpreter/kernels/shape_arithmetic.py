@@ -5,18 +5,17 @@ from math import ceil, isfinite
 
 import numpy as np
 
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.movement import (
-    Layout,
+    Derived,
     integers,
     layout,
     limit_working_memory,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Op, Shape
 
 
 def _fold(node: Node, values: Array) -> Array:
@@ -67,11 +66,11 @@ def _common_shape(node: Node, first: Array, second: Array) -> tuple[list[int], S
 
 
 @configures(Op.BROADCAST_ARGS, types=each("T, T -> T", "int32 int64"))
-def configure_broadcast_args(node: Node) -> Layout[list[int]]:
+def configure_broadcast_args(node: Node) -> Derived[list[int]]:
     node.set_output_shape([max(node.input(position, rank=1).size for position in (0, 1))])
     return layout(node, [0, 1], _common_shape)
 
 
 @executes(Op.BROADCAST_ARGS)
-def broadcast_args(common: Layout[list[int]], io: Operands) -> None:
+def broadcast_args(common: Derived[list[int]], io: Operands) -> None:
     io.output[...] = common(io)

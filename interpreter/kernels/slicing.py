@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common.movement import (
-    Layout,
+    Derived,
     integers,
     layout,
     moving,
     note_rank_limit,
     set_checked_shape,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Op, Shape
 
 Window = tuple[slice, ...]
 """One slice for each axis of the input."""
@@ -39,10 +39,10 @@ def _box(node: Node, begin: Array, size: Array) -> tuple[Window, Shape]:
 
 
 @configures(Op.SLICE, **moving("T, int32|int64, int32|int64 -> T", _SLICED_TYPES))
-def configure_slice(node: Node) -> Layout[Window]:
+def configure_slice(node: Node) -> Derived[Window]:
     note_rank_limit(node, node.input(0), 5)
     if node.input(1).type != node.input(2).type:
-        node.tflm_refuses("TFLM needs begin and size of one type", node.input(2), cause="types")
+        node.tflm_refuses("TFLM needs begin and size of one type", node.input(2), cause=Cause.TYPES)
     return layout(node, [1, 2], _box)
 
 
@@ -123,10 +123,13 @@ def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Wind
 def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
     """TFLM reads one entry per axis, and knows no ellipsis, new axis or offset."""
     extents = node.input(0).shape
-    fix = "Write the slice with a plain start and stop for every axis"
+    fix = "Write the slice with an item for every axis, as x[:, :, :, :2] for x[..., :2]"
     if len(entries) < len(extents):
-        message = f"has fewer than {len(extents)} values, and TFLM reads past them"
-        node.tflm_misbehaves(message, node.input(1), fix)
+        message = (
+            f"has fewer than {len(extents)} values, as after an ellipsis; TFLM reads past them, "
+            "and fails to allocate or takes other elements"
+        )
+        node.tflm_misbehaves(message, node.input(1), fix, doubt=None)
         return
     message = "TFLM ignores an ellipsis, a new axis and an offset"
     plain = [replace(entry, end_is_length=False) for entry in entries[: len(extents)]]
@@ -139,7 +142,7 @@ def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
     if shape != node.output.shape:
         node.tflm_refuses(message, fix=fix)
     elif theirs != _subscript(node, entries)[0]:
-        node.tflm_misbehaves(message, fix=fix)
+        node.tflm_misbehaves(message, fix=fix, doubt=None)
 
 
 def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
@@ -149,14 +152,14 @@ def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
 
 
 @configures(Op.STRIDED_SLICE, **moving("T, int32, int32, int32 -> T", _SLICED_TYPES))
-def configure_strided_slice(node: Node) -> Layout[Window]:
+def configure_strided_slice(node: Node) -> Derived[Window]:
     note_rank_limit(node, node.input(0), 4)
     strides = node.constant(3)
     pattern = _entries(node, strides, strides, strides)
     moves = node.known(1) is None or node.known(2) is None
     if moves and all(_has_fixed_extent(node, entry) for entry in pattern):
         message = "TFLM needs stored constants for begin and end"
-        node.tflm_refuses(message, fix="Use tf.slice or tf.gather", cause="shape")
+        node.tflm_refuses(message, fix="Use tf.slice or tf.gather", cause=Cause.SHAPE)
     else:
         entries = _entries(node, node.constant(1), node.constant(2), strides)
         set_checked_shape(node, _subscript(node, entries)[1])
@@ -165,7 +168,7 @@ def configure_strided_slice(node: Node) -> Layout[Window]:
 
 
 @executes(Op.SLICE, Op.STRIDED_SLICE)
-def slice_(window: Layout[Window], io: Operands) -> None:
+def slice_(window: Derived[Window], io: Operands) -> None:
     io.output[...] = io.inputs[0][window(io)].reshape(io.output.shape)
 
 

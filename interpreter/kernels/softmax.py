@@ -6,8 +6,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from microtwin.interpreter import fixed_point
-from microtwin.interpreter.fixed_point import (
+from microtwin.interpreter.core import fixed_point
+from microtwin.interpreter.core.advice import LIVE_RANGE
+from microtwin.interpreter.core.fixed_point import (
     INT16_MAX,
     INT16_MIN,
     INT32_MIN,
@@ -15,6 +16,9 @@ from microtwin.interpreter.fixed_point import (
     interpolate_int16,
     rounding_shift_right,
 )
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import require_symmetric_int16
 from microtwin.interpreter.kernels.common.elementwise import (
     Formula,
@@ -24,11 +28,7 @@ from microtwin.interpreter.kernels.common.elementwise import (
     sum_in_order,
     through_reals,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Op
 
 SUM_INTEGER_BITS = 12
 _SCALE_TOLERANCE = 1e-3
@@ -150,13 +150,18 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
     data = node.input(0)
     factor = beta * node.quantization(data)[0]
     if factor <= 2**-26:
-        node.tflm_refuses(f"beta times the input's scale is {factor:g}, so small that TFLM aborts")
+        message = f"has a dead calibration range: TFLM aborts on a scale of {factor:g}"
+        node.tflm_refuses(message, data, LIVE_RANGE)
     if data.type == "int8" and data.shape[-1] >= overflowing_sum:
+        evenly_spread = data.shape[-1] * np.exp(-factor * np.arange(256)).mean()
         node.tflm_misbehaves(
             f"has rows of {data.shape[-1]}; TFLM fails if {overflowing_sum} of a row's logits "
             "are about as large as its largest",
             data,
-            "Leave the softmax out of the model, or run it in float32",
+            "Leave the softmax out of the model",
+            doubt=None
+            if evenly_spread >= overflowing_sum
+            else "a clear winner keeps the sum small",
         )
     multiplier = node.arithmetic.softmax_multiplier(factor)
     radius = math.floor(math.ldexp(31, 26 - int(multiplier.shift)))

@@ -4,6 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import OWN_LAYER
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.kernels.common import weight_quirks as quirks
 from microtwin.interpreter.kernels.common.hybrid import row_quantizer
 from microtwin.interpreter.kernels.common.output_stage import output_stage
@@ -12,13 +17,13 @@ from microtwin.interpreter.kernels.common.recurrence import (
     float_activation,
     state_variable,
 )
-from microtwin.interpreter.kernels.common.terms import Terms, configure_sum, read_terms
+from microtwin.interpreter.kernels.common.sum_configuration import (
+    SumOperands,
+    configure_sum,
+    read_sum_operands,
+)
 from microtwin.interpreter.kernels.common.weighted_sum import MATRIX, WeightedSum
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import configures, executes
-from microtwin.schema import Activation, Op, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Activation, Array, Op, Tensor
 
 _FEATURE, _TIME, _BIAS, STATE = 1, 2, 3, 4
 _BIAS_SCALE_TOLERANCE = 1e-5
@@ -64,24 +69,25 @@ def configure_svdf(node: Node) -> Svdf:
     for tensor, shape in ((state, (batches, filters * memory)), (node.output, (batches, units))):
         if tensor.shape != shape:
             message = f"is {tensor.describe()}, but TFLM needs {list(shape)}"
-            node.tflm_refuses(message, tensor, "Correct the shape", cause="shape")
+            node.tflm_refuses(message, tensor, "Correct the shape", cause=Cause.SHAPE)
     node.set_output_shape((batches, units))
     node.multiply_adds = batches * (feature.size + time.size)
     node.request_scratch(batches * filters * 4)
 
-    first = replace(read_terms(node, 0, weights=_FEATURE, bias=None), output=state)
-    second = _time_terms(node, state, units)
+    first = replace(read_sum_operands(node, 0, weights=_FEATURE, bias=None), output=state)
+    second = _time_operands(node, state, units)
     if second.bias is None:
-        node.tflm_misbehaves("has no bias, on which TFLM crashes", fix="Give it a bias of zeros")
+        message = "has no bias, on which TFLM crashes"
+        node.tflm_misbehaves(message, fix=quirks.ZERO_BIAS, doubt=None, defect="svdf-no-bias")
     if first.is_integer:
         node.request_scratch(batches * units * 4)
-        first, second = (_as_tflm_reads(node, terms) for terms in (first, second))
+        first, second = (_as_tflm_reads(node, operands) for operands in (first, second))
     # The state is never quantised on the fly: a hybrid model's time weights become floats.
     feature_sum, time_sum = (
         configure_sum(
-            node, terms, quantizer, scaling="versioned quotient", activation=Activation.NONE
+            node, operands, quantizer, scaling="versioned quotient", activation=Activation.NONE
         )
-        for terms, quantizer in ((first, row_quantizer(node)), (second, None))
+        for operands, quantizer in ((first, row_quantizer(node)), (second, None))
     )
     if not first.is_integer:
         return Svdf(feature_sum, time_sum, units, memory, float_activation(node))
@@ -90,7 +96,7 @@ def configure_svdf(node: Node) -> Svdf:
     return Svdf(feature_sum, time_sum, units, memory, Activation.NONE)
 
 
-def _time_terms(node: Node, state: Tensor, units: int) -> Terms:
+def _time_operands(node: Node, state: Tensor, units: int) -> SumOperands:
     """The filters of one unit are adjacent, so their weights make one row."""
     weights, values, bias = node.input(_TIME), node.known(_TIME), node.optional_input(_BIAS)
     if bias is not None:
@@ -98,26 +104,33 @@ def _time_terms(node: Node, state: Tensor, units: int) -> Terms:
     shape = (units, weights.size // units)
     values = None if values is None else values.reshape(shape)
     weights = replace(weights, shape=shape)
-    return Terms(state, weights, bias, node.output, 0, values, node.known(_BIAS))
+    return SumOperands(state, weights, bias, node.output, 0, values, node.known(_BIAS))
 
 
-def _as_tflm_reads(node: Node, terms: Terms) -> Terms:
-    weights = quirks.ignore_zero_point(node, quirks.first_scale_only(node, terms.weights))
-    quirks.report_missing_zero_points(node, weights, terms.output)
-    return replace(terms, weights=weights)
+def _as_tflm_reads(node: Node, operands: SumOperands) -> SumOperands:
+    weights = quirks.ignore_zero_point(node, quirks.first_scale_only(node, operands.weights))
+    return replace(operands, weights=weights)
 
 
-def _check_integer_form(node: Node, terms: Terms, total: WeightedSum) -> None:
+def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -> None:
     wanted = output_stage(node)
     if (wanted.low, wanted.high) != (total.stage.low, total.stage.high):
         message = "has a fused activation, which TFLM's int8 kernel, like microtwin, ignores"
-        node.tflm_misbehaves(message, fix="Make the activation a layer of its own")
-    if terms.bias is not None and terms.weights.quantization is not None:
-        found = quirks.bias_scale(terms.bias)
-        expected = node.quantization(terms.data)[0] * terms.weights.quantization.scale
+        node.tflm_misbehaves(message, fix=OWN_LAYER, doubt=None, reproduced=True)
+    if quirks.has_zero_point(operands.data):
+        node.tflm_misbehaves(
+            "has a zero point, which TFLM adds after clamping, so that an entry can wrap",
+            operands.data,
+            quirks.SYMMETRIC,
+            doubt="only an entry beyond the state's range does",
+            reproduced=True,
+        )
+    if operands.bias is not None and operands.weights.quantization is not None:
+        found = quirks.bias_scale(operands.bias)
+        expected = node.quantization(operands.data)[0] * operands.weights.quantization.scale
         if not abs(found - expected) < _BIAS_SCALE_TOLERANCE:
             message = f"has the scale {found:g}, but TFLM needs state times weights, {expected:g}"
-            node.tflm_refuses(message, terms.bias, "Quantise the bias with that scale")
+            node.tflm_refuses(message, operands.bias, "Quantise the bias with that scale")
 
 
 @executes(Op.SVDF)
@@ -126,7 +139,6 @@ def svdf(op: Svdf, io: Operands) -> None:
     newest = op.feature.compute(MATRIX, data, [feature])
     history = state.reshape(-1, op.memory)
     history[:, :-1] = history[:, 1:]
-    # TFLM clamps to the state's type before it adds the zero point, so an entry can wrap.
     history[:, -1] = newest.reshape(-1) + op.time.input_zero_point
     by_unit = state.reshape(len(data), op.units, -1)
     op.time.compute(op, by_unit, [time.reshape(op.units, -1), bias], io.output)

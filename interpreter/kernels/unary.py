@@ -5,7 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import INT32_MAX
+from microtwin.interpreter.core.advice import LIVE_RANGE
+from microtwin.interpreter.core.fixed_point import INT32_MAX
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import is_quantized, require_symmetric_int16
 from microtwin.interpreter.kernels.common.elementwise import (
     ElementMap,
@@ -18,11 +22,12 @@ from microtwin.interpreter.kernels.common.elementwise import (
     real_map,
     rounded_once,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Op
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.kernels.common.scale_quirks import (
+    checked_multiplier,
+    largest_steps,
+    report_overflow,
+)
+from microtwin.schema import Array, Op
 
 _ROOT_BITS = 20
 
@@ -35,16 +40,16 @@ def _configure_function(function: Unary, node: Node) -> ElementMap:
 
 # TFLM has these in float32 only. The last column is what else we take.
 _FUNCTIONS: list[tuple[Op, Unary, str]] = [
-    (Op.CEIL, np.ceil, ""),
-    (Op.COS, rounded_once(np.cos), ""),
+    (Op.CEIL, np.ceil, "int8"),
+    (Op.COS, rounded_once(np.cos), "int8"),
     (Op.EXP, exp, "int8 uint8 int16"),
-    (Op.FLOOR, np.floor, ""),
+    (Op.FLOOR, np.floor, "int8"),
     (Op.LOG, log, "int8 uint8 int16"),
     (Op.NEG, np.negative, "int8 uint8 int16 int32 int64"),
-    (Op.ROUND, np.rint, ""),
-    (Op.SIN, rounded_once(np.sin), ""),
+    (Op.ROUND, np.rint, "int8"),
+    (Op.SIN, rounded_once(np.sin), "int8"),
     (Op.SQRT, np.sqrt, "int8 uint8 int16"),
-    (Op.SQUARE, np.square, ""),
+    (Op.SQUARE, np.square, "int8"),
 ]
 for _opcode, _function, _extra in _FUNCTIONS:
     computes(
@@ -68,7 +73,7 @@ def configure_abs(node: Node) -> ElementMap:
         return real_map(node, np.abs)
     require_symmetric_int16(node)
     scale, output_scale = (precision(node.quantization(t)[0]) for t in (data, node.output))
-    multiplier = node.arithmetic.multiplier(scale / output_scale)
+    multiplier = checked_multiplier(node, scale / output_scale, largest_steps(data))
     return integer_map(node, lambda steps: multiplier.apply(np.abs(steps)))
 
 
@@ -99,6 +104,10 @@ def configure_rsqrt(node: Node) -> ElementMap | InverseRoot:
     scale, zero_point = node.quantization(node.input(0))
     divisor = np.sqrt(precision(scale)) * precision(node.quantization(node.output)[0])
     multiplier = arithmetic.multiplier(1 / np.float64(divisor)).shifted(-_ROOT_BITS)
+    report_overflow(node, multiplier, 2**_ROOT_BITS)
+    if multiplier.shift < -31:
+        message = "has a scale so far above its values that TFLM shifts by more than 31 bits"
+        node.tflm_misbehaves(message, node.output, LIVE_RANGE, doubt=None)
 
     def inverse_roots(steps: Array) -> Array:
         roots = arithmetic.inverse_sqrt(np.maximum(steps, 0)).shifted(_ROOT_BITS).apply(1)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from microtwin.interpreter.graph import ABSENT_OPERAND, Graph
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import EndRun, Operands
-from microtwin.interpreter.targets import Step
-from microtwin.schema import Subgraph, Tensor
-from microtwin.schema.model import ABSENT
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.graph import ABSENT_OPERAND, Graph
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import EndRun, Operands
+from microtwin.interpreter.extensions.targets import Step
+from microtwin.schema import ABSENT, Array, Subgraph, Tensor
 from microtwin.static_alloc import TensorKey
 
 Observer = Callable[[Step, Operands, Callable[[], None]], None]
@@ -24,7 +22,7 @@ def view(block: Array, tensor: Tensor) -> Array:
 
 def read_only(array: Array) -> Array:
     guarded = array.view()
-    guarded.flags.writeable = False
+    guarded.setflags(write=False)
     return guarded
 
 

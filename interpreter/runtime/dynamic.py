@@ -6,15 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.graph import Graph
-from microtwin.interpreter.operands import copy_all
+from microtwin.interpreter.core.graph import Graph
+from microtwin.interpreter.core.operands import copy_all
+from microtwin.interpreter.extensions.targets import Step
 from microtwin.interpreter.runtime.base import Observer, Runtime, view
-from microtwin.interpreter.targets import Step
-from microtwin.schema import Location, Subgraph, Tensor
-from microtwin.schema.tensor import Array
-from microtwin.static_alloc import TensorKey, live_bytes
-from microtwin.static_alloc.arena import Heap
-from microtwin.static_alloc.inplace import Takeovers
+from microtwin.schema import Array, Location, Subgraph, Tensor
+from microtwin.static_alloc import Heap, Takeovers, TensorKey, live_bytes
 
 
 @dataclass(slots=True)

@@ -7,15 +7,13 @@ from typing import cast
 
 import numpy as np
 
-from microtwin.interpreter.graph import Graph
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Execute, Linkable, Operands, Repeatable, copy_all
+from microtwin.interpreter.core.graph import Graph
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Execute, Linkable, Operands, Repeatable, copy_all
+from microtwin.interpreter.extensions.targets import Step
 from microtwin.interpreter.runtime.base import Observer, Runtime, view
-from microtwin.interpreter.targets import Step
-from microtwin.schema import Location
-from microtwin.schema.tensor import Array
-from microtwin.static_alloc import Plan, ScratchKey, TensorKey
-from microtwin.static_alloc.arena import Arena
+from microtwin.schema import Array, Location, Op
+from microtwin.static_alloc import Arena, Plan, ScratchKey, TensorKey, find_conflicts
 
 Call = Callable[[], None]
 Bound = tuple[Execute, Operands]
@@ -40,37 +38,66 @@ class StaticRuntime(Runtime):
             ([values[i] for i in subgraph.inputs], [values[i] for i in subgraph.outputs])
             for subgraph, values in zip(graph.model.subgraphs, self._values, strict=True)
         ]
+        self._shortcut: tuple[Array | bool, Array, Call, Array] | None = None
+        """After a run that was one compiled call from one input to one output: whether the model
+        is still set up, and those three."""
 
     @property
     def arena_bytes(self) -> int:
         return self.plan.size
 
     def run(self, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
+        """In the fewest steps: for a small model they are most of the time."""
+        if self._shortcut and not observer:
+            is_set_up, argument, call, result = self._shortcut
+            if is_set_up:
+                argument[...] = inputs[0]
+                call()
+                return [result.copy()]
         if observer or self.graph.may_end_early:
             return super().run(inputs, observer)
-        # The same as that, in the fewest steps: for a small model they are most of the time.
         self._iterations = 0
         arguments, results = self._ports[self.graph.entry]
         for position, argument in enumerate(arguments):
             argument[...] = inputs[position]
         for call in self._calls[self.graph.entry]:
             call()
+        if len(arguments) == len(results) == 1 >= len(self._set_up) and self.whole_program:
+            is_set_up = self._set_up[0].node.params if self._set_up else True
+            self._shortcut = is_set_up, arguments[0], self.whole_program.once, results[0]
         return [result.copy() for result in results]
 
     def run_many(self, stacks: Sequence[Array], results: Sequence[Array], count: int) -> None:
         if self.whole_program is None:
             super().run_many(stacks, results, count)
             return
+        if count and not all(step.node.params for step in self._set_up):
+            super().run_many(stacks, results, 1)
+            stacks, results, count = [x[1:] for x in stacks], [x[1:] for x in results], count - 1
         arguments, outputs = self._ports[self.graph.entry]
         pairs = zip(stacks, arguments, strict=True)
         inputs = [(np.ascontiguousarray(stack, port.dtype), port) for stack, port in pairs]
-        self.whole_program.repeat(inputs, list(zip(results, outputs, strict=True)), count)
+        arena = self.arena.memory if count > 1 and self._may_stack_samples else None
+        self.whole_program.repeat(inputs, list(zip(results, outputs, strict=True)), count, arena)
+
+    @cached_property
+    def _may_stack_samples(self) -> bool:
+        """A plan whose tensors collide must spoil each sample just as it would a single run."""
+        return not self.graph.state and not any(find_conflicts(self.plan))
 
     @cached_property
     def whole_program(self) -> Repeatable | None:
-        """The one call that is a whole run, if there is one."""
+        """The one call that is a whole run once every CALL_ONCE has run, if there is one."""
         calls = self._calls[self.graph.entry]
+        if self._set_up:
+            pairs = zip(self.steps[self.graph.entry], self._bound[self.graph.entry], strict=True)
+            calls = _link([bound for step, bound in pairs if step not in self._set_up])
         return calls[0] if len(calls) == 1 and isinstance(calls[0], Repeatable) else None
+
+    @cached_property
+    def _set_up(self) -> list[Step]:
+        """Each one's params say whether it has run since the last reset."""
+        return [s for s in self.steps[self.graph.entry] if s.node.operator.opcode == Op.CALL_ONCE]
 
     def call(
         self,

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.fixed_point import ARITHMETICS, Multiplier
+from microtwin.interpreter.core.fixed_point import ARITHMETICS, Multiplier
 from support.builder import Builder
 from support.generated import all_cases
 

@@ -7,10 +7,11 @@ import sys
 import numpy as np
 import pytest
 
-from microtwin.interpreter import MicrotwinError, litert, tflm
+from microtwin.interpreter import Interpreter, MicrotwinError, litert, tflm
 from support import drop_in_script
 from support.builder import Builder, table
 from support.compare import assert_equal
+from support.digits import INT8
 from support.peers import needs_tflm
 
 POOL = {"filter_height": 2, "filter_width": 2, "stride_h": 2, "stride_w": 2}
@@ -31,7 +32,7 @@ def sign(b, key):
 def quantised():
     b = Builder()
     image = b.input((1, 4, 4, 2), "int8", 0.5, -3, shape_signature=[-1, 4, 4, 2], name="image")
-    weights = b.constant(np.ones((3, 1, 1, 2)), "int8", [1, 2, 4], 0)
+    weights = b.constant(np.ones((3, 1, 1, 2)), "int8", [1, 2, 4], 0, name="weights")
     bias = b.constant([0, 1, 2], "int32", [0.5, 1, 2], 0)
     sums = b.tensor((1, 4, 4, 3), "int8", 0.5, -128)
     b.op("CONV_2D", [image, weights, bias], [sums], stride_h=1, stride_w=1)
@@ -101,6 +102,10 @@ def assert_same(ours, theirs, where):
     ids=["litert", "tflm"],
 )
 def test_the_same_script_sees_the_same(script, ours, real, make, tmp_path):
+    assert_same_as_real(script, ours, real, make, tmp_path)
+
+
+def assert_same_as_real(script, ours, real, make, tmp_path):
     path, result = tmp_path / "model.tflite", tmp_path / "seen.pickle"
     path.write_bytes(make())
     command = [sys.executable, "-P", drop_in_script.__file__, script, real, path, result]
@@ -109,10 +114,41 @@ def test_the_same_script_sees_the_same(script, ours, real, make, tmp_path):
     assert_same(seen, pickle.loads(result.read_bytes()), script)
 
 
-def test_resizing_is_refused():
+def across_the_batch():
+    b = Builder()
+    x, axis = b.input((1, 3)), b.constant([0], "int32")
+    b.op("MEAN", [x, axis], [b.output((1, 3))], keep_dims=True)
+    sign(b, "serving_default")
+    return b.build()
+
+
+@pytest.mark.parametrize("make", [quantised, across_the_batch])
+def test_a_resized_batch_is_as_in_litert(make, tmp_path):
+    assert_same_as_real("litert_batches", litert, "ai_edge_litert.interpreter", make, tmp_path)
+
+
+def test_a_model_with_its_batch_built_in_runs_once_for_each_sample():
+    interpreter = litert.Interpreter(INT8)
+    x = np.random.default_rng(0).integers(-128, 128, (5, 8, 8, 1), np.int8)
+    interpreter.resize_tensor_input(0, x.shape)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(0, x)
+    interpreter.invoke()
+    (output,), (expected,) = interpreter.get_output_details(), Interpreter(INT8).run_batch(x)
+    assert output["shape"].tolist() == [5, 10]
+    np.testing.assert_array_equal(
+        interpreter.get_tensor(output["index"]), expected[:, 0], strict=True
+    )
+
+
+def test_other_resizing_is_refused():
     interpreter = litert.Interpreter(model_content=quantised())
-    with pytest.raises(MicrotwinError, match=r"'image'.*cannot resize it to \[2, 4, 4, 2\]"):
-        interpreter.resize_tensor_input(0, [2, 4, 4, 2])
+    with pytest.raises(MicrotwinError, match=r"'image'.*cannot resize it to \[1, 8, 8, 2\]"):
+        interpreter.resize_tensor_input(0, [1, 8, 8, 2])
+    interpreter = litert.Interpreter(model_content=variable_tensor())
+    interpreter.resize_tensor_input(0, [2, 3])
+    with pytest.raises(RuntimeError, match="no state"):
+        interpreter.allocate_tensors()
 
 
 def test_like_the_wheel_the_stand_in_refuses_what_tflm_cannot_run():

@@ -1,5 +1,8 @@
 """The Interpreter's contract, whatever the operators."""
 
+import copy
+import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -173,3 +176,56 @@ def test_separate_interpreters_work_in_separate_threads(target):
     with ThreadPoolExecutor(4) as pool:
         threaded = list(pool.map(outputs, range(4)))
     assert np.array_equal(threaded, [outputs(seed) for seed in range(4)])
+
+
+@pytest.mark.parametrize("target", ["fallback", "native"])
+def test_threads_that_share_an_interpreter_get_their_own_results(target):
+    interpreter = Interpreter(DIGITS, target=target)
+    runs = random_runs(interpreter, 400)
+    expected = [interpreter.run(run) for run in runs]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert np.array_equal(list(pool.map(interpreter.run, runs)), expected)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"model": None},
+        {"model": 3},
+        {"target": 3},
+        {"target": {"CONV_2D": 3}},
+        {"planner": "compact"},
+        {"operators": "CONV_2D"},
+        {"arithmetic": ["tflm"]},
+        {"inplace": "no"},
+        {"limits": {"tensors": 1}},
+        {"signature": 0},
+        {"expected_runs": "many"},
+    ],
+    ids=str,
+)
+def test_a_wrong_argument_is_a_usage_error(wrong):
+    with pytest.raises(UsageError):
+        Interpreter(**{"model": DIGITS} | wrong)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_duplicate_goes_on_from_the_same_state(duplicate):
+    first = Interpreter(accumulator(), allocator="dynamic")
+    (run,) = random_runs(first, 1)
+    start = first.run(run)
+    second = duplicate(first)
+    assert second.plan is None
+    assert np.array_equal(second.run(run), first.run(run))
+    assert not np.array_equal(second.run(run), start)
+    assert np.array_equal(first.clone().run(run), start)
+
+
+def test_repr_is_short():
+    expected = f"<Interpreter of {DIGITS}: int8[1, 8, 8, 1] -> int8[1, 10]>"
+    assert repr(Interpreter(DIGITS)) == expected

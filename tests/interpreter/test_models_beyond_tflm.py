@@ -8,7 +8,7 @@ import pytest
 from microtwin.interpreter import Interpreter, Kernel, Verdict, register_kernel
 from microtwin.interpreter.kernels.fully_connected import fully_connected
 from microtwin.schema import ModelError, Op
-from microtwin.tools.golden.running import run_watched
+from microtwin.tools.common.running import run_watched
 from support.compare import CONFIGURATIONS, assert_all_equal, random_runs
 from support.networks import edited
 from support.peers import needs_tflm, run_litert, run_tflm

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from functools import cache
 
-from microtwin.interpreter import type_rules
-from microtwin.interpreter.custom import CUSTOM_OPS, is_shipped, registration
-from microtwin.interpreter.registry import CONFIGURE, EXECUTE, FALLBACK
+from microtwin.interpreter.core import type_rules
+from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK
+from microtwin.interpreter.extensions.custom import CUSTOM_OPS, is_shipped, registration
 from microtwin.schema import Op, load_model
 from support.generated import all_cases
 from support.shared import ROOT, needs_shared, shared_json

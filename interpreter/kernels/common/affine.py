@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import round_half_away
-from microtwin.interpreter.node import Node
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.fixed_point import round_half_away
+from microtwin.interpreter.core.node import Node
+from microtwin.schema import Array, Tensor
 
 QUANTIZED_TYPES = ("int8", "uint8", "int16")
 

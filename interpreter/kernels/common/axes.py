@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.schema import MicrotwinError
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.schema import Array, MicrotwinError
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,23 +5,23 @@ Configure returns one of these records, and the record knows how to execute.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import (
+from microtwin.interpreter.core.fixed_point import (
     Multiplier,
     interpolate_int16,
     round_half_away,
     sample_int16,
 )
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import ConfigureT, configures, executes
 from microtwin.interpreter.kernels.common.affine import affine, is_quantized
 from microtwin.interpreter.kernels.common.output_stage import OutputStage
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.registry import ConfigureT, configures, executes
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Shape, Tensor
 
 Unary = Callable[[Array], Array]
 Operation = Callable[[Array, Array], Array]
@@ -152,6 +152,8 @@ def sum_in_order(values: Array) -> Array:
 
 
 def broadcast_shape(node: Node, tensors: Sequence[Tensor]) -> Shape:
+    if len({tensor.shape for tensor in tensors}) == 1:
+        return tensors[0].shape
     try:
         return np.broadcast_shapes(*(tensor.shape for tensor in tensors))
     except ValueError:
@@ -163,31 +165,37 @@ def broadcast_inputs(node: Node) -> None:
     node.set_output_shape(broadcast_shape(node, node.inputs))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False)
 class InputStage:
     """Brings an operand to a common scale: (stored - zero point) << left_shift, rescaled."""
 
     zero_point: int
     left_shift: int = 0
     multiplier: Multiplier | None = None
-    table: Array | None = None
-    """For an 8-bit input with a multiplier: the results, by the input's byte read as uint8."""
+    tabulated: Tensor | None = None
+    """An 8-bit input with a multiplier, whose 256 results are computed once."""
 
     def load(self, values: Array) -> Array:
-        if self.table is not None:
-            return np.asarray(self.table.take(values.view(np.uint8)))
+        if self.tabulated:
+            return np.asarray(self._table.take(values.view(np.uint8)))
+        return self._compute(values)
+
+    def _compute(self, values: Array) -> Array:
         centred = values - np.int64(self.zero_point)
         return self.multiplier.apply(centred << self.left_shift) if self.multiplier else centred
+
+    @cached_property
+    def _table(self) -> Array:
+        assert self.tabulated
+        return self._compute(every_byte(self.tabulated))
 
 
 def input_stage(node: Node, tensor: Tensor, left_shift: int, factor: float) -> InputStage:
     fields = node.quantization(tensor)[1], left_shift, node.arithmetic.multiplier(factor)
-    if tensor.dtype.itemsize > 1:
-        return InputStage(*fields)
-    return InputStage(*fields, InputStage(*fields).load(every_byte(tensor)))
+    return InputStage(*fields, tensor if tensor.dtype.itemsize == 1 else None)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Binary:
     """stage(operation(left(first input), right(second input))), broadcast."""
 

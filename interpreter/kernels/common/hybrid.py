@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import round_half_away
-from microtwin.interpreter.kernels.common.weighted_sum import Product, WeightedSum
-from microtwin.interpreter.node import Node
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.fixed_point import round_half_away
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.kernels.common.weighted_sum import Contraction, WeightedSum
+from microtwin.schema import Array
 
 _LOW, _HIGH = -128, 127
 
@@ -68,7 +68,7 @@ class HybridSum(WeightedSum):
     scales: Array
     quantizer: InputQuantizer
 
-    def _totals(self, product: Product, data: Array, weights: Array, bias: Array) -> Array:
+    def _totals(self, product: Contraction, data: Array, weights: Array, bias: Array) -> Array:
         steps, input_scales = self.quantizer.quantize(data)
         sums = product.multiply(steps.astype(weights.dtype), weights).astype(np.float32)
         if self.quantizer.channel_scale_first:

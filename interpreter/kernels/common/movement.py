@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypedDict, TypeVar
 
-from microtwin.interpreter.findings import Refusal
-from microtwin.interpreter.node import FIXED_SHAPES, Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array, Shape
-from microtwin.schema.validation import MAX_RANK
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.findings import Cause, Refusal
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
+from microtwin.schema import MAX_RANK, Array, Shape, Tensor
 
 T = TypeVar("T")
 
@@ -20,13 +19,14 @@ FIXED_SIZE_TYPES = f"{COMMON_TYPES} float16 float64 uint16 uint32 uint64"
 class TypeRows(TypedDict):
     types: list[str]
     extra_types: list[str]
+    copies: bool
 
 
 def moving(row: str, tflm: str, wider_row: str | None = None) -> TypeRows:
     """`row` for TFLM's types; as ours, the other common types and all of `wider_row`."""
     others = " ".join(name for name in COMMON_TYPES.split() if name not in tflm.split())
     extra = each(wider_row, COMMON_TYPES) if wider_row else each(row, others)
-    return TypeRows(types=each(row, tflm), extra_types=extra)
+    return TypeRows(types=each(row, tflm), extra_types=extra, copies=True)
 
 
 def resolve_axis(node: Node, axis: int, rank: int) -> int:
@@ -70,13 +70,13 @@ def set_checked_shape(node: Node, shape: Iterable[int]) -> None:
     node.set_output_shape(shape)
     if node.output.shape != stored.shape:
         message = f"has the shape {list(stored.shape)}, but TFLM needs {list(node.output.shape)}"
-        node.tflm_refuses(message, stored, FIXED_SHAPES, cause="shape")
+        node.tflm_refuses(message, stored, FIXED_SHAPES, cause=Cause.SHAPE, defect="stale-shape")
 
 
 def note_rank_limit(node: Node, tensor: Tensor, highest: int) -> None:
     if len(tensor.shape) > highest:
         message = f"has rank {len(tensor.shape)}, but TFLM allows at most {highest}"
-        node.tflm_refuses(message, tensor, "Merge neighbouring axes first", cause="shape")
+        node.tflm_refuses(message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE)
 
 
 def limit_working_memory(node: Node, nbytes: int) -> None:
@@ -84,13 +84,13 @@ def limit_working_memory(node: Node, nbytes: int) -> None:
     node.graph.limits.enforce("arena_bytes", nbytes, "its working memory in bytes", node.location())
 
 
-Layout = Callable[[Operands], T]
+Derived = Callable[[Operands], T]
 """Gives what an operator derives from its shaping operands."""
 
 
 def layout(
     node: Node, positions: Sequence[int], derive: Callable[..., tuple[T, Shape]]
-) -> Layout[T]:
+) -> Derived[T]:
     """For shaping operands that may be data, as long as the output's shape stays the stored one.
 
     `derive(node, *values)` checks them, and returns its result and the output's shape. It runs now
@@ -103,7 +103,7 @@ def layout(
         return lambda io: result
     if _open_axes(node.output) > _open_axes(node.input(0)):
         message = "has a shape that depends on the data, but the arena needs fixed shapes"
-        raise node.error(message, node.output, FIXED_SHAPES, cause="shape")
+        raise node.error(message, node.output, FIXED_SHAPES, cause=Cause.SHAPE)
 
     def derive_now(io: Operands) -> T:
         try:

@@ -1,13 +1,15 @@
 """The last stage of most kernels: rescale, add the zero point, clamp to the fused activation."""
 
 from dataclasses import dataclass
+from math import copysign
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import Multiplier, round_half_away
-from microtwin.interpreter.node import Node
-from microtwin.schema import Activation, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.advice import LIVE_RANGE, OWN_LAYER
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.fixed_point import Multiplier, integer_range
+from microtwin.interpreter.core.node import Node
+from microtwin.schema import Activation, Array, Tensor
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)  # TFLM clamps infinities to this.
 _REAL_RANGES: dict[int, tuple[float | None, float | None]] = {
@@ -18,7 +20,7 @@ _REAL_RANGES: dict[int, tuple[float | None, float | None]] = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class OutputStage:
     low: float
     high: float
@@ -58,24 +60,24 @@ def output_stage(
     activation = fused_activation(node) if activation is None else activation
     if activation not in _REAL_RANGES:
         message = f"has the fused activation {activation}, which TFLM silently ignores"
-        raise node.error(message, fix="Make the activation a layer of its own", cause="options")
+        raise node.error(message, fix=OWN_LAYER, cause=Cause.OPTIONS)
     low, high = _REAL_RANGES[activation]
     if output.dtype.kind == "f":
         return OutputStage(
             -_FLOAT_MAX if low is None else low, _FLOAT_MAX if high is None else high
         )
-    bounds = np.iinfo(output.dtype)
+    least, most = integer_range(output.dtype)
     plain = multiplier is None and (output.quantization is None or output.dtype.itemsize > 2)
     scale, zero_point = (1.0, 0) if plain else node.quantization(output)
+
+    if high is not None and not plain and np.float32(high) / np.float32(scale) > 2**31:
+        message = f"has the scale {scale:g}, at which TFLM cannot hold its activation's bound"
+        node.tflm_misbehaves(message, output, LIVE_RANGE, doubt=None)
 
     def quantized(real: float | None, default: int) -> int:
         if real is None:
             return default
-        steps = float(
-            round_half_away(np.clip(np.float32(real) / np.float32(scale), -_FLOAT_MAX, _FLOAT_MAX))
-        )
-        return int(min(max(zero_point + steps, bounds.min), bounds.max))
+        steps = float(np.float32(real) / np.float32(scale)) + copysign(0.5, real)
+        return zero_point + int(min(max(steps, least - zero_point), most - zero_point))
 
-    return OutputStage(
-        quantized(low, bounds.min), quantized(high, bounds.max), multiplier, zero_point
-    )
+    return OutputStage(quantized(low, least), quantized(high, most), multiplier, zero_point)

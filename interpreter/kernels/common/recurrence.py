@@ -5,10 +5,9 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.kernels.common.output_stage import fused_activation
-from microtwin.interpreter.node import Node
-from microtwin.schema import Activation, Tensor
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Activation, Array, Shape, Tensor
 
 FLOAT_ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
     Activation.NONE: lambda x: x,

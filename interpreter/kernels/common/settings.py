@@ -2,8 +2,9 @@
 
 from math import isfinite
 
-from microtwin.interpreter.fixed_point import INT32_MAX
-from microtwin.interpreter.node import Node
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.fixed_point import INT32_MAX
+from microtwin.interpreter.core.node import Node
 
 
 class Settings:
@@ -14,12 +15,12 @@ class Settings:
         expected, found = positional.split(), sorted(self._values)
         if found and found[: len(expected)] != expected:
             message = f"has the options {found[:16]}, but TFLM reads them by position as {expected}"
-            node.tflm_misbehaves(message, fix="Store exactly those options")
+            node.tflm_misbehaves(message, fix="Store exactly those options", doubt=None)
 
     def real(self, name: str, default: float | None = None) -> float:
         value = self._values.get(name, default)
         if not isinstance(value, int | float) or not isfinite(value):
-            raise self._node.error(f"needs a number as its option {name}", cause="options")
+            raise self._node.error(f"needs a number as its option {name}", cause=Cause.OPTIONS)
         return value
 
     def integer(
@@ -28,7 +29,7 @@ class Settings:
         value = int(self.real(name, default))
         if not low <= value <= high:
             message = f"has the option {name} = {value}, but needs {low} to {high}"
-            raise self._node.error(message, cause="options")
+            raise self._node.error(message, cause=Cause.OPTIONS)
         return value
 
     def shift(self, name: str) -> int:

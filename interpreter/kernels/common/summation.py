@@ -1,7 +1,8 @@
-"""The rescaling of a sum whose terms were shifted left first, as in ADD."""
+"""The rescaling of a sum whose operands were shifted left first, as in ADD."""
 
+from microtwin.interpreter.core.advice import LIVE_RANGE
+from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.kernels.common.output_stage import OutputStage, output_stage
-from microtwin.interpreter.node import Node
 
 _SATURATES_INT16 = 2.0**17
 
@@ -11,8 +12,8 @@ def sum_stage(node: Node, factor: float) -> tuple[OutputStage, int | None]:
     that they do not overflow in it."""
     multiplier = node.arithmetic.multiplier(min(factor, _SATURATES_INT16))
     stage = output_stage(node, multiplier)
-    if multiplier.shift <= 0:
+    if int(multiplier.shift) <= 0:
         return stage, None
     message = "has a scale so far below the inputs' that TFLM aborts"
-    node.tflm_refuses(message, node.output, "Calibrate with data that covers this layer's range")
+    node.tflm_refuses(message, node.output, LIVE_RANGE)
     return stage, 1 << (30 - int(multiplier.shift))

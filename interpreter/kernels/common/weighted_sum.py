@@ -9,14 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import round_half_away
+from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.kernels.common.output_stage import OutputStage
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
-class Product(Protocol):
+class Contraction(Protocol):
     """Which inputs meet which weights: all that the operators differ in."""
 
     def arrange(self, weights: Array) -> Array:
@@ -61,7 +61,7 @@ class WeightedSum:
     _arranged: Array | None = field(default=None, init=False)
 
     def compute(
-        self, product: Product, data: Array, weights: list[Array], output: Array | None = None
+        self, product: Contraction, data: Array, weights: list[Array], output: Array | None = None
     ) -> Array:
         """`weights` are the operands [weights, bias]; only those not known before are read.
 
@@ -80,7 +80,7 @@ class WeightedSum:
         self.stage.store(totals, output)
         return output
 
-    def _totals(self, product: Product, data: Array, weights: Array, bias: Array) -> Array:
+    def _totals(self, product: Contraction, data: Array, weights: Array, bias: Array) -> Array:
         """What enters the output stage."""
         if self.input_type.kind == "f":
             return np.asarray(product.multiply(data, weights) + bias)
@@ -112,6 +112,6 @@ class RealScaledSum(WeightedSum):
 
     factors: Array
 
-    def _totals(self, product: Product, data: Array, weights: Array, bias: Array) -> Array:
+    def _totals(self, product: Contraction, data: Array, weights: Array, bias: Array) -> Array:
         totals = super()._totals(product, data, weights, bias)
         return round_half_away(totals * self.factors) + self.stage.zero_point

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from microtwin.interpreter.node import Node
-from microtwin.schema import Padding
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.findings import Cause, Refusal
+from microtwin.interpreter.core.node import Node
+from microtwin.schema import Array, Padding
 
 _INT16_MAX = 2**15 - 1
 
@@ -90,15 +91,30 @@ def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> A
     node.require(padding in tuple(Padding), f"has the unknown padding {padding}")
     reach = (taps - 1) * dilation + 1
     output = -(-(size if padding == Padding.SAME else size - reach + 1) // stride)
-    node.require(output > 0, f"its window of {reach} does not fit an input of {size}")
+    if output <= 0:
+        raise _no_fit(node, f"its window of {reach} does not fit an input of {size}")
     before = max((output - 1) * stride + reach - size, 0) // 2
     if max(before, stride, dilation) > _INT16_MAX:
         message = "has a stride, dilation or padding that overflows TFLM's 16 bits"
-        node.tflm_misbehaves(message, fix="Use a window that fits the input")
+        taken = max(before, stride * (output > 1), dilation * (taps > 1)) > _INT16_MAX
+        doubt = None if taken else "that step is never taken"
+        node.tflm_misbehaves(message, fix="Use a window that fits the input", doubt=doubt)
     # A step that is never taken must not enter any address.
     return Axis(
         size, output, taps, stride if output > 1 else 1, dilation if taps > 1 else 1, before
     )
+
+
+def _no_fit(node: Node, message: str) -> Refusal:
+    main = node.graph.model.subgraphs[node.graph.entry]
+    for tensor in (main.tensors[index] for index in main.inputs):
+        if -1 in (tensor.shape_signature or ())[1:]:
+            message += (
+                f": the model's input was left open, as {list(tensor.shape_signature or ())}, "
+                f"and TFLM takes the stored {list(tensor.shape)}"
+            )
+            return node.error(message, fix=FIXED_SHAPES, cause=Cause.SHAPE)
+    return node.error(message)
 
 
 def configure_window(

@@ -1,6 +1,6 @@
 """TFLM's signal library, from which audio front ends are built."""
 
-from microtwin.interpreter.custom import register_custom_op
+from microtwin.interpreter.extensions.custom import register_custom_op
 from microtwin.interpreter.kernels.signal import filter_bank, spectrum, streams
 
 for _kernel in (

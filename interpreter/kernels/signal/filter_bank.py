@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.custom import Kernel
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.interpreter.kernels.common.movement import layout, limit_working_memory
 from microtwin.interpreter.kernels.common.settings import Settings
 from microtwin.interpreter.kernels.signal.operands import channel_count
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Shape
 
 _UINT16_MAX, _UINT32_MAX = 2**16 - 1, 2**32 - 1
 
@@ -46,9 +47,9 @@ class FilterBank(Kernel):
         self.channels = Settings(node, "num_channels").integer("num_channels", low=1)
         for position in range(6):
             node.input(position, rank=1)
-        self.terms = layout(node, range(1, 6), self._terms)
+        self.terms = layout(node, range(1, 6), self.find_terms)
 
-    def _terms(
+    def find_terms(
         self, node: Node, falling: Array, rising: Array, *band_tables: Array
     ) -> tuple[Terms, Shape]:
         bands = self.channels + 1
@@ -88,7 +89,9 @@ class FilterBankSquareRoot(Kernel):
     def configure(self, node: Node) -> None:
         node.require(node.input(1).size == 1, "must have one element", node.input(1))
         if node.input(1).shape:
-            node.tflm_refuses("TFLM needs a scalar of rank 0 here", node.input(1), cause="shape")
+            node.tflm_refuses(
+                "TFLM needs a scalar of rank 0 here", node.input(1), cause=Cause.SHAPE
+            )
         node.set_output_shape([channel_count(node)])
 
     def execute(self, io: Operands) -> None:
@@ -173,8 +176,8 @@ class PCAN(Kernel):
 
 
 _KNOTS = np.arange(129) / 128
-_LOG2_EXCESS = np.rint((np.log2(1 + _KNOTS) - _KNOTS) * 2**16).astype(np.int64)
-_LN_2 = round(np.log(2) * 2**16)
+LOG2_EXCESS = np.rint((np.log2(1 + _KNOTS) - _KNOTS) * 2**16).astype(np.int64)
+LN_2 = round(np.log(2) * 2**16)
 
 
 class FilterBankLog(Kernel):
@@ -194,8 +197,8 @@ class FilterBankLog(Kernel):
         fraction = _leading_fraction(values, 16)
         knot, beyond = fraction >> 9, fraction & 511
         # Shifting by 9 would interpolate. TFLM shifts by 16, which nearly drops the term.
-        between = ((_LOG2_EXCESS[knot + 1] - _LOG2_EXCESS[knot]) * beyond) >> 16
-        log2 = ((_bit_length(values) - 1) << 16) + fraction + _LOG2_EXCESS[knot] + between
-        natural = (log2 * _LN_2 + (1 << 15)) >> 16
+        between = ((LOG2_EXCESS[knot + 1] - LOG2_EXCESS[knot]) * beyond) >> 16
+        log2 = ((_bit_length(values) - 1) << 16) + fraction + LOG2_EXCESS[knot] + between
+        natural = (log2 * LN_2 + (1 << 15)) >> 16
         scaled = (natural * self.scale + (1 << 15)).astype(np.uint32) >> 16
         io.output[...] = np.minimum(scaled, np.iinfo(np.int16).max)

@@ -1,8 +1,8 @@
 """Checks that the signal operators share."""
 
+from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.kernels.common.settings import Settings
-from microtwin.interpreter.node import Node
-from microtwin.schema.tensor import Shape
+from microtwin.schema import Shape
 
 _TYPE_CODES = {"float32": 0, "int32": 2, "int16": 7}
 

@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from microtwin.interpreter.custom import Kernel
-from microtwin.interpreter.fixed_point import round_half_away
+from microtwin.interpreter.core.fixed_point import round_half_away
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.interpreter.kernels.common.movement import limit_working_memory
 from microtwin.interpreter.kernels.common.settings import Settings
 from microtwin.interpreter.kernels.signal.integer_fft import IntegerFft, radices
@@ -12,10 +15,7 @@ from microtwin.interpreter.kernels.signal.operands import (
     check_type_option,
     frames_shape,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 _INT16 = np.iinfo(np.int16)
 
@@ -82,7 +82,9 @@ class _Fft(Kernel):
         self.integer_fft = None
         if not (stages := radices(self.length)):
             message = f"TFLM crashes on an fft_length of {self.length}"
-            node.tflm_misbehaves(message, fix="Use 4 or more, with no prime factor over 5")
+            node.tflm_misbehaves(
+                message, fix="Use 4 or more, with no prime factor over 5", doubt=None
+            )
         elif node.output.dtype.kind == "i":
             self.integer_fft = IntegerFft(stages, node.output.dtype, inverse)
 

@@ -6,7 +6,10 @@ Where TFLM has no frame yet it leaves the output as it was and clears a flag. He
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from microtwin.interpreter.custom import Kernel
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.interpreter.kernels.common.movement import limit_working_memory
 from microtwin.interpreter.kernels.common.settings import Settings
 from microtwin.interpreter.kernels.signal.operands import (
@@ -14,10 +17,7 @@ from microtwin.interpreter.kernels.signal.operands import (
     check_type_option,
     frames_shape,
 )
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.type_rules import each
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 
 def _continue(history: Array, samples: Array) -> Array:

@@ -255,7 +255,7 @@ def test_refusals(arguments, message):
     [
         (DEPTHWISE | {"depth_multiplier": 1}, "depth_multiplier of 1.*shapes give 2"),
         ({"output_scale": 1e-12}, "more than TFLM's fixed point holds"),
-        ({"weights": (4, 4, 3, 2), "scales": [0.1] * 4, "axis": 1}, "along axis 1"),
+        ({"weights": (4, 4, 3, 2), "scales": [0.1, 0.2] * 2, "axis": 1}, "along axis 1"),
     ],
 )
 def test_misbehaviour_is_reported(arguments, message):

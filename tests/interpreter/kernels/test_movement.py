@@ -378,5 +378,5 @@ def test_gather_out_of_range(index, target):
 def test_a_shape_that_depends_on_data_is_refused_with_the_way_out():
     b = Builder()
     b.op("TILE", [b.input((2,)), b.input((1,), "int32")], [b.output((2,), shape_signature=[-1])])
-    with pytest.raises(ModelError, match=r"(?s)TILE.*depends on the data.*fixed input shapes"):
+    with pytest.raises(ModelError, match=r"(?s)TILE.*depends on the data.*input size fixed"):
         Interpreter(b.build()).prepare()

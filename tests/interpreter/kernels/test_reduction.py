@@ -138,6 +138,15 @@ def rope(b, type):
     )
 
 
+@family.generator(*typed("MEAN SUM", "int8 int16"), seeds=1)
+def unscaled(b, kind):
+    (operator, type), bounds = kind, np.iinfo(kind[1])
+    inputs = [b.input((5, 3, 20), type), b.constant([1], "int32")]
+    b.op(operator, inputs, [b.output((5, 20), type)], keep_dims=False)
+    combine = np.mean if operator == "MEAN" else np.sum
+    return lambda x: [np.trunc(combine(x, 1, float)).clip(bounds.min, bounds.max).astype(type)]
+
+
 test_generated = family.test()
 
 

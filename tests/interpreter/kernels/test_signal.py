@@ -1,10 +1,14 @@
 """TFLM's signal library."""
 
 import numpy as np
+import pytest
 import soundfile
 
 from microtwin.interpreter import Interpreter
+from microtwin.tools.inspection import inspect_model
+from support.builder import Builder
 from support.cases import Family
+from support.compare import assert_all_equal
 from support.shared import SHARED, model_path, needs_shared
 
 family = Family(__file__)
@@ -109,14 +113,15 @@ def filter_bank(b, type):
     b.custom("SignalFilterBank", inputs, [b.output((channels,), "uint64")], num_channels=channels)
 
 
-@family.generator("uint64")
-def square_root(b, type):
+@family.generator("uint64", "stored shift")
+def square_root(b, kind):
     def draw(rng):
         roots = any_magnitude(20, 32)(rng)
         return np.concatenate([any_magnitude(20, 64)(rng), roots * roots, roots * roots + roots])
 
-    inputs = [b.input((60,), type, values=draw), b.input((), "int32", values=b.integer(0, 4))]
-    b.custom("SignalFilterBankSquareRoot", inputs, [b.output((60,), "uint32")])
+    data, bits = b.input((60,), "uint64", values=draw), b.integer(0, 4)
+    shift = b.input((), "int32", values=bits) if kind == "uint64" else b.constant(bits, "int32")
+    b.custom("SignalFilterBankSquareRoot", [data, shift], [b.output((60,), "uint32")])
 
 
 @family.generator("uint32", runs=5)
@@ -152,7 +157,42 @@ def logarithm(b, type):
     b.custom("SignalFilterBankLog", [data], [output], **options)
 
 
+@family.generator("int32")
+def scaled_features(b, type):
+    data = b.input((41,), type, values=lambda rng: rng.integers(-(2**31), 2**31, 41) >> range(41))
+    divisor = b.constant(b.choice(1, 666, -7, 2**31 - 1), type)
+    b.op("DIV", [data, divisor], [b.output((41,), type)], fused_activation_function=b.choice(0, 1))
+
+
 test_generated = family.test()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_both_targets_agree_on_frames_that_are_not_ready(seed):
+    """TFLM leaves these unwritten, so the wheel cannot judge them."""
+    b = Builder(seed)
+    data, size, right = b.input((6,), "int16"), b.integer(1, 14), b.integer(1, 3)
+    outputs = [b.output((2, size), "int16"), b.output((), "bool")]
+    b.custom("SignalFramer", [data], outputs, frame_size=size, frame_step=3, prefill=False)
+    b.custom(
+        "SignalStacker",
+        [data],
+        [b.output((6 * (right + 2),), "int16"), b.output((), "bool")],
+        num_channels=6,
+        stacker_left_context=1,
+        stacker_right_context=right,
+        stacker_step=b.integer(1, 3),
+    )
+    assert {operator.target for operator in inspect_model(b.build()).operators} == {"native"}
+    native, fallback = (Interpreter(b.build(), target=t) for t in ("native", "fallback"))
+    for inputs in (b.sample() for _ in range(9)):
+        assert_all_equal(native.run(*inputs), fallback.run(*inputs), seed)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["audio_preprocessor_int8", "audio_preprocessor_float"])
+def test_a_front_end_is_compiled_whole(name):
+    assert {operator.target for operator in inspect_model(model_path(name)).operators} == {"native"}
 
 
 def heard(clip):

@@ -8,12 +8,16 @@ import pytest
 from microtwin.interpreter import Interpreter
 from microtwin.schema import ExecutionError
 from support.builder import Builder, random_values
-from support.cases import Family, typed
+from support.cases import AS_TFLM, Family, typed
 from support.reals import on_reals
 
 family = Family(__file__)
 
 FORMULAS = {
+    **{
+        name: getattr(np, name.lower())
+        for name in ("CEIL", "COS", "FLOOR", "ROUND", "SIN", "SQUARE")
+    },
     "ABS": np.abs,
     "ELU": lambda x: np.where(x < 0, np.expm1(x), x),
     "EXP": np.exp,
@@ -79,6 +83,13 @@ def rescaling_function(b, kind):
     add_map(b, operator, data, data.scale * b.scale(0.2, 4), b.zero_point(type))
 
 
+@family.generator("tiny input", "coarse output", seeds=2)
+def hard_swish_shifts_beyond_16_bits(b, kind):
+    scale, factor = (1e-7, 1) if kind == "tiny input" else (b.scale(1e-2, 0.2), 1000)
+    add_map(b, "HARD_SWISH", every_value(b, "int8", scale, 3), scale * factor, -5)
+    return AS_TFLM
+
+
 @family.generator("float32", "int8", "int16", "uint8")
 def leaky_relu(b, type):
     data = every_value(b, type, *b.quantization(type))
@@ -88,7 +99,7 @@ def leaky_relu(b, type):
 
 @family.generator(
     *typed("ABS ELU EXP LOG NEG SQRT RSQRT", "uint8"),
-    *typed("LOG NEG SQRT", "int8"),
+    *typed("CEIL COS FLOOR LOG NEG ROUND SIN SQRT SQUARE", "int8"),
     *typed("ELU HARD_SWISH NEG SQRT", "int16"),
     *typed("ABS NEG", "int32"),
     ("NEG", "int64"),

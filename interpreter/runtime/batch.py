@@ -4,16 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.custom import Kernel, is_shipped
-from microtwin.interpreter.registry import FALLBACK, NATIVE
+from microtwin.interpreter.core.registry import FALLBACK, NATIVE
+from microtwin.interpreter.extensions.custom import Kernel, is_shipped
 from microtwin.interpreter.runtime.base import Runtime
 from microtwin.interpreter.runtime.static import StaticRuntime
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 # Threads overlap only while compiled code runs. Below this, they just fight over the GIL.
 _SHORTEST_SHARED_RUN_SECONDS = 30e-6
@@ -22,6 +20,8 @@ _LONGEST_SPAN_SECONDS = 0.02
 """How long a thread works between two looks at Ctrl-C."""
 _SHORTEST_SPAN_SECONDS = 300e-6
 """Ten times what it costs to begin a span."""
+_ROUND_SPAN = 64
+"""Compiled code may run up to this many samples at once, and a remainder one by one."""
 
 
 class Batcher:
@@ -34,23 +34,37 @@ class Batcher:
         self._build = build
         self._build_seconds = build_seconds
         self._independent = _samples_are_independent(runtime)
+        self._outputs = [runtime.entry.tensors[index] for index in runtime.entry.outputs]
+        self._samples = 0
+        self._seconds = 1.0
+        """The least that a sample has taken."""
 
     def run(self, stacks: Sequence[Array], count: int, workers: int | None) -> list[Array]:
         first = self._runtimes[0]
-        tensors = (first.entry.tensors[index] for index in first.entry.outputs)
-        results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in tensors]
+        results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in self._outputs]
+        if workers == 1 and count * self._seconds < _LONGEST_SPAN_SECONDS:
+            first.run_many(stacks, results, count)
+            return results
 
         def run_span(runtime: Runtime, span: slice) -> None:
             inputs, outputs = ([stack[span] for stack in side] for side in (stacks, results))
-            runtime.run_many(inputs, outputs, span.stop - span.start)
+            start, samples = time.perf_counter(), span.stop - span.start
+            runtime.run_many(inputs, outputs, samples)
+            self._seconds = min(self._seconds, (time.perf_counter() - start) / samples)
 
-        probes = min(count, _PROBES)
-        timings = (_timed(partial(run_span, first, slice(i, i + 1))) for i in range(probes))
-        seconds = min(timings, default=1)
+        probes = min(count, max(_PROBES - self._samples, 0))
+        for sample in range(probes):
+            run_span(first, slice(sample, sample + 1))
+        seconds, self._samples = self._seconds, self._samples + count
         if not self._independent:
             workers = 1
         workers = max(min(workers or self._worthwhile_workers(seconds, count), count - probes), 1)
-        pending, stop = iter(_spans(probes, count, workers, seconds)), threading.Event()
+        pending = iter(_spans(probes, count, workers, seconds))
+        if workers == 1:
+            for span in pending:
+                run_span(first, span)
+            return results
+        stop = threading.Event()
 
         def drain(runtime: Runtime) -> None:
             try:
@@ -61,6 +75,8 @@ class Batcher:
             except BaseException:
                 stop.set()
                 raise
+
+        from concurrent.futures import ThreadPoolExecutor  # It loads all of logging.
 
         self._runtimes += (self._build() for _ in range(len(self._runtimes), workers))
         with ThreadPoolExecutor(workers) as pool:
@@ -84,17 +100,13 @@ def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[sli
     """Spans shrink towards the end, so that the threads finish together."""
     spans = []
     while start < count:
-        share = max((count - start) / (2 * workers), _SHORTEST_SPAN_SECONDS / run_seconds)
+        share = (count - start) / (2 * workers - 1)
+        share = max(share, _SHORTEST_SPAN_SECONDS / run_seconds)
         length = max(int(min(share, _LONGEST_SPAN_SECONDS / run_seconds)), 1)
+        length = length if length < _ROUND_SPAN else -(-length // _ROUND_SPAN) * _ROUND_SPAN
         spans.append(slice(start, min(start + length, count)))
         start += length
     return spans
-
-
-def _timed(run: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def _samples_are_independent(runtime: Runtime) -> bool:

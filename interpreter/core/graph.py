@@ -2,31 +2,39 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 import microtwin.interpreter.kernels  # noqa: F401  (fills the dispatch tables)
-from microtwin.interpreter.custom import CUSTOM_OPS, Kernel
-from microtwin.interpreter.findings import Finding, Refusal, Verdict
-from microtwin.interpreter.fixed_point import ARITHMETICS
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.interpreter.plugins import load_installed_plugins
-from microtwin.interpreter.registry import EXECUTE, FALLBACK
-from microtwin.interpreter.state import State
-from microtwin.interpreter.support import find_registration
-from microtwin.schema import Limits, Model, ModelError, Subgraph, Tensor, UsageError
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.model import ABSENT
-from microtwin.schema.tensor import Array
-from microtwin.static_alloc import Buffer, TensorKey, find_buffers
-from microtwin.static_alloc.inplace import Takeovers, find_takeovers
+from microtwin.interpreter.core.as_stored import find_unplannable, report_shapes, report_storage
+from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
+from microtwin.interpreter.core.fixed_point import ARITHMETICS
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
+from microtwin.interpreter.core.support import find_registration
+from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel
+from microtwin.interpreter.extensions.plugins import load_installed_plugins
+from microtwin.interpreter.kernels.common.scale_quirks import report_copied_scale
+from microtwin.schema import (
+    ABSENT,
+    DEFAULT_LIMITS,
+    Array,
+    Limits,
+    Model,
+    ModelError,
+    Subgraph,
+    Tensor,
+    UsageError,
+    collector_paused,
+)
+from microtwin.static_alloc import Buffer, Takeovers, TensorKey, find_buffers, find_takeovers
 
 ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
 
-class Graph:
+class Graph(GraphContext[Node]):
     """Configures a model without running it. What cannot be run ends up in `findings`."""
 
     def __init__(
@@ -41,21 +49,9 @@ class Graph:
     ) -> None:
         check_arithmetic(arithmetic)
         load_installed_plugins()
-        self.stored_model = model
-        self.model = model
-        """From the end of construction, with the shapes that configuring inferred."""
-        self.arithmetic = ARITHMETICS[arithmetic]
-        self.operators = operators
-        self.limits = limits
-        self.entry = entry
-        self.findings: list[Finding] = []
-        self.state = State(limits)
-        self.may_end_early = False
-        """Set by kernels that raise EndRun."""
-        self.tensors = [list(subgraph.tensors) for subgraph in model.subgraphs]
+        super().__init__(model, ARITHMETICS[arithmetic], limits, entry)
+        self._operators = operators
         self._custom_ops = custom_ops or {}
-        self._folded: dict[TensorKey, Array] = {}
-        self._folded_bytes = 0
         self._multiply_adds = 0
         self.variables = {
             TensorKey(subgraph.index, tensor.index): self._variable(subgraph, tensor)
@@ -63,8 +59,9 @@ class Graph:
             for tensor in subgraph.tensors
             if tensor.is_variable and tensor.is_numeric
         }
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), collector_paused():
             self.nodes = [self._configure_subgraph(subgraph) for subgraph in model.subgraphs]
+        self.all_nodes = [node for nodes in self.nodes for node in nodes]
         self.model = replace(
             model,
             subgraphs=tuple(
@@ -78,27 +75,10 @@ class Graph:
     def custom_op(self, name: str) -> type[Kernel] | None:
         return self._custom_ops.get(name) or CUSTOM_OPS.get(name)
 
-    def known(self, subgraph: int, tensor: int) -> Array | None:
-        """A tensor's values, if they are stored or folded."""
-        folded = self._folded.get(TensorKey(subgraph, tensor))
-        return self.tensors[subgraph][tensor].values() if folded is None else folded
-
-    def store_folded(self, node: Node, tensor: Tensor) -> Array:
-        self._folded_bytes += tensor.nbytes
-        what = "the size of the folded constants in bytes"
-        self.limits.enforce("arena_bytes", self._folded_bytes, what, node.location(tensor))
-        values = np.zeros(tensor.shape, tensor.dtype)
-        self._folded[TensorKey(node.subgraph, tensor.index)] = values
-        return values
-
     @property
     def scratch(self) -> dict[tuple[int, int], list[int]]:
         """The reference kernels' requests, by (subgraph, operator)."""
         return {(n.subgraph, n.operator.index): n.scratch for n in self.all_nodes if n.scratch}
-
-    @cached_property
-    def all_nodes(self) -> list[Node]:
-        return [node for nodes in self.nodes for node in nodes]
 
     def buffers(self, *, offline: bool = True) -> list[Buffer]:
         return find_buffers(self.model, self.scratch, offline=offline, entry=self.entry)
@@ -119,42 +99,53 @@ class Graph:
 
     def _configure_subgraph(self, subgraph: Subgraph) -> list[Node]:
         written = {ABSENT, *subgraph.inputs, *(i for op in subgraph.operators for i in op.outputs)}
-        nodes = [Node(self, subgraph.index, op) for op in subgraph.operators]
-        for node in nodes:
+        nodes = []
+        for operator in subgraph.operators:
+            nodes.append(node := Node(self, subgraph.index, operator))
             try:
                 self._configure(node, written)
             except ModelError as error:
-                cause = error.cause if isinstance(error, Refusal) else "invalid"
+                cause = error.cause if isinstance(error, Refusal) else Cause.INVALID
                 self.findings.append(
                     Finding(Verdict.UNSUPPORTED, cause, error.location, error.message, error.fix)
                 )
                 node.inplace_inputs = ()
-            self._close_open_shapes(node)
+                node._close_open_shapes()
         for index in (*subgraph.inputs, *subgraph.outputs):
             tensor = subgraph.tensors[index]
             where = self.model.locate(subgraph.index, tensor=tensor)
             if fault := _operand_fault(tensor, written):
-                self.findings.append(Finding(Verdict.UNSUPPORTED, "invalid", where, fault))
+                self.findings.append(Finding(Verdict.UNSUPPORTED, Cause.INVALID, where, fault))
             elif not tensor.is_numeric or tensor.encoding:
                 message = f"is {tensor.encoding or tensor.type}, which no kernel can pass on"
-                self.findings.append(Finding(Verdict.UNSUPPORTED, "types", where, message))
+                self.findings.append(Finding(Verdict.UNSUPPORTED, Cause.TYPES, where, message))
+        self.findings += find_unplannable(self.model, subgraph)
         return nodes
 
     def _configure(self, node: Node, written: Collection[int]) -> None:
-        registration = find_registration(node)
+        registration = find_registration(node, self.custom_op(node.name), self._operators)
         for tensor in node.inputs:
             if fault := _operand_fault(tensor, written):
                 raise node.error(fault, tensor)
         self._check_sizes(node, node.inputs + node.outputs)
         node.allow_inplace(*registration.inplace)
+        earlier = len(self.findings)
         node.params = registration.configure(node)
+        own = self.findings[earlier:]
+        if registration.copies and not own:
+            report_copied_scale(node)
+        report_shapes(node, {f.location.tensor for f in own if f.cause == Cause.SHAPE})
+        report_storage(node)
         self._check_sizes(node, node.outputs)
-        where, total = node.location(), self._multiply_adds + node.multiply_adds
-        self.limits.enforce("arena_bytes", sum(node.scratch), "its scratch in bytes", where)
-        self.limits.enforce("multiply_adds", total, "the multiply-add count up to here", where)
+        total = self._multiply_adds + node.multiply_adds
+        if node.scratch or total > self.limits.multiply_adds:
+            where = node.location()
+            self.limits.enforce("arena_bytes", sum(node.scratch), "its scratch in bytes", where)
+            self.limits.enforce("multiply_adds", total, "the multiply-add count up to here", where)
         self._multiply_adds = total
         for tensor in node.outputs:
-            node.require(-1 not in tensor.shape, f"has the open shape {list(tensor.shape)}", tensor)
+            if -1 in tensor.shape:
+                raise node.error(f"has the open shape {list(tensor.shape)}", tensor)
         if registration.pure and not node.folded and not any(t.is_variable for t in node.outputs):
             self._fold(node)
 
@@ -164,13 +155,6 @@ class Graph:
                 where = node.location(tensor)
                 self.limits.enforce("elements", tensor.size, "its number of elements", where)
 
-    def _close_open_shapes(self, node: Node) -> None:
-        """After a refusal, let later nodes be judged on a shape that is at least possible."""
-        for tensor in node.outputs:
-            if -1 in tensor.shape:
-                shape = tuple(abs(extent) for extent in tensor.shape)
-                self.tensors[node.subgraph][tensor.index] = replace(tensor, shape=shape)
-
     def _fold(self, node: Node) -> None:
         """Compute now what depends on constants alone, so that later nodes see it as known."""
         inputs = []
@@ -179,7 +163,7 @@ class Graph:
             if values is None:
                 return
             inputs.append(values)
-        outputs = [self.store_folded(node, tensor) for tensor in node.outputs]
+        outputs = [self.store_folded(node.subgraph, t, node.location(t)) for t in node.outputs]
         scratch = [np.zeros(size, np.uint8) for size in node.scratch]
         execute = EXECUTE[node.operator.opcode][FALLBACK](node)
         assert execute is not None

@@ -5,30 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from microtwin.interpreter.findings import Finding, Refusal, Verdict
-from microtwin.interpreter.fixed_point import Arithmetic
-from microtwin.schema import ExecutionError, Location, Operator, Options, Tensor
-from microtwin.schema.attributes import decode_attributes
-from microtwin.schema.model import ABSENT
-from microtwin.schema.tensor import Array, Shape, squeezed
-from microtwin.schema.validation import shape_fault
-
-if TYPE_CHECKING:
-    from microtwin.interpreter.graph import Graph
-
-FIXED_SHAPES = "Convert the model with fixed input shapes, batch size included"
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
+from microtwin.interpreter.core.fixed_point import Arithmetic, integer_range
+from microtwin.schema import (
+    ABSENT,
+    Array,
+    ExecutionError,
+    Location,
+    Operator,
+    Options,
+    Shape,
+    Tensor,
+    decode_attributes,
+    shape_fault,
+    squeezed,
+)
 
 _VANISHING_SCALE = float(np.finfo(np.float32).tiny)
 """Stands in for the scale 0 of an all-zero constant. Its multipliers are 0 too, and it divides."""
 
 
 class Node:
-    def __init__(self, graph: Graph, subgraph: int, operator: Operator) -> None:
+    """One operator as a kernel's `configure` sees it: what the file says, and how to object."""
+
+    def __init__(self, graph: GraphContext[Node], subgraph: int, operator: Operator) -> None:
+        """The nodes before it must have been configured, since they settle its inputs' shapes."""
         self.graph = graph
         self.subgraph = subgraph
         self.operator = operator
@@ -39,13 +47,16 @@ class Node:
         self.scratch: list[int] = []
         self.inplace_inputs: tuple[int, ...] = ()
         self.multiply_adds = 0
-        self._tensors = graph.tensors[subgraph]
+        self._tensors = tensors = graph.tensors[subgraph]
+        self._inputs = [tensors[index] for index in operator.inputs if index != ABSENT]
+        self._outputs = [tensors[index] for index in operator.outputs]
+        self._name = operator.name
 
     # What the file says.
 
     @property
     def name(self) -> str:
-        return self.operator.name
+        return self._name
 
     @property
     def options(self) -> Options:
@@ -68,15 +79,15 @@ class Node:
     @property
     def inputs(self) -> list[Tensor]:
         """The inputs that are present."""
-        return [self._tensors[index] for index in self.operator.inputs if index != ABSENT]
+        return self._inputs.copy()
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [self._tensors[index] for index in self.operator.outputs]
+        return self._outputs.copy()
 
     @property
     def output(self) -> Tensor:
-        return self._tensors[self.operator.outputs[0]]
+        return self._outputs[0]
 
     def optional_input(self, position: int) -> Tensor | None:
         indices = self.operator.inputs
@@ -102,14 +113,16 @@ class Node:
         tensor, values = self.input(position), self.known(position)
         if values is None:
             message = "depends on the data, but decides a shape, and the arena needs fixed shapes"
-            raise self.error(message, tensor, FIXED_SHAPES, cause="shape")
+            raise self.error(message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
         if tensor.data is None and tflm_needs_stored:
             message = "is computed by the graph, but TFLM needs a stored constant here"
-            self.tflm_refuses(message, tensor, FIXED_SHAPES, cause="shape")
+            self.tflm_refuses(message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
         return values
 
     def quantization(self, tensor: Tensor) -> tuple[float, int]:
         """The one scale and zero point of a tensor, checked."""
+        if checked := self.graph.checked_scales.get(tensor):
+            return checked
         found = tensor.quantization
         if found is None or found.per_channel:
             count = len(found.scales) if found else "no"
@@ -120,9 +133,11 @@ class Node:
         if not (isfinite(scale) and scale > 0):
             raise self.error(f"has the scale {scale}, but needs a positive one", tensor)
         if tensor.dtype.kind in "iu":
-            bounds = np.iinfo(tensor.dtype)
-            if not bounds.min <= zero_point <= bounds.max:
+            low, high = integer_range(tensor.dtype)
+            if not low <= zero_point <= high:
                 raise self.error(f"has the zero point {zero_point}, outside {tensor.type}", tensor)
+        if found.scale:  # Otherwise the answer depends on what has been folded by now.
+            self.graph.checked_scales[tensor] = scale, zero_point
         return scale, zero_point
 
     # What the kernel declares.
@@ -132,8 +147,8 @@ class Node:
 
         Execute sees this shape. The file may differ in axes of length 1 or ones it left open.
         """
-        inferred: Shape = tuple(int(extent) for extent in shape)
-        tensor = self.outputs[position]
+        inferred: Shape = tuple(map(int, shape))
+        tensor = self._outputs[position]
         if inferred == tensor.shape:
             return
         if fault := shape_fault(inferred):
@@ -144,10 +159,18 @@ class Node:
                 tensor.index in self.graph.model.subgraphs[self.subgraph].outputs
             )
             if not _left_open(tensor, inferred) or tensor.is_variable or crosses_call:
-                raise self.error(message, tensor, cause="shape")
-            if -1 not in tensor.shape:
-                self.tflm_misbehaves(message, tensor, FIXED_SHAPES, cause="shape")
-        self._tensors[tensor.index] = replace(tensor, shape=inferred)
+                raise self.error(message, tensor, cause=Cause.SHAPE)
+        self._reshape_output(position, inferred)
+
+    def _reshape_output(self, position: int, shape: Shape) -> None:
+        tensor = self._outputs[position] = replace(self._outputs[position], shape=shape)
+        self._tensors[tensor.index] = tensor
+
+    def _close_open_shapes(self) -> None:
+        """After a refusal, let later nodes be judged on a shape that is at least possible."""
+        for position, tensor in enumerate(self._outputs):
+            if -1 in tensor.shape:
+                self._reshape_output(position, tuple(map(abs, tensor.shape)))
 
     def request_scratch(self, nbytes: int) -> int:
         """Reserve arena bytes for this operator's step; returns their index in `io.scratch`."""
@@ -157,7 +180,9 @@ class Node:
 
     def allow_inplace(self, *positions: int) -> None:
         """Declare that the first output may lie exactly on any of these inputs."""
-        self.inplace_inputs = tuple(p for p in positions if self.optional_input(p) and self.outputs)
+        self.inplace_inputs = (
+            tuple(filter(self.optional_input, positions)) if self.operator.outputs else ()
+        )
 
     def state(self, shape: Shape, dtype: DTypeLike, initial: ArrayLike = 0) -> Array:
         """An array that lasts from run to run, and that a reset sets back to `initial`."""
@@ -168,7 +193,7 @@ class Node:
     def fold(self, *values: ArrayLike) -> None:
         """Declare the outputs' values, for an operator that needs no data to compute them."""
         for tensor, value in zip(self.outputs, values, strict=True):
-            self.graph.store_folded(self, tensor)[...] = value
+            self.graph.store_folded(self.subgraph, tensor, self.location(tensor))[...] = value
         self.folded = True
 
     # How it objects.
@@ -182,7 +207,7 @@ class Node:
         tensor: Tensor | None = None,
         fix: str | None = None,
         *,
-        cause: str = "invalid",
+        cause: Cause = Cause.INVALID,
     ) -> Refusal:
         """The error to raise from configure."""
         refusal = Refusal(message, self.location(tensor), fix)
@@ -203,12 +228,14 @@ class Node:
         tensor: Tensor | None = None,
         fix: str | None = None,
         *,
-        cause: str = "options",
+        cause: Cause = Cause.OPTIONS,
+        doubt: str | None = None,
+        defect: str | None = None,
     ) -> None:
         """Record that TFLM always fails on this node, which we run all the same."""
-        self.graph.findings.append(
-            Finding(Verdict.TFLM_REFUSES, cause, self.location(tensor), message, fix)
-        )
+        where = self.location(tensor)
+        finding = Finding(Verdict.TFLM_REFUSES, cause, where, message, fix, doubt, defect)
+        self.graph.findings.append(finding)
 
     def tflm_misbehaves(
         self,
@@ -216,12 +243,19 @@ class Node:
         tensor: Tensor | None = None,
         fix: str | None = None,
         *,
-        cause: str = "options",
+        cause: Cause = Cause.OPTIONS,
+        doubt: str | None = "it depends on the data",
+        defect: str | None = None,
+        reproduced: bool = False,
     ) -> None:
-        """Record that TFLM loads this node but may abort or miscompute; we give the right value."""
-        self.graph.findings.append(
-            Finding(Verdict.TFLM_MISBEHAVES, cause, self.location(tensor), message, fix)
-        )
+        """Record that TFLM loads this node but may abort or miscompute.
+
+        With `doubt=None` it does so in every run, which blocks the model. We give the right
+        value, or TFLM's if it is `reproduced`.
+        """
+        where, verdict = self.location(tensor), Verdict.TFLM_MISBEHAVES
+        finding = Finding(verdict, cause, where, message, fix, doubt, defect, reproduced)
+        self.graph.findings.append(finding)
 
 
 def _left_open(tensor: Tensor, inferred: Shape) -> bool:

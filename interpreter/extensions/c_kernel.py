@@ -5,11 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from microtwin.interpreter.custom import Kernel
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Operands
-from microtwin.schema import Location, Tensor, UsageError
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.extensions.custom import Kernel
+from microtwin.schema import Array, Location, Tensor, UsageError
 
 _MAX_RANK = 6
 _TYPE_CODES = {"float32": 0, "int32": 1, "bool": 3, "uint8": 4, "int64": 5, "int8": 6, "int16": 7}

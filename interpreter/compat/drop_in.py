@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter.arguments import match_inputs
 from microtwin.interpreter.interpreter import Interpreter
-from microtwin.schema import Location, MicrotwinError, Subgraph, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.runtime.arguments import match_inputs
+from microtwin.schema import Array, Location, MicrotwinError, Subgraph, Tensor
 from microtwin.static_alloc import TensorKey
 
 
@@ -30,19 +30,26 @@ def raising(kind: type[MicrotwinError]) -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, interpreter: Interpreter, preserve_all: bool) -> None:
+    """With `repeats`, an invoke is so many runs, whose values are joined along the first axis."""
+
+    def __init__(self, interpreter: Interpreter, preserve_all: bool, repeats: int = 1) -> None:
         with raising(Failure):
-            self.graph = interpreter._runtime.graph
+            self.graph = interpreter.graph
         self._interpreter = interpreter
         self._preserve_all = preserve_all
+        self._repeats = repeats
         self.subgraph: Subgraph = self.graph.model.subgraphs[self.graph.entry]
         kept = {*self.subgraph.inputs, *self.subgraph.outputs}
         if preserve_all:
             kept.update(index for op in self.subgraph.operators for index in op.outputs)
-        tensors = self.subgraph.tensors
-        self._values = {
-            index: np.zeros(tensors[index].shape, tensors[index].dtype) for index in kept
-        }
+        tensors = list(self.subgraph.tensors)
+        self._values = {i: np.zeros((repeats, *tensors[i].shape), tensors[i].dtype) for i in kept}
+        """By run."""
+        for index in kept if repeats > 1 else ():
+            first, *rest = tensors[index].shape or (1,)
+            tensors[index] = replace(tensors[index], shape=(repeats * first, *rest))
+        self.subgraph = replace(self.subgraph, tensors=tuple(tensors))
+        self._joined = {i: values.reshape(tensors[i].shape) for i, values in self._values.items()}
 
     def tensor(self, index: int) -> Tensor:
         count = len(self.subgraph.tensors)
@@ -54,7 +61,7 @@ class Session:
         """The same array on every call, so that the caller may fill or watch it."""
         tensor = self.tensor(index)
         variable = self.graph.variables.get(TensorKey(self.subgraph.index, index))
-        for found in (variable, self._values.get(index), tensor.values()):
+        for found in (variable, self._joined.get(index), tensor.values()):
             if found is not None:
                 return found
         fix = "Create the interpreter with the option that preserves all tensors"
@@ -72,15 +79,16 @@ class Session:
             (self.view(index)[...],) = match_inputs([value], [tensor], self.graph.model.source)
 
     def invoke(self) -> None:
-        inputs = [self._values[index] for index in self.subgraph.inputs]
-        with raising(Failure):
-            if self._preserve_all:
-                produced = self._interpreter.trace(*inputs)
-            else:
-                outputs = self._interpreter.run(*inputs)
-                produced = dict(zip(self.subgraph.outputs, outputs, strict=True))
-        for index, values in produced.items():
-            self._values[index][...] = values
+        for run in range(self._repeats):
+            inputs = [self._values[index][run, ...] for index in self.subgraph.inputs]
+            with raising(Failure):
+                if self._preserve_all:
+                    produced = self._interpreter.trace(*inputs)
+                else:
+                    outputs = self._interpreter.run(*inputs)
+                    produced = dict(zip(self.subgraph.outputs, outputs, strict=True))
+            for index, values in produced.items():
+                self._values[index][run] = values
 
     def _where(self, tensor: Tensor | None = None) -> Location:
         return self.graph.model.locate(self.subgraph.index, tensor=tensor)

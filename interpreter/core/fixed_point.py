@@ -7,13 +7,13 @@ integer and n fractional bits beside the sign; Q31 is Q0.31. docs/arithmetic.md 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array
 
 Rounding = Literal["double", "single", "wide"]
 Whole = TypeVar("Whole", bound=Any)
@@ -21,6 +21,12 @@ Whole = TypeVar("Whole", bound=Any)
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 INT16_MIN, INT16_MAX = -(2**15), 2**15 - 1
+
+
+@cache
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    bounds = np.iinfo(dtype)
+    return bounds.min, bounds.max
 
 
 def round_half_away(values: ArrayLike) -> Array:
@@ -60,13 +66,22 @@ def rounding_shift_right(values: ArrayLike, bits: ArrayLike) -> Array:
     return np.asarray((values + ((1 << bits) >> 1) - ((values < 0) & (bits > 0))) >> bits)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Multiplier:
     """The real number mantissa * 2^(shift - 31): a scalar, or one per index of the last axis."""
 
     mantissa: Array
     shift: Array
     rounding: Rounding
+
+    def numbers(self) -> tuple[Any, Any]:
+        """Mantissa and shift as flat arrays of one length or, as NumPy is slow on one, as ints."""
+        mantissa, shift = self.mantissa, self.shift
+        if mantissa.size == shift.size == 1:
+            return mantissa.item(), shift.item()
+        if mantissa.shape != shift.shape:
+            mantissa, shift = np.broadcast_arrays(mantissa, shift)
+        return mantissa.ravel(), shift.ravel()
 
     def widened(self) -> "Multiplier":
         """The form for 64-bit accumulators, whose mantissa keeps only 15 bits."""
@@ -132,6 +147,17 @@ class Multiplier:
         return wrap_int32((product + (1 << (bits - 1))) >> bits)
 
 
+@lru_cache(maxsize=256)
+def _one_multiplier(real: float, rank: int, rounding: Rounding) -> Multiplier:
+    """Layers that repeat a factor share one object, and with it what is derived from that."""
+    fraction, exponent = math.frexp(real)
+    mantissa = int(fraction * 2**31 + 0.5)
+    carried = mantissa >> 31
+    numbers = mantissa >> carried, exponent + carried
+    mantissas, shifts = (np.array(number, np.int64, ndmin=rank) for number in numbers)
+    return Multiplier(mantissas, shifts, rounding)
+
+
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
     """One TFLM version or build."""
@@ -143,11 +169,15 @@ class Arithmetic:
 
     def multiplier(self, real: ArrayLike) -> Multiplier:
         """A Q31 mantissa, with ties away from zero, and an exponent. Under 2^-32 is zero."""
-        fraction, exponent = np.frexp(np.asarray(real, np.float64))
-        mantissa = round_half_away(fraction * 2.0**31).astype(np.int64)
+        real = np.asarray(real, np.float64)
+        if real.size == 1 and 2.0**-32 <= (single := real.item()) < 2.0**29:  # Most are.
+            return _one_multiplier(single, real.ndim, self.rounding)
+        fraction, exponent = np.frexp(real)
+        mantissa = (fraction * 2.0**31 + np.copysign(0.5, fraction)).astype(np.int64)
         carried = mantissa == 1 << 31
         mantissa, shift = mantissa >> carried, exponent.astype(np.int64) + carried
-        mantissa, shift = np.where(shift < -31, 0, mantissa), np.where(shift < -31, 0, shift)
+        held = shift >= -31
+        mantissa, shift = mantissa * held, shift * held
         if self.rounding == "single":
             mantissa, shift = np.where(shift > 30, INT32_MAX, mantissa), np.minimum(shift, 30)
         return Multiplier(np.asarray(mantissa), np.asarray(shift), self.rounding)
@@ -325,6 +355,16 @@ def tanh_int16(arguments: Array) -> Array:
     return np.asarray(np.where(arguments < 0, -upper, upper))
 
 
+INT16_SHIFT_LIMIT = 15
+
+
+def _shift_right_int16(values: Array, bits: Array) -> Array:
+    """Beyond the limit the rounding mask has all its 16 bits set, which leaves only a sign."""
+    if bits > INT16_SHIFT_LIMIT:
+        return np.where(values < 0, -1, 1)
+    return rounding_shift_right(values, bits)
+
+
 def hard_swish(values: Array, gate: Multiplier, rescale: Multiplier) -> Array:
     """x * clamp((x + 3) / 6, 0, 1) in Q15 steps. `gate` takes the int16 x to Q15 x / 3."""
     gate_mantissa, mantissa = (m.widened().mantissa >> 16 for m in (gate, rescale))
@@ -332,9 +372,9 @@ def hard_swish(values: Array, gate: Multiplier, rescale: Multiplier) -> Array:
     early, late = np.maximum(gate.shift - 1, 0), np.clip(gate.shift, 0, 1)
     thirds = _product(saturating_shift_left(values, early, INT16_MAX), gate_mantissa, 15)
     thirds = saturating_shift_left(thirds, late, INT16_MAX)
-    ramp = (rounding_shift_right(thirds, np.maximum(-gate.shift, 0)) + (1 << 15)) >> 1
+    ramp = (_shift_right_int16(thirds, np.maximum(-gate.shift, 0)) + (1 << 15)) >> 1
     gated = truncating_divide(ramp * _product(values, mantissa, 15), 1 << 15)
-    return rounding_shift_right(gated, -rescale.shift)
+    return _shift_right_int16(gated, -rescale.shift)
 
 
 def sample_int16(

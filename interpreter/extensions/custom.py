@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import EndRun, Operands
-from microtwin.interpreter.registry import Registration, executes
-from microtwin.schema import MicrotwinError, Op, Quantization, Tensor, UsageError
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import EndRun, Operands
+from microtwin.interpreter.core.registry import Registration, executes
+from microtwin.schema import Array, MicrotwinError, Op, Quantization, Tensor, UsageError
 
 
 class Kernel:
@@ -66,6 +65,8 @@ def kernel_class(source: KernelSource) -> type[Kernel]:
     function: KernelFunction = source
 
     class FunctionKernel(Kernel):
+        wrapped = function
+
         def execute(self, io: Operands) -> None:
             node = io.node
             inputs = [_operand(array, node.optional_input(i)) for i, array in enumerate(io.inputs)]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from microtwin.interpreter.node import Node
-from microtwin.schema.tensor import Array
+from microtwin.interpreter.core.node import Node
+from microtwin.schema import Array
 
 
 class Caller(Protocol):
@@ -59,7 +59,13 @@ Port = tuple[Array, Array]
 class Repeatable(Protocol):
     """A linked call that can also loop over samples by itself."""
 
-    def repeat(self, inputs: Sequence[Port], outputs: Sequence[Port], count: int) -> None: ...
+    once: Callable[[], None]
+    """The call itself, with no Python frame around it."""
+
+    def repeat(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], count: int, arena: Array | None
+    ) -> None:
+        """Given the `arena` of all computed tensors, it may run several samples at once."""
 
 
 class EndRun(Exception):

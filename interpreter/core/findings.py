@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from microtwin.schema import Location, ModelError
-from microtwin.schema.errors import sentence
+from microtwin.schema import Location, ModelError, sentence
 
 
 class Verdict(StrEnum):
+    """Who cannot run a part of a model, or runs it wrongly."""
+
     UNSUPPORTED = "unsupported"
     """microtwin cannot run this."""
     TFLM_REFUSES = "tflm-refuses"
@@ -17,15 +18,56 @@ class Verdict(StrEnum):
     """TFLM loads this, then may abort or silently compute something else."""
 
 
+class Cause(StrEnum):
+    """The kind of fault that a finding reports."""
+
+    OPERATOR = "operator"
+    CUSTOM = "custom"
+    FLEX = "flex"
+    NPU = "npu"
+    RESOLVER = "resolver"
+    HYBRID = "hybrid"
+    UINT8 = "uint8"
+    FLOAT16 = "float16"
+    TYPES = "types"
+    ENCODING = "encoding"
+    SHAPE = "shape"
+    OPTIONS = "options"
+    INVALID = "invalid"
+    DEVICE = "device"
+    """The device's build departs from the reference kernels."""
+    ARRAY = "array"
+    """The C array that held the model is declared wrongly."""
+    PLAN = "plan"
+    SCRATCH = "scratch"
+    RAM = "ram"
+    FLASH = "flash"
+    TIME = "time"
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that stands between a model and a device."""
+
     verdict: Verdict
-    cause: str
-    """One of: operator, custom, flex, npu, resolver, hybrid, uint8, float16, types, encoding,
-    shape, options, invalid."""
+    cause: Cause
     location: Location
     message: str
     fix: str | None = None
+    doubt: str | None = None
+    """Why a run may go right all the same. None for a blocker: it fails to load, or spoils runs
+    on any ordinary data."""
+    defect: str | None = None
+    """A stable name for a known limit of TFLM or of a kernel library."""
+    reproduced: bool = False
+    """Whether microtwin errs as the device does, in place of computing what the model means."""
+    layer: str | None = None
+    """The Keras layer, where `check` could read it from a tensor's name."""
+
+    @property
+    def blocks(self) -> bool:
+        """Whether `check` fails for it."""
+        return self.doubt is None
 
     def __str__(self) -> str:
         return sentence(self.message, self.location, self.fix)
@@ -34,7 +76,7 @@ class Finding:
 class Refusal(ModelError):
     """Raised while configuring one node; the graph collects these as findings."""
 
-    cause = "invalid"
+    cause = Cause.INVALID
 
 
 class UnsupportedModelError(ModelError):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Execute, Operands
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Execute, Operands
+from microtwin.schema import MicrotwinError
 
 FALLBACK = "fallback"
 NATIVE = "native"
@@ -15,6 +16,13 @@ NATIVE = "native"
 Configure = Callable[[Node], Any]
 Variant = Callable[[Node], Execute | None]
 """Gives a configured node's execute step for one target, or None to decline the node."""
+
+
+class Decline(MicrotwinError):
+    """Raise this from a target's `configure` to leave the node to the fallback."""
+
+    def __init__(self, message: str = "declined") -> None:
+        super().__init__(message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,8 @@ class Registration:
     """The inputs that the first output may overwrite as it goes."""
     pure: bool = True
     """Whether the outputs follow from the inputs alone, so that constant ones can be folded."""
+    copies: bool = False
+    """Whether it passes stored values on, whatever their scales."""
 
 
 CONFIGURE: dict[int, Registration] = {}
@@ -43,6 +53,7 @@ def configures(
     extra_types: Sequence[str] = (),
     inplace: Sequence[int] = (),
     pure: bool = True,
+    copies: bool = False,
 ) -> Callable[[ConfigureT], ConfigureT]:
     """Register `configure(node) -> params`, which runs once the operand types have matched."""
 
@@ -50,7 +61,7 @@ def configures(
         for opcode in opcodes:
             assert opcode not in CONFIGURE, f"{opcode!r} is registered twice"
             CONFIGURE[opcode] = Registration(
-                configure, tuple(types), tuple(extra_types), tuple(inplace), pure
+                configure, tuple(types), tuple(extra_types), tuple(inplace), pure, copies
             )
         return configure
 

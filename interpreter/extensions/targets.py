@@ -1,29 +1,27 @@
 """Choosing each node's execute variant."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
-from microtwin.interpreter.custom import KernelSource, execute_kernel, instantiate, kernel_class
-from microtwin.interpreter.node import Node
-from microtwin.interpreter.operands import Execute, Operands
-from microtwin.interpreter.plugins import load_installed_plugins
-from microtwin.interpreter.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE
-from microtwin.schema import MicrotwinError, Op, UsageError
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Execute, Operands
+from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
+from microtwin.interpreter.extensions.custom import (
+    KernelSource,
+    execute_kernel,
+    instantiate,
+    kernel_class,
+)
+from microtwin.interpreter.extensions.plugins import load_installed_plugins
+from microtwin.schema import Op, UsageError
 
 TargetChoice = str | Mapping[str, str] | None
 """One target for all, or {operator name: target} with "*" for the rest."""
 
 _VARIABLE = "MICROTWIN_KERNEL"
 _EVERY_OPERATOR = "*"
-
-
-class Decline(MicrotwinError):
-    """Raise this from a target's `configure` to leave the node to the fallback."""
-
-    def __init__(self, message: str = "declined") -> None:
-        super().__init__(message)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -74,8 +72,8 @@ class TargetSelector:
             for name, target in os.environ.items()
             if target and (name == _VARIABLE or name.startswith(_VARIABLE + "_"))
         }
-        self._choices = argument if _EVERY_OPERATOR in argument else environment | argument
-        for operator, target in self._choices.items():
+        self.choices = argument if _EVERY_OPERATOR in argument else environment | argument
+        for operator, target in self.choices.items():
             if operator != _EVERY_OPERATOR:
                 _builtin(operator)
             if target not in known_targets():
@@ -83,18 +81,25 @@ class TargetSelector:
                 raise UsageError(f"unknown target {target!r}", fix=fix)
 
     def step(self, node: Node, default: str) -> Step:
-        target = self._choices.get(node.name) or self._choices.get(_EVERY_OPERATOR, default)
+        target = self.choices.get(node.name) or self.choices.get(_EVERY_OPERATOR, default)
         variants = EXECUTE[node.operator.opcode]
         if target == NATIVE:
-            from microtwin.interpreter.native.movement import folded_step  # This loads LLVM.
-
-            variants = {**variants, NATIVE: folded_step} if node.folded else variants
+            for_folded = _load_native()
+            variants = {**variants, NATIVE: for_folded} if node.folded else variants
         execute = variants[target](node) if target != FALLBACK and target in variants else None
         if execute is not None:
             return Step(node, target, execute)
         execute = _write_folded if node.folded else variants[FALLBACK](node)
         assert execute is not None
         return Step(node, FALLBACK, execute)
+
+
+@cache
+def _load_native() -> Callable[[Node], Execute | None]:
+    """Loads LLVM and enters the native variants. Returns the one for a folded node."""
+    from microtwin.interpreter.native.movement import folded_step
+
+    return folded_step
 
 
 def _write_folded(io: Operands) -> None:

@@ -4,7 +4,6 @@ An operand is `any` or alternatives joined by `|`. With `?` it may be absent. Th
 may end in `...` to repeat: `T...` is one or more and `T?...` is any number.
 """
 
-from collections.abc import Sequence
 from functools import cache, lru_cache
 
 OperandTypes = tuple[str | None, ...]
@@ -36,13 +35,13 @@ def _side_matches(side: str, found: OperandTypes) -> bool:
     )
 
 
-@lru_cache(maxsize=4096)
 def matches(row: str, inputs: OperandTypes, outputs: OperandTypes) -> bool:
     left, _, right = row.partition("->")
     return _side_matches(left, inputs) and _side_matches(right, outputs)
 
 
-def any_matches(rows: Sequence[str], inputs: OperandTypes, outputs: OperandTypes) -> bool:
+@lru_cache(maxsize=4096)
+def any_matches(rows: tuple[str, ...], inputs: OperandTypes, outputs: OperandTypes) -> bool:
     return any(matches(row, inputs, outputs) for row in rows)
 
 

@@ -1,24 +1,24 @@
 """Configuring a weighted sum: its tensors checked, and its kind and multipliers chosen."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal
 
 import numpy as np
 
-from microtwin.interpreter.fixed_point import Multiplier
+from microtwin.interpreter.core.fixed_point import integer_range
+from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.kernels.common.hybrid import DequantizedSum, HybridSum, InputQuantizer
 from microtwin.interpreter.kernels.common.output_stage import output_stage
+from microtwin.interpreter.kernels.common.scale_quirks import checked_multiplier, largest_steps
 from microtwin.interpreter.kernels.common.weighted_sum import RealScaledSum, WeightedSum
-from microtwin.interpreter.node import Node
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Tensor
 
 Scaling = Literal["float64", "versioned product", "versioned quotient", "real"]
 """How input scale * weight scale / output scale is computed: all in float64; the product, or all
 of it, in the precision of the TFLM version; or in float64 and never made fixed point."""
 
 _INT32_TYPE_CODE = 2
-_LARGEST_SHIFT = {"double": 30, "single": 30, "wide": 7}
 
 TYPES = (
     "float32, float32, float32? -> float32",
@@ -32,8 +32,8 @@ EXTRA_TYPES = (
 )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Terms:
+@dataclass(slots=True, eq=False)
+class SumOperands:
     """The tensors of one sum. A kernel edits these to say what TFLM makes of the file's."""
 
     data: Tensor
@@ -53,11 +53,11 @@ class Terms:
         return self.data.type != "float32"
 
 
-def read_terms(
+def read_sum_operands(
     node: Node, channel_axis: int, data: int = 0, weights: int = 1, bias: int | None = 2
-) -> Terms:
+) -> SumOperands:
     """The last three are positions among the node's inputs."""
-    terms = Terms(
+    operands = SumOperands(
         node.input(data),
         node.input(weights),
         None if bias is None else node.optional_input(bias),
@@ -66,24 +66,24 @@ def read_terms(
         node.known(weights),
         None if bias is None else node.known(bias),
     )
-    for tensor in (terms.data, terms.weights):
+    for tensor in (operands.data, operands.weights):
         node.require(tensor.size, "is empty", tensor)
-    if terms.bias is not None:
-        message = f"has {terms.bias.size} values for {terms.channels} channels"
-        node.require(terms.bias.size == terms.channels, message, terms.bias)
-    if terms.weights.type == "int4":
-        node.request_scratch(terms.weights.size)
-    return terms
+    if operands.bias is not None and operands.bias.size != operands.channels:
+        message = f"has {operands.bias.size} values for {operands.channels} channels"
+        raise node.error(message, operands.bias)
+    if operands.weights.type == "int4":
+        node.request_scratch(operands.weights.size)
+    return operands
 
 
-def has_wide_accumulator(node: Node, terms: Terms) -> bool:
+def has_wide_accumulator(node: Node, operands: SumOperands) -> bool:
     """For int16 data, the type of the bias picks the accumulator, and with it the rounding."""
-    if terms.data.type != "int16":
+    if operands.data.type != "int16":
         return False
-    if terms.weights.type == "int16":  # Two products would fill 32 bits.
+    if operands.weights.type == "int16":  # Two products would fill 32 bits.
         return True
-    if terms.bias is not None:
-        return terms.bias.type == "int64"
+    if operands.bias is not None:
+        return operands.bias.type == "int64"
     return bool(node.options.get("quantized_bias_type") != _INT32_TYPE_CODE)
 
 
@@ -98,29 +98,21 @@ def channel_quantization(node: Node, weights: Tensor, axis: int) -> tuple[Array,
     if found.per_channel and not count == channels == named:
         message = f"has {count} scales along axis {found.axis}, but needs 1, or {channels} along"
         raise node.error(f"{message} axis {axis}", weights)
-    if found.per_channel and found.axis != axis:
+    if found.per_channel and found.axis != axis and np.ptp(found.scales):
         message = f"has its scales along axis {found.axis}; TFLM, like microtwin, takes axis {axis}"
-        node.tflm_misbehaves(message, weights, "Quantise the weights per output channel")
-    usable = np.isfinite(found.scales).all() and (found.scales >= 0).all()
+        fix = "Quantise the weights per output channel"
+        node.tflm_misbehaves(message, weights, fix, doubt=None, reproduced=True)
+    usable = all(0 <= scale < inf for scale in found.scales.tolist())
     node.require(usable, "has a scale that is negative or not finite", weights)
-    bounds = np.iinfo(weights.dtype)
-    inside = (bounds.min <= found.zero_points) & (found.zero_points <= bounds.max)
-    node.require(inside.all(), f"has a zero point outside {weights.type}", weights)
+    (least, most), zero_points = integer_range(weights.dtype), found.zero_points.tolist()
+    if min(zero_points) < least or max(zero_points) > most:
+        raise node.error(f"has a zero point outside {weights.type}", weights)
     return found.scales, found.zero_points
-
-
-def checked_multiplier(node: Node, real: Any, *, wide: bool = False) -> Multiplier:
-    multiplier = node.arithmetic.multiplier(real)
-    multiplier = multiplier.widened() if wide else multiplier
-    if multiplier.shift.max() > _LARGEST_SHIFT[multiplier.rounding]:
-        message = f"its scales multiply by {np.max(real):g}, more than TFLM's fixed point holds"
-        node.tflm_misbehaves(message, fix="Calibrate on data that makes this layer's output vary")
-    return multiplier
 
 
 def configure_sum(
     node: Node,
-    terms: Terms,
+    operands: SumOperands,
     quantizer: InputQuantizer | None,
     *,
     wide: bool = False,
@@ -131,38 +123,70 @@ def configure_sum(
 
     `quantizer` is how LiteRT quantises float data that meets integer weights, if it does.
     """
-    bias = np.zeros(terms.channels, terms.data.dtype) if terms.bias is None else terms.bias_values
-    along = [-1 if axis == terms.channel_axis else 1 for axis in range(len(terms.weights.shape))]
+    bias = (
+        np.zeros(operands.channels, operands.data.dtype)
+        if operands.bias is None
+        else operands.bias_values
+    )
+    along = [1] * len(operands.weights.shape)
+    along[operands.channel_axis] = -1
     fields: dict[str, Any] = {
         "input_zero_point": 0,
-        "weight_zero_points": np.zeros(1, np.int32).reshape(along),
-        "channel_axis": terms.channel_axis,
-        "stage": output_stage(node, None, activation, terms.output),
+        "weight_zero_points": np.zeros([1] * len(along), np.int32),
+        "channel_axis": operands.channel_axis,
         "wide": wide,
-        "weights": terms.weight_values,
+        "weights": operands.weight_values,
         "bias": None if bias is None else bias.reshape(-1),
-        "input_type": terms.data.dtype,
+        "input_type": operands.data.dtype,
     }
-    if terms.weights.type == "float32":
+    if "float32" in (operands.data.type, operands.weights.type) or scaling == "real":
+        fields["stage"] = output_stage(node, None, activation, operands.output)
+    if operands.weights.type == "float32":
         return WeightedSum(**fields)
-    scales, zero_points = channel_quantization(node, terms.weights, terms.channel_axis)
-    signed = not terms.is_integer and node.graph.model.format == "tflite"
+    scales, zero_points = channel_quantization(node, operands.weights, operands.channel_axis)
+    signed = not operands.is_integer and node.graph.model.format == "tflite"
     if signed:
         message = "is int16, which only Circle models may pair with float data"
-        node.require(terms.weights.type != "int16", message, terms.weights)
+        node.require(operands.weights.type != "int16", message, operands.weights)
     else:
         fields["weight_zero_points"] = zero_points.astype(np.int32).reshape(along)
     if signed and quantizer is not None:
         return HybridSum(**fields, scales=scales, quantizer=quantizer)
-    if not terms.is_integer:
+    if not operands.is_integer:
         return DequantizedSum(**fields, scales=scales.reshape(along), signed=signed)
-    input_scale, fields["input_zero_point"] = node.quantization(terms.data)
-    factors = _factors(node, scaling, input_scale, scales, node.quantization(terms.output)[0])
+    input_scale, fields["input_zero_point"] = node.quantization(operands.data)
+    factors = _factors(node, scaling, input_scale, scales, node.quantization(operands.output)[0])
+    _report_bias_scale(node, operands, factors)
     if scaling == "real":
         return RealScaledSum(**fields, factors=factors)
-    multiplier = checked_multiplier(node, factors, wide=wide)
-    fields["stage"] = output_stage(node, multiplier, activation, terms.output)
+    multiplier = checked_multiplier(node, factors, _largest_sum(operands), wide=wide)
+    fields["stage"] = output_stage(node, multiplier, activation, operands.output)
     return WeightedSum(**fields)
+
+
+def _report_bias_scale(node: Node, operands: SumOperands, factors: Array) -> None:
+    bias, values, output = operands.bias, operands.bias_values, operands.output.quantization
+    if bias is None or values is None or bias.quantization is None or output is None:
+        return
+    scales = bias.quantization.scales
+    if values.size != bias.size or len(scales) not in (1, bias.size) or not scales.any():
+        return
+    # A writer may keep one scale, the first, for a bias that has one for each channel.
+    meant = scales / output.scale if len(scales) >= len(factors) else factors
+    allowed = 2 * 256 ** (operands.output.dtype.itemsize - 1)  # Two steps of int8.
+    if (steps := np.abs(values.reshape(-1) * (meant - factors)).max()) > allowed:
+        node.tflm_misbehaves(
+            f"has another scale than input times weights, which TFLM takes: {steps:,.0f} steps off",
+            bias,
+            "Quantise the bias with that scale",
+            doubt="the values may be right, and only the stored scale wrong",
+            reproduced=True,
+        )
+
+
+def _largest_sum(operands: SumOperands) -> int:
+    products = operands.weights.size // operands.channels
+    return products * largest_steps(operands.data) * largest_steps(operands.weights)
 
 
 def _factors(node: Node, scaling: Scaling, data: float, weights: Array, output: float) -> Array:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from microtwin.schema import Limits, Location
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, Limits, Location, Shape, UsageError
 
 
 class State:
@@ -40,6 +39,18 @@ class State:
 
     def on_reset(self, hook: Callable[[], None]) -> None:
         self._hooks.append(hook)
+
+    def save(self) -> list[Array]:
+        if self._hooks:
+            raise UsageError(
+                "a custom kernel keeps state of its own, which cannot be saved",
+                fix="Pickle clone(), which starts afresh",
+            )
+        return [array.copy() for array, _ in self._arrays.values()]
+
+    def restore(self, saved: Iterable[Array]) -> None:
+        for (array, _), values in zip(self._arrays.values(), saved, strict=True):
+            array[...] = values
 
     def reset_arrays(self, arrays: Iterable[Array]) -> None:
         for array in arrays:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array, Shape
+from microtwin.schema import Array, InputError, Location, Shape, Tensor
 
 
 def match_inputs(
@@ -14,7 +13,7 @@ def match_inputs(
 ) -> list[Array]:
     """Arrays given one by one, in one list, or in one dict by name.
 
-    If `batched`, each has one more leading axis.
+    If `batched`, each has one more leading axis, which may take the place of a batch axis of 1.
     """
     if len(given) == 1 and not isinstance(given[0], np.ndarray):
         given = _unpack(given[0], expected, source, batched)
@@ -33,20 +32,31 @@ def _unpack(
 ) -> Sequence[Any]:
     if isinstance(value, Mapping):
         names = [tensor.name for tensor in expected]
-        if set(value) != set(names):
-            message = f"got the inputs {list(value)}, but the model takes {names}"
-            raise InputError(message, Location(source))
-        return [value[name] for name in names]
+        signed = [tensor.signature_name or tensor.name for tensor in expected]
+        for scheme in (names, signed):
+            if set(value) == set(scheme):
+                return [value[name] for name in scheme]
+        message = f"got the inputs {list(value)}, but the model takes {signed}"
+        raise InputError(message, Location(source))
     if isinstance(value, list | tuple):
         if len(expected) != 1:
             return value
-        rank = len(expected[0].shape) + batched
-        if len(value) == 1 and isinstance(value[0], np.ndarray) and value[0].ndim == rank:
+        shape = expected[0].shape
+        first = value[0] if len(value) == 1 else None
+        if isinstance(first, np.ndarray) and (
+            first.ndim == len(shape) + batched
+            or (batched and first.shape != shape and _lacks_batch_axis(first, expected[0]))
+        ):
             return value
     return [value]
 
 
 def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Array:
+    if type(value) is np.ndarray and value.dtype == tensor.dtype and value.ndim >= batched:
+        if value.shape[batched:] == tensor.shape:
+            return np.asarray(value)
+        if batched and _lacks_batch_axis(value, tensor):
+            return np.asarray(value[:, np.newaxis])
     where = Location(source, tensor=tensor.index, tensor_name=tensor.name)
     try:
         array = np.asarray(value)
@@ -54,6 +64,9 @@ def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Arr
         raise InputError(
             f"got no array ({error}), but expects {tensor.describe()}", where
         ) from None
+    given = f"{array.dtype.name}{list(array.shape)}"
+    if batched and _lacks_batch_axis(array, tensor):
+        array = array[:, np.newaxis]
     shape: Shape = array.shape[batched:]
     convertible = _convertible(array, tensor, typed=isinstance(value, np.ndarray | np.generic))
     if convertible and shape == tensor.shape and array.ndim >= batched:
@@ -61,9 +74,16 @@ def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Arr
     fix = None
     if array.dtype.kind == "f" and tensor.dtype.kind in "iu" and tensor.quantization:
         scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
-        fix = f"Quantise real values with the scale {scale:.9g} and the zero point {zero_point}"
+        fix = (
+            f"Quantise real values with the scale {scale:.9g} and the zero point {zero_point}, "
+            "as microtwin.quantize(values, tensor) does"
+        )
     wanted = f"a stack of {tensor.describe()}" if batched else tensor.describe()
-    raise InputError(f"got {array.dtype.name}{list(array.shape)}, but expects {wanted}", where, fix)
+    raise InputError(f"got {given}, but expects {wanted}", where, fix)
+
+
+def _lacks_batch_axis(stack: Array, tensor: Tensor) -> bool:
+    return stack.ndim > 0 and (1, *stack.shape[1:]) == tensor.shape
 
 
 def _convertible(array: Array, tensor: Tensor, typed: bool) -> bool:

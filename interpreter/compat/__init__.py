@@ -1,0 +1,1 @@
+"""Classes that stand in for LiteRT's and the TFLM wheel's interpreters."""

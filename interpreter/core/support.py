@@ -1,0 +1,100 @@
+"""Deciding whether an operator and its operand types are supported, and advising if not."""
+
+from collections.abc import Collection
+
+from microtwin.interpreter.core import advice, type_rules
+from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.registry import CONFIGURE, Registration
+from microtwin.interpreter.extensions.custom import Kernel, is_shipped, registration
+from microtwin.schema import Op
+
+_NPU_OPERATORS = {"ethos-u", "edgetpu-custom-op", "NeutronGraph", "RUN_MODEL"}
+_WEIGHTED = {"int8", "uint8", "int4"}
+
+
+def find_registration(
+    node: Node, kernel: type[Kernel] | None, allowed: Collection[str] | None
+) -> Registration:
+    """The node's entry in the configure table, its types checked against it."""
+    found = _look_up(node, kernel)
+    if allowed is not None and node.name not in allowed:
+        fix = "Add it to `operators`"
+        raise node.error("is not among this interpreter's operators", fix=fix, cause=Cause.RESOLVER)
+    for tensor in (*node.inputs, *node.outputs):
+        if tensor.encoding:
+            plain = "Export the model again with plain, dense weights"
+            fix = advice.DENSE_WEIGHTS if tensor.encoding == "sparse" else plain
+            raise node.error(f"is {tensor.encoding}", tensor, fix, cause=Cause.ENCODING)
+        if not tensor.is_numeric:
+            message = f"has the type {tensor.type}, which no microcontroller runtime has"
+            fix = advice.NO_FLEX if tensor.type == "variant" else advice.REPLACE_LAYER
+            raise node.error(message, tensor, fix, cause=Cause.TYPES)
+    _check_types(node, found)
+    return found
+
+
+def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
+    opcode, name = node.operator.opcode, node.name
+    if opcode in CONFIGURE:
+        return CONFIGURE[opcode]
+    if opcode == Op.CUSTOM and kernel:
+        if not is_shipped(kernel):
+            fix = "Register the firmware's own kernel for it with AddCustom"
+            node.tflm_refuses(
+                "is a custom operator that TFLM lacks",
+                fix=fix,
+                cause=Cause.CUSTOM,
+                doubt="whoever has its kernel here may have one for the firmware too",
+            )
+        return registration(kernel)
+    if name in _NPU_OPERATORS:
+        fix = "Use the model as it was before the NPU's compiler"
+        raise node.error("is a program compiled for an NPU", fix=fix, cause=Cause.NPU)
+    if opcode != Op.CUSTOM:
+        if name == "DENSIFY":
+            message = "unpacks weights that the converter's sparsity option packed"
+            raise node.error(message, fix=advice.DENSE_WEIGHTS, cause=Cause.ENCODING)
+        fix = advice.REPLACE_LAYER
+        raise node.error("is not an operator of TFLM or onert-micro", fix=fix, cause=Cause.OPERATOR)
+    if name.startswith("Flex"):
+        message = "is a Flex operator, which needs all of TensorFlow"
+        raise node.error(message, fix=advice.NO_FLEX, cause=Cause.FLEX)
+    fix = f"Call interpreter.register_custom_op({name!r}, fn) before prepare, or pass --plugin"
+    raise node.error("is a custom operator with no registered kernel", fix=fix, cause=Cause.CUSTOM)
+
+
+def _check_types(node: Node, found: Registration) -> None:
+    operands = (node.optional_input(i) for i in range(len(node.operator.inputs)))
+    inputs = tuple(tensor.type if tensor else None for tensor in operands)
+    outputs = tuple(tensor.type for tensor in node.outputs)
+    if type_rules.any_matches(found.types, inputs, outputs):
+        return
+    types = type_rules.describe(inputs, outputs)
+    if not type_rules.any_matches(found.extra_types, inputs, outputs):
+        accepted = "; ".join((*found.types, *found.extra_types))
+        raise node.error(f"has the types {types}, but accepts only: {accepted}", cause=Cause.TYPES)
+    if not found.types:
+        fix = _for_shapes(node) or advice.REPLACEMENTS.get(node.name, advice.REPLACE_LAYER)
+        node.tflm_refuses("TFLM has no such operator", fix=fix, cause=Cause.OPERATOR)
+    elif "float16" in inputs:
+        node.tflm_refuses("TFLM has no float16 weights", fix=advice.NO_FLOAT16, cause=Cause.FLOAT16)
+    elif outputs[:1] == ("float32",) and "float32" in inputs and _WEIGHTED & set(inputs):
+        message = f"TFLM has no hybrid (dynamic-range) quantisation: {types}"
+        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID)
+    elif "uint8" in inputs + outputs:
+        message = f"TFLM has no legacy uint8 quantisation: {types}"
+        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.UINT8)
+    else:
+        fix = f"Change the layer so that it has one of: {'; '.join(found.types)}"
+        if "int16" in outputs and any(row.endswith("int8") for row in found.types):
+            fix = f"Use int8 in place of 16x8: {advice.FULL_INTEGER}"
+        message = f"TFLM has no kernel for {types}"
+        node.tflm_refuses(message, fix=_for_shapes(node) or fix, cause=Cause.TYPES)
+
+
+def _for_shapes(node: Node) -> str | None:
+    """Whole numbers that follow from no data are a shape, which a converter can work out itself."""
+    folded = all(node.graph.known(node.subgraph, t.index) is not None for t in node.inputs)
+    whole = all(tensor.type in ("int32", "int64") for tensor in node.outputs)
+    return advice.FIXED_SHAPES if whole and (folded or node.name == "SHAPE") else None

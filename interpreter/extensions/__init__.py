@@ -1,0 +1,1 @@
+"""What users add: custom operators, C kernels, plugins and kernel targets."""
