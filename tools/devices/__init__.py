@@ -1,7 +1,14 @@
-"""Device profiles."""
+"""The chips and boards that microtwin knows."""
 
-from microtwin.tools.devices.arena import ArenaSize
-from microtwin.tools.devices.loading import DeviceSource, list_devices, load_device
-from microtwin.tools.devices.profile import Device
+from microtwin.devices import ArenaSize, Device, DeviceSource, list_devices, load_device
+from microtwin.tools.devices.listing import DeviceSummary, describe_devices
 
-__all__ = ["ArenaSize", "Device", "DeviceSource", "list_devices", "load_device"]
+__all__ = [
+    "ArenaSize",
+    "Device",
+    "DeviceSource",
+    "DeviceSummary",
+    "describe_devices",
+    "list_devices",
+    "load_device",
+]

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from microtwin.interpreter.graph import Graph
-from microtwin.interpreter.registry import EXECUTE
+from microtwin.devices import load_device
+from microtwin.devices.arena import device_scratch, measure_arena
+from microtwin.interpreter.core.graph import Graph
+from microtwin.interpreter.core.registry import EXECUTE
 from microtwin.schema import load_model
-from microtwin.tools.devices import list_devices, load_device
-from microtwin.tools.devices.arena import device_scratch, measure_arena
 from support.arena_cases import CASES
 from support.shared import SHARED, needs_shared, shared_json
 
 MEASURED = shared_json("cortex_m4/arenas.json").get("models", {})
 RECORDED = json.loads(Path(__file__).with_name("recorded_arenas.json").read_text())
-"""{case: {device: [head, tail, minimum]}}, measured as docs/memory.md describes."""
+"""{case: {device: [head, tail, minimum]}}, measured as docs/devices.md describes."""
 
 
 @needs_shared
@@ -38,7 +38,7 @@ def test_shared_model(path):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("device", list_devices())
+@pytest.mark.parametrize("device", ["cortex-m4", "cortex-m4-cmsis-nn"])
 def test_generated_model(name, device):
     arena = measure_arena(CASES[name](), device)
     assert [arena.head, arena.tail, arena.minimum] == RECORDED[name][device]
@@ -52,7 +52,7 @@ def test_every_operator_of_tflm_has_a_rule_that_a_measured_model_exercises():
         op.name for m in map(load_model, models) for s in m.subgraphs for op in s.operators
     }
     operators = {entry["name"] for entry in shared_json("notes/tflm_operators.json")} - {"ethos-u"}
-    assert set(load_device()._rules) == operators
+    assert set(load_device().build.rules) == operators
     assert operators - exercised == set()
 
 

@@ -1,0 +1,44 @@
+"""What firmware does with a model: its arena, defects and instructions. Nothing is run."""
+
+from typing import TYPE_CHECKING
+
+from microtwin import load_on_use
+
+if TYPE_CHECKING:
+    from microtwin.devices.abi import Sizes
+    from microtwin.devices.arena import (
+        HEAP_ALLOWANCE,
+        SPARE_REQUESTS,
+        ArenaLayout,
+        ArenaSize,
+        SharedArena,
+        as_graph,
+        device_scratch,
+        fill_arena,
+        measure_arena,
+        measure_shared_arena,
+        view_bytes,
+        was_probed,
+    )
+    from microtwin.devices.budgets import parse_size
+    from microtwin.devices.build import Basis, Device, assemble
+    from microtwin.devices.catalog import is_espressif, list_devices, shipped_name, shipped_names
+    from microtwin.devices.esp_builds import measured_versions
+    from microtwin.devices.findings import device_findings, node_defects
+    from microtwin.devices.library import Aliasing
+    from microtwin.devices.loading import DeviceSource, load_device
+    from microtwin.devices.oldest import OldestTflm, oldest_tflm
+    from microtwin.devices.profiles import parse_profile
+    from microtwin.devices.rules import WORD, layer_form, scale_count
+    from microtwin.devices.tail import (
+        Allocations,
+        allocations_of,
+        configured_nodes,
+        count_resource_variables,
+        node_allocations,
+    )
+    from microtwin.devices.timing import Timing
+else:
+    __getattr__ = load_on_use(globals())
+
+__all__ = ["ArenaSize", "Device", "DeviceSource", "list_devices", "load_device"]

@@ -1,0 +1,138 @@
+"""A build of TFLM, which decides what firmware does with a model, and a device that runs one."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from microtwin.devices.abi import Abi
+from microtwin.devices.defects import Defect
+from microtwin.devices.library import Library
+from microtwin.devices.reference import REFERENCE
+from microtwin.devices.reference.history import Tflm
+from microtwin.devices.rules import Rule, layered_rules, split_names
+from microtwin.devices.timing import Timing
+from microtwin.interpreter import Node
+
+_OWN_KERNELS = Library("the firmware's own")
+
+
+class Basis(StrEnum):
+    """What a figure rests on."""
+
+    CHIPS = "matched on real chips"
+    EMULATOR = "measured on an emulator"
+    USER = "measured by the profile's author"
+    SOURCE = "read from the source"
+    GUESS = "a guess"
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """A TFLM version, an ABI and a kernel library. `assemble` makes one."""
+
+    tflm: Tflm
+    abi: Abi
+    library: Library
+    arithmetic: str
+    """The name to give to `Interpreter(arithmetic=...)` for this build's numbers."""
+    rules: Mapping[str, Rule] = field(repr=False)
+    defects: tuple[Defect, ...] = field(repr=False)
+    own_kernels: frozenset[str] = frozenset()
+    """The operators for which the firmware has a kernel of its own."""
+    estimate: str | None = None
+    """Why its arena figures are estimates. None if it was measured."""
+    promises_fit: bool = True
+    """False if they may be far too low."""
+
+    @property
+    def name(self) -> str:
+        """The same on every chip that runs this build."""
+        return f"{self.tflm.name}, {self.library}"
+
+    def library_of(self, node: Node) -> Library:
+        """The library whose kernel runs this node."""
+        if node.name in self.own_kernels:
+            return _OWN_KERNELS
+        operators = self.library.operators
+        return self.library if operators is None or node.name in operators else REFERENCE
+
+    def rule_of(self, node: Node) -> Rule | None:
+        rule = self.rules.get(node.name)
+        return rule and rule.for_node(node)
+
+    def defects_of(self, node: Node) -> list[Defect]:
+        """Those that a configured node meets."""
+        return [defect for defect in self._defects.get(node.name, ()) if defect.spoils(node)]
+
+    @cached_property
+    def _defects(self) -> dict[str, list[Defect]]:
+        by_operator = defaultdict(list)
+        for defect in self.defects:
+            for operator in split_names(defect.operators):
+                by_operator[operator].append(defect)
+        return dict(by_operator)
+
+
+def assemble(tflm: Tflm, abi: Abi, library: Library = REFERENCE) -> Build:
+    """What the library leaves out comes from that version's reference kernels."""
+    own = () if library is REFERENCE else library.rules
+    rules = layered_rules(*REFERENCE.rules, abi.rules, *tflm.rules, *own)
+    superseded = library.lifts | {defect.name for defect in library.defects}
+    inherited = (defect for defect in tflm.defects if defect.name not in superseded)
+    return Build(tflm, abi, library, tflm.arithmetic, rules, (*inherited, *library.defects))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Device:
+    """A build of TFLM on a chip. `load_device` makes one."""
+
+    name: str
+    description: str
+    build: Build = field(repr=False)
+    ram: int | None = None
+    flash: int | None = None
+    mhz: float | None = None
+    core: str | None = None
+    """Such as "cortex-m4" or "xtensa-lx7"."""
+    fpu: bool = True
+    """Whether the core has instructions for float32."""
+    basis: Basis = Basis.GUESS
+    """What its arena figures rest on."""
+    whole_chip: bool = False
+    """Whether `ram` is all that the chip has, rather than a budget for the arena."""
+    largest_block: int | None = None
+    """The longest stretch of RAM that can hold an arena, if that is less than all of it."""
+    variables_apart: bool = False
+    """Whether the firmware creates its resource variables in a second arena."""
+    notes: tuple[str, ...] = ()
+    """What else its users should know."""
+    chip: str | None = None
+    """The listed chip that it is, or that the board has."""
+    timing: Timing | None = field(default=None, repr=False)
+    """Its speed, if a user calibrated it."""
+
+    @property
+    def tflm(self) -> str:
+        """The commit or release of TFLM that it describes."""
+        return self.build.tflm.name
+
+    @property
+    def abi(self) -> str:
+        return self.build.abi.name
+
+    @property
+    def kernels(self) -> str:
+        """The kernel library: "reference", "cmsis-nn", "esp-nn" or another."""
+        return self.build.library.name
+
+    @property
+    def modelled(self) -> bool:
+        """False if its rules are those of another library or version, so no fit is promised."""
+        return self.build.promises_fit
+
+    @property
+    def measured(self) -> bool:
+        """Whether its structure sizes were measured for this version and ABI."""
+        return self.build.estimate is None

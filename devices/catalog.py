@@ -1,0 +1,148 @@
+"""The shipped cores, chips and boards, and the versions that may follow an `@` in their names."""
+
+import re
+import tomllib
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from microtwin.devices.abi import ARM_EABI
+from microtwin.devices.budgets import parse_size
+from microtwin.devices.build import Basis, Build, Device, assemble
+from microtwin.devices.reference import REFERENCE
+from microtwin.devices.reference.history import MEASURED_TFLM, Tflm
+from microtwin.schema import UsageError
+
+Row = dict[str, Any]
+
+_SIZES = ("ram", "flash", "block")
+
+
+@cache
+def _rows() -> dict[str, Row]:
+    table = tomllib.loads(Path(__file__).with_name("chips.toml").read_text("utf-8"))
+    rows: dict[str, Row] = {}
+    for name, row in table["devices"].items():
+        rows[name] = (rows[row["chip"]] if "chip" in row else table["cores"][row["core"]]) | row
+    return rows
+
+
+def shipped_names() -> list[str]:
+    """Cores first, then chips by maker, then boards."""
+    return list(_rows())
+
+
+def list_devices() -> list[str]:
+    """The names of the shipped cores, chips and boards."""
+    return sorted(_rows())
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[-_. ]", "", name.casefold())
+
+
+@cache
+def _names() -> dict[str, str]:
+    return {_spelling(name): name for name in _rows()}
+
+
+def shipped_name(text: str) -> str | None:
+    """The listed name that this one spells, whatever its case and hyphens, without any version."""
+    return _names().get(_spelling(text.partition("@")[0]))
+
+
+def unknown_device(text: str) -> UsageError:
+    typed, names = _spelling(text.partition("@")[0]), _names()
+    related = [name for name in names if typed and (typed in name or typed.startswith(name))]
+    related.sort(key=lambda name: abs(len(name) - len(typed)))
+    close = list(dict.fromkeys([*related, *get_close_matches(typed, names)]))[:4]
+    guess = f"Did you mean {', '.join(names[name] for name in close)}? " if close else ""
+    return UsageError(
+        f"unknown device {text!r}",
+        fix=f"{guess}`microtwin devices` lists them. For another chip, pass a .toml profile",
+    )
+
+
+def is_espressif(name: str) -> bool:
+    return str(_rows()[name].get("chip", name)).startswith("esp32")
+
+
+def _bare(name: str, build: Build, basis: Basis) -> Device:
+    row = _rows()[name]
+    if basis == Basis.EMULATOR and row.get("read"):
+        basis = Basis.SOURCE
+    ram, flash, block = (parse_size(row[key]) if key in row else None for key in _SIZES)
+    return Device(
+        name,
+        row["about"],
+        build,
+        ram,
+        flash,
+        mhz=row.get("mhz"),
+        core=row["core"],
+        fpu=row.get("fpu", True),
+        basis=basis,
+        whole_chip=ram is not None,
+        largest_block=block,
+        chip=row.get("chip", name),
+    )
+
+
+@cache
+def shipped_device(text: str) -> Device:
+    name, version = shipped_name(text), text.partition("@")[2].strip().casefold()
+    if name is None:
+        raise unknown_device(text)
+    if not is_espressif(name):
+        return _arm_device(name, version)
+    from microtwin.devices.esp_builds import NAMED_VERSIONS  # Only its own chips load a library.
+
+    versions = NAMED_VERSIONS.get(version, version).split("+")
+    if len(versions) != 2 or not all(re.match(r"v?\d+\.\d+\.\d+", part) for part in versions):
+        named = ", ".join(f"{name}@{key}" for key in NAMED_VERSIONS if key)
+        raise UsageError(
+            f"{text!r} names no versions of esp-tflite-micro and ESP-NN",
+            fix=f"Write {name}@1.3.3+1.1.2, {named}, or pass the project's dependencies.lock",
+        )
+    return espressif_device(name, versions[0], versions[1])
+
+
+def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:
+    """With these versions of esp-tflite-micro and of ESP-NN."""
+    from microtwin.devices.esp_builds import esp_build, release_of
+
+    releases = release_of(wrappers), release_of(library)
+    found = esp_build("ansi" if ansi else _rows()[name]["kernels"], *releases)
+    versions = "+".join(releases)
+    on_chips = versions == _rows()[name].get("on_chips")
+    device = _bare(name, found.build, Basis.CHIPS if on_chips else found.basis)
+    return replace(device, name=f"{name}@{versions}", notes=found.notes)
+
+
+def _arm_device(name: str, version: str) -> Device:
+    kernels, library = _rows()[name]["kernels"], REFERENCE
+    if "reference" not in (kernels, version):
+        from microtwin.devices.cmsis_nn import cmsis_nn
+
+        library = cmsis_nn(kernels)
+    if version in ("", "reference", MEASURED_TFLM.name):
+        build, basis = assemble(MEASURED_TFLM, ARM_EABI, library), Basis.EMULATOR
+    else:
+        build = assemble(Tflm(version, _day(name, version)), ARM_EABI, library)
+        estimate = f"TFLM of {version} was not measured, and may need more"
+        build, basis = replace(build, estimate=estimate, promises_fit=False), Basis.GUESS
+    return replace(_bare(name, build, basis), name=f"{name}@{version}" if version else name)
+
+
+def _day(name: str, version: str) -> date:
+    with suppress(ValueError):
+        return date.fromisoformat(version)
+    raise UsageError(
+        f"{version!r} is no version for {name}",
+        fix=f"Write the date of your TFLM, as in {name}@2024-06-01, "
+        f"or {name}@reference for the reference kernels",
+    )

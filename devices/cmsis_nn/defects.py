@@ -1,0 +1,272 @@
+"""Where CMSIS-NN refuses or miscomputes what the reference kernels get right."""
+
+from math import prod
+
+from microtwin.devices.cmsis_nn.allocations import sizes_row_with_unset_stride
+from microtwin.devices.cmsis_nn.paths import (
+    HELIUM_CHANNEL_BLOCK,
+    ConvPath,
+    DepthwisePath,
+    RowEdges,
+    conv_path,
+    depthwise_path,
+    transposed_runs_as_convolution,
+)
+from microtwin.devices.defects import (
+    DECLARED_ACCUMULATOR,
+    ONE_STEP,
+    OVERRUN,
+    PER_TENSOR_DENSE,
+    SPLIT_GROUPS,
+    WIDE_BIAS,
+    ZERO_BIAS,
+    Defect,
+    fused_activation,
+    grouped,
+    per_channel,
+    rank_above_4,
+    sums_wide,
+    zero_point,
+)
+from microtwin.interpreter import Axis, Node, Verdict, has_zero_point
+
+_OR_REFERENCE = ", or build this operator with its reference kernel"
+_MERGE_AXES = "Merge axes so that the rank is at most 4" + _OR_REFERENCE
+
+
+def identity_of_matrix(node: Node) -> bool:
+    order = node.known(1)
+    return order is not None and order.tolist() == [0, 1] and min(node.input(0).shape) > 1
+
+
+def _has_outer_axes(node: Node) -> bool:
+    return prod(node.output.shape[:-4]) > 1
+
+
+def _has_shifted_state(node: Node) -> bool:
+    return has_zero_point(node.inputs[-1])
+
+
+def _reach(axis: Axis) -> int:
+    """Of a TRANSPOSE_CONV's sums. Its window's `output` is its input, and the other way round."""
+    return (axis.output - 1) * axis.stride + max(axis.taps, axis.stride)
+
+
+def _writes_extra_rows(rows: Axis) -> bool:
+    return rows.output * rows.stride > rows.before + rows.input
+
+
+def _misplaces_transposed_rows(node: Node) -> bool:
+    """The kernel writes a stride of rows for each input row that starts below the top padding."""
+    rows, columns = node.params.window.rows, node.params.window.columns
+    in_step = rows.before % rows.stride == 0 and rows.before <= rows.output * rows.stride
+    shifts_samples = _writes_extra_rows(rows) and node.output.shape[0] > 1
+    covered = all(_reach(axis) >= axis.before + axis.input for axis in (rows, columns))
+    sound = in_step and covered and not shifts_samples
+    return not (sound or transposed_runs_as_convolution(node))
+
+
+def _overruns_transposed(node: Node) -> bool:
+    """Its scratch is sized by the vertical stride where the horizontal one is needed."""
+    rows, columns = node.params.window.rows, node.params.window.columns
+    too_short = columns.stride > max(columns.taps, rows.stride)
+    return (too_short or _writes_extra_rows(rows)) and not transposed_runs_as_convolution(node)
+
+
+DEFECTS = (
+    Defect(
+        "lstm-no-state",
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        "CMSIS-NN's quantised LSTM keeps no state: each Invoke starts from zero",
+        "Pass the whole sequence in one Invoke" + _OR_REFERENCE,
+        types=("any?... -> int8|int16",),
+        doubt="it matters only if the firmware carries the state from one Invoke to the next",
+    ),
+    Defect(
+        "transpose-rank",
+        "TRANSPOSE",
+        "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, "
+        "and Invoke still succeeds",
+        _MERGE_AXES,
+        types=("int8, any -> int8",),
+        when=rank_above_4,
+    ),
+    Defect(
+        "transpose-identity",
+        "TRANSPOSE",
+        "CMSIS-NN transposes an int8 matrix even if the permutation is [0, 1]",
+        "Remove this operator, which does nothing",
+        types=("int8, any -> int8",),
+        when=identity_of_matrix,
+    ),
+    Defect(
+        "pad-rank",
+        "PAD, PADV2",
+        "CMSIS-NN pads only the last four axes of an int8 tensor, and leaves the rest unwritten",
+        _MERGE_AXES,
+        types=("any?... -> int8",),
+        when=_has_outer_axes,
+    ),
+    Defect(
+        "matmul-rank",
+        "BATCH_MATMUL",
+        "CMSIS-NN's BATCH_MATMUL takes at most rank 4",
+        "Merge the batch axes with a reshape",
+        Verdict.TFLM_REFUSES,
+        when=rank_above_4,
+    ),
+    Defect(
+        "dense-per-channel-int16",
+        "FULLY_CONNECTED",
+        "CMSIS-NN has per-channel FULLY_CONNECTED only for int8 activations and weights",
+        PER_TENSOR_DENSE,
+        Verdict.TFLM_REFUSES,
+        types=("int16, any?... -> int16", "int8, int4, any? -> int8"),
+        when=per_channel,
+    ),
+    Defect(
+        "dense-narrow-bias",
+        "FULLY_CONNECTED",
+        "CMSIS-NN reads the int32 bias of an int16 FULLY_CONNECTED as int64",
+        WIDE_BIAS,
+        types=("int16, int8, int32 -> int16",),
+    ),
+    Defect(
+        "dense-zero-point",
+        "FULLY_CONNECTED",
+        "CMSIS-NN needs zero points of 0 for int16",
+        "Quantise int16 tensors symmetrically",
+        Verdict.TFLM_REFUSES,
+        types=("int16, any?... -> int16",),
+        when=zero_point,
+    ),
+    Defect(
+        "conv-grouped",
+        "CONV_2D",
+        "CMSIS-NN has grouped convolution only for int8 with a bias, "
+        "and otherwise miscomputes or crashes",
+        SPLIT_GROUPS + _OR_REFERENCE,
+        types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
+        when=grouped,
+    ),
+    Defect(
+        "conv-no-bias-int16",
+        "CONV_2D",
+        "CMSIS-NN rounds an int16 CONV_2D with no bias otherwise than the reference kernel",
+        ZERO_BIAS,
+        types=("int16, int8 -> int16",),
+        when=sums_wide,
+        doubt=ONE_STEP,
+    ),
+    DECLARED_ACCUMULATOR,
+    Defect(
+        "conv-int4",
+        "CONV_2D, DEPTHWISE_CONV_2D",
+        "CMSIS-NN's int4 convolutions miscompute or crash for some shapes, such as several batches",
+        "Run a golden self-test on the device, or use int8 weights",
+        types=("int8, int4, any? -> int8",),
+        doubt="not every shape goes wrong",
+    ),
+    Defect(
+        "transposed-no-bias",
+        "TRANSPOSE_CONV",
+        "under CMSIS-NN, an int16 TRANSPOSE_CONV with no bias makes AllocateTensors fail",
+        ZERO_BIAS + _OR_REFERENCE,
+        Verdict.TFLM_REFUSES,
+        types=("any, any, int16 -> int16",),
+    ),
+    Defect(
+        "transposed-shape",
+        "TRANSPOSE_CONV",
+        "CMSIS-NN's int8 TRANSPOSE_CONV misplaces the rows of this shape; square filters "
+        "at most one larger than the stride, with SAME padding, are sound",
+        "Use VALID padding and crop the result" + _OR_REFERENCE,
+        types=("any?... -> int8",),
+        when=_misplaces_transposed_rows,
+    ),
+    Defect(
+        "transposed-overrun",
+        "TRANSPOSE_CONV",
+        "CMSIS-NN's int8 TRANSPOSE_CONV writes past its output or its scratch for this shape",
+        "Make the filter at least as large as its stride, and the output a multiple of it"
+        + _OR_REFERENCE,
+        types=("any?... -> int8",),
+        when=_overruns_transposed,
+        doubt="it spoils the result only if the plan puts a live buffer behind them",
+    ),
+    Defect(
+        "transposed-activation",
+        "TRANSPOSE_CONV",
+        "CMSIS-NN's build ignores the fused activation of an int16 TRANSPOSE_CONV",
+        "Make the activation a layer of its own",
+        types=("any?... -> int16",),
+        when=fused_activation,
+    ),
+    Defect(
+        "svdf-wraps",
+        "SVDF",
+        "CMSIS-NN wraps an int8 SVDF state where it should saturate",
+        "Keep the state in int16",
+        types=("int8, int8, int8, any?, int8 -> int8",),
+        doubt="only inputs that saturate the state are affected",
+    ),
+    Defect(
+        "svdf-zero-point",
+        "SVDF",
+        "CMSIS-NN ignores the zero point of an SVDF's state",
+        "Quantise the state symmetrically",
+        types=("int8, int8, any?... -> int8",),
+        when=_has_shifted_state,
+        doubt="a zero point that is small beside the state's range moves few values",
+    ),
+)
+
+
+def _misplaces_row_end(node: Node) -> bool:
+    is_row = node.input(0).shape[1] == node.input(1).shape[1] == node.options.dilation_w_factor == 1
+    edges, path = RowEdges.of(node), conv_path(node, "helium")
+    if path == ConvPath.GENERAL and is_row and not grouped(node):
+        # It gives up on leftover input before it finds that the row is too short for it.
+        return edges.padding < -1 and edges.stride * node.input(0).shape[3] % 4 == 0
+    if path != ConvPath.ONE_ROW:
+        return False
+    uneven_steps = edges.odd == 1 or (edges.right - 1) % edges.stride != 0
+    return edges.padding < 0 or (edges.stride > 1 and edges.right > 1 and uneven_steps)
+
+
+def _has_several_passes(node: Node) -> bool:
+    optimised = depthwise_path(node, "helium") == DepthwisePath.OPTIMISED
+    return optimised and node.output.shape[3] > HELIUM_CHANNEL_BLOCK
+
+
+HELIUM_DEFECTS = (
+    Defect(
+        "conv-strided-row",
+        "CONV_2D",
+        "CMSIS-NN on Helium gets the end of this strided one-row convolution wrong, "
+        "or leaves its output unwritten, and Invoke still succeeds",
+        "Pad or crop the row so that a VALID convolution uses all of it",
+        types=("int8, int8, any? -> int8",),
+        when=_misplaces_row_end,
+    ),
+    Defect(
+        "depthwise-one-channel-row",
+        "DEPTHWISE_CONV_2D",
+        "CMSIS-NN on Helium asks for too little scratch for a one-row depthwise layer "
+        "on one channel, and writes past it",
+        "Use an ordinary convolution, which is the same on one channel",
+        when=sizes_row_with_unset_stride,
+        doubt=OVERRUN,
+        hides_scratch=True,
+    ),
+    Defect(
+        "depthwise-no-bias",
+        "DEPTHWISE_CONV_2D",
+        f"CMSIS-NN on Helium reads the absent bias of channels past {HELIUM_CHANNEL_BLOCK} "
+        "from just above address 0",
+        ZERO_BIAS,
+        types=("int8, int8 -> int8",),
+        when=_has_several_passes,
+        doubt="it depends on what the chip has at that address",
+    ),
+)

@@ -1,0 +1,120 @@
+"""How far below its dying input the output of a CMSIS-NN kernel must start.
+
+Its int8 convolutions, pools and PAD fill the output in rising order, some pixels at a time.
+The planner's `lead` and the validator's `is_proved_safe` both know how many, and share nothing
+else. Float goes to the reference kernels.
+"""
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from microtwin.devices.cmsis_nn.paths import (
+    HELIUM_CHANNEL_BLOCK,
+    ConvPath,
+    DepthwisePath,
+    Variant,
+    conv_path,
+    depthwise_path,
+)
+from microtwin.devices.library import Aliasing
+from microtwin.devices.reference import access_order, overlap
+from microtwin.interpreter import Node
+from microtwin.schema import Op, Tensor
+
+_HELIUM_PIXELS = 4
+_PADS = (Op.PAD, Op.PADV2)
+_FLOAT_BY_REFERENCE = frozenset(
+    (
+        *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.SOFTMAX),
+        *(Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.ADD, Op.MUL, *_PADS),
+    )
+)
+
+
+def aliasing(variant: Variant) -> Aliasing:
+    """Its element-wise kernels read each element before they write it, as the reference's do."""
+    return Aliasing(
+        access_order.is_same_address_safe,
+        lead=partial(_lead, variant),
+        is_proved_safe=partial(_is_proved_safe, variant),
+    )
+
+
+def _runs_reference(node: Node) -> bool:
+    return node.output.type == "float32" and node.operator.opcode in _FLOAT_BY_REFERENCE
+
+
+def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
+    """While it still reads a pixel's window, it writes so many pixels at most, from that one on.
+
+    None if it makes several passes over the output, or was not measured.
+    """
+    opcode, source, helium = node.operator.opcode, node.input(0), variant == "helium"
+    if position != 0 or source.type != "int8":
+        return None
+    if opcode in (Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D):
+        return 1
+    if opcode not in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D) or node.input(1).type != "int8":
+        return None
+    if opcode == Op.DEPTHWISE_CONV_2D:
+        path = depthwise_path(node, variant)
+        if helium and path == DepthwisePath.OPTIMISED and source.shape[3] > HELIUM_CHANNEL_BLOCK:
+            return None
+        return _HELIUM_PIXELS if path == DepthwisePath.AS_CONVOLUTION else 1
+    if node.params.groups > 1:
+        return None
+    if conv_path(node, variant) == ConvPath.GENERAL:
+        return 0  # The window is in a column buffer by then.
+    if helium:
+        return _HELIUM_PIXELS
+    return node.output.shape[2] if conv_path(node, variant) == ConvPath.STRIDED_POINTWISE else None
+
+
+def _padded_run(node: Node, position: int) -> int | None:
+    """Of an int8 PAD: the bytes of each memcpy, which is a pixel if channels grow, else a row."""
+    source, output = node.input(0), node.output
+    if node.operator.opcode not in _PADS or position != 0 or source.type != "int8":
+        return None
+    return prod(source.shape[-2 if source.shape[-1:] == output.shape[-1:] else -1 :])
+
+
+def _lead(variant: Variant, node: Node, position: int, output: Tensor) -> int | None:
+    if _runs_reference(node):
+        return overlap.lead(node, position, output)
+    if run := _padded_run(node, position):
+        by_element = overlap.lead(node, position, output)
+        return None if by_element is None else by_element + run
+    ahead = _pixels_ahead(variant, node, position)
+    if ahead is None:
+        return None
+    (batches, height, width, depth), window = node.input(0).shape, node.params.window
+    rows, columns = (
+        np.maximum(np.arange(axis.output) * axis.stride - axis.before, 0)
+        for axis in (window.rows, window.columns)
+    )
+    corners = (np.arange(batches)[:, None, None] * height + rows[:, None]) * width + columns
+    written = np.minimum(np.arange(corners.size) + ahead, corners.size) * output.shape[3]
+    return max(int((written - corners.reshape(-1) * depth).max()), 0)
+
+
+def _is_proved_safe(
+    variant: Variant, node: Node, position: int, output: Tensor, distance: int
+) -> bool:
+    if _runs_reference(node):
+        return access_order.is_proved_safe(node, position, output, distance)
+    if run := _padded_run(node, position):
+        source = node.input(0)
+        places = np.arange(output.size).reshape(output.shape)[node.params.interior]
+        copies = access_order.Steps(
+            np.arange(0, source.size, run), places.reshape(-1, run)[:, -1] + 1
+        )
+        return copies.are_safe(source, output, distance)
+    ahead = _pixels_ahead(variant, node, position)
+    if ahead is None or distance < 0:
+        return False
+    first_reads = access_order.first_reads(node)
+    pixel_starts = np.arange(0, output.size, output.shape[3])
+    ends = np.append(pixel_starts[ahead:], [output.size] * ahead)[: first_reads.size]
+    return access_order.Steps(first_reads, ends).are_safe(node.input(0), output, distance)

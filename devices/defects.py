@@ -1,0 +1,100 @@
+"""A way in which a build departs from the reference kernels of the pinned TFLM."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from microtwin.devices.rules import scale_count
+from microtwin.interpreter import Cause, Finding, Node, Verdict, any_matches, has_zero_point
+
+Condition = Callable[[Node], object]
+"""Tests a configured node. Like a formula it is no lambda, so that a device can be pickled."""
+
+
+def always(node: Node) -> bool:
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class Defect:
+    name: str
+    """Findings carry it, and repairs are tied to it. Builds with the same fault share it."""
+    operators: str
+    """Their names, joined by commas."""
+    message: str
+    fix: str
+    verdict: Verdict = Verdict.TFLM_MISBEHAVES
+    types: tuple[str, ...] = ()
+    """Rows of `type_rules`; with none, any types."""
+    when: Condition = always
+    doubt: str | None = None
+    """Why it may not spoil a run. None if it is certain, and spoils every run."""
+    hides_scratch: bool = False
+    """Whether the size of the kernel's scratch request is undefined too."""
+
+    def spoils(self, node: Node) -> bool:
+        """Whether a configured node of one of its operators meets it."""
+        if self.types:
+            operands = map(node.optional_input, range(len(node.operator.inputs)))
+            inputs = tuple(tensor.type if tensor else None for tensor in operands)
+            outputs = tuple(tensor.type for tensor in node.outputs)
+            if not any_matches(self.types, inputs, outputs):
+                return False
+        return bool(self.when(node))
+
+    def finding(self, node: Node) -> Finding:
+        said = node.location(), self.message, self.fix
+        return Finding(self.verdict, Cause.DEVICE, *said, defect=self.name, doubt=self.doubt)
+
+
+# Conditions and advice that several libraries share.
+
+PER_TENSOR_DENSE = (
+    "Set converter._experimental_disable_per_channel_quantization_for_dense_layers = True"
+)
+WIDE_BIAS = "Convert with int64 biases, the default for 16x8"
+ZERO_BIAS = "Give the layer a bias of zeros"
+SPLIT_GROUPS = "Split the groups into layers of their own"
+OVERRUN = "it spoils the result only if the plan puts a live buffer behind the scratch"
+ONE_STEP = "it moves only some values, by one step"
+
+
+def rank_above_4(node: Node) -> bool:
+    return any(len(tensor.shape) > 4 for tensor in (*node.inputs, *node.outputs))
+
+
+def fused_activation(node: Node) -> bool:
+    return bool(node.options.get("fused_activation_function"))
+
+
+def per_channel(node: Node) -> bool:
+    return scale_count(node.input(1)) > 1
+
+
+def zero_point(node: Node) -> bool:
+    return any(map(has_zero_point, (*node.inputs[:1], *node.outputs)))
+
+
+def grouped(node: Node) -> bool:
+    return bool(node.params.groups > 1)
+
+
+def sums_wide(node: Node) -> bool:
+    """Whether the pinned TFLM gives this layer an accumulator of 64 bits."""
+    total = node.params if node.name == "FULLY_CONNECTED" else node.params.sum
+    return bool(total.wide)
+
+
+def _sums_narrow(node: Node) -> bool:
+    return not sums_wide(node)
+
+
+DECLARED_ACCUMULATOR = Defect(
+    "dense-declared-accumulator",
+    "FULLY_CONNECTED",
+    "the library sums an int16 FULLY_CONNECTED with no bias in 64 bits where the file asks "
+    "for 32, and so rounds otherwise",
+    WIDE_BIAS,
+    types=("int16, int8 -> int16",),
+    when=_sums_narrow,
+    doubt=ONE_STEP,
+)

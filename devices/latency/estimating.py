@@ -1,0 +1,203 @@
+"""How long one inference takes on a device, and how sure that is."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+
+from microtwin.devices.build import Device
+from microtwin.devices.latency.costs import UNMEASURED, Cost, costed_as, model_costs
+from microtwin.devices.latency.pace import CALIBRATE, Pace, find_pace
+from microtwin.devices.loading import DeviceSource, load_device
+from microtwin.interpreter import Graph
+from microtwin.schema import Array, UsageError
+
+_GUESS_SPREAD = 2
+"""How much wider the range of a guessed layer is, to either side."""
+_ROUGH_SHARE = 0.01
+"""The least share of the total for which a kernel with a rough formula is listed."""
+_MOST_GUESSED = 0.5
+"""The share of guessed cycles beyond which a formula in cycles gives no time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Milliseconds:
+    """A likely time and its range."""
+
+    low: float
+    likely: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorLatency:
+    """One operator's part of an inference. Its figures cover all of its `runs`."""
+
+    subgraph: int
+    index: int
+    name: str
+    library: str
+    kernel: str
+    """The operator, its types and the path through the library."""
+    runs: float
+    instructions: int | None
+    multiply_adds: int
+    flash_bytes: int
+    """The weights that it reads past an ESP32's flash cache."""
+    milliseconds: float | None
+    share: float
+    """From 0 to 1: of the time, or else of the instructions, or else of the multiply-adds."""
+    guess: str | None
+    slow: str | None
+    """Why it misses a faster kernel."""
+
+    @property
+    def place(self) -> str:
+        """Its index, after that of its subgraph unless this is the main one."""
+        return f"{self.subgraph}:{self.index}" if self.subgraph else str(self.index)
+
+
+@dataclass(frozen=True, slots=True)
+class Latency:
+    """One inference after the first."""
+
+    milliseconds: Milliseconds | None
+    basis: str
+    """What the time rests on, or why there is none."""
+    calibrated: bool
+    mhz: float | None
+    flash_milliseconds: float
+    """The part of the likely time that an ESP32 waits for weights."""
+    instructions: int | None
+    """None for a build whose instructions were not counted."""
+    multiply_adds: int
+    operators: tuple[OperatorLatency, ...]
+    estimates: tuple[str, ...]
+    """What is a guess, with its share of the total."""
+    unbounded: str | None
+    """Why the time may lie far above its range."""
+
+
+def describe_time(time: Milliseconds) -> str:
+    """With no more digits than it deserves."""
+    low, likely, high = (f"{float(f'{ms:.2g}'):,.10g}" for ms in astuple(time))
+    return f"about {likely} ms (from {low} to {high})"
+
+
+def check_positive(number: float | None, what: str) -> None:
+    if number is not None and not (isinstance(number, int | float) and 0 < number < 1e9):
+        raise UsageError(f"{what} is {number!r}, but must be a positive number")
+
+
+def _counts_instructions(device: Device) -> bool:
+    return costed_as(device).build.library.cycles is None
+
+
+def relative_cost(graph: Graph, device: DeviceSource = None) -> float:
+    """For comparing two models on one device: instructions, or cycles where only those exist."""
+    return sum(cost.total for cost in model_costs(graph, load_device(device)))
+
+
+def count_instructions(graph: Graph, device: DeviceSource = None) -> int | None:
+    """Of one inference. None for a build whose instructions were not counted."""
+    device = load_device(device)
+    return round(relative_cost(graph, device)) if _counts_instructions(device) else None
+
+
+def estimate_latency(
+    graph: Graph,
+    device: DeviceSource = None,
+    mhz: float | None = None,
+    inputs: Sequence[Array] | None = None,
+) -> Latency:
+    """`mhz` replaces the device's clock. `inputs` decide how often a WHILE turns."""
+    device = costed_as(load_device(device))
+    check_positive(mhz, "the clock in MHz")
+    mhz = mhz or (device.timing.mhz if device.timing else device.mhz)
+    costs, counted = model_costs(graph, device, inputs), _counts_instructions(device)
+    found = _pace_for(costs, device, mhz)
+    pace = found if isinstance(found, Pace) else None
+    if pace:
+        weights = [pace.milliseconds(cost) for cost in costs]
+    else:
+        weights = [c.total if counted else c.runs * c.node.multiply_adds for c in costs]
+    total, by_kernel = sum(weights) or 1, defaultdict[str, float](float)
+    for cost, weight in zip(costs, weights, strict=True):
+        by_kernel[cost.kernel] += weight / total
+    operators = tuple(
+        OperatorLatency(
+            subgraph=cost.node.subgraph,
+            index=cost.node.operator.index,
+            name=cost.node.name,
+            library=cost.library,
+            kernel=cost.kernel,
+            runs=cost.runs,
+            instructions=round(cost.total) if counted else None,
+            multiply_adds=round(cost.runs * cost.node.multiply_adds),
+            flash_bytes=round(cost.runs * cost.flash_bytes),
+            milliseconds=weight if pace else None,
+            share=weight / total,
+            guess=_guess_of(cost, pace, counted, by_kernel[cost.kernel]),
+            slow=cost.slow,
+        )
+        for cost, weight in zip(costs, weights, strict=True)
+    )
+    boundless = {UNMEASURED, *(cost.doubt for cost in costs if cost.doubt)}
+    return Latency(
+        milliseconds=_time(costs, pace) if pace else None,
+        basis=found.basis if isinstance(found, Pace) else found,
+        calibrated=device.timing is not None,
+        mhz=mhz,
+        flash_milliseconds=sum(map(pace.flash_milliseconds, costs)) if pace else 0,
+        instructions=sum(op.instructions or 0 for op in operators) if counted else None,
+        multiply_adds=sum(operator.multiply_adds for operator in operators),
+        operators=operators,
+        estimates=(*_overall_guesses(device, pace), *_guesses(operators)),
+        unbounded=next((op.guess for op in operators if op.guess in boundless), None),
+    )
+
+
+def _guess_of(cost: Cost, pace: Pace | None, counted: bool, share: float) -> str | None:
+    if not (pace or counted):  # Multiply-adds are all that is given, and they need no formula.
+        return cost.doubt or (cost.guess if cost.guess == UNMEASURED else None)
+    guess = pace.guess_of(cost) if pace else cost.guess
+    return cost.doubt or guess or (cost.rough if share >= _ROUGH_SHARE else None)
+
+
+def _pace_for(costs: Sequence[Cost], device: Device, mhz: float | None) -> Pace | str:
+    pace = find_pace(device, mhz)
+    if isinstance(pace, Pace) and not (device.timing or _counts_instructions(device)):
+        guessed = sum(pace.milliseconds(c) for c in costs if c.guess)
+        if guessed > _MOST_GUESSED * sum(map(pace.milliseconds, costs)):
+            return f"most of its work is in layers that no published time covers. {CALIBRATE}"
+    return pace
+
+
+def _time(costs: Sequence[Cost], pace: Pace) -> Milliseconds:
+    low = likely = high = 0.0
+    for cost in costs:
+        time, doubt = pace.milliseconds(cost), _GUESS_SPREAD if pace.guess_of(cost) else 1
+        low += max(time / pace.spread, cost.total * pace.fastest / 1e6) / doubt
+        likely += time
+        high += time * pace.spread * doubt + cost.runs * pace.call_milliseconds
+    return Milliseconds(low, likely, high)
+
+
+def _overall_guesses(device: Device, pace: Pace | None) -> Iterator[str]:
+    if pace and pace.guess:
+        yield f"the time (100% of the total): {pace.guess}"
+    if _counts_instructions(device) and not device.timing:
+        if device.core in (None, "cortex-m3"):
+            yield "the instructions (100% of the total): they were counted on another core"
+        if not device.build.promises_fit:
+            yield "the instructions (100% of the total): they were counted for another build"
+
+
+def _guesses(operators: Sequence[OperatorLatency]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for operator in sorted(operators, key=lambda operator: -operator.share):
+        if operator.guess:
+            groups[operator.guess].append(operator)
+    for reason, group in groups.items():
+        kernels = list(dict.fromkeys(operator.kernel for operator in group))
+        named = "; ".join(kernels[:3]) + (f" and {len(kernels) - 3} more" if kernels[3:] else "")
+        yield f"{named} ({sum(op.share for op in group):.1%} of the total): {reason}"

@@ -1,0 +1,100 @@
+"""How often each subgraph runs in one inference."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.interpreter import (
+    FALLBACK,
+    DynamicRuntime,
+    Graph,
+    Node,
+    Operands,
+    Step,
+    TargetSelector,
+    Verdict,
+)
+from microtwin.schema import Array, ExecutionError, Op
+
+_Place = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    turns: float
+    """Each time that the WHILE is reached."""
+    doubt: str | None = None
+
+
+def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Node, Loop]:
+    """Runs the model if it has a WHILE: on `inputs`, or else on zeros."""
+    loops = [node for node in graph.all_nodes if node.operator.opcode == Op.WHILE]
+    if not loops:
+        return {}
+    try:
+        entries, turns = _run(graph, inputs)
+    except ExecutionError as error:
+        return dict.fromkeys(loops, Loop(1, f"one turn is assumed, as the run fails: {error}"))
+    found = {}
+    for node in loops:
+        place = node.subgraph, node.operator.index
+        if not entries[place]:
+            found[node] = Loop(1, "one turn is assumed, as the run did not reach this loop")
+            continue
+        count, doubt = turns[place] / entries[place], None
+        if inputs is None and _depends_on_data(graph, node):
+            doubt = f"its turns depend on the input, and are {count:g} for zeros. Pass an input"
+        found[node] = Loop(count, doubt)
+    return found
+
+
+class _CountingRuntime(DynamicRuntime):
+    def __init__(self, graph: Graph) -> None:
+        self.entries, self.turns = Counter[_Place](), Counter[_Place]()
+        selector = TargetSelector(FALLBACK)
+        steps = [[self._counted(selector.step(n, FALLBACK)) for n in ns] for ns in graph.nodes]
+        super().__init__(graph, steps, {})
+
+    def _counted(self, step: Step) -> Step:
+        def execute(io: Operands) -> None:
+            self.entries[step.node.subgraph, step.node.operator.index] += 1
+            step.execute(io)
+
+        return Step(step.node, step.target, execute)
+
+    def count_iteration(self, node: Node) -> None:
+        self.turns[node.subgraph, node.operator.index] += 1
+        super().count_iteration(node)
+
+
+def _run(graph: Graph, inputs: Sequence[Array] | None) -> tuple[Counter[_Place], Counter[_Place]]:
+    # A graph of its own, since a run changes the state.
+    own = Graph(graph.stored_model, limits=graph.limits, entry=graph.entry)
+    if unsupported := own.findings_of(Verdict.UNSUPPORTED):
+        raise ExecutionError(f"microtwin cannot run {unsupported[0].location.opcode or 'it'}")
+    runtime = _CountingRuntime(own)
+    tensors = (runtime.entry.tensors[index] for index in runtime.entry.inputs)
+    runtime.run([np.zeros(t.shape, t.dtype) for t in tensors] if inputs is None else inputs)
+    return runtime.entries, runtime.turns
+
+
+def _reached(graph: Graph, subgraph: int, sources: set[int]) -> list[bool]:
+    """For each output, whether it is computed from the inputs at these positions, or from state."""
+    called = graph.model.subgraphs[subgraph]
+    reached = {called.inputs[position] for position in sources}
+    for node in graph.nodes[subgraph]:
+        if not node.folded and any(
+            t.index in reached or t.is_variable or t.type == "resource" for t in node.inputs
+        ):
+            reached.update(node.operator.outputs)
+    return [index in reached for index in called.outputs]
+
+
+def _depends_on_data(graph: Graph, loop: Node) -> bool:
+    condition, body = loop.operator.callees
+    varying = {position for position in range(len(loop.inputs)) if loop.known(position) is None}
+    while more := {i for i, found in enumerate(_reached(graph, body, varying)) if found} - varying:
+        varying |= more
+    return any(_reached(graph, condition, varying))

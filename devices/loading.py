@@ -1,0 +1,34 @@
+"""From what a user passes as `--device` to a device."""
+
+import os
+from pathlib import Path
+
+from microtwin.devices.build import Device
+from microtwin.devices.catalog import shipped_device, shipped_name, unknown_device
+from microtwin.schema import UsageError
+
+DEFAULT_DEVICE = "cortex-m4"
+DeviceSource = str | os.PathLike[str] | Device | None
+"""A shipped name, the path of a profile or of a dependencies.lock, or None for the default."""
+
+
+def load_device(source: DeviceSource = None) -> Device:
+    """A name may end in versions, as `esp32-s3@1.3.3+1.1.2` or `esp32-s3@esphome` does."""
+    if isinstance(source, Device):
+        return source
+    if source is None:
+        return shipped_device(DEFAULT_DEVICE)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"the device is {source!r}, but must be a name, a path or a Device")
+    path = Path(source)
+    is_lock = ".lock" in path.suffixes and path.suffix != ".toml"  # Also dependencies.lock.esp32s3.
+    if not is_lock and path.suffix != ".toml":
+        if isinstance(source, str) and shipped_name(source):
+            return shipped_device(source)
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+            raise unknown_device(str(source))
+    # Most commands name a shipped device, and start sooner without these.
+    from microtwin.devices.idf_project import read_lock
+    from microtwin.devices.profiles import read_profile
+
+    return read_lock(path) if is_lock else read_profile(path)

@@ -1,0 +1,29 @@
+"""TFLM's reference kernels, which run whatever another library leaves out."""
+
+from pathlib import Path
+
+from microtwin.devices.library import Aliasing, Library
+from microtwin.devices.reference.access_order import (
+    copies_onto_itself,
+    is_proved_safe,
+    is_same_address_safe,
+)
+from microtwin.devices.reference.allocations import RULES
+from microtwin.devices.reference.overlap import lead
+from microtwin.devices.work import Formulas, Work
+from microtwin.interpreter import Node
+
+
+def _work(node: Node) -> Work:
+    from microtwin.devices.reference.instructions import reference_work  # Few commands count.
+
+    return reference_work(node)
+
+
+REFERENCE_FORMULAS = Formulas(_work, Path(__file__).with_name("instructions.json"))
+REFERENCE = Library(
+    "reference",
+    rules=(RULES,),
+    aliasing=Aliasing(is_same_address_safe, copies_onto_itself, lead, is_proved_safe),
+    formulas=REFERENCE_FORMULAS,
+)

@@ -1,0 +1,299 @@
+"""What older versions of TFLM lack or get wrong, from its source's history since 2022."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import date
+
+import numpy as np
+
+from microtwin.devices.defects import (
+    ONE_STEP,
+    PER_TENSOR_DENSE,
+    SPLIT_GROUPS,
+    WIDE_BIAS,
+    ZERO_BIAS,
+    Condition,
+    Defect,
+    always,
+    grouped,
+    per_channel,
+    sums_wide,
+)
+from microtwin.devices.rules import WORD, Changes
+from microtwin.interpreter import Cause, Finding, Node, Verdict
+
+PINNED = date(2026, 10, 23)
+"""The wheel that microtwin's kernels and their findings describe."""
+_MEASURED = date(2026, 8, 20)
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    fixed: date
+    """The first day on which TFLM is known to be free of it."""
+    defect: Defect
+    since: date = date.min
+
+
+def _lacked(fixed: str, operators: str, what: str = "", *types: str) -> Limit:
+    missing = f"{what} kernel for this operator" if what else "such operator"
+    fix = "Update TFLM, or " + ("give this layer another type" if what else "replace this layer")
+    name = f"missing-{what or 'operator'}"
+    defect = Defect(name, operators, f"has no {missing}", fix, Verdict.TFLM_REFUSES, types)
+    return _limit(fixed, defect)
+
+
+def _limit(fixed: str, defect: Defect, since: str = "0001-01-01") -> Limit:
+    day = date.fromisoformat(fixed)
+    era = f"up to {_MEASURED}" if day == PINNED else f"before {day}"
+    dated = replace(defect, message=f"TFLM {era} {defect.message}")
+    return Limit(day, dated, date.fromisoformat(since))
+
+
+def _erred(
+    name: str,
+    operators: str,
+    message: str,
+    fix: str,
+    types: str = "",
+    when: Condition = always,
+    doubt: str | None = None,
+) -> Defect:
+    rows = (types,) if types else ()
+    return Defect(name, operators, message, fix, types=rows, when=when, doubt=doubt)
+
+
+def _clamps(node: Node) -> bool:
+    """Whether the fused activation is narrower than the output's type."""
+    bounds, stage = np.iinfo(node.output.dtype), node.params.sum.stage
+    return bool(stage.low > bounds.min or stage.high < bounds.max)
+
+
+def _half_pixels_matter(node: Node) -> bool:
+    if not node.options.half_pixel_centers:
+        return False
+    extents = zip(node.params, node.input(0).shape[1:3], strict=True)
+    return any((rows != np.arange(len(rows)) * size // len(rows)).any() for rows, size in extents)
+
+
+def _folds_transposed_batches(node: Node) -> bool:
+    left, right = node.input(0).shape, node.input(1).shape
+    return bool(node.options.adj_x and min(len(left), len(right)) > 2 and right[-3] == 1 < left[-3])
+
+
+def _outgrows_axis_arrays(node: Node) -> bool:
+    return node.input(1).size > 2 or len(node.input(0).shape) > 5
+
+
+_INT16 = "int16, any?... -> any..."
+_DENSE = "FULLY_CONNECTED"
+_PER_CHANNEL = _erred(
+    "dense-per-channel",
+    _DENSE,
+    "loads a per-channel FULLY_CONNECTED and miscomputes it",
+    PER_TENSOR_DENSE,
+    "int8|int16, any?... -> any",
+    per_channel,
+)
+_NO_PER_CHANNEL = replace(
+    _PER_CHANNEL,
+    message="refuses a per-channel FULLY_CONNECTED, and older ones miscompute it",
+    verdict=Verdict.TFLM_REFUSES,
+)
+_NARROW_SUMS = _erred(
+    "conv-no-bias-int16",
+    "CONV_2D",
+    "sums an int16 layer with no bias in 32 bits, and so rounds otherwise",
+    ZERO_BIAS,
+    "int16, int8 -> int16",
+    sums_wide,
+    ONE_STEP,
+)
+
+LIMITS = (
+    _lacked("2022-01-03", "MIRROR_PAD"),
+    _lacked("2022-03-16", "BROADCAST_ARGS, BROADCAST_TO"),
+    _lacked("2022-03-17", "WHILE"),
+    _limit(
+        "2022-03-19",
+        _erred("conv-grouped", "CONV_2D", "has no grouped convolution", SPLIT_GROUPS, when=grouped),
+    ),
+    _lacked("2022-04-28", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    _lacked("2022-05-10", "QUANTIZE, DEQUANTIZE", "uint8", "uint8 -> any", "any -> uint8"),
+    _lacked("2022-05-11", _DENSE, "int16", _INT16),
+    _lacked("2022-06-17", "ABS, RSQRT", "quantised", "int8|int16 -> any"),
+    _lacked("2022-07-20", "DIV, SUM"),
+    _lacked("2022-08-05", "SQUARED_DIFFERENCE"),
+    _lacked("2022-08-12", "CONCATENATION, STRIDED_SLICE", "bool", "any... -> bool"),
+    _lacked("2022-08-17", "SELECT_V2"),
+    _lacked("2022-10-12", "LOG_SOFTMAX"),
+    _lacked("2022-10-14", "CONV_2D", "int4", "any, int4, any? -> any"),
+    _lacked("2022-11-23", f"DEPTHWISE_CONV_2D, {_DENSE}", "int4", "any, int4, any? -> any"),
+    _lacked("2022-12-20", "MUL", "int16", _INT16),
+    _lacked("2023-01-17", "AVERAGE_POOL_2D, MAX_POOL_2D", "int16", _INT16),
+    _lacked("2023-03-02", "RSQRT", "int16", _INT16),
+    _lacked("2023-03-06", "SQUARED_DIFFERENCE", "int16", _INT16),
+    _lacked("2023-03-22", "SLICE", "bool", "any... -> bool"),
+    _lacked("2023-03-30", "ADD", "int32", "any... -> int32"),
+    _lacked("2023-06-14", "SignalWindow"),
+    _lacked("2023-06-21", "SignalRfft"),
+    _lacked("2023-07-11", "SignalFramer, SignalOverlapAdd"),
+    _lacked("2023-07-12", "SignalDelay, SignalStacker"),
+    _lacked("2023-07-13", "SignalEnergy"),
+    _lacked("2023-07-14", "SignalFilterBank, SignalFilterBankLog, SignalFilterBankSquareRoot"),
+    _lacked("2023-07-14", "SignalFilterBankSpectralSubtraction"),
+    _lacked("2023-07-19", "SignalFftAutoScale"),
+    _lacked("2023-07-20", "SignalIrfft"),
+    _lacked("2023-07-26", "EMBEDDING_LOOKUP"),
+    _lacked("2023-08-01", "DEPTHWISE_CONV_2D", "int16", _INT16),
+    _lacked("2023-08-23", "SignalPCAN"),
+    _lacked("2023-09-06", "BATCH_MATMUL"),
+    _lacked("2023-10-02", "DIV", "int32", "any... -> int32"),
+    _lacked("2023-10-02", "CAST", "uint32", "any -> uint32"),
+    _lacked("2024-01-22", "CAST", "bool", "bool -> any"),
+    _lacked("2024-05-24", "EXPAND_DIMS", "int16", _INT16),
+    _limit("2024-05-29", _PER_CHANNEL),
+    _lacked("2024-09-09", "MAXIMUM, MINIMUM", "int16", _INT16),
+    _lacked("2024-09-26", "RELU6", "int16", _INT16),
+    _limit("2024-09-27", _NO_PER_CHANNEL, since="2024-05-29"),
+    _limit(
+        "2025-03-17",
+        replace(
+            _NO_PER_CHANNEL,
+            name="dense-per-channel-int16",
+            message="has no per-channel int16 FULLY_CONNECTED",
+            types=(_INT16,),
+        ),
+        since="2024-09-27",
+    ),
+    _limit(
+        "2025-03-17",
+        _erred(
+            "dense-narrow-bias",
+            _DENSE,
+            "reads the int32 bias of an int16 FULLY_CONNECTED as int64",
+            WIDE_BIAS,
+            "int16, int8, int32 -> int16",
+        ),
+    ),
+    _lacked("2025-03-17", "UNPACK, TRANSPOSE, GREATER", "int16", _INT16),
+    _lacked("2025-03-21", "RELU", "int16", _INT16),
+    _lacked("2025-06-04", "SUB", "int32", "any... -> int32"),
+    _lacked("2025-07-10", "REVERSE_V2"),
+    _lacked("2025-08-05", "REDUCE_MIN"),
+    _lacked("2025-08-20", "PACK", "int16", _INT16),
+    _lacked("2025-09-09", "PRELU", "int16", _INT16),
+    _lacked("2025-10-17", "TFLM_DECODE"),
+    _lacked("2025-11-10", "DYNAMIC_UPDATE_SLICE"),
+    _lacked("2026-01-08", "REDUCE_ALL"),
+    _limit(
+        "2026-01-16",
+        _erred(
+            "reduction-axes",
+            "MEAN, SUM",
+            "has room for 2 reduced axes and rank 5, and writes past that on its stack",
+            "Reduce in several steps",
+            when=_outgrows_axis_arrays,
+            doubt="it depends on what the compiler puts behind those arrays",
+        ),
+    ),
+    _limit(
+        "2026-02-10",
+        _erred(
+            "transposed-activation",
+            "TRANSPOSE_CONV",
+            "ignores the fused activation of a quantised TRANSPOSE_CONV",
+            "Make the activation a layer of its own",
+            "any?... -> int8|int16",
+            _clamps,
+        ),
+    ),
+    _limit(
+        "2026-02-10",
+        _erred(
+            "nearest-half-pixel",
+            "RESIZE_NEAREST_NEIGHBOR",
+            "ignores half_pixel_centers, and so takes other pixels",
+            "Update TFLM, or enlarge by a whole factor",
+            when=_half_pixels_matter,
+        ),
+    ),
+    _limit(
+        "2026-04-09",
+        _erred(
+            "matmul-adjoint",
+            "BATCH_MATMUL",
+            "miscomputes a batch of transposed left matrices against one right matrix",
+            "Transpose the left input with a layer of its own",
+            when=_folds_transposed_batches,
+        ),
+    ),
+    _limit("2026-06-16", _NARROW_SUMS),
+    _limit(
+        "2026-06-16",
+        replace(_NARROW_SUMS, name="dense-no-bias-int16", operators=_DENSE),
+        since="2025-03-17",
+    ),
+    _limit(
+        str(PINNED),
+        Defect(
+            "cast-to-bool",
+            "CAST",
+            "cannot cast to bool",
+            "Update TFLM, or compare with zero instead",
+            Verdict.TFLM_REFUSES,
+            ("any -> bool",),
+        ),
+    ),
+)
+
+
+def _mean_sums(node: Node) -> list[int]:
+    return [WORD * node.output.size] if node.output.type in ("int8", "int16") else []
+
+
+def _input_rescales(node: Node) -> list[int]:
+    return [WORD * len(node.inputs)] * 2
+
+
+_FORMER_RULES: dict[date, Changes] = {
+    date(2026, 1, 16): {
+        "MEAN, SUM, REDUCE_MAX, REDUCE_MIN": {"init": (40,)},
+        "MEAN, SUM": {"scratch": (_mean_sums,)},
+    },
+    date(2024, 12, 16): {"CONCATENATION: int8": {"prepare": (_input_rescales,)}},
+    date(2024, 9, 27): {"FULLY_CONNECTED": {"init": (36,)}},
+    date(2024, 9, 26): {"RELU6": {"init": (2,)}},
+}
+"""What the reference kernels allocated before each day."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tflm:
+    """A version of TFLM."""
+
+    name: str
+    day: date
+    """That of the upstream commit which it is, or was copied from."""
+
+    @property
+    def arithmetic(self) -> str:
+        return "tflm" if self.day >= PINNED else "tflm-2026-08"
+
+    @property
+    def rules(self) -> Iterator[Changes]:
+        return (changes for day, changes in _FORMER_RULES.items() if self.day < day)
+
+    @property
+    def defects(self) -> Iterator[Defect]:
+        return (limit.defect for limit in LIMITS if limit.since <= self.day < limit.fixed)
+
+    def predates(self, finding: Finding) -> bool:
+        """Whether the pinned TFLM's objection is younger than this version, which runs the node."""
+        refusal = finding.location.opcode, finding.verdict, finding.cause
+        computed_fill = refusal == ("FILL", Verdict.TFLM_REFUSES, Cause.SHAPE)
+        return computed_fill and self.day < date(2025, 8, 1)
+
+
+MEASURED_TFLM = Tflm("90b983c2", _MEASURED)
+"""The version that the Cortex-M builds were measured with."""

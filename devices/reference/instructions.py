@@ -1,0 +1,404 @@
+"""The loops of TFLM's reference kernels."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from math import frexp, ldexp, prod
+
+from microtwin.devices.work import (
+    Counts,
+    Nest,
+    Work,
+    axis_loops,
+    copies,
+    data_of,
+    sparsity,
+    window_loops,
+    words,
+)
+from microtwin.interpreter import ByteLogSoftmax, ByteSoftmax, Node
+from microtwin.schema import Tensor
+
+WorkOf = Callable[[Node], Work]
+_WORK: dict[str, WorkOf] = {}
+
+
+def reference_work(node: Node) -> Work:
+    return _WORK.get(node.name, element_work)(node)
+
+
+def _work_of(operators: str) -> Callable[[WorkOf], WorkOf]:
+    def register(function: WorkOf) -> WorkOf:
+        _WORK.update(dict.fromkeys(operators.split(), function))
+        return function
+
+    return register
+
+
+def _element_loops(node: Node) -> Nest:
+    output = node.output.shape if node.outputs else ()
+    source = data.shape if (data := data_of(node)) else ()
+    loops = {**axis_loops(output, "output"), **axis_loops(source, "input")}
+    return (loops | {"rank": len(output), "operands": len(node.inputs) + len(node.outputs)},)
+
+
+def element_work(node: Node) -> Work:
+    """It also serves for an operator of which nothing is known."""
+    return Work((_element_loops(node),))
+
+
+# Weighted sums.
+
+
+def weighted_path(node: Node) -> str:
+    total = node.params if node.name == "FULLY_CONNECTED" else node.params.sum
+    narrow = node.output.type == "int16" and not total.wide
+    return words(node.input(1).type == "int4" and "int4 weights", narrow and "int32 bias")
+
+
+@_work_of("CONV_2D")
+def _convolution(node: Node) -> Work:
+    channels, *_, depth = node.input(1).shape
+    nest = window_loops(node), {"channels": channels}, {"depth": depth}, sparsity(node)
+    return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
+
+
+@_work_of("DEPTHWISE_CONV_2D AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D")
+def _channel_window(node: Node) -> Work:
+    channels = {"channels": node.output.shape[3], "depth": node.input(0).shape[3]}
+    nest = window_loops(node), channels, sparsity(node)
+    if node.name != "DEPTHWISE_CONV_2D":
+        return Work((nest,))
+    return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
+
+
+@_work_of("TRANSPOSE_CONV")
+def _transposed_convolution(node: Node) -> Work:
+    channels, *_, depth = node.input(1).shape
+    nest = window_loops(node), {"depth": depth}, {"channels": channels}, sparsity(node)
+    return Work((nest, (axis_loops(node.output.shape, "output"),)))
+
+
+def dense_shape(node: Node) -> tuple[int, int, int]:
+    """The rows, columns and depth of FULLY_CONNECTED's or BATCH_MATMUL's product."""
+    columns = node.input(1).shape[0] if node.name == "FULLY_CONNECTED" else node.output.shape[-1]
+    outputs = max(node.output.size, 1)
+    return outputs // max(columns, 1), columns, node.multiply_adds // outputs
+
+
+def is_per_channel(weights: Tensor) -> bool:
+    return bool(weights.quantization and weights.quantization.per_channel)
+
+
+@_work_of("FULLY_CONNECTED")
+def _dense(node: Node) -> Work:
+    rows, columns, depth = dense_shape(node)
+    nest = {"rows": rows}, {"columns": columns}, {"depth": depth}, sparsity(node)
+    return Work(
+        (nest,), words(weighted_path(node), is_per_channel(node.input(1)) and "per channel")
+    )
+
+
+def matrix_transposes(node: Node) -> Nest:
+    """Of BATCH_MATMUL's operands. A stored one may be transposed on the first run only."""
+    left, right = node.inputs
+    turned = [left] * node.options.adj_x + [right] * (not node.options.adj_y and right.data is None)
+    return (
+        {
+            "matrices": prod(node.output.shape[:-2]),
+            "rank": len(node.output.shape),
+            "transposes": len(turned),
+            "stored": right.size * (right.data is not None and not node.options.adj_y),
+            "transposed": sum(tensor.size for tensor in turned),
+            "transposed rows": sum(tensor.size // max(tensor.shape[-2], 1) for tensor in turned),
+        },
+    )
+
+
+@_work_of("BATCH_MATMUL")
+def _matrix_product(node: Node) -> Work:
+    rows, columns, depth = dense_shape(node)
+    nest = {"rows": rows}, {"columns": columns}, {"depth": depth}
+    return Work((nest, matrix_transposes(node)))
+
+
+def lstm_loops(node: Node) -> Counts:
+    first, second, _ = node.input(0).shape
+    return {
+        "samples": first * second,
+        "passes": first if node.options.time_major else first * second,
+    }
+
+
+@_work_of("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _lstm(node: Node) -> Work:
+    cells, depth = node.input(2).shape
+    return Work(((lstm_loops(node), {"cells": cells}, {"depth": depth, "units": cells}),))
+
+
+def svdf_loops(node: Node) -> Nest:
+    (filters, depth), memory = node.input(1).shape, node.input(2).shape[1]
+    return (
+        {"batches": node.input(0).shape[0]},
+        {"filters": filters, "units": node.output.shape[-1]},
+        {"depth": depth, "memory": memory},
+    )
+
+
+@_work_of("SVDF")
+def _svdf(node: Node) -> Work:
+    return Work((svdf_loops(node),), words(node.input(2).type == "int16" and "int16 state"))
+
+
+# Element by element.
+
+
+@_work_of(
+    "ADD SUB MUL DIV SQUARED_DIFFERENCE FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM PRELU SELECT_V2 "
+    "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR"
+)
+def broadcast_work(node: Node) -> Work:
+    """Neighbouring axes along which the same operands repeat are one loop."""
+    shape = node.output.shape
+    operands = [(1,) * (len(shape) - len(t.shape)) + t.shape for t in node.inputs]
+    axes = [(n, [own == 1 for own in rest]) for n, *rest in zip(shape, *operands, strict=False)]
+    merged = [
+        (prod(extent for extent, _ in group), repeats)
+        for repeats, group in groupby((axis for axis in axes if axis[0] > 1), lambda axis: axis[1])
+    ]
+    loops = {**axis_loops(tuple(extent for extent, _ in merged), "output"), "rank": len(shape)}
+    if not any(any(repeats) for _, repeats in merged):
+        loops["ranks differ"] = len({len(tensor.shape) for tensor in node.inputs}) > 1
+        return Work(((loops,),))
+    first, *_, last = merged[-1][1]
+    inner = {"first repeats": first, "last repeats": last, "neither repeats": not (first or last)}
+    size = node.output.size
+    return Work(((loops | {name: size * flag for name, flag in inner.items()},),), "broadcast")
+
+
+@_work_of("LOGISTIC TANH")
+def _sigmoid(node: Node) -> Work:
+    """The int8 kernel skips what saturates. All input values are taken to be equally likely."""
+    data = node.input(0)
+    if data.type != "int8":
+        return element_work(node)
+    scale, zero_point = node.quantization(data)
+    radius = ldexp(15, -frexp(scale)[1])
+    inside = min(zero_point + radius, 128) - max(zero_point - radius, -128)
+    return _unsaturated({"elements": round(data.size * inside / 256)}, inside / 256)
+
+
+@_work_of("SOFTMAX LOG_SOFTMAX")
+def _softmax(node: Node) -> Work:
+    """The int8 kernel skips what lies far below its row's largest value.
+
+    One row spans less than the whole tensor, so half of such distances are taken to occur.
+    """
+    *rows, length = node.output.shape or (1,)
+    share = 1.0
+    if isinstance(node.params, ByteSoftmax | ByteLogSoftmax):
+        share = (1 + min(node.params.exponentials.radius / 255, 1)) / 2
+    count = prod(rows)
+    loops = {
+        "rows": count,
+        "elements": round(count * length * share),
+        "spare": count * (length % 4),
+    }
+    return _unsaturated(loops, share)
+
+
+def _unsaturated(loops: Counts, share: float) -> Work:
+    rough = "it skips inputs that saturate, so its cost depends on the data"
+    return Work(((loops,),), rough=rough if share < 0.75 else None)
+
+
+@_work_of("ADD_N")
+def _sum_of_many(node: Node) -> Work:
+    return Work((({"elements": node.output.size}, {"operands": len(node.inputs)}),))
+
+
+@_work_of("QUANTIZE")
+def _quantize(node: Node) -> Work:
+    source, target = node.input(0), node.output
+    flips_sign = (
+        {source.type, target.type} == {"int8", "uint8"}
+        and node.quantization(source)[0] == node.quantization(target)[0]
+        and abs(node.quantization(source)[1] - node.quantization(target)[1]) == 128
+    )
+    return Work((_element_loops(node),), words(flips_sign and "same scale"))
+
+
+@_work_of("ABS")
+def _magnitude(node: Node) -> Work:
+    scales = {
+        tensor.quantization.scale for tensor in (*node.inputs, node.output) if tensor.quantization
+    }
+    return Work(
+        (_element_loops(node),),
+        words(node.output.type != "float32" and len(scales) > 1 and "rescaled"),
+    )
+
+
+@_work_of("MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL")
+def _reduction(node: Node) -> Work:
+    """The general kernel finds each element's place in the output from all of its indices."""
+    data, known = node.input(0), node.known(1)
+    rank = len(data.shape)
+    if known is None:
+        ends = zip(data.shape, node.output.shape, strict=False)
+        listed = [axis for axis, (before, after) in enumerate(ends) if before != after]
+    else:
+        listed = sorted(known.reshape(-1).tolist())
+    axes = {axis % max(rank, 1) for axis in listed}
+    spatial = rank == 4 and listed == [1, 2]
+    if spatial and (node.name, data.type) == ("MEAN", "float32") and node.options.keep_dims:
+        return Work((_element_loops(node),), "over an image")
+    kept = rank - len(axes)
+    indexing = {"rank": rank, "kept axes": kept, "comparisons": kept * len(axes), "axes": len(axes)}
+    return Work(((axis_loops(data.shape, "input"), indexing), ({"outputs": node.output.size},)))
+
+
+@_work_of("MIRROR_PAD")
+def _indexed(node: Node) -> Work:
+    return Work((({"elements": node.output.size}, {"rank": len(node.output.shape)}),))
+
+
+@_work_of("CUMSUM")
+def _running_sum(node: Node) -> Work:
+    axis = 0 if (known := node.known(1)) is None else int(known.flat[0])
+    lines = node.output.size // max(node.output.shape[axis], 1)
+    return Work((({"elements": node.output.size, "lines": lines},),))
+
+
+# Copies.
+
+
+def _moves(node: Node, pieces: Sequence[tuple[int, int]]) -> Work:
+    return Work((_element_loops(node), (copies(pieces),)))
+
+
+def _in_pieces(tensor: Tensor, count: int) -> tuple[int, int]:
+    return count, tensor.nbytes // max(count, 1)
+
+
+@_work_of("RESHAPE SQUEEZE EXPAND_DIMS ZEROS_LIKE READ_VARIABLE IF WHILE SignalStacker")
+def _copy_of_outputs(node: Node) -> Work:
+    """For WHILE, this is one turn."""
+    return _moves(node, [(1, tensor.nbytes) for tensor in node.outputs])
+
+
+@_work_of("ASSIGN_VARIABLE DYNAMIC_UPDATE_SLICE")
+def _update(node: Node) -> Work:
+    update = node.input(1)
+    pieces = [(1, tensor.nbytes) for tensor in node.outputs]
+    pieces.append(_in_pieces(update, prod(update.shape[:-1]) if pieces else 1))
+    return Work(((copies(pieces),), (axis_loops(update.shape, "update"),)))
+
+
+@_work_of("CONCATENATION PACK UNPACK SPLIT SPLIT_V")
+def _joining(node: Node) -> Work:
+    joins = node.name in ("CONCATENATION", "PACK")
+    parts, whole = (node.inputs, node.output) if joins else (node.outputs, data_of(node))
+    assert whole
+    if node.name.startswith("SPLIT"):
+        axis = int(node.constant(0 if node.name == "SPLIT" else 2, tflm_needs_stored=False).flat[0])
+    else:
+        axis = node.options.axis
+    return _moves(node, [_in_pieces(part, prod(whole.shape[:axis])) for part in parts])
+
+
+@_work_of("RESIZE_NEAREST_NEIGHBOR SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND")
+def _copy_of_rows(node: Node) -> Work:
+    return _moves(node, [_in_pieces(node.output, prod(node.output.shape[:-1]))])
+
+
+@_work_of("STRIDED_SLICE")
+def _strided_slice(node: Node) -> Work:
+    """Its loops follow the input's axes, so a last axis that is shrunk away is a row of one."""
+    rank, strides = len(node.input(0).shape), node.known(3)
+    if strides is not None and strides.size == rank > 0 and strides.flat[-1] != 1:
+        return Work((_element_loops(node),), "strided rows")
+    shrunk = node.options.shrink_axis_mask >> max(rank - 1, 0) & 1
+    rows = node.output.size if shrunk else prod(node.output.shape[:-1])
+    begins, width = node.known(1), node.output.dtype.itemsize
+    offsets = [
+        *node.input(0).shape[-1:],
+        *(() if begins is None else begins.reshape(-1)[rank - 1 :].tolist()),
+    ]
+    aligned = all(offset * width % 4 == 0 for offset in offsets)
+    return Work((_element_loops(node), (copies([_in_pieces(node.output, rows)], aligned),)))
+
+
+@_work_of("GATHER GATHER_ND EMBEDDING_LOOKUP")
+def _gather(node: Node) -> Work:
+    if node.name == "GATHER":
+        shape = node.input(0).shape
+        count = node.output.size // max(prod(shape[node.options.axis % len(shape) + 1 :]), 1)
+    else:
+        count = prod(node.input(1).shape[:-1]) if node.name == "GATHER_ND" else node.input(0).size
+    indices = {"indices": node.input(node.name != "EMBEDDING_LOOKUP").size}
+    return Work((*_moves(node, [_in_pieces(node.output, count)]).nests, (indices,)))
+
+
+@_work_of("REVERSE_V2")
+def _reverse(node: Node) -> Work:
+    shape, axes = node.output.shape, node.known(1)
+    last = len(shape) if axes is None else max((int(a) % len(shape) for a in axes.flat), default=0)
+    if prod(shape[last + 1 :]) == 1:
+        return Work((_element_loops(node),), "by elements")
+    return _moves(node, [_in_pieces(node.output, prod(shape[: last + 1]))])
+
+
+@_work_of("BROADCAST_TO")
+def _broadcast_to(node: Node) -> Work:
+    """It copies the input's rows from the last repeated axis on, then repeats what it wrote."""
+    shape = node.output.shape
+    source = (1,) * (len(shape) - len(node.input(0).shape)) + node.input(0).shape
+    repeated = [axis for axis in range(len(shape)) if source[axis] != shape[axis]]
+    width = node.output.dtype.itemsize
+    pieces = [
+        (prod(source[:axis]) * (shape[axis] - 1), prod(shape[axis + 1 :]) * width)
+        for axis in repeated
+    ]
+    return _moves(node, [*pieces, _in_pieces(node.input(0), prod(source[: max([0, *repeated])]))])
+
+
+# TFLM's custom operators.
+
+
+@_work_of("SignalRfft SignalIrfft")
+def _fourier(node: Node) -> Work:
+    """KISS FFT makes a pass for each factor of half the length."""
+    length = int(node.attributes["fft_length"])
+    passes, rest = {}, length // 2
+    for radix in (4, 2, 3, 5):
+        passes[f"passes of {radix}"] = 0
+        while rest > 1 and rest % radix == 0:
+            passes[f"passes of {radix}"], rest = passes[f"passes of {radix}"] + 1, rest // radix
+    return Work((({"frames": prod(node.output.shape[:-1])}, {"length": length}, passes),))
+
+
+@_work_of("SignalFilterBank")
+def _filter_bank(node: Node) -> Work:
+    widths = node.known(5)
+    bins = node.input(1).size if widths is None else int(widths.sum())
+    return Work((({"bins": bins, "channels": node.output.size},),))
+
+
+@_work_of("CIRCULAR_BUFFER")
+def _circular_buffer(node: Node) -> Work:
+    slot = node.input(0).nbytes
+    return _moves(node, [(1, node.output.nbytes - slot), (1, slot)])
+
+
+@_work_of("TFLM_DECODE")
+def _decode(node: Node) -> Work:
+    scheme = {0: "table", 1: "Huffman", 2: "pruned"}.get(bytes(node.input(1).data or b"\0")[0])
+    return Work((({"elements": sum(tensor.size for tensor in node.outputs)},),), words(scheme))
+
+
+@_work_of("TFLite_Detection_PostProcess")
+def _detection(node: Node) -> Work:
+    _, boxes, classes = node.input(1).shape
+    regular = node.attributes.get("use_regular_nms")
+    kept = {"detections": node.outputs[1].size, "sorting": boxes.bit_length()}
+    return Work((({"boxes": boxes}, {"classes": classes}, kept),), words(regular and "by class"))

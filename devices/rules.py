@@ -1,0 +1,118 @@
+"""What a kernel takes from the arena, as a rule that can be evaluated without running it."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
+
+from microtwin.interpreter import Node
+from microtwin.schema import Tensor
+
+WORD = 4
+"""An int, a pointer and an int32."""
+
+Formula = Callable[[Node], list[int]]
+"""The sizes in bytes of some allocations on a 32-bit core. The node has been configured."""
+Requests = tuple[int | Formula, ...]
+"""Sizes in bytes and formulas, in the order in which the kernel allocates them."""
+Views = tuple[int | str, ...]
+"""Positions of inputs, or the groups "inputs" and "outputs"."""
+
+
+class Change(TypedDict, total=False):
+    """Some fields of a `Rule`."""
+
+    options: int
+    init: Requests
+    prepare: Requests
+    scratch: Requests
+    views: Views
+    overrun: int
+    spill: int
+    view_bytes: int | None
+
+
+Changes = Mapping[str, Change]
+"""By operators, as "ADD, SUB". "ADD, SUB: int8" holds only for that type of the first output."""
+
+
+def requested(node: Node) -> list[int]:
+    """The scratch that the reference kernel asked for when it was configured."""
+    return node.scratch
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    options: int = 0
+    init: Requests = ()
+    prepare: Requests = ()
+    scratch: Requests = (requested,)
+    views: Views = ("inputs", "outputs")
+    """The operands that Prepare opens. Repeats count."""
+    overrun: int = 0
+    """How far Prepare's allocations may run into its last view without harm."""
+    spill: int = 0
+    """How many bytes the kernel writes beyond what its Init allocated."""
+    view_bytes: int | None = None
+    """What Prepare borrows, where that was measured and `views` does not give it."""
+    measured: bool = False
+    variants: Mapping[str, Change] = field(default_factory=dict)
+    """The fields that differ, by the type of the first output."""
+    layers: Mapping[str, Change] = field(default_factory=dict)
+    """The layers that a probe saw, by `layer_form`, with the fields that differ for each."""
+
+    def for_node(self, node: Node) -> "Rule":
+        change = self.variants.get(node.output.type) if self.variants and node.outputs else None
+        if self.layers:
+            change = (change or Change()) | self.layers.get(layer_form(node), Change())
+        return replace(self, **change) if change else self
+
+
+def layer_form(node: Node) -> str:
+    """All that a kernel's allocations can depend on. Profiles store it, so it must not change."""
+
+    def operand(tensor: Tensor) -> str:
+        scales = f"*{scale_count(tensor)}" if scale_count(tensor) > 1 else ""
+        return f"{'const ' * (tensor.data is not None)}{tensor.describe()}{scales}"
+
+    inputs = map(node.optional_input, range(len(node.operator.inputs)))
+    takes = ", ".join(operand(tensor) if tensor else "-" for tensor in inputs)
+    options = [f"{k}={v}" for k, v in sorted(node.options.items()) if isinstance(v, int) and v]
+    options += [f"{zlib.crc32(node.userdata):08x}"] if node.userdata else []
+    return " ".join([takes, "->", ", ".join(map(operand, node.outputs)), *options])
+
+
+def split_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def amend(rule: Rule, change: Change, output_type: str | None = None) -> Rule:
+    if output_type is None:
+        return replace(rule, **change)
+    variant = rule.variants.get(output_type, Change()) | change
+    return replace(rule, variants={**rule.variants, output_type: variant})
+
+
+def layered_rules(*layers: Changes) -> dict[str, Rule]:
+    """Each operator's measured rule, with every layer's changes laid over those before it."""
+    rules: dict[str, Rule] = {}
+    for key, change in (entry for layer in layers for entry in layer.items()):
+        names, _, output_type = key.partition(": ")
+        for name in split_names(names):
+            rules[name] = amend(rules.get(name, Rule(measured=True)), change, output_type or None)
+    return rules
+
+
+def int_array(length: int) -> int:
+    """A TfLiteIntArray: its length, then its values."""
+    return WORD * (1 + length)
+
+
+def stored_output(node: Node) -> Tensor:
+    """The first output with the shape that TFLM reads, before any inference of ours."""
+    return node.graph.stored_model.subgraphs[node.subgraph].tensors[node.output.index]
+
+
+def scale_count(tensor: Tensor) -> int:
+    quantization = tensor.quantization
+    return len(quantization.scales) if quantization and quantization.has_zero_points else 0
