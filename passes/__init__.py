@@ -1,0 +1,12 @@
+"""Rewrites from one `Model` to another."""
+
+from typing import TYPE_CHECKING
+
+from microtwin import load_on_use
+
+if TYPE_CHECKING:
+    from microtwin.passes.rewrite import Change, Rewrite
+    from microtwin.passes.stripping import strip
+    from microtwin.passes.verification import compare, verify
+else:
+    __getattr__ = load_on_use(globals())

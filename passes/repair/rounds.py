@@ -1,0 +1,139 @@
+"""Applying repairs until none is called for. One cure may lead into the next defect."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from microtwin.devices import Device, device_findings, device_scratch, measure_arena
+from microtwin.interpreter import Finding, Graph, Verdict
+from microtwin.passes.repair.catalog import (
+    SPARE_TENSOR,
+    STORE_SHAPES,
+    Fidelity,
+    Repair,
+)
+from microtwin.passes.repair.editing import Round
+from microtwin.passes.repair.layers import in_channel_groups
+from microtwin.passes.repair.site import Site
+from microtwin.passes.rewrite import Change, Rewrite
+from microtwin.passes.verification import written
+from microtwin.schema import Op
+
+_MOST_ROUNDS = 64
+"""Only a circle of repairs would reach it."""
+_SMALL_SCRATCH = 4096
+
+Examine = Callable[[Graph], Sequence[Finding]]
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """A model on the way from the original to the repaired one."""
+
+    graph: Graph
+    findings: Sequence[Finding]
+    step: Rewrite
+    """From the stage before."""
+    total: Rewrite
+    """From the original."""
+    fidelity: Fidelity = Fidelity.EXACT
+    dry: bool = False
+    """Whether only the findings are wanted, so that no model need become a file."""
+
+    @property
+    def runs(self) -> bool:
+        """Here, that is."""
+        return not self.graph.findings_of(Verdict.UNSUPPORTED)
+
+    @property
+    def blockers(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.blocks]
+
+
+@np.errstate(all="ignore")  # Absurd scales overflow here as in the kernels; verifying shows it.
+def repair_model(
+    graph: Graph, device: Device, examine: Examine, repairs: Sequence[Repair], dry: bool = False
+) -> list[Stage]:
+    """The original, then the model after each repair. `examine` gives a model's findings."""
+    first = replace(_first_stage(graph, examine), dry=dry)
+    stages = [first, *_apply(first, repairs, examine)]
+    if stages[-1].blockers:
+        # The cure for a mere warning may need an operator that this build lacks.
+        needed = [replace(repair, blockers_only=True) for repair in repairs]
+        modest = [first, *_apply(first, needed, examine)]
+        return stages if modest[-1].blockers else modest
+    if thin := _with_less_scratch(stages, device, examine):
+        longer = [*stages, thin, *_apply(thin, repairs, examine)]
+        if len(longer[-1].findings) <= len(stages[-1].findings):
+            return min(stages, longer, key=lambda s: measure_arena(s[-1].graph, device).minimum)
+    return stages
+
+
+def keep_spare_tensor(graph: Graph, device: Device) -> Rewrite:
+    """For after a pass that changes the number of tensors, which can set off a defect."""
+    examine = partial(device_findings, device=device)
+    first = _first_stage(graph, examine)
+    return [first, *_apply(first, [SPARE_TENSOR], examine)][-1].total
+
+
+def _first_stage(graph: Graph, examine: Examine) -> Stage:
+    start = Rewrite.unchanged(graph.stored_model)
+    return Stage(graph, examine(graph), start, start)
+
+
+def _apply(stage: Stage, repairs: Sequence[Repair], examine: Examine) -> Iterator[Stage]:
+    for _ in range(_MOST_ROUNDS):
+        # A repair that declines leaves the round as it was.
+        round = Round(stage.graph, stage.findings)
+        for repair in repairs:
+            offered = [finding for finding in stage.findings if repair.addresses(finding)]
+            if done := offered and repair.apply(round, offered):
+                break
+        else:
+            return
+        changes = [
+            Change(made.name, made.description, finding.location)
+            for made, findings in ((STORE_SHAPES, round.stale), (repair, done))
+            for finding in findings
+        ]
+        stage = _next_stage(stage, round, changes, examine, repair.fidelity)
+        yield stage
+
+
+def _next_stage(
+    stage: Stage, round: Round, changes: list[Change], examine: Examine, fidelity: Fidelity
+) -> Stage:
+    old = stage.graph
+    round.drop_unread()
+    step = Rewrite.of(round.editor, changes)
+    if not stage.dry:
+        step = replace(step, model=written(step.model, old.limits))
+    graph = Graph(step.model, arithmetic=old.arithmetic.name, limits=old.limits)
+    return Stage(graph, examine(graph), step, stage.total.followed_by(step), fidelity, stage.dry)
+
+
+def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine) -> Stage | None:
+    """A library may copy a convolution's weights to scratch, which a dense layer's never were."""
+    first, last = stages[0], stages[-1]
+    if len(stages) == 1 or Op.FULLY_CONNECTED not in {
+        n.operator.opcode for n in first.graph.all_nodes
+    }:
+        return None
+    allowed = max(measure_arena(first.graph, device).head // 2, _SMALL_SCRATCH)
+    round, changes = Round(last.graph, last.findings), []
+    for (subgraph, index), requests in device_scratch(last.graph, device).items():
+        node, origin = (
+            last.graph.nodes[subgraph][index],
+            last.total.origins.operators[subgraph][index],
+        )
+        was = first.graph.nodes[subgraph][origin or 0].operator.opcode
+        if (was, node.operator.opcode) != (Op.FULLY_CONNECTED, Op.CONV_2D):
+            continue
+        site, groups = Site(round, node), min(-(-sum(requests) // allowed), node.output.shape[3])
+        if groups > 1 and (result := in_channel_groups(site, groups, share_input=True)):
+            site.commit(result)
+            description = "split such a convolution by its outputs, so that it needs less scratch"
+            changes.append(Change("less-scratch", description, node.location()))
+    return _next_stage(last, round, changes, examine, Fidelity.EXACT) if changes else None

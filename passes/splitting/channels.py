@@ -1,0 +1,112 @@
+"""Running a convolution, and the layers after it that keep channels apart, on groups of channels.
+
+This repeats no multiply-add and no per-channel array, so it is the cheapest rewrite. The next
+convolution cannot join in: its partial sums would be rounded.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from microtwin.passes.splitting.calls import Call, can_cut, cut, join_call
+from microtwin.passes.splitting.layers import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    WINDOWED,
+    Edges,
+    Layer,
+    margins_of,
+    reduced_axes,
+)
+from microtwin.passes.splitting.pricing import Impossible, Pricer
+from microtwin.passes.splitting.steps import Part, Program, Step
+from microtwin.schema import Op, Tensor
+
+_VECTOR = 4
+"""Kernels are fastest on a multiple of this many channels."""
+_RESIZES = (Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR)
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    count: int
+    """With one group, the layers only take in their PAD."""
+    edges: Edges
+
+
+def makes_channels(layer: Layer) -> bool:
+    """Whether it can make any of its channels from the whole input."""
+    node, opcode = layer.node, layer.node.operator.opcode
+    if opcode not in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED):
+        return False
+    ungrouped = opcode == Op.FULLY_CONNECTED or node.params.groups == 1
+    return ungrouped and all(t.data is not None and can_cut(t) for t in node.inputs[1:])
+
+
+def keeps_channels(layer: Layer, channels: int) -> bool:
+    """Whether each of its channels comes from the same channel of its sources."""
+    node, opcode = layer.node, layer.node.operator.opcode
+    if not node.outputs or not all(
+        t.shape[-1:] == (channels,) for t in (node.output, *layer.sources)
+    ):
+        return False
+    if opcode in (Op.PAD, Op.PADV2):
+        return margins_of(node)[-1] == (0, 0)
+    if opcode in REDUCTIONS:
+        return len(node.input(0).shape) - 1 not in reduced_axes(node)
+    apart = opcode in ELEMENTWISE or opcode in _RESIZES or opcode in WINDOWED - {Op.CONV_2D}
+    return apart and all(map(can_cut, node.inputs))
+
+
+def group_program(layers: Sequence[Layer], recipe: Groups, pricer: Pricer) -> Program:
+    """The first layer makes channels, the others keep them, and only the last has a result."""
+    source, result = Part.whole(layers[0].sources[0]), layers[-1].result
+    steps, pieces = [], []
+    for start, stop in pairwise(_borders(result.shape[-1], recipe.count)):
+        parts = {source.tensor.index: source}
+        for layer in layers:
+            makes = layer is layers[0]
+            ways = (
+                calls if recipe.count == 1 else _narrowed(calls, start, stop, makes)
+                for calls in layer.whole(recipe.edges)
+            )
+            for call, price in pricer.first_sound(ways):
+                reads = [parts[tensor.index] for tensor in call.sources]
+                parts[call.result.index] = Part(call.result, (0, 1), call.result.nbytes)
+                steps.append(Step(call, price, reads, parts[call.result.index]))
+        pieces.append(parts[result.index])
+    if recipe.count > 1:
+        call = join_call([piece.tensor for piece in pieces], len(result.shape) - 1)
+        ((_, price),) = pricer.first_sound([[call]])
+        steps.append(Step(call, price, pieces, Part.whole(result)))
+    return Program([source], steps, [steps[-1].result])
+
+
+def _borders(channels: int, count: int) -> list[int]:
+    unit = _VECTOR if channels >= _VECTOR * count else 1
+    # With one channel, a kernel would take the weights for quantised per tensor.
+    if count > 1 and channels < 2 * count:
+        raise Impossible
+    return [channels // unit * group // count * unit for group in range(count)] + [channels]
+
+
+def _narrowed(calls: Sequence[Call], start: int, stop: int, makes: bool) -> list[Call]:
+    def narrow(tensor: Tensor, axis: int = -1) -> Tensor:
+        return cut(tensor, axis % len(tensor.shape), start, stop)
+
+    *pads, call = calls
+    channels, options = call.result.shape[-1], {}
+    operands = {i: tensor for i, tensor in enumerate(call.operands) if tensor}
+    if makes:
+        axis = -1 if call.opcode == Op.DEPTHWISE_CONV_2D else 0
+        narrowed = {i: narrow(tensor, axis) for i, tensor in operands.items() if i}
+        options = {"depth_multiplier": stop - start} if axis else {}
+    else:
+        pads = [pad.changed({0: narrow(pad.sources[0])}, narrow(pad.result)) for pad in pads]
+        only_data = call.opcode not in ELEMENTWISE and call.opcode not in WINDOWED
+        narrowed = {
+            i: narrow(tensor)
+            for i, tensor in operands.items()
+            if tensor.shape[-1:] == (channels,) and not (i and only_data)
+        }
+    return [*pads, call.changed(narrowed, narrow(call.result), **options)]

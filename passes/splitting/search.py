@@ -1,0 +1,213 @@
+"""Choosing the regions, and how to rewrite each.
+
+For each of many peaks, a shortest path over the borders finds the least tail, with a price on
+added work. Measuring every option would take too long. So each starts as a hope, and is measured
+only once the best path runs through it. Measured options on that path are then improved.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from microtwin.passes.splitting.network import Network, Region
+from microtwin.passes.splitting.options import (
+    Explorer,
+    FoldExplorer,
+    GroupExplorer,
+    Option,
+    StripeExplorer,
+)
+from microtwin.passes.splitting.pricing import Pricer
+
+_LONGEST_REGION = 36
+_MOST_REGIONS = 8_000
+"""Each takes 30 kB, so a very deep network gets shorter ones."""
+_PEAKS = 320
+_PRICES = (1e-4, 0.02, 0.08, 0.3, 1, 1e5)
+"""For the whole allowance of added work, in tenths of the peak."""
+_MOST_STEPS = 600_000
+"""Measured in one search. Counting them, not time, keeps the result repeatable."""
+_STEPS_PER_PROBE = 80
+_PATHS_FOLLOWED = 4
+_CHOICES = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    multiply_adds: int
+    work: int
+    """These two are the most that may be added."""
+    enough: int = 0
+    """Head and added tail that need not be undercut; below that, the least work wins."""
+
+    def allows(self, options: Sequence[Option]) -> bool:
+        multiply_adds = sum(option.multiply_adds for option in options)
+        return multiply_adds <= self.multiply_adds and sum(o.work for o in options) <= self.work
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    options: tuple[Option, ...]
+    size: int
+    """The estimate of the head and the added tail."""
+    work: int
+
+    @property
+    def outline(self) -> Hashable:
+        """Choices with the same one differ only in details."""
+        return tuple(
+            (option.explorer, len(option.stripe_peaks) or option) for option in self.options
+        )
+
+
+class Search:
+    def __init__(self, network: Network, pricer: Pricer, allowance: Goal) -> None:
+        self.network, self._pricer = network, pricer
+        self._allowance = np.maximum([allowance.multiply_adds, allowance.work], 1)
+        highest, lowest = max(network.loads), max(_lowest_peak(network), 16)
+        self._peaks = np.unique(np.geomspace(min(lowest, highest), highest, _PEAKS).round())
+        self._prices = np.array(_PRICES)[:, None] * highest / 10
+        self._explorers = list(_explorers(network, pricer, lowest))
+        spans = [(explorer.region.start, explorer.region.end) for explorer in self._explorers]
+        self._borders = sorted({0, len(network.layers)}.union(*spans))
+        place = {border: index for index, border in enumerate(self._borders)}
+        spans += pairwise(self._borders)
+        self._starts = np.array([place[start] for start, _ in spans])
+        ends = np.array([place[end] for _, end in spans])
+        self._arrivals = [np.flatnonzero(ends == index) for index in range(len(self._borders))]
+        self._edge = {explorer: edge for edge, explorer in enumerate(self._explorers)}
+        self._options: list[Option | None] = []
+        self._figures: list[tuple[int, int, int, int]] = []
+        self._numbers: list[list[int]] = [[] for _ in spans]
+        """By edge: its options' places in those two lists."""
+        self._expanded: set[Option] = set()
+        # By edge; with hopes or without; price; and peak.
+        shape = len(spans), 2, len(_PRICES), len(self._peaks)
+        self._costs, self._winners = np.empty(shape, np.float32), np.empty(shape, np.int32)
+        for edge, (start, end) in enumerate(spans):
+            if edge < len(self._explorers):
+                self._add(edge, list(self._explorers[edge].hopes()))
+            else:
+                self._numbers[edge].append(len(self._options))
+                self._options.append(None)
+                self._figures.append((max(network.loads[start:end]), 0, 0, 0))
+                self._add(edge, [])
+
+    def run(self, goal: Goal, effort: float, progress: Callable[[Choice], None]) -> list[Choice]:
+        """The best choices, best first. `progress` gets the best so far."""
+        limit = self._steps + _MOST_STEPS * effort
+        while True:
+            hoped, real = self.choices(goal)
+            progress(real[0])
+            followed = (*hoped[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
+            options = (o for choice in followed for o in choice.options if o not in self._expanded)
+            waiting = list(dict.fromkeys(options))
+            if not waiting or self._steps > limit:
+                return real
+            for option in waiting:
+                explorer = option.explorer
+                self._expanded.add(option)
+                explorer.expand(option)
+                self._add(self._edge[explorer], explorer.found)
+                explorer.found.clear()
+
+    @property
+    def _steps(self) -> int:
+        measured = sum(explorer.steps_measured for explorer in self._explorers)
+        return measured + _STEPS_PER_PROBE * self._pricer.probes
+
+    def _add(self, edge: int, options: Sequence[Option]) -> None:
+        """Bring an edge's tables up to date."""
+        numbers = self._numbers[edge]
+        numbers += range(len(self._options), len(self._options) + len(options))
+        self._options += options
+        self._figures += ((o.peak, o.tail, o.multiply_adds, o.work) for o in options)
+        numbers[:] = (
+            n for n in numbers if not self._is_hope(n) or self._options[n] not in self._expanded
+        )
+        numbers.sort(key=self._figures.__getitem__)
+        figures = np.array([(0, np.inf, 0, 0), *(self._figures[n] for n in numbers)])
+        peaks, tails = figures.T[:2]
+        shares = (figures[:, 2:] / self._allowance).max(axis=1, initial=0)
+        costs = np.stack([tails + self._prices * shares] * 2)
+        costs[1][:, [False, *map(self._is_hope, numbers)]] = np.inf
+        least = np.minimum.accumulate(costs, axis=2)
+        winners = np.maximum.accumulate((costs == least) * np.arange(len(peaks)), axis=2)
+        fitting = peaks.searchsorted(self._peaks, side="right") - 1
+        self._costs[edge] = least[..., fitting]
+        self._winners[edge] = np.array([0, *numbers])[winners[..., fitting]]
+
+    def _is_hope(self, number: int) -> bool:
+        option = self._options[number]
+        return option is not None and isinstance(option.recipe, int)
+
+    def choices(self, goal: Goal) -> tuple[list[Choice], list[Choice]]:
+        """With hopes and without."""
+        cells = self._costs[0].size
+        costs, winners = (table.reshape(-1, cells) for table in (self._costs, self._winners))
+        least = np.zeros((len(self._borders), cells), np.float32)
+        taken = np.zeros(least.shape, np.intp)
+        for border, edges in enumerate(self._arrivals[1:], 1):
+            arriving = least[self._starts[edges]] + costs[edges]
+            taken[border], least[border] = edges[arriving.argmin(axis=0)], arriving.min(axis=0)
+        cell = np.flatnonzero(np.isfinite(least[-1]))
+        at, paths = np.full(len(cell), len(self._borders) - 1), []
+        while at.any():
+            edge = taken[at, cell]
+            paths.append(np.where(at > 0, winners[edge, cell], -1))
+            at = np.where(at > 0, self._starts[edge], 0)
+        figures = np.array([*self._figures, (0, 0, 0, 0)])[np.array(paths)]
+        _, tails, multiply_adds, work = figures.sum(axis=0).T
+        sizes = figures[..., 0].max(axis=0) + tails
+        ranked = np.lexsort((sizes, work, np.maximum(sizes, goal.enough)))
+        ranked = ranked[((multiply_adds <= goal.multiply_adds) & (work <= goal.work))[ranked]]
+        found: tuple[dict[Hashable, Choice], ...] = {}, {}
+        is_real = cell >= cells // 2
+        # Many cells have the same path, and so the same figures.
+        changes = np.diff(np.stack([sizes, work, is_real])[:, ranked], prepend=-1)
+        for index in ranked[changes.any(axis=0)].tolist():
+            choices = found[int(is_real[index])]
+            if len(choices) < _CHOICES:
+                numbers = (int(path[index]) for path in reversed(paths) if path[index] >= 0)
+                options = tuple(filter(None, (self._options[number] for number in numbers)))
+                choice = Choice(options, int(sizes[index]), int(work[index]))
+                choices.setdefault(choice.outline, choice)
+        return list(found[0].values()), list(found[1].values())
+
+
+def _lowest_peak(network: Network) -> int:
+    """No rewrite gets below the inputs, the outputs, or a layer that must stay as it is."""
+    pairs = zip(network.layers, network.loads, strict=True)
+    fixed = (load for layer, load in pairs if layer.node.operator.index in network.fixed)
+    return max(network.borders[0], network.borders[-1], *fixed)
+
+
+def _explorers(network: Network, pricer: Pricer, lowest: int) -> Iterator[Explorer]:
+    layers, borders, loads = network.layers, network.borders, network.loads
+    for index, layer in enumerate(layers):
+        if len(layer.nodes) > 1:
+            yield FoldExplorer(network, Region(network, index, index + 1), pricer)
+    longest = min(max(_MOST_REGIONS // len(layers), 3), _LONGEST_REGION)
+    for start in filter(network.is_border, range(len(layers))):
+        for end in range(start + 1, min(start + longest, len(layers)) + 1):
+            if layers[end - 1].node.operator.index in network.fixed:
+                break
+            worthwhile = _is_worthwhile(borders[start : end + 1], loads[start:end], lowest)
+            if not (worthwhile and network.is_border(end)):
+                continue
+            region = Region(network, start, end)
+            if GroupExplorer.suits(region):
+                yield GroupExplorer(network, region, pricer)
+            if region.has_stripes:
+                yield StripeExplorer(network, region, pricer)
+
+
+def _is_worthwhile(borders: Sequence[int], loads: Sequence[int], lowest: int) -> bool:
+    """A layer at either end must be above the lowest peak, or lead to a narrower border."""
+    high = [place for place, load in enumerate(loads) if load > lowest]
+    if not high:
+        return False
+    leading, trailing = borders[1 : high[0] + 1], borders[high[-1] + 1 : -1]
+    return all(borders[0] < b for b in leading) and all(borders[-1] < b for b in trailing)

@@ -1,0 +1,215 @@
+"""The pass: search on estimates, then build, pack and measure the most promising choices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import inf
+
+from microtwin.devices import device_findings, measure_arena
+from microtwin.devices.latency import relative_cost
+from microtwin.interpreter import Graph
+from microtwin.passes.planning.planner import Planned, Planner, Request
+from microtwin.passes.planning.schedule import find_orders
+from microtwin.passes.planning.sharing import find_needs
+from microtwin.passes.repair.rounds import keep_spare_tensor
+from microtwin.passes.rewrite import Rewrite
+from microtwin.passes.splitting.building import build
+from microtwin.passes.splitting.floor import least_head
+from microtwin.passes.splitting.network import Network
+from microtwin.passes.splitting.options import Option, StripeExplorer
+from microtwin.passes.splitting.pricing import Pricer
+from microtwin.passes.splitting.search import Choice, Goal, Search
+from microtwin.passes.splitting.shapes import store_shapes
+from microtwin.passes.splitting.stripes import Stripes
+from microtwin.passes.verification import added_findings
+from microtwin.schema import Limits
+from microtwin.static_alloc import Progress
+
+DEFAULT_EXTRA_WORK = 10.0
+_OVERHEAD = 20
+"""The percent of instructions that copies and slower kernels may add on top of the extra work."""
+
+_TRIAL_EFFORT, _FINAL_EFFORT = 0.15, 2
+_UNLIMITED = 2**62
+_TRIALS = 40
+_TRIED_OPERATORS = 4_000
+"""In all trials together. Counting work, not time, keeps the result repeatable."""
+_NEAR_ENOUGH = 1.003
+"""A trial so near to its estimate leaves nothing to gain by turning regions round."""
+_TIGHTENINGS = (0, 0.02, 0.05, 0.1)
+"""How far below the budget to aim, in turn, when plans need more than their live bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    network: Network
+    options: tuple[Option, ...]
+    rewrite: Rewrite
+    planner: Planner
+    planned: Planned
+
+    @property
+    def minimum(self) -> int:
+        return self.planned.arena.minimum
+
+
+class Splitter:
+    """`best` is the smallest rewrite found, or with `ram` the cheapest that fits."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        request: Request,
+        extra_work: float,
+        ram: int = 0,
+        progress: Progress | None = None,
+    ) -> None:
+        self._ram, self._progress = ram, progress
+        self._findings = device_findings(graph, request.device)
+        activations = (tensor.index for tensor in graph.model.main.tensors if tensor.data is None)
+        origins = request.origins or {index: index for index in activations}
+        self._request = replace(request, copies=True, origins=origins)
+        self.base = store_shapes(graph, request.kept)
+        """From the user's model to the one that is searched."""
+        if self.base.changes:
+            self.base, graph = self._mended(self.base, graph.limits)
+        request = (
+            self._request.after(self.base) if self.base.changes else replace(request, copies=True)
+        )
+        self._tail = measure_arena(graph, request.device).tail
+        work = relative_cost(graph, request.device) * (extra_work + _OVERHEAD) / 100
+        self._allowance = Goal(int(multiply_adds(graph) * extra_work / 100), int(work))
+        self._spent = 0.0
+        """The share of the trials' work."""
+        self._reported: int | None = None
+        needs = find_needs(graph, request.device, request.level, request.kept, copies=True)
+        orders = [list(range(len(graph.nodes[0])))]
+        if request.reorder and (order := find_orders(graph, needs).get(0)):
+            orders.insert(0, list(order))
+        networks = [Network(graph, needs, order, move_pads=request.reorder) for order in orders]
+        self._floor = least_head(networks[0], needs)
+        planner = Planner(graph, request)
+        self.best = Trial(networks[0], (), self.base, planner, planner.finish())
+        self._report(self.best.planned.arena.head)
+        self._tried: dict[tuple[Option, ...], float] = {(): self.best.minimum}
+        self._searches: list[Search] = []
+        if self.best.minimum > ram and graph.nodes[0]:
+            pricer = Pricer(graph, request.device, request.level)
+            self._searches = [Search(network, pricer, self._allowance) for network in networks]
+            self._find_smallest()
+            if 0 < ram < self.best.minimum:
+                self._allowance, self._spent = replace(self._allowance, work=_UNLIMITED), 0
+                self._find_smallest()
+            if self.best.minimum <= ram:
+                self._find_cheapest()
+
+    def gain_without_limit(self) -> float:
+        """The estimated arena with no limit on added work, as a share of that with it."""
+        free, limited = (
+            min((search.choices(goal)[1][0].size for search in self._searches), default=0)
+            for goal in (Goal(_UNLIMITED, _UNLIMITED), self._allowance)
+        )
+        return (free + self._tail) / (limited + self._tail)
+
+    def _find_smallest(self) -> None:
+        """Or stop at the first that fits."""
+        for network, choice in self._choices(0):
+            promising = choice.size + self._tail <= self.best.minimum
+            if promising and self.best.minimum > self._ram and self._spent < 2 / 3:
+                self._try_directions(network, choice)
+        for place, option in enumerate(self.best.options):
+            if self.best.minimum > self._ram and isinstance(option.recipe, Stripes):
+                options = list(self.best.options)
+                options[place] = _turned(options[place])
+                self._try(self.best.network, tuple(options))
+        if self.best.options and self.best.minimum > self._ram:
+            self.best.planner.placement.search(_FINAL_EFFORT)
+            self.best = replace(self.best, planned=self.best.planner.finish())
+
+    def _find_cheapest(self) -> None:
+        self._spent = 0
+        for share in _TIGHTENINGS:
+            enough = int(self._ram * (1 - share)) - self._tail
+            for network, choice in self._choices(enough)[:2]:
+                if self._try_directions(network, choice) <= self._ram:
+                    return
+
+    def _choices(self, enough: int) -> list[tuple[Network, Choice]]:
+        def report(choice: Choice) -> None:
+            self._report(choice.size - sum(option.tail for option in choice.options))
+
+        goal = replace(self._allowance, enough=enough)
+        effort = (1 / len(_TIGHTENINGS) if enough else 1) / len(self._searches)
+        found = [
+            (s.network, choice) for s in self._searches for choice in s.run(goal, effort, report)
+        ]
+        return sorted(found, key=lambda pair: (max(pair[1].size, enough), pair[1].work))
+
+    def _try_directions(self, network: Network, choice: Choice) -> float:
+        """Returns the smallest arena among them."""
+        smallest = inf
+        for options in _directions(choice.options):
+            smallest = min(smallest, self._try(network, options))
+            if smallest <= max((choice.size + self._tail) * _NEAR_ENOUGH, self._ram):
+                break
+        return smallest
+
+    def _try(self, network: Network, options: tuple[Option, ...]) -> float:
+        """Returns its arena, which is infinite if it is not allowed or there is no work left."""
+        if options in self._tried or not (self._allowance.allows(options) and self._spent < 1):
+            return self._tried.get(options, inf)
+        rewrite, graph = self._mended(build(self.base, network, options), network.graph.limits)
+        self._spent += max(1 / _TRIALS, len(graph.nodes[0]) / _TRIED_OPERATORS)
+        self._tried[options] = inf
+        if not self._adds_findings(rewrite, graph):
+            request = replace(self._request, reorder=False).after(rewrite)
+            planner = Planner(graph, request, _TRIAL_EFFORT)
+            trial = Trial(network, options, rewrite, planner, planner.finish())
+            self._tried[options] = trial.minimum
+            self.best = min(self.best, trial, key=self._rank)
+        return self._tried[options]
+
+    def _mended(self, rewrite: Rewrite, limits: Limits) -> tuple[Rewrite, Graph]:
+        """Another number of tensors can by itself set off a defect."""
+        graph = Graph(rewrite.model, limits=limits)
+        if not self._adds_findings(rewrite, graph):
+            return rewrite, graph
+        rewrite = rewrite.then(lambda _: keep_spare_tensor(graph, self._request.device))
+        return rewrite, Graph(rewrite.model, limits=limits)
+
+    def _adds_findings(self, rewrite: Rewrite, graph: Graph) -> bool:
+        return any(
+            added_findings(self._findings, device_findings(graph, self._request.device), rewrite)
+        )
+
+    def _rank(self, trial: Trial) -> tuple[int, int]:
+        return max(trial.minimum, self._ram), sum(option.work for option in trial.options)
+
+    def _report(self, head: int) -> None:
+        if self._progress and (self._reported is None or head < 0.97 * self._reported):
+            self._reported = head
+            self._progress(head, min(self._floor, head))
+
+
+def multiply_adds(graph: Graph) -> int:
+    return sum(node.multiply_adds for node in graph.all_nodes)
+
+
+def _directions(options: tuple[Option, ...]) -> Iterator[tuple[Option, ...]]:
+    """As found, then with the regions running down and up in turn.
+
+    A growing output follows its shrinking input through memory, and so ends up at the other end.
+    """
+    yield options
+    for upward in (False, True):
+        alternating = []
+        for option in options:
+            if isinstance(option.recipe, Stripes):
+                option = option if option.recipe.upward == upward else _turned(option)
+                upward = not upward
+            alternating.append(option)
+        yield tuple(alternating)
+
+
+def _turned(option: Option) -> Option:
+    assert isinstance(option.explorer, StripeExplorer)
+    return option.explorer.turned(option)
