@@ -1,0 +1,157 @@
+"""Comparing values within a tolerance, and finding which difference came first."""
+
+from dataclasses import dataclass, replace
+from math import isfinite
+
+import numpy as np
+
+from microtwin.schema import Array, Location, Tensor, UsageError
+from microtwin.tools.common.layers import Layer
+from microtwin.tools.common.running import describe_encoding, same_encoding
+from microtwin.tools.inputs.quantization import dequantize
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """An integer may be off by `steps`; a float by atol + rtol * its tensor's largest magnitude."""
+
+    steps: int = 0
+    rtol: float = 1e-4
+    atol: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not all(isfinite(value) and value >= 0 for value in (self.steps, self.rtol, self.atol)):
+            raise UsageError(f"a tolerance must be finite and not negative, unlike in {self}")
+
+
+DEFAULT_TOLERANCE = Tolerance()
+
+
+def float_allowance(expected: Array, tolerance: Tolerance) -> float:
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return tolerance.atol + tolerance.rtol * float(largest)
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """How one tensor differs. A figure is None where it is unknown, as for a checksum."""
+
+    operator: int | None
+    opcode: str | None
+    tensor: int
+    tensor_name: str
+    run: int
+    """The run in which it first shows. The figures cover all runs that differ."""
+    count: int | None = None
+    """Values outside the tolerance."""
+    total: int | None = None
+    max_steps: int | None = None
+    max_real: float | None = None
+    note: str | None = None
+
+    def __str__(self) -> str:
+        where = Location(None, None, self.operator, self.opcode, self.tensor, self.tensor_name)
+        parts = [self.note] if self.note else []
+        if self.count:
+            amount = f"{self.max_real:.3g}"
+            if self.max_steps is not None:
+                steps = f"{self.max_steps:,} step{'s' * (self.max_steps != 1)}"
+                amount = f"{steps} ({amount} in real units)"
+            parts.insert(0, f"{self.count:,} of {self.total:,} values differ, by up to {amount}")
+        return f"{where}, from run {self.run}: {'; '.join(parts)}"
+
+
+def difference_at(layer: Layer, run: int, note: str | None = None) -> Difference:
+    tensor = layer.tensor
+    return Difference(layer.operator, layer.opcode, tensor.index, tensor.name, run, note=note)
+
+
+def compare(
+    old: Tensor, expected: Array, new: Layer, actual: Array, run: int, tolerance: Tolerance
+) -> Difference | None:
+    """None if `actual`, the values of `new`, passes for `expected`, those of `old`."""
+    alike = same_encoding(old, new.tensor)
+    if np.squeeze(expected).shape != np.squeeze(actual).shape:
+        return difference_at(new, run, f"is {new.tensor.describe()}, but was {old.describe()}")
+    if alike and expected.tobytes() == actual.tobytes():
+        return None
+    with np.errstate(all="ignore"):
+        before, after = dequantize(expected, old).ravel(), dequantize(actual, new.tensor).ravel()
+        error = real_error(before, after)
+        if old.dtype.kind in "fc":
+            steps, wrong = None, error > float_allowance(before, tolerance)
+        else:
+            steps = _distance(expected.ravel(), actual.ravel()) if alike else _in_steps(error, old)
+            wrong = steps > tolerance.steps
+    # Where integers must be exact, so must their meaning: firmware depends on both.
+    integers = old.dtype.kind not in "fc"
+    if not wrong.any() and (alike or not integers or tolerance.steps):
+        return None
+    change = f"is {describe_encoding(new.tensor)}, but was {describe_encoding(old)}"
+    return replace(
+        difference_at(new, run, None if alike else change),
+        count=int(wrong.sum()),
+        total=wrong.size,
+        max_steps=None if steps is None else int(steps.max(initial=0)),
+        max_real=float(error.max(initial=0)),
+    )
+
+
+def real_error(a: Array, b: Array) -> Array:
+    """|a - b|. NaN equals NaN and an infinity itself; against anything else they err infinitely."""
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """Exact even for int64: the true distance fits uint64, where subtraction wraps."""
+    return np.asarray(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
+
+
+def _in_steps(error: Array, tensor: Tensor) -> Array:
+    scale = abs(tensor.quantization.scale) if tensor.quantization else 1
+    return np.asarray(np.rint(np.nan_to_num(error / scale).clip(0, 2.0**63)))
+
+
+class Ledger:
+    """Gathers differences by tensor.
+
+    State carries an error back to earlier operators, so within a sequence only the first run that
+    differs shows the cause. Among sequences, the earliest operator does.
+    """
+
+    def __init__(self, resets: Array) -> None:
+        self._sequence_of = np.cumsum(resets)
+        self._tensors: dict[tuple[int, int], Difference] = {}
+        self._causes: dict[int, tuple[int, tuple[int, int]]] = {}
+
+    def add(self, difference: Difference | None) -> None:
+        if difference is None:
+            return
+        place = (-1 if difference.operator is None else difference.operator, difference.tensor)
+        known = self._tensors.get(place)
+        self._tensors[place] = _merge(known, difference) if known else difference
+        sequence, cause = int(self._sequence_of[difference.run]), (difference.run, place)
+        self._causes[sequence] = min(self._causes.get(sequence, cause), cause)
+
+    @property
+    def first(self) -> Difference | None:
+        places = [place for _, place in self._causes.values()]
+        return self._tensors[min(places)] if places else None
+
+    @property
+    def differences(self) -> tuple[Difference, ...]:
+        return tuple(self._tensors[place] for place in sorted(self._tensors))
+
+
+def _merge(a: Difference, b: Difference) -> Difference:
+    merged = replace(a, run=min(a.run, b.run), note=a.note or b.note)
+    if b.count is None:
+        return merged
+    return replace(
+        merged,
+        count=(a.count or 0) + b.count,
+        total=(a.total or 0) + (b.total or 0),
+        max_steps=None if b.max_steps is None else max(a.max_steps or 0, b.max_steps),
+        max_real=max(a.max_real or 0, b.max_real or 0),
+    )

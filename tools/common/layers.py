@@ -1,0 +1,187 @@
+"""A model's layers, and finding the same layer in another version of the model."""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from microtwin.interpreter import Interpreter
+from microtwin.passes.planning import recorded_origins
+from microtwin.schema import ABSENT, Model, Op, Operator, Subgraph, Tensor, squeezed
+
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    """A tensor and the operator that writes it. A model's input has no operator."""
+
+    tensor: Tensor
+    operator: int | None = None
+    opcode: str | None = None
+    position: int = 0
+    """Among the operator's outputs."""
+    sources: tuple[int, ...] = ()
+    """The operator's inputs that are neither constants nor variables."""
+    constants: int = 0
+    """The CRC-32 of the operator's constant inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What is needed of a subgraph to line it up with another."""
+
+    inputs: tuple[Layer, ...]
+    layers: tuple[Layer, ...]
+    outputs: tuple[Layer, ...]
+    origins: Mapping[int, int] = field(default_factory=dict)
+    """Of a split model: {tensor: its index in the original}, for those that both have."""
+
+    def origin(self, layer: Layer) -> int | None:
+        """Its tensor's index before any splitting; None for a stripe or a group of channels."""
+        return self.origins.get(layer.tensor.index) if self.origins else layer.tensor.index
+
+
+def outline(subgraph: Subgraph, origins: Mapping[int, int] | None = None) -> Outline:
+    layers = {
+        layer.tensor.index: layer
+        for operator in subgraph.operators
+        if operator.opcode != Op.VAR_HANDLE
+        for layer in _layers_of(subgraph, operator)
+    }
+    tensors = subgraph.tensors
+    return Outline(
+        tuple(Layer(tensors[index]) for index in subgraph.inputs),
+        tuple(layers.values()),
+        tuple(layers.get(index) or Layer(tensors[index]) for index in subgraph.outputs),
+        origins or {},
+    )
+
+
+def outline_of_model(model: Model, entry: int = 0) -> Outline:
+    return outline(model.subgraphs[entry], {} if entry else recorded_origins(model))
+
+
+def outline_of(interpreter: Interpreter) -> Outline:
+    graph = interpreter.graph
+    return outline_of_model(graph.model, graph.entry)
+
+
+def _layers_of(subgraph: Subgraph, operator: Operator) -> list[Layer]:
+    sources, constants = [], 0
+    for tensor in (subgraph.tensors[index] for index in operator.inputs if index != ABSENT):
+        if tensor.data is not None:
+            constants = zlib.crc32(tensor.data, constants)
+        elif not tensor.is_variable:
+            sources.append(tensor.index)
+    outputs = (subgraph.tensors[index] for index in operator.outputs)
+    return [
+        Layer(tensor, operator.index, operator.name, position, tuple(sources), constants)
+        for position, tensor in enumerate(outputs)
+        if tensor.type != "resource"
+    ]
+
+
+def match_layers(old: Outline, new: Outline) -> dict[int, Layer]:
+    """The new layer for each old one that has a counterpart, by position in `old.layers`.
+
+    Converters drop, repeat and renumber names, so where both graphs have the same wiring, the
+    wiring decides. Otherwise unique names are the anchors, and the wiring fills the gaps. A
+    layer of another shape is then no counterpart, but a piece or a step that a rewrite made.
+    """
+    wired = _follow_wiring(old, new, namesakes={})
+    paired = sum(old.layers[number].opcode not in CONVERSIONS for number in wired)
+    if all(paired == sum(x.opcode not in CONVERSIONS for x in side.layers) for side in (old, new)):
+        return wired
+    if survivors := _follow_origins(old, new):
+        return survivors
+    names = _uniquely_named(new.layers)
+    namesakes = {name: names[name] for name in _uniquely_named(old.layers) if name in names}
+    return {
+        number: layer
+        for number, layer in _follow_wiring(old, new, namesakes).items()
+        if squeezed(old.layers[number].tensor.shape) == squeezed(layer.tensor.shape)
+    }
+
+
+def _follow_origins(old: Outline, new: Outline) -> dict[int, Layer]:
+    """If either is split, the layers that it kept whole; none if the other is some third model."""
+    if not (old.origins or new.origins):
+        return {}
+    if list(map(old.origin, old.outputs)) != list(map(new.origin, new.outputs)):
+        return {}  # The tensors were numbered anew before the split, as by a repair.
+    before, after = (
+        {
+            origin: (number, layer)
+            for number, layer in enumerate(side.layers)
+            if (origin := side.origin(layer)) is not None
+        }
+        for side in (old, new)
+    )
+    pairs = [(*before[origin], after[origin][1]) for origin in before if origin in after]
+    alike = all(a.tensor.describe() == b.tensor.describe() for _, a, b in pairs)
+    return {number: layer for number, _, layer in pairs if alike}
+
+
+def _uniquely_named(layers: Sequence[Layer]) -> dict[str, Layer]:
+    counts = Counter(layer.tensor.name for layer in layers)
+    return {x.tensor.name: x for x in layers if x.tensor.name and counts[x.tensor.name] == 1}
+
+
+def _follow_wiring(old: Outline, new: Outline, namesakes: dict[str, Layer]) -> dict[int, Layer]:
+    old_origins, new_origins = _origins(old), _origins(new)
+    readers: dict[object, list[Layer]] = defaultdict(list)
+    for layer in new.layers:
+        readers[layer.opcode, layer.position, _wiring(layer, new_origins)].append(layer)
+    anchors = {
+        number: namesake
+        for number, layer in enumerate(old.layers)
+        if (namesake := namesakes.get(layer.tensor.name)) and namesake.opcode == layer.opcode
+    }
+    taken = set(anchors.values())
+    counterparts = {
+        a.tensor.index: b.tensor.index for a, b in zip(old.inputs, new.inputs, strict=False)
+    }
+    matches = {}
+    for number, layer in enumerate(old.layers):
+        match = anchors.get(number)
+        if match is None:
+            wiring = tuple(counterparts.get(index) for index in _wiring(layer, old_origins))
+            namesake = namesakes.get(layer.tensor.name)
+            match = _closest(layer, readers.get((layer.opcode, layer.position, wiring), ()), taken)
+            match = match or (None if namesake in taken else namesake)
+        if match is not None:
+            matches[number] = match
+            taken.add(match)
+            if match.tensor.index in new_origins:
+                counterparts[layer.tensor.index] = new_origins[match.tensor.index]
+    return matches
+
+
+def _closest(layer: Layer, candidates: Sequence[Layer], taken: set[Layer]) -> Layer | None:
+    """Tell apart operators of one kind that read the same tensors."""
+    return max(
+        (candidate for candidate in candidates if candidate not in taken),
+        key=lambda candidate: (
+            candidate.tensor.name == layer.tensor.name,
+            candidate.constants == layer.constants,
+            candidate.tensor.shape == layer.tensor.shape,
+            candidate.tensor.index == layer.tensor.index,
+        ),
+        default=None,
+    )
+
+
+def _wiring(layer: Layer, origins: dict[int, int]) -> tuple[int, ...]:
+    return tuple(origins[index] for index in layer.sources if index in origins)
+
+
+def _origins(model: Outline) -> dict[int, int]:
+    """Each computed tensor as it was before any conversion. Converted constants are left out."""
+    origins = {layer.tensor.index: layer.tensor.index for layer in model.inputs}
+    for layer in model.layers:
+        if layer.opcode not in CONVERSIONS:
+            origins[layer.tensor.index] = layer.tensor.index
+        elif wiring := _wiring(layer, origins):
+            origins[layer.tensor.index] = wiring[0]
+    return origins

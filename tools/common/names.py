@@ -1,0 +1,68 @@
+"""What tensors are called, in reports and on the command line."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from microtwin.schema import ABSENT, Model, Tensor
+
+_LONGEST = 48
+_GAP = "..."
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_WEIGHTED = re.compile(r"/(Conv2D|convolution|depthwise|MatMul|conv2d_transpose)\d*$")
+"""Among the names of fused operations, that which holds the weights comes last."""
+_CONTAINER = re.compile(r"(sequential|functional|model)(_\d+)*")
+_INSIDE_A_LAYER = re.compile(
+    r"(convolution|conv1d|depthwise|separable_conv2d|batchnorm|moments|resize|zeros|ones|ones_like"
+    r"|strided_slice|while|einsum|TensorArray\w*|l2_normalize|(?:[A-Z][a-z]+)+[A-Z]*(?:V\d)?)(_\d+)?"
+)
+
+
+def short_name(name: str) -> str:
+    """For a table's cell. A converter joins the names of all that it fused with semicolons, and
+    of each path the end says most."""
+    if len(name) <= _LONGEST:
+        return name
+    first, more, _ = name.partition(";")
+    kept = first + (f";{_GAP}" if more else "")
+    return kept if len(kept) <= _LONGEST else _GAP + kept[len(_GAP) - _LONGEST :]
+
+
+def keras_layer(name: str) -> str | None:
+    """A converter names a tensor model/layer/operation, with any nested scopes in between."""
+    first, last = name.partition(";")[0], name.rpartition(";")[2]
+    scopes = (last if _WEIGHTED.search(last) else first).split("/")[1:-1]
+    while len(scopes) > 1 and _CONTAINER.fullmatch(scopes[0]):
+        del scopes[0]
+    nested = takewhile(lambda scope: not _INSIDE_A_LAYER.fullmatch(scope), scopes[1:])
+    return "/".join((*scopes[:1], *nested)) or None
+
+
+def layer_of(model: Model, subgraph: int, operator: int) -> str | None:
+    """A model's outputs are renamed, so the name of a constant may have to tell."""
+    tensors, op = model.subgraphs[subgraph].tensors, model.subgraphs[subgraph].operators[operator]
+    constants = (i for i in op.inputs if i != ABSENT and tensors[i].data is not None)
+    names = [tensors[index].name for index in op.outputs]
+    names += [tensors[index].name for index in constants if tensors[index].type != "int32"]
+    return next(filter(None, map(keras_layer, names)), None)
+
+
+def spreadsheet_text(text: str) -> str:
+    """For a CSV cell that must not run as a formula."""
+    return f"'{text}" if text.startswith(_STARTS_A_FORMULA) else text
+
+
+def positions_called(name: str, role: str, tensors: Sequence[Tensor]) -> list[int]:
+    """The inputs or outputs that `name` may mean, as a position (1 or input_1) or as a name."""
+    return [
+        position
+        for position, tensor in enumerate(tensors)
+        if name in (str(position), f"{role}_{position}", tensor.name, tensor.signature_name)
+    ]
+
+
+def describe_ports(role: str, tensors: Sequence[Tensor]) -> str:
+    return ", ".join(
+        f"{role}_{position} {tensor.signature_name or tensor.name!r} {tensor.describe()}"
+        for position, tensor in enumerate(tensors)
+    )

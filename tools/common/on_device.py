@@ -1,0 +1,106 @@
+"""Whether the numbers that a job shows are those that the device computes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from microtwin.devices import SPARE_REQUESTS, Device, DeviceSource, device_findings, load_device
+from microtwin.interpreter import Cause, Finding, Graph, Verdict
+from microtwin.passes import planning
+from microtwin.schema import Location
+from microtwin.static_alloc import OFFLINE_PLAN
+
+
+class Outcome(StrEnum):
+    """What the device makes of a model, against what microtwin shows. From worst to best."""
+
+    REFUSES = "refuses"
+    DIFFERS = "differs"
+    MAY_DIFFER = "may-differ"
+    SAME = "same"
+
+
+_CONSEQUENCES = {
+    Outcome.REFUSES: "{} would refuse this model, so these numbers are not the device's",
+    Outcome.DIFFERS: "these numbers are not the device's: {} computes other values or crashes",
+    Outcome.MAY_DIFFER: "these numbers may not be the device's: {} may fail or compute others",
+    Outcome.SAME: "{} computes these numbers too, but the model means others",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class OnDevice:
+    """How a job's numbers stand to the device's."""
+
+    device: str | None = None
+    """None for the pinned TFLM with its reference kernels."""
+    outcome: Outcome = Outcome.SAME
+    warning: str | None = None
+    """One line for the user. None if there is no finding."""
+    findings: tuple[Finding, ...] = ()
+
+
+def arithmetic_for(device: DeviceSource, arithmetic: str | None = None) -> str:
+    """The arithmetic that was asked for, or else the device's, or else the pinned TFLM's."""
+    if arithmetic is None and device is not None:
+        return load_device(device).build.arithmetic
+    return arithmetic or "tflm"
+
+
+def on_device(graph: Graph, device: DeviceSource = None) -> OnDevice:
+    """Judge the numbers of an interpreter by its `graph`."""
+    if device is None:
+        return judge_findings(gather_findings(graph, None))
+    target = load_device(device)
+    findings = [*gather_findings(graph, target), *_other_arithmetic(graph, target)]
+    return judge_findings(findings, target.name)
+
+
+def judge_findings(findings: Sequence[Finding], device: str | None = None) -> OnDevice:
+    """What microtwin cannot run has no numbers, and is left out."""
+    found = tuple(finding for finding in findings if finding.verdict != Verdict.UNSUPPORTED)
+    if not found:
+        return OnDevice(device)
+    worst = min(found, key=lambda finding: list(Outcome).index(_outcome(finding)))
+    consequence = _CONSEQUENCES[_outcome(worst)].format(device or "TFLM")
+    operator = f"{worst.location.opcode}: " if worst.location.opcode else ""
+    warning = f"{consequence} ({operator}{worst.message}). `microtwin check` says more"
+    return OnDevice(device, _outcome(worst), warning, found)
+
+
+def gather_findings(graph: Graph, device: Device | None) -> list[Finding]:
+    """Everything that keeps a device with enough memory from computing what the model means."""
+    has_plan = OFFLINE_PLAN in graph.model.metadata  # Few have, and the audit is slow to load.
+    plan_faults = planning.audit_plan(graph, device or load_device(None)) if has_plan else []
+    findings = graph.findings if device is None else device_findings(graph, device)
+    return list(dict.fromkeys((*findings, *_too_much_scratch(graph), *plan_faults)))
+
+
+def _outcome(finding: Finding) -> Outcome:
+    if finding.reproduced:
+        return Outcome.SAME
+    if not finding.blocks:
+        return Outcome.MAY_DIFFER
+    return Outcome.REFUSES if finding.verdict == Verdict.TFLM_REFUSES else Outcome.DIFFERS
+
+
+def _other_arithmetic(graph: Graph, device: Device) -> Iterator[Finding]:
+    name = device.build.arithmetic
+    if graph.arithmetic.name != name:
+        yield Finding(
+            Verdict.TFLM_MISBEHAVES,
+            Cause.DEVICE,
+            Location(graph.model.source),
+            f"the device rounds by the arithmetic {name}, and this run by another",
+            f"Use the arithmetic {name}",
+            doubt="most values round alike",
+        )
+
+
+def _too_much_scratch(graph: Graph) -> Iterator[Finding]:
+    for node in graph.all_nodes:
+        if len(node.scratch) > SPARE_REQUESTS:
+            message = f"asks for {len(node.scratch)} scratch buffers; TFLM allows {SPARE_REQUESTS}"
+            yield Finding(
+                Verdict.TFLM_REFUSES, Cause.SCRATCH, node.location(), message, "Merge some"
+            )

@@ -1,0 +1,134 @@
+"""Saving a model's outputs in the format that the file's name promises."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from microtwin.schema import Array, Location, Tensor, UsageError, squeezed
+from microtwin.tools.common.files import PathLike, atomic_file, write_arrays, write_files
+from microtwin.tools.inputs.kinds import C_SOURCES, SUFFIXES
+from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
+from microtwin.tools.inputs.quantization import dequantize
+from microtwin.tools.inputs.reading import Notify
+from microtwin.tools.inputs.samples import picture_frame
+
+_FORMATS = (".npz", ".npy", ".bin", ".csv", ".png", ".wav")
+_OTHER_FORMATS = (".tflite", ".circle", *C_SOURCES, ".json", ".html")
+_MOST_SOUND_CHANNELS = 8
+
+
+def refuse_misleading_name(path: PathLike, suffix: str) -> None:
+    """For a file that has one format, that of `suffix`. Any name will do but another format's."""
+    found = Path(path).suffix.lower()
+    if found not in (suffix, ".bin", ".dat") and found in (*SUFFIXES, *_OTHER_FORMATS):
+        message = f"would hold no {found}, as its name says"
+        raise UsageError(message, Location(str(path)), f"End the name in {suffix}")
+
+
+def output_format(path: PathLike, tensors: Sequence[Tensor], runs: int = 1) -> str:
+    """The suffix, if it can hold these outputs. Ask before the work, to fail early."""
+    suffix, where = Path(path).suffix.lower() or ".npz", Location(str(path))
+    if suffix not in _FORMATS:
+        fix = f"End the name in one of: {' '.join(_FORMATS)}"
+        raise UsageError(f"cannot be written as {suffix}", where, fix)
+    fault = None
+    if suffix not in (".npz", ".csv") and len(tensors) != 1:
+        fault = "one output"
+    elif suffix != ".npz" and any(t.dtype.kind not in "biuf" or not t.size for t in tensors):
+        fault = "plain numbers"
+    elif suffix == ".png" and (runs != 1 or not picture_frame(tensors[0].shape)):
+        fault = "one picture of 1, 3 or 4 channels"
+    elif suffix == ".wav" and _sound_channels(tensors[0]) > _MOST_SOUND_CHANNELS:
+        fault = "a row of samples"
+    if fault:
+        found = ", ".join(tensor.describe() for tensor in tensors) or "nothing"
+        found += f" in each of {runs:,} runs" if runs > 1 else ""
+        raise UsageError(f"can hold only {fault}, but the model gives {found}", where, "Use .npz")
+    return suffix
+
+
+def write_outputs(
+    path: PathLike,
+    stacks: Sequence[Array],
+    tensors: Sequence[Tensor],
+    *,
+    real: bool = False,
+    sample_rate: int | None = None,
+    warn: Notify = warnings.warn,
+) -> None:
+    """Each stack holds a tensor's stored values, with the runs along its first axis."""
+    suffix = output_format(path, tensors, len(stacks[0]) if stacks else 1)
+    # A sound file has no place for a scale, so only 16-bit samples can stay as they are stored.
+    if real or (suffix == ".wav" and tensors[0].type != "int16"):
+        stacks = [_real_values(*pair) for pair in zip(stacks, tensors, strict=True)]
+    arrays = [stack[0] if len(stack) == 1 else stack for stack in stacks]
+    writers: dict[str, Callable[[], None]] = {
+        ".npz": lambda: write_arrays(path, {f"output_{i}": a for i, a in enumerate(arrays)}),
+        ".npy": lambda: _write_array(path, arrays[0]),
+        ".bin": lambda: write_files({str(path): arrays[0].tobytes()}),
+        ".csv": lambda: _write_table(path, stacks),
+        ".png": lambda: _write_picture(path, arrays[0], warn),
+        ".wav": lambda: _write_sound(path, stacks[0], tensors[0], sample_rate),
+    }
+    writers[suffix]()
+
+
+def _real_values(stack: Array, tensor: Tensor) -> Array:
+    values = dequantize(stack, tensor)
+    return stack if values is stack else values.astype(np.float32)
+
+
+def _write_array(path: PathLike, array: Array) -> None:
+    with atomic_file(path) as file:
+        np.save(file, array, allow_pickle=False)
+
+
+def _write_table(path: PathLike, stacks: Sequence[Array]) -> None:
+    """A row for each run. Floats have the fewest digits that read back the same."""
+    flat = [stack.reshape(len(stack), -1) for stack in stacks]
+    flat = [rows.view(np.uint8) if rows.dtype == bool else rows for rows in flat]
+    headings = (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
+    with atomic_file(path) as file:
+        file.write(f"{','.join(headings)}\n".encode())
+        for run in zip(*flat, strict=True):
+            file.write(f"{','.join(str(value) for row in run for value in row)}\n".encode())
+
+
+def _write_picture(path: PathLike, values: Array, warn: Notify) -> None:
+    """Undoes the rule by which a picture becomes an input."""
+    from PIL import Image
+
+    frame = picture_frame(values.shape)
+    assert frame is not None
+    if values.dtype.kind in "fb":
+        shades = np.rint(values.astype(np.float64) * 255)
+    else:
+        shades = values.astype(np.float64) + (128 if values.dtype == np.int8 else 0)
+    pixels = np.clip(np.nan_to_num(shades), 0, 255)
+    if clipped := np.count_nonzero(pixels != shades):
+        warn(
+            f"{path}: {clipped:,} of {values.size:,} values lie beyond black and white and were "
+            f"clipped: they run from {values.min():.6g} to {values.max():.6g}. A .npy keeps them"
+        )
+    pixels = frame.channels_last(pixels).astype(np.uint8)
+    with atomic_file(path) as file:
+        Image.fromarray(pixels[..., 0] if frame.channels == 1 else pixels).save(file, "PNG")
+
+
+def _sound_channels(tensor: Tensor) -> int:
+    return tensor.size // (squeezed(tensor.shape) or (1,))[0]
+
+
+def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: int | None) -> None:
+    """The runs follow each other."""
+    import soundfile
+
+    sound, content = stack.reshape(-1, _sound_channels(tensor)), io.BytesIO()
+    subtype = "PCM_16" if sound.dtype == np.int16 else "FLOAT"
+    sound = sound if sound.dtype == np.int16 else sound.astype(np.float32)
+    # Through memory, as soundfile prints and drops the errors of a Python file.
+    soundfile.write(content, sound, rate or USUAL_SAMPLE_RATE, subtype, format="WAV")
+    write_files({str(path): content.getvalue()})

@@ -1,0 +1,121 @@
+"""A job's runs from files, arrays and a seed, some at a time."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+
+from microtwin.interpreter import Interpreter, match_inputs
+from microtwin.schema import Array, Location, Model, Tensor, UsageError
+from microtwin.tools.common.feeding import Feeder, Feeds
+from microtwin.tools.common.files import PathLike
+from microtwin.tools.common.running import Subject
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.generation import draw_inputs
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.inputs.reading import Notify, common_count, piece_length, read_pieces
+
+_MOST_RUNS = 4096
+_PIECES_AHEAD = 32
+
+
+class Piece(NamedTuple):
+    runs: int
+    stacks: list[Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    """The inputs, then `random` runs. If that is None and there are no inputs, one random run."""
+
+    inputs: Iterable[Any]
+    """Files, or for each run an array, or a list or dict of arrays, as for `Interpreter.run`.
+    One array, or one dict, holds stacks, as for `run_batch`."""
+    random: int | None = 0
+    seed: int = 0
+    options: InputOptions = DEFAULT_OPTIONS
+    note: Notify | None = None
+    warn: Notify = warnings.warn
+
+    def pieces(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Piece]:
+        given = False
+        for piece in self._given(tensors, model):
+            given = True
+            yield piece
+        count = int(not given) if self.random is None else self.random
+        if not (given or count):
+            raise UsageError("there are no inputs to run", Location(model.source))
+        if self.random is None and count and tensors and self.note:
+            self.note(f"no input was given, so it is random (seed {self.seed})")
+        yield from _stacked(draw_inputs(tensors, count, self.seed), tensors)
+
+    def start(
+        self, model: Subject, feeds: Feeds, **settings: Any
+    ) -> tuple[Feeder, Iterator[Piece]]:
+        """A fault of the model comes before any of the inputs, whose number then decides whether
+        `native` pays. An interpreter keeps its own settings."""
+        if isinstance(model, Interpreter):
+            feeder = Feeder(model, feeds)
+            return feeder, self.pieces(feeder.inputs, model.model)
+        expected = self.random or 1
+        first = Interpreter(model, expected_runs=expected, **settings)
+        feeder = Feeder(first, feeds)
+        pieces = self.pieces(feeder.inputs, first.model)
+        ahead = list(islice(pieces, _PIECES_AHEAD))
+        runs = sum(piece.runs for piece in ahead) if len(ahead) < _PIECES_AHEAD else None
+        if runs != expected and not first.is_compiled:
+            second = Interpreter(first.graph.stored_model, expected_runs=runs, **settings)
+            feeder = Feeder(second, feeder.feeds)
+        return feeder, chain(ahead, pieces)
+
+    def _given(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Piece]:
+        if isinstance(self.inputs, np.ndarray | Mapping):
+            stacks = match_inputs([self.inputs], tensors, model.source, batched=True)
+            count = common_count([len(stack) for stack in stacks], "inputs")
+            yield from [Piece(count, stacks)] if count else []
+            return
+        items = [self.inputs] if is_file(self.inputs) else self.inputs
+        for are_files, alike in groupby(items, is_file):
+            if are_files:
+                context: dict[str, Any] = {"note": self.note, "warn": self.warn, "model": model}
+                for stacks in read_pieces(list(alike), tensors, self.options, **context):
+                    yield Piece(len(stacks[0]), stacks)
+            else:
+                runs = (match_inputs([run], tensors, model.source) for run in alike)
+                yield from _stacked(runs, tensors)
+
+
+def is_file(item: object) -> TypeGuard[PathLike]:
+    return isinstance(item, str | os.PathLike)
+
+
+def source_of(subject: Subject) -> object:
+    """The model's path, if it has one."""
+    model = subject.model if isinstance(subject, Interpreter) else subject
+    return model.source if isinstance(model, Model) else model
+
+
+def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Piece]:
+    """Each run is copied at once, since a generator may refill one array."""
+    copies = ([array.copy() for array in run] for run in runs)
+    while some := list(islice(copies, piece_length(tensors, _MOST_RUNS))):
+        yield Piece(len(some), [np.array(arrays) for arrays in zip(*some, strict=True)])
+
+
+class Stacks:
+    """A growing stack for each tensor, which takes no more memory than its values."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._parts = [(tensor, bytearray()) for tensor in tensors]
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        """One run's values, or stacks of them."""
+        for (tensor, data), array in zip(self._parts, arrays, strict=True):
+            data += np.asarray(array, tensor.dtype).tobytes()
+
+    def arrays(self, runs: int) -> tuple[Array, ...]:
+        return tuple(np.ndarray((runs, *t.shape), t.dtype, data) for t, data in self._parts)
