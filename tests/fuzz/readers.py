@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fuzz import input_files as files
 from fuzz.envelopes import damaged_archive, damaged_log, signed
 from fuzz.mutations import damaged_bytes, damaged_model
 from microtwin.interpreter import Interpreter, MicrotwinError
@@ -49,7 +50,7 @@ def model_seeds():
 
 def run_model(data):
     model = load_model(data)
-    check_model(model, "cortex-m4-cmsis-nn")
+    check_model(model, "cortex-m4-cmsis-nn", max_ms=1, mhz=64)
     measure_memory(model)
     rng = np.random.default_rng(0)
     fallback = Interpreter(model, target="fallback", allocator="dynamic", inplace=True)
@@ -63,7 +64,18 @@ def run_model(data):
 def c_array_seeds():
     model = chain("ab")
     declaration = b"/* A */ namespace n { alignas(8) const char m[SIZE] PROGMEM = {%s}; } // B"
-    return [xxd(model).encode(), declaration % elements(model, str).encode()]
+    words = ", ".join(map(hex, np.frombuffer(model, "<u4").tolist()))
+    return [
+        xxd(model).encode(),
+        declaration % elements(model, str).encode(),
+        b"const uint32_t m[] __attribute__((aligned(8))) = {%s};" % words.encode(),
+        elements(model).encode(),
+        b"const float x[2][3] = {{1.f, -2, 3e-1}, {4, 5, 0x6}};",
+    ]
+
+
+def read_c_array(data):
+    files.any_of(lambda: load_model(data), files.as_input(files.saved(data, "x.c"), files.INT8))
 
 
 @cache
@@ -114,7 +126,12 @@ def read_log(data):
 
 READERS = {
     "model": Reader(model_seeds, run_model, damaged_model),
-    "c_array": Reader(c_array_seeds, load_model),
+    "c_array": Reader(c_array_seeds, read_c_array),
     "golden": Reader(golden_seeds, check_any_model, damaged_archive),
     "log": Reader(log_seeds, read_log, damaged_log),
+    "table": Reader(files.table_seeds, files.read_table, files.damaged_text),
+    "truth": Reader(files.truth_seeds, files.read_truth, files.damaged_text),
+    "npy": Reader(files.array_seeds, files.read_array, files.damaged_array),
+    "picture": Reader(files.picture_seeds, files.read_picture),
+    "clip": Reader(files.clip_seeds, files.read_clip),
 }

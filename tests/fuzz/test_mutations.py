@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory limi
 
 
 QUICK = {"model": 2000, "c_array": 1000, "golden": 400, "log": 1000}
+QUICK |= dict.fromkeys(("table", "truth", "npy", "picture", "clip"), 300)
 
 
 @pytest.mark.parametrize("reader", QUICK)

@@ -1,18 +1,24 @@
 """The real-or-quantised rule: what a file's values mean for a tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, InputError, Location, Tensor
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import dequantize, integer_range, is_quantized, quantize
+from microtwin.tools.inputs.quantization import (
+    dequantize,
+    integer_range,
+    is_quantized,
+    quantize_counting,
+    real_range,
+)
 from microtwin.tools.inputs.samples import Samples, expectation
 
+_FEWEST_LEVELS = 3
 _SAY_WHICH = (
-    "Pass --values real, with --mean and --std if they need scaling, "
-    "or --values quantized if they are the integers to store"
+    "Pass --values real, with --mean and --std if they need scaling, --values pixels for shades "
+    "of 0 to 255, or --values quantized if they are the integers to store"
 )
 
 
@@ -24,15 +30,88 @@ class Converted:
     """What they stand for, before any rounding."""
     notes: tuple[str, ...]
     clipped: int = 0
+    is_coarse: bool = False
+    """Whether quantising leaves next to nothing of them."""
 
 
-def convert(samples: Samples, tensor: Tensor, options: InputOptions) -> Converted:
+def convert(
+    samples: Samples, tensor: Tensor, options: InputOptions, quantized: Tensor | None = None
+) -> Converted:
+    """`quantized` is what the model makes of a float input, as `first_quantized` finds it."""
+    if samples.faults:
+        raise InputError(samples.faults[min(samples.faults)], Location(samples.source))
     if not tensor.is_numeric or (samples.values.dtype.kind == "c" and tensor.dtype.kind != "c"):
         raise _wrong_type(samples, tensor)
+    found = _convert(samples, tensor, options)
+    levels, clipped = found.stored, found.clipped
+    if quantized and quantized is not tensor:
+        levels, clipped = quantize_counting(np.nan_to_num(found.stored), quantized)
+    elif not is_quantized(tensor):
+        return found
+    # Silence is quiet by right, and a handful of values may well lie close together.
+    is_coarse = (
+        samples.kind != "audio"
+        and int(levels.max()) - int(levels.min()) < _FEWEST_LEVELS
+        and not clipped
+        and len(np.unique(found.real)) > 2 * _FEWEST_LEVELS
+    )
+    return replace(found, clipped=clipped, is_coarse=is_coarse)
+
+
+def are_real_values(
+    extremes: Array | None, as_floats: bool, tensor: Tensor, options: InputOptions, source: str
+) -> bool:
+    """Whether a file's numbers are real, from their extremes if all are whole.
+
+    `as_floats` says that they are written as 1.0 or 1e+00, as np.savetxt writes integers too.
+    """
+    if extremes is None or not is_quantized(tensor) or options.values != "auto" or options.scales:
+        return extremes is None
+    (low, high), (least, most) = extremes, real_range(tensor)
+    lowest, highest = integer_range(tensor)
+    step = (most - least) / (highest - lowest)
+    may_be_real = least - step <= low and high <= most + step
+    may_be_stored = lowest <= low and high <= highest
+    # Stored integers would hardly keep to -1, 0 and 1.
+    are_flags = max(-low, high) <= 1
+    readings = [dequantize(np.full(tensor.shape, end), tensor) - end for end in extremes]
+    if not may_be_real or not (as_floats or are_flags) or not np.any(readings):
+        return False
+    if as_floats and (are_flags or not may_be_stored):
+        return True
+    message = f"holds whole numbers from {low:g} to {high:g}, which may be real or quantised: "
+    raise InputError(message + expectation(tensor), Location(source), _SAY_WHICH)
+
+
+def describe_clipping(clipped: int, total: int, tensor: Tensor) -> str:
+    return f"{clipped:,} of {total:,} values were clipped: {_describe_range(tensor)}"
+
+
+def describe_coarseness(tensor: Tensor) -> str:
+    return (
+        f"quantising leaves at most {_FEWEST_LEVELS} levels of these values: "
+        f"{_describe_range(tensor)}. Scale them as in training, with --mean and --std; "
+        "--values real takes a picture's 0 to 255 as they are"
+    )
+
+
+def _describe_range(tensor: Tensor) -> str:
+    low, high = real_range(tensor)
+    return f"the quantised input {tensor.name!r} holds {low:.6g} to {high:.6g}"
+
+
+def _convert(samples: Samples, tensor: Tensor, options: InputOptions) -> Converted:
     if options.values == "quantized":
         if samples.kind == "pixels" and tensor.type == "int8":
-            return _as_signed_bytes(samples, tensor, "pixels copied byte for byte into int8")
+            return _convert_pixels(samples, tensor)  # The picture's reader has unwrapped them.
         return _as_stored(samples, samples.values, tensor)
+    if options.values == "pixels":
+        if (beyond := ~((samples.values >= 0) & (samples.values <= 255))).any():
+            message = (
+                f"holds the value {samples.values[beyond][0]:g}, which is no shade of 0 to 255"
+            )
+            raise InputError(message, Location(samples.source), "Leave out --values pixels")
+        samples = replace(samples, values=samples.values.astype(np.float32), kind="pixels")
     if options.scales:
         note = f"scaled as (value - {_listed(options.mean, 0)}) / {_listed(options.std, 1)}"
         return _as_real(samples, _normalized(samples, options), tensor, note)
@@ -40,14 +119,6 @@ def convert(samples: Samples, tensor: Tensor, options: InputOptions) -> Converte
         return _as_real(samples, samples.values, tensor)
     by_kind = {"numbers": _convert_numbers, "pixels": _convert_pixels, "audio": _convert_audio}
     return by_kind[samples.kind](samples, tensor)
-
-
-def describe_clipping(clipped: int, total: int, tensor: Tensor) -> str:
-    ends = [dequantize(np.full(tensor.shape, end), tensor) for end in integer_range(tensor)]
-    return (
-        f"{clipped:,} of {total:,} values were clipped: the input {tensor.name!r} holds only "
-        f"{ends[0].min():.6g} to {ends[1].max():.6g}"
-    )
 
 
 def _convert_numbers(samples: Samples, tensor: Tensor) -> Converted:
@@ -66,12 +137,6 @@ def _convert_numbers(samples: Samples, tensor: Tensor) -> Converted:
 
 
 def _convert_pixels(samples: Samples, tensor: Tensor) -> Converted:
-    if tensor.type == "int8" and _shows_signed_bytes(samples.values):
-        note = (
-            "pixels copied byte for byte into int8, as their shades wrap from 255 to 0 "
-            "like those of an int8 frame saved as a picture; --mean and --std take them as pixels"
-        )
-        return _as_signed_bytes(samples, tensor, note)
     if tensor.type == "int8":
         note = "pixels stored as pixel - 128; --mean and --std scale them otherwise"
         return _as_stored(samples, np.rint(samples.values) - 128, tensor, note)
@@ -80,31 +145,6 @@ def _convert_pixels(samples: Samples, tensor: Tensor) -> Converted:
         return _as_stored(samples, np.rint(samples.values), tensor, note)
     note = "pixels scaled as pixel / 255; --mean and --std scale them otherwise"
     return _as_real(samples, samples.values / 255, tensor, note)
-
-
-def _shows_signed_bytes(pixels: Array) -> bool:
-    """Whether a grey picture is a smooth photograph only when its bytes are read as int8.
-
-    TFLM's person.bmp is such a frame: 251 neighbours jump across nearly the whole range, and none
-    do as int8. Line art jumps too, but has few shades or one that dominates.
-    """
-    plane = np.squeeze(pixels)
-    if plane.ndim != 2:
-        return False
-    unsigned = np.rint(plane).astype(np.uint8)
-
-    def wraps(shades: Array) -> int:
-        steps = (np.abs(np.diff(shades.astype(np.int16), axis=axis)) for axis in (0, 1))
-        return sum(int(np.count_nonzero(step >= 224)) for step in steps)
-
-    shades = np.bincount(unsigned.reshape(-1))
-    if np.count_nonzero(shades) < 192 or shades.max() > plane.size / 8:
-        return False
-    return wraps(unsigned) > max(100 * wraps(unsigned.view(np.int8)), plane.size // 100)
-
-
-def _as_signed_bytes(samples: Samples, tensor: Tensor, note: str) -> Converted:
-    return _as_stored(samples, np.rint(samples.values).astype(np.uint8).view(np.int8), tensor, note)
 
 
 def _convert_audio(samples: Samples, tensor: Tensor) -> Converted:
@@ -129,7 +169,7 @@ def _as_real(samples: Samples, real: Array, tensor: Tensor, *notes: str) -> Conv
     if not is_quantized(tensor):
         return _as_stored(samples, real, tensor, *notes)
     _refuse(samples, real, ~np.isfinite(real), tensor)
-    stored, clipped = quantize(real, tensor)
+    stored, clipped = quantize_counting(real, tensor)
     return Converted(np.ascontiguousarray(stored), real, samples.notes + notes, clipped)
 
 
@@ -138,7 +178,7 @@ def _as_stored(samples: Samples, values: Array, tensor: Tensor, *notes: str) -> 
         message = f"is said to be quantised, but {expectation(tensor)}"
         raise InputError(message, Location(samples.source), "Leave out --values quantized")
     low, high = integer_range(tensor)
-    fix = "If they are real values, pass --values real" if is_quantized(tensor) else None
+    fix = _SAY_WHICH if is_quantized(tensor) else None
     if values.dtype.kind != "b":
         misfits = (values < low) | (values >= high + 1) | (values != np.trunc(values))
         _refuse(samples, values, misfits, tensor, fix)

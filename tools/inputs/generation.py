@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from microtwin.schema import Tensor, UsageError
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Tensor, UsageError
 
 _MOST_BYTES = 2 << 30
 _BYTES_PER_ARRAY = 200
@@ -15,13 +14,17 @@ _BYTES_PER_ARRAY = 200
 
 def random_inputs(tensors: Sequence[Tensor], count: int, seed: int = 0) -> list[list[Array]]:
     """The inputs of `count` runs. A larger count begins with the same runs."""
+    return list(draw_inputs(tensors, count, seed))
+
+
+def draw_inputs(tensors: Sequence[Tensor], count: int, seed: int) -> Iterator[list[Array]]:
     if count < 0 or seed < 0:
         raise UsageError(f"the count is {count} and the seed {seed}, but neither may be negative")
     needed = count * (_BYTES_PER_ARRAY + sum(t.nbytes + _BYTES_PER_ARRAY for t in tensors))
     if needed > _MOST_BYTES:
         raise UsageError(f"{count:,} random inputs would take {needed:,} bytes", fix="Use fewer")
     generator = np.random.default_rng(seed)
-    return [[_draw(generator, tensor) for tensor in tensors] for _ in range(count)]
+    return ([_draw(generator, tensor) for tensor in tensors] for _ in range(count))
 
 
 def _draw(generator: np.random.Generator, tensor: Tensor) -> Array:

@@ -6,15 +6,21 @@ from typing import Literal, get_args
 
 from microtwin.schema import UsageError
 
-Meaning = Literal["auto", "real", "quantized"]
+Meaning = Literal["auto", "real", "quantized", "pixels"]
 Resize = Literal["none", "stretch", "crop"]
+Filter = Literal["antialias", "bilinear", "nearest", "bicubic"]
 Color = Literal["auto", "gray", "rgb", "bgr"]
+
+USUAL_SAMPLE_RATE = 16_000
+"""A model does not record its rate, and nearly all on microcontrollers have this one."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InputOptions:
+    """How files become tensors. Each field is a flag of the commands that take inputs."""
+
     values: Meaning = "auto"
-    """Whether a file holds real values, or the integers that the tensor stores."""
+    """Whether a file holds real values, the integers that the tensor stores, or shades."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     """real = (value - mean) / std, with one number or one for each channel."""
@@ -24,12 +30,21 @@ class InputOptions:
     """The colour behind transparent pixels."""
     sample_rate: int | None = None
     """The model's, in hertz. Clips are resampled to it."""
+    filter: Filter = "antialias"
+    """How `resize` computes a picture's new pixels."""
+    header: bool | None = None
+    """Whether a table's first row is a heading, where it could be a sample."""
+    columns: tuple[str | int, ...] = ()
+    """A table's columns to take, in order: headings, numbers from 0, or "FIRST:LAST"."""
 
     def __post_init__(self) -> None:
-        for name, choices in (("values", Meaning), ("resize", Resize), ("color", Color)):
+        kinds = {"values": Meaning, "resize": Resize, "color": Color, "filter": Filter}
+        for name, choices in kinds.items():
             if getattr(self, name) not in get_args(choices):
                 fix = f"Use one of: {', '.join(get_args(choices))}"
                 raise UsageError(f"{name} is {getattr(self, name)!r}", fix=fix)
+        if isinstance(self.columns, str):
+            raise UsageError(f"columns is {self.columns!r}", fix='Give a tuple, such as ("x", "y")')
         if not all(map(isfinite, (*self.mean, *self.std))) or 0 in self.std:
             raise UsageError("mean and std must be finite, and std must not be 0")
         if self.scales and self.values == "quantized":

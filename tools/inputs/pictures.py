@@ -1,54 +1,53 @@
 """A picture as the pixels of one sample."""
 
 import struct
-from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageColor, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT
 
-from microtwin.schema import InputError, Location, Tensor, UsageError
-from microtwin.schema.tensor import Array, squeezed
+from microtwin.schema import Array, InputError, Location, Tensor, UsageError, squeezed
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import Samples, expectation
+from microtwin.tools.inputs.resizing import FILTER_USERS, resized
+from microtwin.tools.inputs.samples import PictureFrame, Samples, expectation, picture_frame
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # What Pillow's decoders raise for a damaged or huge file.
 _DAMAGE = (
-    *(OSError, ValueError, SyntaxError, TypeError, EOFError, struct.error),
-    Image.DecompressionBombError,
+    *(OSError, ValueError, SyntaxError, TypeError, EOFError, IndexError, struct.error),
+    *(Image.DecompressionBombError, MemoryError),
 )
-
-
-@dataclass(frozen=True, slots=True)
-class _Frame:
-    """The picture that a tensor holds."""
-
-    height: int
-    width: int
-    channels: int
-    channels_first: bool = False
 
 
 def read_picture(file: BinaryIO, source: str, tensor: Tensor, options: InputOptions) -> Samples:
     where, notes = Location(source), list[str]()
-    picture = _decode(file, where)
+    picture = _eight_bit(decode_picture(file, where, notes), options, where)
+    if how := _int8_frame(picture, tensor, options):
+        picture = Image.fromarray(
+            np.asarray(picture.convert(Image.getmodebase(picture.mode))) ^ 0x80
+        )
+        notes.append(f"its bytes are taken as int8 shades, {how}")
+    elif options.values == "auto" and _wraps(picture):
+        notes.append("its shades wrap as an int8 frame's do; --values quantized takes them so")
     frame = _frame(picture, tensor, where)
     picture = _with_channels(picture, frame.channels, options, where, notes)
-    size = (frame.width, frame.height)
-    if picture.size != size:
-        if options.resize == "none":
-            raise InputError(
-                f"is {picture.width} x {picture.height} pixels, but {expectation(tensor)}, "
-                f"which is {frame.width} x {frame.height}",
-                where,
-                "Pass --resize stretch or --resize crop",
-            )
-        fit = ImageOps.fit if options.resize == "crop" else Image.Image.resize
-        picture = fit(picture, size, Image.Resampling.BILINEAR)
-        notes.append(f"resized to {frame.width} x {frame.height} ({options.resize}, bilinear)")
-    pixels: Array = np.atleast_3d(np.array(picture, np.float32))
+    if picture.size == (frame.width, frame.height):
+        pixels: Array = np.atleast_3d(np.array(picture, np.float32))
+    elif options.resize == "none":
+        raise InputError(
+            f"is {picture.width} x {picture.height} pixels, but {expectation(tensor)}, "
+            f"which is {frame.width} x {frame.height}",
+            where,
+            "Pass --resize stretch or --resize crop",
+        )
+    else:
+        pixels = resized(picture, frame.width, frame.height, options)
+        notes.append(
+            f"resized to {frame.width} x {frame.height} ({options.resize}) with --filter "
+            f"{options.filter}, as by {FILTER_USERS[options.filter]}"
+        )
     if options.color == "bgr" and frame.channels > 1:
         pixels[..., :3] = pixels[..., 2::-1]
         notes.append("channels ordered as blue, green, red")
@@ -58,34 +57,74 @@ def read_picture(file: BinaryIO, source: str, tensor: Tensor, options: InputOpti
     return Samples(source, values, "pixels", tuple(notes), -3 if frame.channels_first else -1)
 
 
-def _decode(file: BinaryIO, where: Location) -> Image.Image:
+def decode_picture(file: BinaryIO, where: Location, notes: list[str]) -> Image.Image:
+    """Upright, as its EXIF data say."""
     try:
-        picture = ImageOps.exif_transpose(Image.open(file, formats=_FORMATS))
+        picture = Image.open(file, formats=_FORMATS)
+        if getattr(picture, "is_animated", False):
+            notes.append("only its first frame is used")
+        ImageOps.exif_transpose(picture, in_place=True)
     except UnidentifiedImageError:
         raise InputError(f"is no picture in one of: {', '.join(_FORMATS)}", where) from None
     except _DAMAGE as error:
-        raise InputError(f"is a damaged picture: {error}", where) from None
-    if picture.mode.startswith("I") and np.asarray(picture).astype(np.uint32).max() < 1 << 16:
-        # Pillow's own conversion clips 16-bit shades instead of scaling them.
-        return Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-    if picture.mode in ("I", "F", "LAB"):
-        message = f"has pixels of the mode {picture.mode}, with no fixed black and white"
-        raise InputError(message, where, "Save the values as .npy")
+        raise InputError(
+            f"is a damaged picture: {str(error) or 'it claims too much memory'}", where
+        ) from None
     return picture
 
 
-def _frame(picture: Image.Image, tensor: Tensor, where: Location) -> _Frame:
-    shape = tensor.shape[1:] if len(tensor.shape) > 2 and tensor.shape[0] == 1 else tensor.shape
+def _eight_bit(picture: Image.Image, options: InputOptions, where: Location) -> Image.Image:
+    """Pillow's own conversion clips deeper shades instead of scaling them."""
+    if picture.mode not in ("F", "LAB") and not picture.mode.startswith("I"):
+        return picture
+    tags = getattr(picture, "tag_v2", {})
+    bits, is_unsigned = tags.get(BITSPERSAMPLE, (16,))[0], tags.get(SAMPLEFORMAT, (1,))[0] == 1
+    if bits not in (12, 16) or not is_unsigned or not picture.mode.startswith("I"):
+        message = f"has pixels of the mode {picture.mode}, with no fixed black and white"
+        raise InputError(message, where, "Save it with 8 or 16 unsigned bits, or as .npy")
+    shades = np.asarray(picture)
+    if bits == 16 and 0 < shades.max() < 1 << 12 and options.values != "pixels":
+        message = f"has 16 bits, but no shade above {shades.max():,}: it may use fewer, or be dark"
+        raise InputError(
+            message, where, "Scale it to 8 or 16 bits, or pass --values pixels if dark"
+        )
+    return Image.fromarray(np.rint(shades * (255 / (2**bits - 1))).astype(np.uint8))
+
+
+def _int8_frame(picture: Image.Image, tensor: Tensor, options: InputOptions) -> str | None:
+    """Why its bytes count as -128 to 127, if they do. TFLM keeps a camera's frames in BMP files."""
+    if options.values == "quantized" and tensor.type == "int8":
+        return "as --values quantized says"
+    if options.values == "auto" and picture.format == "BMP" and _wraps(picture):
+        return "since it is a grey BMP whose shades wrap; --values pixels takes them as 0 to 255"
+    return None
+
+
+def _wraps(picture: Image.Image) -> bool:
+    """Whether a grey photograph jumps between 0 and 255, and never does when read as int8.
+
+    Line art and text jump too, but have few shades, or most of them near black and white.
+    """
+    if picture.mode != "L":
+        return False
+    unsigned = np.asarray(picture)
+    shades = np.bincount(unsigned.reshape(-1), minlength=256)
+    if np.count_nonzero(shades) < 192 or shades[32:224].sum() < unsigned.size / 2:
+        return False
+
+    def jumps(plane: Array) -> int:
+        steps = (np.abs(np.diff(plane.astype(np.int16), axis=axis)) for axis in (0, 1))
+        return sum(int(np.count_nonzero(step >= 224)) for step in steps)
+
+    return jumps(unsigned) > unsigned.size // 100 and not jumps(unsigned.view(np.int8))
+
+
+def _frame(picture: Image.Image, tensor: Tensor, where: Location) -> PictureFrame:
     pixels = picture.width * picture.height
-    if len(squeezed(shape)) <= 1:
-        if tensor.size in (pixels, 3 * pixels):
-            return _Frame(picture.height, picture.width, tensor.size // pixels)
-    elif len(shape) == 3 and shape[2] in _MODES:
-        return _Frame(shape[0], shape[1], shape[2])
-    elif len(shape) == 3 and shape[0] in _MODES:
-        return _Frame(shape[1], shape[2], shape[0], channels_first=True)
-    elif len(shape) == 2:
-        return _Frame(shape[0], shape[1], 1)
+    if len(squeezed(tensor.shape)) <= 1 and tensor.size in (pixels, 3 * pixels):
+        return PictureFrame(picture.height, picture.width, tensor.size // pixels)
+    if frame := picture_frame(tensor.shape):
+        return frame
     message = f"is a picture of {picture.width} x {picture.height}, but {expectation(tensor)}"
     raise InputError(message, where)
 

@@ -1,13 +1,11 @@
 """What every reader gives: samples in the shape of a tensor, but not yet in its type."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
-from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
-from microtwin.schema import InputError, Location, Tensor
-from microtwin.schema.tensor import Array, Shape, squeezed
+from microtwin.schema import Array, Shape, Tensor, squeezed
 from microtwin.tools.inputs.quantization import is_quantized
 
 
@@ -23,6 +21,16 @@ class Samples:
     channel_axis: int = -1
     first: int | None = None
     """Where these begin in a file of several samples."""
+    faults: Mapping[int, str] = field(default_factory=dict)
+    """Why some of them could not be read. Their values mean nothing."""
+
+    def one(self, sample: int) -> "Samples":
+        return replace(
+            self,
+            values=self.values[sample : sample + 1],
+            first=None if self.first is None else self.first + sample,
+            faults={0: self.faults[sample]} if sample in self.faults else {},
+        )
 
     def locate(self, sample: int) -> str:
         return self.source if self.first is None else f"{self.source}, sample {self.first + sample}"
@@ -37,11 +45,32 @@ class Stack:
     """Reads from the start, so many samples at a time."""
 
 
-def open_file(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", Location(str(path))) from None
+@dataclass(frozen=True, slots=True)
+class PictureFrame:
+    """The picture that a tensor holds."""
+
+    height: int
+    width: int
+    channels: int
+    channels_first: bool = False
+
+    def channels_last(self, values: Array) -> Array:
+        if self.channels_first:
+            return values.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
+        return values.reshape(self.height, self.width, self.channels)
+
+
+def picture_frame(shape: Shape) -> PictureFrame | None:
+    shape = shape[1:] if len(shape) > 2 and shape[0] == 1 else shape
+    if len(squeezed(shape)) < 2 or len(shape) > 3:
+        return None
+    if len(shape) == 2:
+        return PictureFrame(shape[0], shape[1], 1)
+    if shape[2] in (1, 3, 4):
+        return PictureFrame(shape[0], shape[1], shape[2])
+    if shape[0] in (1, 3, 4):
+        return PictureFrame(shape[1], shape[2], shape[0], channels_first=True)
+    return None
 
 
 def expectation(tensor: Tensor) -> str:

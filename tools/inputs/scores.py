@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from microtwin.schema import Tensor
-from microtwin.schema.tensor import Array, squeezed
+from microtwin.schema import Array, Tensor, squeezed
 from microtwin.tools.inputs.quantization import dequantize
 
 

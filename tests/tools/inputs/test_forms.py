@@ -5,18 +5,9 @@ import pytest
 import soundfile
 from PIL import Image
 
-from microtwin.schema import InputError, Quantization, Tensor
-from microtwin.tools.inputs import InputOptions, read_inputs, read_labels
-
-
-def tensor(shape, type="float32", scale=None, zero_point=0):
-    quantization = scale and Quantization(np.float32([scale]), np.int64([zero_point]))
-    return Tensor(0, "x", shape, type, quantization)
-
-
-def read(path, wanted, **options):
-    return np.array([run[0] for run in read_inputs([path], [wanted], InputOptions(**options))])
-
+from microtwin.schema import InputError
+from microtwin.tools.inputs import read_labels
+from support.inputs import read, tensor
 
 ROWS = np.float32([[1.5, -2, 3.25], [4, 0.5, -6]])
 TABLES = {
