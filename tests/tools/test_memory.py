@@ -15,6 +15,7 @@ from support.compare import random_runs
 from support.digits import FLOAT, INT8
 from support.networks import HOSTILE_NAMES, branchy, chain
 from support.programs import needs
+from support.shared import model_path, needs_shared
 
 
 def test_the_figures_of_a_chain():
@@ -127,3 +128,33 @@ def test_the_page_in_a_browser(tmp_path):
     assert [tip.split("\n")[0] for tip in tips] == list(HOSTILE_NAMES)
     assert all("32 bytes at offset" in tip for tip in tips)
     assert foreign == 0
+
+
+def test_the_answer_comes_first_and_the_detail_on_request():
+    brief, whole = (microtwin("memory", INT8, *flags).out for flags in ([], ["--detail"]))
+    assert brief.splitlines()[0].endswith("needs an arena of 3,680 bytes.")
+    assert ("live bytes" in brief, "live bytes" in whole) == (False, True)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("device", "names", "used", "minimum"),
+    [
+        ("cortex-m4-cmsis-nn", "audio_preprocessor_int8 micro_speech_quantized", 12116, 12128),
+        ("cortex-m55-cmsis-nn", "okay_nabu_v2 vad_v2 kws_ref_model", 49220, 49232),
+        ("cortex-m4", "ad01_int8 keyword_scrambled hello_world_int8", 15172, 16896),
+    ],
+)
+def test_a_shared_arena_is_that_of_real_tflm(device, names, used, minimum):
+    """On an emulated core, the exported set-up allocated in `minimum`, and not in 16 less."""
+    models = map(model_path, names.split())
+    shared = microtwin("memory", *models, "--shared", "--device", device, "--json").json["shared"]
+    assert (shared["used"], shared["minimum"]) == (used, minimum)
+
+
+def test_a_shared_arena_has_the_largest_head_and_one_allocator():
+    report = microtwin("memory", INT8, FLOAT, "--shared", "--json").json
+    first, second = (model["arena"] for model in report["models"])
+    assert report["shared"]["head"] == second["head"] > first["head"]
+    assert abs(first["tail"] + second["tail"] - 116 - report["shared"]["tail"]) < 16
+    assert report["shared"].keys() >= microtwin("memory", INT8, "--json").json["arena"].keys()

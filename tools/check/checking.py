@@ -1,108 +1,158 @@
 """Gathering everything that stands between a model and a device."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
-from microtwin.interpreter import Finding, Verdict
-from microtwin.interpreter.graph import Graph
-from microtwin.schema import Limits, Location, ModelError, ModelSource
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.tools.devices import ArenaSize, Device, DeviceSource, load_device
-from microtwin.tools.devices.arena import SPARE_REQUESTS, as_graph, configured_nodes, measure_arena
-from microtwin.tools.devices.loading import parse_size
-from microtwin.tools.devices.quirks import find_quirks
-from microtwin.tools.optimize.audit import audit_plan
+from microtwin.devices import (
+    HEAP_ALLOWANCE,
+    ArenaSize,
+    DeviceSource,
+    OldestTflm,
+    as_graph,
+    load_device,
+    measure_arena,
+    oldest_tflm,
+    parse_size,
+    was_probed,
+)
+from microtwin.devices.latency import Milliseconds, estimate_latency
+from microtwin.interpreter import Cause, Finding, Verdict
+from microtwin.passes.repair import fix_flags
+from microtwin.schema import DEFAULT_LIMITS, Limits, Location, Model, ModelError, ModelSource
+from microtwin.tools.check.budgets import arena_findings, flash_findings, unknown_fit
+from microtwin.tools.check.c_source import array_findings
+from microtwin.tools.check.time_budget import time_findings
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.names import layer_of
+from microtwin.tools.common.on_device import gather_findings
 
-_ALWAYS_WRONG = ("plan", "hybrid")
-"""Of what TFLM loads and then miscomputes, these spoil every run."""
 _CONVERT_AGAIN = "Convert the model again with a current converter, or replace this layer"
+_MOST_OPERATORS_TO_TRY = 200
+"""For warnings alone, a dry run of the repairs on a larger model takes too long."""
+_SIZES = (Cause.RAM, Cause.FLASH)
+_WHOLE_CHIP = (
+    "the budget is the whole chip's RAM, of which the firmware needs a part. Pass --ram for what "
+    f"is left, and allow {HEAP_ALLOWANCE} bytes more for an arena from the heap"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SizeChange:
+    """A model's growth since a baseline. None where either side lacks the figure."""
+
+    arena: int | None
+    flash: int | None
+    milliseconds: float | None
 
 
 @dataclass(frozen=True, slots=True)
 class CheckReport:
+    """One model's verdict on one device."""
+
     model: str | None
     device: str | None
     """None for the pinned TFLM's reference kernels, whose arena is given for cortex-m4."""
     passed: bool
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
-    """What loads, but may abort or give wrong outputs."""
+    """What may abort or give wrong outputs. Each has a `doubt`."""
     arena: ArenaSize | None
     """None if the model cannot be planned."""
     estimates: tuple[str, ...]
     flash_bytes: int
     ram_budget: int | None
     flash_budget: int | None
+    basis: str | None = None
+    """What the device's arena figures rest on."""
+    oldest_tflm: OldestTflm | None = None
+    """None if TFLM's history shows no limit for this model."""
+    notes: tuple[str, ...] = ()
+    milliseconds: Milliseconds | None = None
+    """Of one run, if the device has a clock."""
+    time_basis: str | None = None
+    ms_budget: float | None = None
+    runs: bool = True
+    """Whether it has no blocker other than a budget's."""
+    fits: bool | None = None
+    """Whether it is within the budgets for RAM and flash. None if that is not known."""
+    change: SizeChange | None = None
 
 
+@names_wrong_arguments
 def check_model(
     model: ModelSource,
     device: DeviceSource = None,
     *,
     ram: int | str | None = None,
     flash: int | str | None = None,
+    max_ms: float | None = None,
+    mhz: float | None = None,
+    strict: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> CheckReport:
-    """Budgets are bytes or sizes such as "256K". They replace those of the device's profile."""
+    """Budgets are bytes or sizes such as "256K". They replace those of the device's profile.
+
+    `max_ms` is one for a run's time, at the device's clock or at `mhz`. With `strict`, a warning
+    fails the model too.
+    """
     graph, target = as_graph(model, limits), load_device(device)
+    budgeted = ram is not None or (target.ram is not None and not target.whole_chip)
     ram = target.ram if ram is None else parse_size(ram)
     flash = target.flash if flash is None else parse_size(flash)
-    findings = [*graph.findings, *_too_much_scratch(graph), *audit_plan(graph, target)]
-    if device is not None:
-        findings += find_quirks(configured_nodes(graph), target)
+    examine = partial(gather_findings, device=None if device is None else target)
+    findings = examine(graph)
+    small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
+    worth_a_try = any(finding.blocks or small for finding in findings)
+    repairs = fix_flags(graph, target, examine) if worth_a_try else {}
     try:
         layout = measure_arena(graph, target)
     except ModelError as error:
         layout = None
         if not any(finding.message == error.message for finding in findings):
-            findings.append(Finding(Verdict.TFLM_REFUSES, "ram", error.location, error.message))
-    findings += _fit(graph, target, layout.figures if layout else None, ram, flash)
-    findings = [replace(finding, fix=finding.fix or _CONVERT_AGAIN) for finding in findings]
-    blockers = tuple(filter(_blocks, findings))
+            findings.append(Finding(Verdict.TFLM_REFUSES, Cause.RAM, error.location, error.message))
+    findings += array_findings(graph.model)
+    runs = not any(finding.blocks for finding in findings)
+    findings += unknown_fit(graph, target, budgeted)
+    if layout and ram is not None:
+        findings += arena_findings(graph, target, layout.figures, ram)
+    if flash is not None:
+        findings += flash_findings(graph, flash)
+    latency = estimate_latency(graph, target, mhz) if runs or max_ms is not None else None
+    if latency and max_ms is not None:
+        findings += time_findings(latency, max_ms, Location(graph.model.source))
+    findings = [_for_the_user(f, graph.model, repairs.get(f)) for f in findings]
+    blockers = tuple(finding for finding in findings if finding.blocks)
+    too_large = any(finding.cause in _SIZES for finding in blockers)
+    judged = (ram, flash) != (None, None) and (
+        ram is None or target.modelled or was_probed(graph, target)
+    )
     return CheckReport(
         model=graph.model.source,
         device=None if device is None else target.name,
-        passed=not blockers,
+        passed=not (findings if strict else blockers),
         blockers=blockers,
-        warnings=tuple(finding for finding in findings if not _blocks(finding)),
+        warnings=tuple(finding for finding in findings if not finding.blocks),
         arena=layout.figures if layout else None,
         estimates=layout.estimates if layout else (),
         flash_bytes=len(graph.model.data),
         ram_budget=ram,
         flash_budget=flash,
+        basis=target.basis,
+        oldest_tflm=oldest_tflm(graph),
+        notes=(*([_WHOLE_CHIP] if target.whole_chip and not budgeted else ()), *target.notes),
+        milliseconds=latency.milliseconds if latency else None,
+        time_basis=latency.basis if latency else None,
+        ms_budget=max_ms,
+        runs=runs,
+        fits=not too_large if judged else None,
     )
 
 
-def _blocks(finding: Finding) -> bool:
-    if finding.verdict == Verdict.TFLM_MISBEHAVES:
-        return finding.cause in _ALWAYS_WRONG
-    # Whoever registers a custom operator here has its kernel for the firmware too.
-    return finding.verdict == Verdict.UNSUPPORTED or finding.cause != "custom"
-
-
-def _too_much_scratch(graph: Graph) -> Iterator[Finding]:
-    for node in graph.all_nodes:
-        if len(node.scratch) > SPARE_REQUESTS:
-            message = f"asks for {len(node.scratch)} scratch buffers; TFLM allows {SPARE_REQUESTS}"
-            yield Finding(Verdict.TFLM_REFUSES, "scratch", node.location(), message, "Merge some")
-
-
-def _fit(
-    graph: Graph, device: Device, arena: ArenaSize | None, ram: int | None, flash: int | None
-) -> Iterator[Finding]:
-    where, refuses = Location(graph.model.source), Verdict.TFLM_REFUSES
-    if not device.modelled:
-        message = f"the kernel library {device.kernels} is not modelled, so no fit can be promised"
-        fix = "Measure its allocations and put them in the profile"
-        yield Finding(
-            Verdict.TFLM_MISBEHAVES if ram is None else refuses, "ram", where, message, fix
-        )
-    if arena and ram is not None and arena.minimum > ram:
-        message = (
-            f"its arena needs {arena.minimum:,} bytes, {arena.minimum - ram:,} over the budget"
-        )
-        fix = "Try microtwin optimize; microtwin memory shows the layer at the peak"
-        yield Finding(refuses, "ram", where, message, fix)
-    if flash is not None and (size := len(graph.model.data)) > flash:
-        message = f"the file takes {size:,} bytes of flash, {size - flash:,} over the budget"
-        yield Finding(refuses, "flash", where, message, "Quantise the weights, or use fewer")
+def _for_the_user(finding: Finding, model: Model, repair_flags: str | None) -> Finding:
+    subgraph, operator = finding.location.subgraph, finding.location.operator
+    layer = None if subgraph is None or operator is None else layer_of(model, subgraph, operator)
+    fix = finding.fix or _CONVERT_AGAIN
+    if repair_flags is not None:
+        command = f"microtwin fix {repair_flags}".rstrip()
+        fix = f"`{command}` repairs this. Or else: {fix}"
+    return replace(finding, fix=fix, layer=layer)

@@ -5,6 +5,7 @@ from textwrap import indent
 
 _BYTES_PER_LINE = 16
 _PLAIN = re.compile(r"[^A-Za-z0-9 _.,:;=+\-()\[\]]")
+_UNFIT_FOR_COMMENT = re.compile(r"[^ -~]|[*?\\]")
 
 
 def identifier(text: str) -> str:
@@ -14,7 +15,7 @@ def identifier(text: str) -> str:
 
 
 def comment(text: str) -> str:
-    return _PLAIN.sub("_", text)
+    return _UNFIT_FOR_COMMENT.sub("_", text)
 
 
 def string(text: str) -> str:

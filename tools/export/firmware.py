@@ -1,30 +1,55 @@
 """From models to the files of their firmware."""
 
+import os
+import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import wrap
 
+from microtwin.devices import (
+    HEAP_ALLOWANCE,
+    Device,
+    DeviceSource,
+    as_graph,
+    count_resource_variables,
+    load_device,
+    measure_arena,
+    measure_shared_arena,
+)
+from microtwin.interpreter import Finding, Graph, unsupported_model
 from microtwin.schema import (
+    DEFAULT_LIMITS,
     Limits,
-    Location,
     Model,
     ModelError,
     ModelSource,
     Op,
     UsageError,
     load_model,
+    sentence,
 )
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.tools.devices import DeviceSource, load_device
-from microtwin.tools.devices.arena import as_graph, count_resource_variables, measure_arena
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
+from microtwin.tools.common.model_outline import pack_outline
+from microtwin.tools.common.templates import render
 from microtwin.tools.export import c_text
-from microtwin.tools.export.resolver import resolver_method
+from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
+from microtwin.tools.export.resolver import method_name, resolver_method
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Tolerance, load_golden
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.golden.storage import GoldenSource
-from microtwin.tools.templates import render
 
 
+@dataclass(frozen=True, slots=True)
+class Export:
+    files: dict[str, str]
+    """Empty if there is a blocker that was not forced."""
+    blockers: tuple[Finding, ...]
+    warnings: tuple[Finding, ...]
+
+
+@names_wrong_arguments
 def export_firmware(
     models: Sequence[ModelSource],
     device: DeviceSource = None,
@@ -32,34 +57,103 @@ def export_firmware(
     name: str | None = None,
     golden: GoldenSource | None = None,
     tolerance: Tolerance = DEFAULT_TOLERANCE,
+    probe: bool = False,
+    force: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> dict[str, str]:
-    """{file name: source}. `name` starts the names of one model, or of several models' resolver."""
+    """{file name: source}. `name` starts the names of one model, or of several models' resolver.
+
+    Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
+    """
+    export = prepare_export(models, device, name, golden, tolerance, probe, force, limits)
+    if not export.files:
+        raise unsupported_model(export.blockers[0].location.file, export.blockers)
+    return export.files
+
+
+def prepare_export(
+    models: Sequence[ModelSource],
+    device: DeviceSource,
+    name: str | None,
+    golden: GoldenSource | None,
+    tolerance: Tolerance,
+    probe: bool,
+    force: bool,
+    limits: Limits,
+) -> Export:
+    if isinstance(models, str | os.PathLike | bytes | Model):
+        models = [models]
     loaded, target = [load_model(model, limits=limits) for model in models], load_device(device)
     if not loaded or (golden is not None and len(loaded) > 1):
         raise UsageError(f"got {len(loaded)} models, but needs one, or several and no golden")
-    names = _names(loaded, name)
-    prefix = names[0] if len(loaded) == 1 else c_text.identifier(name or "models")
+    graphs = dict(zip(_names(loaded, name), (as_graph(m, limits) for m in loaded), strict=True))
+    recorded = None if golden is None else load_golden(golden, limits=limits)
+    judge = None if device is None else target
+    findings = {own: list(model_findings(g, judge, probe)) for own, g in graphs.items()}
+    first, *others = graphs
+    if recorded:
+        findings[first] += golden_findings(graphs[first], recorded, judge, tolerance)
+    everything = [finding for found in findings.values() for finding in found]
+    blockers = tuple(finding for finding in everything if finding.blocks)
+    warnings = tuple(finding for finding in everything if not finding.blocks)
+    if blockers and not force:
+        return Export({}, blockers, warnings)
+    prefix = c_text.identifier(name or "models") if others else first
     files: dict[str, str] = {}
-    variables = {}
-    for model, own in zip(loaded, names, strict=True):
-        arena = measure_arena(as_graph(model, limits), target)
-        variables[own] = count_resource_variables(model)
-        values = {
-            "data": c_text.byte_list(model.data),
-            "size": len(model.data),
-            "arena": arena.minimum,
-            "device": c_text.comment(target.name),
-            "estimates": [c_text.comment(reason) for reason in arena.estimates],
-            "variables": variables[own],
-        }
-        files |= _render(own, ("model.h", "model.c"), values)
-    files |= _render(prefix, ("ops.h",), {**_operators(loaded), "variables": variables})
-    if golden is not None:
-        recorded, graph = load_golden(golden, limits=limits), as_graph(loaded[0], limits)
-        values = self_test_values(recorded, graph.model, tolerance)
+    for own, graph in graphs.items():
+        files |= _render(own, ("model.h", "model.c"), _model(graph, target, findings[own]))
+    variables = {own: count_resource_variables(graph.model) for own, graph in graphs.items()}
+    shared = _shared(list(graphs.values()), target) if others else None
+    files |= _render(
+        prefix, ("ops.h",), {**_operators(loaded), "variables": variables, "shared": shared}
+    )
+    if recorded:
+        values = self_test_values(recorded, graphs[first].model, tolerance)
         files |= _render(prefix, ("golden.h", "golden.c", "golden_tflm.h"), values)
-    return files
+    if probe:
+        files |= _render(prefix, ("probe.h",), _probe(graphs, judge))
+    return Export(files, blockers, warnings)
+
+
+def _model(graph: Graph, device: Device, findings: Sequence[Finding]) -> dict[str, object]:
+    arena, model = measure_arena(graph, device), graph.stored_model
+    notes = [plan_note(model)]
+    for finding in findings:
+        told = sentence(finding.message, replace(finding.location, file=None))
+        notes.append(f"{'Forced in spite of a blocker' if finding.blocks else 'Warning'}: {told}.")
+    return {
+        "data": c_text.byte_list(model.data),
+        "size": len(model.data),
+        "arena": arena.minimum,
+        "heap_allowance": HEAP_ALLOWANCE,
+        "device": c_text.comment(device.name),
+        "estimates": [c_text.comment(reason) for reason in arena.estimates],
+        "variables": count_resource_variables(model),
+        "notes": [c_text.comment(note) for note in notes if note],
+    }
+
+
+def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None:
+    try:
+        arena = measure_shared_arena(graphs, device)
+    except ModelError:  # One of them cannot share, which `memory --shared` explains.
+        return None
+    return {"minimum": arena.minimum, "estimates": list(map(c_text.comment, arena.estimates))}
+
+
+def _probe(graphs: Mapping[str, Graph], device: Device | None) -> dict[str, object]:
+    subjects = [
+        {
+            "name": name,
+            "id": f"{zlib.crc32(graph.stored_model.data):08x}",
+            "outline": wrap(pack_outline(graph.stored_model, device.name if device else ""), 96),
+        }
+        for name, graph in graphs.items()
+    ]
+    return {
+        "subjects": subjects,
+        "most_nodes": max(1, *(len(g.all_nodes) for g in graphs.values())),
+    }
 
 
 def _render(name: str, templates: Sequence[str], values: Mapping[str, object]) -> dict[str, str]:
@@ -84,11 +178,10 @@ def _operators(models: Sequence[Model]) -> dict[str, object]:
         for operator in (op for subgraph in model.subgraphs for op in subgraph.operators):
             if method := resolver_method(operator.opcode, operator.name):
                 methods.add(method)
-            elif operator.opcode == Op.CUSTOM and not operator.name.startswith("Flex"):
+            elif operator.opcode == Op.CUSTOM:
                 custom.add(operator.name)
-            else:
-                message = f"needs {operator.name}, which no TFLM resolver has"
-                raise ModelError(message, Location(model.source), "See microtwin check")
+            else:  # The firmware has a kernel of its own, or the export was forced.
+                methods.add(method_name(operator.name))
     functions: dict[str, str] = {}
     for name in sorted(custom):
         function = f"Register_{c_text.identifier(name)}"

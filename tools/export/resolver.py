@@ -1,7 +1,6 @@
 """The methods of TFLM's MicroMutableOpResolver."""
 
-from microtwin.interpreter.custom import CUSTOM_OPS, is_shipped, registration
-from microtwin.interpreter.registry import CONFIGURE
+from microtwin.interpreter import CONFIGURE, CUSTOM_OPS, is_shipped, registration
 from microtwin.schema import Op
 
 _IRREGULAR = {
@@ -22,8 +21,10 @@ def resolver_method(opcode: int, name: str) -> str | None:
         known = name == "ethos-u" or (kernel and is_shipped(kernel) and registration(kernel).types)
     else:
         known = opcode in CONFIGURE and CONFIGURE[opcode].types
-    if not known:
-        return None
+    return method_name(name) if known else None
+
+
+def method_name(name: str) -> str:
     signal = name.startswith("Signal")
     regular = name.removeprefix("Signal") if signal else name.title().replace("_", "")
     return _IRREGULAR.get(name, f"Add{regular}")

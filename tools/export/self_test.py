@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from microtwin.schema import Model
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Model
+from microtwin.tools.common.comparison import float_allowance
+from microtwin.tools.common.feeding import by_channel, carrier
+from microtwin.tools.common.layers import match_layers, outline_of_model
+from microtwin.tools.common.running import same_encoding
 from microtwin.tools.export import c_text
 from microtwin.tools.golden import Golden, Tolerance
 from microtwin.tools.golden.checking import require_same_ports
 from microtwin.tools.golden.checksums import checksum, is_judged, sum_allowance
-from microtwin.tools.golden.comparison import float_allowance
-from microtwin.tools.golden.layers import match_layers, outline
 from microtwin.tools.golden.storage import golden_id
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -37,6 +38,25 @@ def _port(stack: Array, tolerance: Tolerance) -> dict[str, object]:
     }
 
 
+def _input(golden: Golden, position: int, tolerance: Tolerance) -> dict[str, object]:
+    """The device feeds an input itself, if that is a copy or a look-up. Otherwise its recorded
+    values are replayed, which comes to the same while the outputs pass."""
+    stack, target = golden.inputs[position], golden._outline.inputs[position].tensor
+    replayed = _port(stack, tolerance) | {"fed_by": None, "table": None}
+    feed = next((feed for feed in golden.feeds if feed.input == position), None)
+    if feed is None or not stack.size:
+        return replayed
+    source = golden._outline.outputs[feed.output].tensor
+    fed = _port(stack[:1], tolerance) | {"fed_by": feed.output, "table": None}
+    if same_encoding(source, target):
+        return fed
+    if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
+        table = carrier(source, target)(np.arange(256, dtype=np.uint8).view(source.dtype))
+        is_copy = table.tobytes() == bytes(range(256))
+        return fed | {"table": None if is_copy else c_text.byte_list(table.tobytes())}
+    return replayed
+
+
 def _check(values: Array, tolerance: Tolerance) -> str:
     allowance = sum_allowance(values, tolerance) if values.dtype == np.float32 else 0
     return f"{{0x{checksum(values):08x}u, {_float(allowance)}}}"
@@ -55,7 +75,7 @@ def _partly_undefined(model: Model) -> set[int]:
 
 def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict[str, object]:
     """Layers are known by the tensor indices of `model`, which may differ from the golden's."""
-    current, undefined = outline(model.main), _partly_undefined(model)
+    current, undefined = outline_of_model(model), _partly_undefined(model)
     require_same_ports(golden, current)
     layers = [
         {
@@ -73,7 +93,7 @@ def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict
         "id": golden_id(golden),
         "runs": golden.runs,
         "resets": golden.resets.astype(int).tolist(),
-        "inputs": [_port(stack, tolerance) for stack in golden.inputs],
+        "inputs": [_input(golden, position, tolerance) for position in range(len(golden.inputs))],
         "outputs": [_port(stack, tolerance) for stack in golden.outputs],
         "layers": layers,
     }

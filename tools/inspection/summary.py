@@ -3,29 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from microtwin.interpreter.findings import Finding, Verdict
-from microtwin.interpreter.graph import Graph
-from microtwin.interpreter.registry import NATIVE
-from microtwin.interpreter.targets import TargetChoice, TargetSelector
-from microtwin.schema import Limits, ModelSource, Tensor, load_model
-from microtwin.schema.limits import DEFAULT_LIMITS
-
-
-@dataclass(frozen=True, slots=True)
-class TensorSummary:
-    index: int
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    scale: float | None
-    zero_point: int | None
-    """Both are None for a plain tensor, and for one with a scale for each channel."""
-    per_channel: bool
-    constant: bool
+from microtwin.interpreter import NATIVE, Finding, Graph, TargetChoice, TargetSelector, Verdict
+from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource, Tensor, load_model
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.feeding import likely_feeds
+from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 
 
 @dataclass(frozen=True, slots=True)
 class OperatorSummary:
+    """An operator with its operands and its cost."""
+
     subgraph: int
     index: int
     name: str
@@ -39,6 +27,8 @@ class OperatorSummary:
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
+    """What a model is made of."""
+
     format: str
     file_bytes: int
     description: str
@@ -52,8 +42,14 @@ class Inspection:
     weight_bytes: int
     """With a shared buffer counted once."""
     findings: tuple[Finding, ...]
+    stateful: bool = False
+    """Whether a run can depend on earlier ones."""
+    state_bytes: int = 0
+    likely_feeds: tuple[str, ...] = ()
+    """Outputs that look like the next run's inputs, by their sizes alone."""
 
 
+@names_wrong_arguments
 def inspect_model(
     source: ModelSource, *, target: TargetChoice = None, limits: Limits = DEFAULT_LIMITS
 ) -> Inspection:
@@ -80,33 +76,24 @@ def inspect_model(
                 target=selector.step(node, NATIVE).target if runs else None,
             )
         )
+    inputs, outputs = (
+        [model.main.tensors[i] for i in ports] for ports in (model.main.inputs, model.main.outputs)
+    )
     return Inspection(
         format=model.format,
         file_bytes=len(model.data),
         description=model.description,
         signatures=tuple(signature.key for signature in model.signatures),
         metadata=tuple(model.metadata),
-        inputs=tuple(summarize_tensor(model.main.tensors[i]) for i in model.main.inputs),
-        outputs=tuple(summarize_tensor(model.main.tensors[i]) for i in model.main.outputs),
+        inputs=tuple(map(summarize_tensor, inputs)),
+        outputs=tuple(map(summarize_tensor, outputs)),
         operators=tuple(operators),
         multiply_adds=sum(operator.multiply_adds for operator in operators),
         weight_bytes=_weight_bytes(tensor for node in graph.all_nodes for tensor in node.inputs),
         findings=tuple(graph.findings),
-    )
-
-
-def summarize_tensor(tensor: Tensor) -> TensorSummary:
-    found = tensor.quantization
-    single = found if found and not found.per_channel else None
-    return TensorSummary(
-        index=tensor.index,
-        name=tensor.name,
-        type=tensor.type,
-        shape=tensor.shape,
-        scale=single.scale if single else None,
-        zero_point=single.zero_point if single else None,
-        per_channel=bool(found and found.per_channel),
-        constant=tensor.data is not None,
+        stateful=bool(graph.state),
+        state_bytes=graph.state.nbytes,
+        likely_feeds=tuple(map(str, likely_feeds(inputs, outputs))),
     )
 
 

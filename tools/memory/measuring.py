@@ -2,15 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 
-from microtwin.interpreter.graph import Graph
-from microtwin.schema import Limits, Model, ModelSource
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.static_alloc import Buffer, Plan, TensorKey, live_bytes, plan_greedy
-from microtwin.static_alloc.buffers import align
-from microtwin.static_alloc.inplace import merge_takeovers, plan_shared
-from microtwin.static_alloc.lifetimes import find_timeline
-from microtwin.tools.devices import DeviceSource, load_device
-from microtwin.tools.devices.arena import as_graph, measure_arena
+from microtwin.devices import (
+    Basis,
+    DeviceSource,
+    SharedArena,
+    as_graph,
+    load_device,
+    measure_arena,
+    measure_shared_arena,
+    was_probed,
+)
+from microtwin.interpreter import Graph
+from microtwin.passes.planning import recorded_origins
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, UsageError
+from microtwin.static_alloc import (
+    Buffer,
+    Plan,
+    TensorKey,
+    align,
+    find_timeline,
+    live_bytes,
+    merge_takeovers,
+    occupied_bytes,
+    plan_greedy,
+    plan_shared,
+)
+from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.memory.report import (
     BufferKind,
     Flash,
@@ -22,12 +39,17 @@ from microtwin.tools.memory.report import (
 )
 
 
+@names_wrong_arguments
 def measure_memory(
     model: ModelSource, device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> MemoryReport:
+    """The arena and the flash that a model takes, found without running it."""
     graph, device = as_graph(model, limits), load_device(device)
     layout, model = measure_arena(graph, device), graph.model
-    live = live_bytes(layout.plan.buffers)
+    # A split model's slices lie within their parents, and must not count twice.
+    live = (
+        occupied_bytes(layout.plan) if recorded_origins(model) else live_bytes(layout.plan.buffers)
+    )
     buffers = tuple(_placed(model, layout.plan))
     operators = tuple(_operator_uses(model, live))
     peak = max(operators, key=lambda use: use.live_bytes, default=None)
@@ -64,7 +86,21 @@ def measure_memory(
         strategies=_strategies(graph, layout.plan),
         operators=operators,
         buffers=buffers,
+        basis=Basis.USER if was_probed(graph, device) else device.basis,
+        notes=device.notes,
     )
+
+
+@names_wrong_arguments
+def measure_shared_memory(
+    models: Sequence[ModelSource], device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
+) -> SharedArena:
+    """One arena for several models, allocated in this order, that never run at the same time."""
+    if isinstance(models, str | bytes):
+        raise UsageError("models must be a list", fix="Use measure_memory for one")
+    if not models:
+        raise UsageError("there are no models to share an arena")
+    return measure_shared_arena([as_graph(model, limits) for model in models], device)
 
 
 def measure_flash(model: Model) -> Flash:

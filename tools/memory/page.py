@@ -3,26 +3,30 @@
 from collections.abc import Sequence
 from math import log10
 
+from microtwin.tools.common.templates import render
 from microtwin.tools.memory import tables
 from microtwin.tools.memory.report import MemoryReport
-from microtwin.tools.templates import render
 
 _MOST_TICKS = 8
 
 
-def render_page(reports: Sequence[MemoryReport]) -> str:
-    """One page with each model's map of the arena, its curve of live bytes and its tables."""
+def render_page(reports: Sequence[MemoryReport], *, same_scale: bool = False) -> str:
+    """One page with each model's map of the arena, its curve of live bytes and its tables.
+
+    With `same_scale`, as for one model before and after `optimize`, all maps share their axis.
+    """
+    heights = [max(report.arena.head, report.lower_bound, 1) for report in reports]
+    heights = [max(heights)] * len(heights) if same_scale else heights
     return render(
         "microtwin.tools.memory",
         "page.html",
         comparison=tables.comparison_table(reports) if len(reports) > 1 else None,
-        sections=[_section(report) for report in reports],
+        sections=list(map(_section, reports, heights)),
     )
 
 
-def _section(report: MemoryReport) -> dict[str, object]:
+def _section(report: MemoryReport, height: int) -> dict[str, object]:
     steps = 1 + max((buffer.last_step for buffer in report.buffers), default=0)
-    height = max(report.arena.head, report.lower_bound, 1)
     labelled = report.operators[:: _tick_spacing(len(report.operators) / 2)]
     return {
         "report": report,

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from microtwin.tools.devices import ArenaSize
+from microtwin.devices import ArenaSize
 
 BufferKind = Literal["input", "output", "activation", "scratch", "variable"]
 
 
 @dataclass(frozen=True, slots=True)
 class Flash:
+    """The model's file. TFLM's code comes on top."""
+
     total: int
     weights: int
     structure: int
@@ -19,6 +21,8 @@ class Flash:
 
 @dataclass(frozen=True, slots=True)
 class PlacedBuffer:
+    """A tensor or a scratch request, where and when it lies in the head."""
+
     kind: BufferKind
     subgraph: int
     tensor: int | None
@@ -66,6 +70,8 @@ class Strategies:
 
 @dataclass(frozen=True, slots=True)
 class MemoryReport:
+    """What one model takes on one device."""
+
     model: str | None
     device: str
     arena: ArenaSize
@@ -84,3 +90,7 @@ class MemoryReport:
     strategies: Strategies
     operators: tuple[StepUse, ...]
     buffers: tuple[PlacedBuffer, ...]
+    basis: str = ""
+    """What the arena's figures rest on, such as "measured on an emulator"."""
+    notes: tuple[str, ...] = ()
+    """What else to know about the device."""

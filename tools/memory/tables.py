@@ -5,6 +5,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
+from microtwin.tools.common.names import short_name, spreadsheet_text
 from microtwin.tools.memory.report import MemoryReport
 
 _TAIL_PARTS = {
@@ -18,16 +19,15 @@ _TAIL_PARTS = {
     "variables": "state",
     "inputs_outputs": "input and output records",
 }
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class ReportTable:
     headers: tuple[str, ...]
     rows: Sequence[tuple[object, ...]]
 
 
-def summary_tables(report: MemoryReport) -> list[Table]:
+def summary_tables(report: MemoryReport) -> list[ReportTable]:
     arena, flash, sizes = report.arena, report.flash, astuple(report.strategies)
     needed = f"kTensorArenaSize; TFLM needs the most while {report.minimum_set_by}"
     figures = [
@@ -39,16 +39,18 @@ def summary_tables(report: MemoryReport) -> list[Table]:
     strategies = zip(("no reuse", "dynamic", "static"), sizes[::2], sizes[1::2], strict=True)
     stored = [("weights", flash.weights), ("structure", flash.structure), ("total", flash.total)]
     return [
-        Table(("arena", "bytes", ""), figures),
-        Table(("tail", "bytes"), [(_TAIL_PARTS[k], v) for k, v in report.tail_parts.items() if v]),
-        Table(("flash", "bytes"), stored),
-        Table(("strategy", "bytes", "in place"), list(strategies)),
+        ReportTable(("arena", "bytes", ""), figures),
+        ReportTable(
+            ("tail", "bytes"), [(_TAIL_PARTS[k], v) for k, v in report.tail_parts.items() if v]
+        ),
+        ReportTable(("flash", "bytes"), stored),
+        ReportTable(("strategy", "bytes", "in place"), list(strategies)),
     ]
 
 
-def operator_table(report: MemoryReport) -> Table:
+def operator_table(report: MemoryReport) -> ReportTable:
     several = any(use.subgraph for use in report.operators)
-    return Table(
+    return ReportTable(
         ("#", "operator", "live bytes", ""),
         [
             (
@@ -62,9 +64,9 @@ def operator_table(report: MemoryReport) -> Table:
     )
 
 
-def peak_table(report: MemoryReport) -> Table:
-    rows = [(b.tensor, b.type, b.size, b.offset, b.name) for b in report.peak_buffers]
-    return Table(("live at the peak", "type", "bytes", "offset", "name"), rows)
+def peak_table(report: MemoryReport) -> ReportTable:
+    rows = [(b.tensor, b.type, b.size, b.offset, short_name(b.name)) for b in report.peak_buffers]
+    return ReportTable(("live at the peak", "type", "bytes", "offset", "name"), rows)
 
 
 def remarks(report: MemoryReport) -> list[str]:
@@ -77,12 +79,13 @@ def remarks(report: MemoryReport) -> list[str]:
         f"A run overwrites input {position}: set it again every time."
         for position in report.overwritten_inputs
     )
+    lines += (f"Note: {note}." for note in report.notes)
     return lines + [f"Estimated: {reason}." for reason in report.estimates]
 
 
-def comparison_table(reports: Sequence[MemoryReport]) -> Table:
+def comparison_table(reports: Sequence[MemoryReport]) -> ReportTable:
     arena = "head", "tail", "used", "minimum"
-    return Table(
+    return ReportTable(
         ("model", "device", *arena, "lower_bound", "flash", "weights", "estimated"),
         [
             (
@@ -94,11 +97,11 @@ def comparison_table(reports: Sequence[MemoryReport]) -> Table:
     )
 
 
-def as_csv(table: Table) -> str:
+def as_csv(table: ReportTable) -> str:
     """Text that a spreadsheet would evaluate gets a leading apostrophe."""
 
     def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_STARTS_A_FORMULA) else cell
+        return spreadsheet_text(cell) if isinstance(cell, str) else cell
 
     text = io.StringIO()
     csv.writer(text).writerows([table.headers, *(map(as_text, row) for row in table.rows)])

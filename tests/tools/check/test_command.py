@@ -1,7 +1,7 @@
 import pytest
 
+from microtwin.devices.arena import measure_arena
 from microtwin.tools.check import check_model
-from microtwin.tools.devices.arena import measure_arena
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import INT8
@@ -10,7 +10,7 @@ from support.shared import MODELS, ROOT, TFLM_MODELS, model_path, needs_shared
 
 CAUSES = {
     "cnn_hybrid": {"hybrid"},
-    "detection_postprocess_uint8": {"uint8"},
+    "detection_postprocess_uint8": {"uint8", "shape"},
     "fomo_efficientnet": {"operator"},
     "kws_ref_model_float32": {"hybrid"},
     "cheby_kan": {"types", "shape"},
@@ -36,12 +36,13 @@ def test_real_models(name):
     ("name", "operator"),
     [("nanodet", "TRANSPOSE"), ("dtln_noise_suppression", "UNIDIRECTIONAL_SEQUENCE_LSTM")],
 )
-def test_cmsis_nn_warnings(name, operator):
+def test_cmsis_nn_findings(name, operator):
     reference, cmsis = (
         check_model(model_path(name), d) for d in ("cortex-m4", "cortex-m4-cmsis-nn")
     )
-    assert cmsis.passed and not reference.warnings
-    assert {warning.location.opcode for warning in cmsis.warnings} == {operator}
+    assert not reference.warnings
+    assert cmsis.passed == (operator != "TRANSPOSE")  # That output is never written.
+    assert {found.location.opcode for found in cmsis.blockers + cmsis.warnings} == {operator}
 
 
 @pytest.mark.parametrize(
@@ -54,15 +55,16 @@ def test_cmsis_nn_warnings(name, operator):
         ("matmul-int8-0", "at most rank 4"),
         ("pad-PAD-int8-1", "last four axes"),
         ("svdf-int8_int8_int8-1", "wraps"),
-        ("transposed-int8_int8_int32-0", "miscomputes"),
+        ("transposed-int8_int8_int32-0", "int8 TRANSPOSE_CONV"),
         ("transposed-int16_int8_int64-3", "fused activation"),
     ],
 )
 def test_cases_that_went_wrong_under_real_cmsis_nn(case, words):
     (model,) = (known.build()[0] for known in all_cases() if known.id == case)
     reference, cmsis = check_model(model), check_model(model, "cortex-m4-cmsis-nn")
-    assert not reference.blockers + reference.warnings
-    assert any(words in finding.message for finding in cmsis.blockers + cmsis.warnings)
+    assert reference.passed and all(warning.reproduced for warning in reference.warnings)
+    own = [finding for finding in cmsis.blockers + cmsis.warnings if finding.cause == "device"]
+    assert any(words in finding.message for finding in own)
 
 
 def test_every_blocker_is_listed_at_once(tmp_path):
@@ -76,14 +78,14 @@ def test_every_blocker_is_listed_at_once(tmp_path):
     assert found == [("operator", 0), ("flex", 1), ("custom", 2), ("ram", None), ("flash", None)]
 
 
-def test_a_narrow_bias_is_a_warning():
+def test_a_narrow_bias_is_a_blocker():
     b = Builder()
     inputs = [b.input((1, 2, 2, 2), "int16", 0.1), b.random_constant((1, 1, 1, 2), "int8", 0.1)]
     inputs.append(b.random_constant((2,), "int32", 0.01))
     options = {"stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
     b.op("DEPTHWISE_CONV_2D", inputs, [b.output((1, 2, 2, 2), "int16", 1.0)], **options)
     report = check_model(b.build())
-    assert report.passed and "reads it as int64" in report.warnings[0].message
+    assert not report.passed and "reads it as int64" in report.blockers[0].message
 
 
 def test_budgets_hold_to_the_byte():
@@ -98,7 +100,7 @@ def test_no_fit_is_claimed_for_an_unmodelled_library(tmp_path):
     profile.write_text('extends = "cortex-m4"\nkernels = "esp-nn"\n')
     result = microtwin("check", INT8, "--device", profile, "--ram", "1M")
     assert (result.status, "esp-nn is not modelled" in result.out) == (1, True)
-    assert microtwin("check", INT8, "--device", "esp32").status == 2
+    assert microtwin("check", INT8, "--device", "esp8266").status == 2
 
 
 def test_a_registered_custom_operator_is_only_a_warning():

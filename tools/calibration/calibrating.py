@@ -1,0 +1,208 @@
+"""From probes' logs to a profile."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from microtwin.devices import (
+    ArenaSize,
+    Device,
+    DeviceSource,
+    Timing,
+    layer_form,
+    load_device,
+    measure_arena,
+    parse_profile,
+    scale_count,
+    shipped_name,
+)
+from microtwin.devices.latency import check_positive, fit_timing
+from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, UsageError
+from microtwin.tools.calibration.matching import Departure, Figure, departures, known_builds
+from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
+from microtwin.tools.calibration.speed import best_timed, timed_runs
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.files import PathLike, read_file
+
+_UNIDENTIFIED = "unidentified"
+_SHAPE_DEPENDENT = ("prepare", "scratch")
+_ONE_SCALE = {
+    "operators": "FULLY_CONNECTED",
+    "when": "per_channel",
+    "defect": "dense-per-channel",
+    "verdict": "misbehaves",
+    "certain": True,
+    "message": "the probe showed that this TFLM keeps one scale for per-channel weights",
+    "fix": "Update TFLM, or convert with "
+    "_experimental_disable_per_channel_quantization_for_dense_layers = True",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    """A profile, and how it stands to the builds that microtwin knows."""
+
+    profile: str
+    """The text of a .toml file for `--device`."""
+    extends: str
+    """The known device that is nearest."""
+    matches: tuple[str, ...]
+    """A device for each known build that gives the log exactly."""
+    differences: tuple[str, ...]
+    """Where the log departs from `extends`."""
+    arenas: tuple[ArenaSize, ...]
+    """Those of the probed models under the profile, which equal the log's."""
+    timed_kernels: tuple[str, ...]
+    """Those whose speed the profile holds."""
+    notes: tuple[str, ...]
+
+
+@names_wrong_arguments
+def calibrate(
+    logs: PathLike | bytes | Sequence[PathLike | bytes],
+    device: DeviceSource = None,
+    *,
+    mhz: float | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Calibration:
+    """A profile from the logs of one firmware's probes, given as paths or as bytes.
+
+    `device` names the chip, for its budgets and to choose among builds that the logs cannot tell
+    apart. By default it is the one given to `export`. `mhz` is its clock during the probe.
+    A damaged or cut log is an InputError.
+    """
+    check_positive(mhz, "the clock in MHz")
+    models: list[ProbedModel] = []
+    where = Location()
+    for log in [logs] if isinstance(logs, str | os.PathLike | bytes) else logs:
+        where = Location(None if isinstance(log, bytes) else str(log))
+        models += read_probe_log(
+            log if isinstance(log, bytes) else read_file(log, limits), where, limits
+        )
+    if not models:
+        raise UsageError("there is no log to read")
+    chip = _chip(device, models[0])
+    found = {known: departures(models, known) for known in known_builds(chip)}
+    fewest = min(map(len, found.values()))
+    nearest = [known for known in found if len(found[known]) == fewest]
+    base = chip if chip and chip in nearest else best_timed(nearest, models)
+    text = "\n".join(_profile(models, base, found[base], chip or base)) + "\n"
+    profile = parse_profile(text, Path("calibrated.toml"))
+    timing = fit_timing(timed_runs(models, mhz or profile.mhz), profile, mhz)
+    matches = tuple(known.name for known in found if not found[known])
+    return Calibration(
+        profile=f"{text}\n{timing.as_toml()}" if timing else text,
+        extends=base.name,
+        matches=matches,
+        differences=tuple(dict.fromkeys(map(str, found[base]))),
+        arenas=tuple(_reproduced(model, profile, where) for model in models),
+        timed_kernels=tuple(timing.kernels if timing else ()),
+        notes=(*_notes(base, chip, matches), *_clock_notes(models, mhz or profile.mhz, timing)),
+    )
+
+
+def _chip(device: DeviceSource, model: ProbedModel) -> Device | None:
+    if device is None:
+        return load_device(model.exported_for) if shipped_name(model.exported_for) else None
+    chip = load_device(device)
+    if not shipped_name(chip.name):
+        raise UsageError(f"{chip.name} is a profile", fix="Name a chip or core, or no device")
+    return load_device(chip.name)
+
+
+def _reproduced(model: ProbedModel, profile: Device, where: Location) -> ArenaSize:
+    arena = measure_arena(model.graph, profile).figures
+    if (arena.head, arena.tail) != (model.head, model.tail):
+        message = (
+            f"shows a head of {model.head:,} and a tail of {model.tail:,} bytes, but no profile "
+            f"gives these: the nearest has {arena.head:,} and {arena.tail:,}"
+        )
+        raise InputError(message, where, "Check that all the logs come from one firmware build")
+    return arena
+
+
+def _notes(base: Device, chip: Device | None, matches: Sequence[str]) -> Iterator[str]:
+    if chip and chip is not base:
+        yield f"this firmware is not what {chip.name} stands for: {base.build.name} is nearer"
+    if len(matches) > 1 and chip is not base:
+        yield (
+            "these builds have different defects, and the log cannot tell them apart. "
+            "Pass yours as --device, or probe a model with more kinds of layer"
+        )
+    if not matches:
+        yield "the profile is exact for the probed layers, and an estimate for any other"
+
+
+def _clock_notes(
+    models: Sequence[ProbedModel], mhz: float | None, timing: Timing | None
+) -> Iterator[str]:
+    unstated = any(any(model.ticks) and not model.ticks_per_second for model in models)
+    if unstated and mhz:
+        yield f"the log gives no ticks per second, so they are taken for cycles at {mhz:g} MHz"
+    elif unstated:
+        yield "the log gives no ticks per second. If its ticks are cycles, pass --mhz"
+    elif not timing:
+        yield "the log has too few ticks for times. Give the probe a clock that counts microseconds"
+
+
+def _table(fields: Mapping[str, object]) -> Iterator[str]:
+    """JSON's strings, numbers, booleans and lists are TOML's too."""
+    return (f"{key} = {json.dumps(value)}" for key, value in fields.items() if value is not None)
+
+
+def _profile(
+    models: Sequence[ProbedModel], base: Device, found: Sequence[Departure], chip: Device
+) -> Iterator[str]:
+    other_kernels = any(departure.field in _SHAPE_DEPENDENT for departure in found)
+    yield "# Written by microtwin calibrate. Add `ram` and `flash` budgets as you need them."
+    yield from _table(
+        {
+            "extends": base.name,
+            "description": "Calibrated from a probe's log",
+            "tflm": _UNIDENTIFIED if found else None,
+            "kernels": _UNIDENTIFIED if other_kernels else None,
+        }
+    )
+    if chip.name.partition("@")[0] != base.name.partition("@")[0]:
+        yield from _table({"ram": chip.ram, "flash": chip.flash, "mhz": chip.mhz, "fpu": chip.fpu})
+    if sizes := {departure.field: departure.found for departure in found if not departure.node}:
+        yield "\n[sizes]"
+        yield from _table(sizes)
+    if found or base.build.estimate:
+        yield from _operators(models, found)
+    if any(map(_ignores_channel_scales, found)):
+        yield "\n[[quirks]]"
+        yield from _table(_ONE_SCALE)
+
+
+def _ignores_channel_scales(departure: Departure) -> bool:
+    """Before per-channel FULLY_CONNECTED existed, TFLM loaded it and kept no multipliers."""
+    node = departure.node
+    if not (node and node.name == "FULLY_CONNECTED" and scale_count(node.input(1)) > 1):
+        return False
+    return departure.field == "prepare" and not departure.found
+
+
+def _operators(models: Sequence[ProbedModel], found: Sequence[Departure]) -> Iterator[str]:
+    """A size that all of an operator's nodes share carries over to other models."""
+    changes: dict[object, dict[str, Figure]] = defaultdict(dict)
+    for departure in found:
+        changes[departure.node][departure.field] = departure.found
+    layers: dict[str, dict[str, dict[str, Figure]]] = defaultdict(dict)
+    for node in (node for model in models for node in model.graph.all_nodes):
+        layers[node.name].setdefault(layer_form(node), {}).update(changes[node])
+    for name, forms in layers.items():
+        shared = {}
+        for field in ("options", "init"):
+            if len(values := {change.get(field) for change in forms.values()}) == 1:
+                shared[field] = values.pop()
+        key = f"operators.{json.dumps(name, ensure_ascii=False)}"
+        if constants := list(_table(shared)):
+            yield from (f"\n[{key}]", *constants)
+        yield f"\n[{key}.layers]"
+        for form, change in forms.items():
+            own = ", ".join(_table({k: v for k, v in change.items() if k not in shared}))
+            yield f'"{form}" = {{{own and f" {own} "}}}'

@@ -1,0 +1,81 @@
+"""Comparing what a probe saw with what each known build would have done."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from microtwin.devices import (
+    Allocations,
+    Device,
+    is_espressif,
+    list_devices,
+    load_device,
+    measured_versions,
+    node_allocations,
+    view_bytes,
+)
+from microtwin.interpreter import Node
+from microtwin.static_alloc import align
+from microtwin.tools.calibration.probe_log import ProbedModel
+
+Figure = int | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Departure:
+    """A structure's size, or one field of a node's allocations, that is not as expected."""
+
+    node: Node | None
+    field: str
+    expected: Figure
+    found: Figure
+
+    def __str__(self) -> str:
+        found, expected = (
+            list(f) if isinstance(f, tuple) else f for f in (self.found, self.expected)
+        )
+        what = f"{self.node.name}'s {self.field}" if self.node else f"the size of `{self.field}`"
+        return f"{what} is {found}, not {expected}"
+
+
+def known_builds(hint: Device | None) -> list[Device]:
+    """A device for each build: the hint itself, then on its chip, then on a bare core."""
+    chips = [name for name in list_devices() if name.startswith(("cortex-", "esp32"))]
+    chips.sort(key=len)
+    names = []
+    for chip in [hint.name.partition("@")[0], *chips] if hint else chips:
+        espressif = is_espressif(chip)
+        versions = measured_versions(load_device(chip).build.library.variant) if espressif else []
+        names += [f"{chip}@{version}" for version in versions] or [chip, f"{chip}@reference"]
+    builds: dict[str, Device] = {}
+    for device in [*filter(None, [hint]), *map(load_device, names)]:
+        builds.setdefault(device.build.name, device)
+    return list(builds.values())
+
+
+def departures(models: Sequence[ProbedModel], device: Device) -> list[Departure]:
+    known = device.build.abi.sizes
+    sizes = {name: size for model in models for name, size in model.sizes.items()}
+    found = [
+        Departure(None, name, getattr(known, name), size)
+        for name, size in sizes.items()
+        if size != getattr(known, name)
+    ]
+    measured = replace(known, **sizes)
+    for model in models:
+        expected = node_allocations(model.graph, device).items()
+        for (node, rule), seen in zip(expected, model.allocations, strict=True):
+            found += _of_node(node, rule, seen, view_bytes(node, rule, measured))
+    return found
+
+
+def _of_node(node: Node, rule: Allocations, seen: Allocations, views: int) -> Iterator[Departure]:
+    fields: dict[str, tuple[Figure, Figure]] = {
+        "options": (rule.options, seen.options),
+        "init": (rule.init, seen.init),
+        "prepare": (rule.prepare, seen.prepare),
+        "scratch": (tuple(map(align, rule.scratch)), seen.scratch),
+        "view_bytes": (views, seen.view_bytes or 0),
+    }
+    for field, (expected, found) in fields.items():
+        if expected != found:
+            yield Departure(node, field, expected, found)

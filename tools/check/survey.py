@@ -1,0 +1,142 @@
+"""Checking several models, and how they changed since a baseline."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from microtwin.devices import DeviceSource, load_device
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    InputError,
+    Limits,
+    Location,
+    ModelError,
+    ModelSource,
+    UsageError,
+)
+from microtwin.tools.check.checking import CheckReport, SizeChange, check_model
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.baselines import (
+    SAVE_AGAIN,
+    Entry,
+    closest_entries,
+    read_baseline,
+    require_device,
+    shared_ending,
+)
+from microtwin.tools.common.files import PathLike
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    model: str | None
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class CheckSurvey:
+    """Several models' reports. Its JSON serves as a later baseline."""
+
+    passed: bool
+    models: tuple[CheckReport, ...]
+    unreadable: tuple[Unreadable, ...]
+    added: tuple[str | None, ...] = ()
+    """The models that the baseline lacks."""
+    removed: tuple[str | None, ...] = ()
+    """The baseline's models that were not given."""
+
+
+@names_wrong_arguments
+def check_models(
+    models: Iterable[ModelSource],
+    device: DeviceSource = None,
+    *,
+    baseline: PathLike | None = None,
+    ram: int | str | None = None,
+    flash: int | str | None = None,
+    max_ms: float | None = None,
+    mhz: float | None = None,
+    strict: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+) -> CheckSurvey:
+    """`check_model` for each. `baseline` is the saved JSON of `check` or of `memory`."""
+    if isinstance(models, str | bytes) or not isinstance(models, Iterable):
+        raise UsageError("models must be a list", fix="Use check_model for one")
+    target = load_device(device)
+    entries = [] if baseline is None else read_baseline(baseline)
+    reports, unreadable = [], []
+    for model in models:
+        try:
+            reports.append(
+                check_model(
+                    model,
+                    None if device is None else target,
+                    ram=ram,
+                    flash=flash,
+                    max_ms=max_ms,
+                    mhz=mhz,
+                    strict=strict,
+                    limits=limits,
+                )
+            )
+        except ModelError as error:
+            unreadable.append(Unreadable(error.location.file, str(error)))
+    passed = not unreadable and all(report.passed for report in reports)
+    survey = CheckSurvey(passed, tuple(reports), tuple(unreadable))
+    if baseline is None:
+        return survey
+    for entry in entries:
+        require_device(entry, target.name, baseline)
+    return _compared(survey, entries, Location(str(baseline)))
+
+
+def _compared(survey: CheckSurvey, entries: Sequence[Entry], where: Location) -> CheckSurvey:
+    names = [report.model for report in survey.models] + [each.model for each in survey.unreadable]
+    pairs = _pairs(names, entries)
+    return replace(
+        survey,
+        models=tuple(
+            replace(report, change=_change(report, pairs[i], where)) if i in pairs else report
+            for i, report in enumerate(survey.models)
+        ),
+        added=tuple(name for i, name in enumerate(names) if i not in pairs),
+        removed=tuple(
+            entry.get("model") for entry in entries if all(entry is not e for e in pairs.values())
+        ),
+    )
+
+
+def _pairs(names: Sequence[str | None], entries: Sequence[Entry]) -> dict[int, Entry]:
+    """The most alike paths pair first, so that a new model cannot take its namesake's entry."""
+    if len(names) == len(entries) == 1:
+        return {0: entries[0]}
+    pairs, left = {}, list(entries)
+
+    def likeness(position: int) -> int:
+        return max((shared_ending(names[position], e.get("model")) for e in entries), default=0)
+
+    for position in sorted(range(len(names)), key=likeness, reverse=True):
+        if len(found := closest_entries(names[position], left)) == 1:
+            pairs[position] = found[0]
+            left.remove(found[0])
+    return pairs
+
+
+def _change(report: CheckReport, old: Entry, where: Location) -> SizeChange:
+    def figure(part: str, key: str) -> Any:
+        value = old.get(part)
+        value = value.get(key) if isinstance(value, dict) else value
+        if not isinstance(value, int | float | None):
+            raise InputError(f"has no number for {part}", where, SAVE_AGAIN)
+        return value
+
+    def growth(now: Any, before: Any) -> Any:
+        return None if now is None or before is None else now - before
+
+    flash = figure("flash_bytes" if "flash_bytes" in old else "flash", "total")
+    time = report.milliseconds and report.milliseconds.likely
+    return SizeChange(
+        arena=growth(report.arena and report.arena.minimum, figure("arena", "minimum")),
+        flash=growth(report.flash_bytes, flash),
+        milliseconds=growth(time, figure("milliseconds", "likely")),
+    )
