@@ -1,5 +1,6 @@
-"""Shrinking the arena with a plan that unmodified TFLM honours, and auditing such plans."""
+"""Shrinking the arena with rewrites and a plan that unmodified TFLM honours."""
 
-from microtwin.tools.optimize.optimizer import Optimized, OptimizeReport, optimize_model
+from microtwin.tools.optimize.optimizer import optimize_model
+from microtwin.tools.optimize.report import Optimized, OptimizeReport
 
 __all__ = ["OptimizeReport", "Optimized", "optimize_model"]

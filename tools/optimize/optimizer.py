@@ -1,77 +1,54 @@
-"""From a model to the same network with a better memory plan."""
+"""From a model to the same network in a smaller arena."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import isfinite
 
-from microtwin.interpreter.findings import Verdict, unsupported_model
-from microtwin.interpreter.graph import Graph
-from microtwin.schema import Limits, ModelSource, UsageError, load_model
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.reader import read_model
-from microtwin.schema.writer import write_model
-from microtwin.static_alloc import find_buffers, plan_greedy
-from microtwin.static_alloc.buffers import BufferKey
-from microtwin.static_alloc.exact import has_or_tools
-from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
-from microtwin.static_alloc.packing import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress
-from microtwin.tools.devices import ArenaSize, Device, DeviceSource, load_device
-from microtwin.tools.devices.arena import ArenaLayout, device_scratch, measure_arena
-from microtwin.tools.optimize.audit import audit_plan
-from microtwin.tools.optimize.layout import Layout
-from microtwin.tools.optimize.leads import find_candidates
-from microtwin.tools.optimize.levels import (
-    ASSUMPTIONS,
-    REFERENCE_KERNELS,
-    SAFE_FOR,
+from microtwin.devices import Device, DeviceSource, load_device, measure_arena, parse_size
+from microtwin.devices.latency import count_instructions
+from microtwin.interpreter import Graph, Verdict, unsupported_model
+from microtwin.passes import verify
+from microtwin.passes.planning import (
+    REORDERED,
     Assumptions,
     Level,
-    encode_assumptions,
+    Request,
+    audit_plan,
+    find_tensors,
+    read_assumptions,
+    recorded_origins,
+    safe_for,
 )
-from microtwin.tools.optimize.protection import find_tensors, state_tensors
-from microtwin.tools.optimize.schedule import Orders, find_orders, reordered
-from microtwin.tools.optimize.verification import verify
+from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, multiply_adds, with_int8_inputs
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Limits,
+    MicrotwinError,
+    ModelSource,
+    UsageError,
+    load_model,
+)
+from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.on_device import gather_findings, judge_findings
+from microtwin.tools.inputs import random_inputs
+from microtwin.tools.optimize.pipeline import Pipeline, Result
+from microtwin.tools.optimize.report import Costs, Optimized, OptimizeReport
 
 _CMSIS_NN_DEVICE = "cortex-m4-cmsis-nn"
+_NOTABLE_SLOWDOWN = 0.25
 
 
-@dataclass(frozen=True, slots=True)
-class OptimizeReport:
-    """All sizes are in bytes."""
-
-    device: str
-    level: int
-    safe_for: str
-    """The kernel libraries under which the new file gives the same outputs."""
-    before: ArenaSize
-    after: ArenaSize
-    estimates: tuple[str, ...]
-    """Why those figures may be off. They are exact if there is no reason."""
-    lower_bound: int
-    """No plan of this level has a smaller head, with the operators in the order written."""
-    optimal: bool
-    """Whether the head equals the lower bound."""
-    reordered: bool
-    kept: tuple[int, ...]
-    """The tensors of the main subgraph that stay intact to the end of a run."""
-    keep_cost: int
-    """What keeping them adds to the head."""
-    file_growth: int
-    warnings: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Optimized:
-    data: bytes = field(repr=False)
-    """The new file."""
-    report: OptimizeReport
-
-
+@names_wrong_arguments
 def optimize_model(
     model: ModelSource,
     *,
     inplace: bool = False,
     overlap: bool = False,
+    split: bool = False,
+    extra_work: float = DEFAULT_EXTRA_WORK,
+    ram: str | int | None = None,
+    strip: bool = False,
     device: DeviceSource = None,
     keep_inputs: bool = False,
     keep: Iterable[str | int] = (),
@@ -82,127 +59,128 @@ def optimize_model(
 ) -> Optimized:
     """Plan the arena, write the plan into a copy of the model, and verify the copy.
 
+    `split` first rewrites layers into stripes and groups of channels, with at most `extra_work`
+    percent more multiply-adds; it implies `inplace`. `ram` implies `split`, and asks for the
+    cheapest rewrite that fits; if none does, the result is the smallest and `report.fits` is false.
+    `strip` drops what no firmware reads; alone, it keeps an earlier plan's level and kept tensors.
+
     `keep` names tensors of the main subgraph, or gives their indices. `time_limit` is the seconds
-    for the exact search, which runs if OR-Tools is installed; 0 turns it off. That search calls
-    `progress(head, lower_bound)` as it improves.
+    for the exact search, which runs if OR-Tools is installed; 0 turns it off. The searches call
+    `progress(head, lower_bound)` as they improve.
     """
-    level = Level.OVERLAP if overlap else Level.INPLACE if inplace else Level.PACK
+    budget = None if ram is None else parse_size(ram)
+    split = split or budget is not None
+    level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
     target = load_device(device)
-    _check_request(level, target, time_limit)
+    _check_request(level, target, time_limit, extra_work)
     graph = Graph(load_model(model, limits=limits), limits=limits)
     if unsupported := graph.findings_of(Verdict.UNSUPPORTED):
         raise unsupported_model(graph.model.source, unsupported)
     kept = find_tensors(graph.model, [keep] if isinstance(keep, str) else keep)
     kept.update(graph.model.main.inputs if keep_inputs else ())
-    before = measure_arena(graph, target)
-    planner = _Planner(graph, target, level, time_limit if has_or_tools() else 0, progress)
-    written = planner.write(kept, reorder)
-    compared = verify(graph, written.graph, target)
+    if strip and level == Level.PACK and not audit_plan(graph, target):
+        earlier = read_assumptions(graph.model) or Assumptions(level, frozenset())
+        level, kept = earlier.level, kept | earlier.kept
+    origins = recorded_origins(graph.model)
+    request = Request(target, level, frozenset(kept), reorder, bool(origins), origins)
+    seconds = time_limit / (2 if kept else 1) if has_or_tools() else 0
+    pipeline = Pipeline(strip, split, extra_work, budget or 0, seconds, progress)
+    result = pipeline.run(graph, request)
+    if faults := audit_plan(result.planned.graph, target):
+        message = f"the new plan is unsafe: {faults[0].location}: {faults[0].message}"
+        raise MicrotwinError(message, fix="This is a bug in microtwin; nothing was written")
+    verified = verify(graph.stored_model, result.rewrite, target, random_inputs, limits)
 
-    head = written.arena.head
-    warnings = list(planner.warnings(written))
-    if not compared:
+    new, arena, bound = verified.graph, result.planned.arena, result.planned.placement.lower_bound
+    made = read_assumptions(new.model) or Assumptions(level, request.kept)
+    judged = judge_findings(gather_findings(new, target), target.name)
+    warnings = [*_warnings(result, split), *filter(None, [judged.warning])]
+    if not verified.runs:
         warnings.append("the model fails on random inputs, so its outputs were not compared")
-    if device is None and level != Level.OVERLAP:
-        warnings += _cmsis_nn_warnings(graph, written.graph)
+    if device is None and made.level != Level.OVERLAP:
+        warnings += _cmsis_nn_warnings(graph, new)
+    costs = _costs(graph, target), _costs(new, target)
+    warnings += _slowdown(*costs)
+    aside, surviving = replace(pipeline, progress=None), result.rewrite.origins.surviving()
+    added = {node.name for node in new.all_nodes} - {node.name for node in graph.all_nodes}
     report = OptimizeReport(
         device=target.name,
-        level=int(level),
-        safe_for=SAFE_FOR[level],
-        before=before.figures,
-        after=written.arena.figures,
-        estimates=written.arena.estimates,
-        lower_bound=min(written.layout.lower_bound, head),
-        optimal=head <= written.layout.lower_bound,
-        reordered=bool(written.orders),
+        level=int(made.level),
+        safe_for=safe_for(made.level, made.kernels),
+        before=measure_arena(graph, target).figures,
+        after=arena.figures,
+        estimates=arena.estimates,
+        lower_bound=0 if result.is_unchanged else min(bound, arena.head),
+        optimal=arena.head <= bound and not result.is_unchanged,
+        reordered=REORDERED in result.rewrite.changes,
         kept=tuple(sorted(kept)),
-        keep_cost=max(head - planner.lay_out((), reorder)[1].size, 0) if kept else 0,
-        file_growth=len(written.graph.model.data) - len(graph.model.data),
+        keep_cost=_keep_cost(aside, graph, request, result),
+        file_growth=len(new.model.data) - len(graph.model.data),
         warnings=tuple(warnings),
+        build=made.build,
+        costs_before=costs[0],
+        costs_after=costs[1],
+        changes=result.rewrite.changes,
+        new_operators=tuple(sorted(added)),
+        kept_as=tuple(surviving[index] for index in sorted(kept) if index in surviving),
+        bound_by=result.bottleneck,
+        int8_input_minimum=_with_int8_input(replace(aside, ram=0), graph, request, result),
+        ram=budget,
+        fits=budget is None or arena.minimum <= budget,
+        on_device=judged,
     )
-    return Optimized(written.graph.model.data, report)
+    return Optimized(new.model.data, report)
 
 
-def _check_request(level: Level, device: Device, time_limit: float) -> None:
-    if level == Level.OVERLAP and device.kernels != REFERENCE_KERNELS:
+def _check_request(level: Level, device: Device, time_limit: float, extra_work: float) -> None:
+    if level == Level.OVERLAP and device.build.library.aliasing.lead is None:
         raise UsageError(
-            "--overlap relies on the reference kernels' loop order, and would give wrong outputs "
-            f"with the {device.kernels} kernels of {device.name}",
-            fix="Use --inplace",
+            "--overlap relies on the kernels' loop order, which is not known for "
+            f"the {device.kernels} kernels of {device.name}",
+            fix="Use --inplace or --split",
         )
     if not (isfinite(time_limit) and time_limit >= 0):
         raise UsageError(f"the time limit is {time_limit}, but must be 0 or more seconds")
+    if not 0 <= extra_work <= 1e6:
+        raise UsageError(f"the extra work is {extra_work}, but must be 0 to a million percent")
 
 
-@dataclass(frozen=True, slots=True)
-class _Written:
-    graph: Graph
-    """Of the new file, as read back."""
-    arena: ArenaLayout
-    orders: Orders
-    layout: Layout
+def _keep_cost(pipeline: Pipeline, graph: Graph, request: Request, result: Result) -> int:
+    if not request.kept:
+        return 0
+    free = pipeline.run(graph, replace(request, kept=frozenset()))
+    return max(result.planned.arena.head - free.planned.arena.head, 0)
 
 
-class _Planner:
-    def __init__(
-        self, graph: Graph, device: Device, level: Level, seconds: float, progress: Progress | None
-    ) -> None:
-        self._graph, self._device, self._level = graph, device, level
-        self._seconds, self._progress = seconds, progress
-        self._scratch = device_scratch(graph, device)
-        self._candidates = find_candidates(graph, level)
-        own_plan = plan_greedy(find_buffers(graph.model, self._scratch, offline=False))
-        self._unplanned = measure_arena(graph, device, plan=own_plan)
+def _with_int8_input(
+    pipeline: Pipeline, graph: Graph, request: Request, result: Result
+) -> int | None:
+    is_bound = result.bottleneck and result.bottleneck.kind == "input"
+    if not (is_bound and (rewrite := with_int8_inputs(graph.stored_model))):
+        return None
+    narrow = Graph(rewrite.model, limits=graph.limits)
+    return pipeline.run(narrow, request.after(rewrite)).planned.arena.minimum
 
-    def lay_out(self, kept: Collection[int], reorder: bool) -> tuple[Orders, Layout]:
-        """The operators change places only if that lowers the head."""
-        model, inputs = self._graph.model, (self._scratch, self._candidates, kept)
-        orders = find_orders(self._graph, *inputs) if reorder else {}
-        layout = Layout(model, *inputs)
-        if orders and (other := Layout(reordered(model, orders), *inputs)).size < layout.size:
-            layout = other
-        else:
-            orders = {}
-        layout.solve(self._seconds / (2 if kept else 1), self._progress)
-        return orders, layout
 
-    def write(self, kept: Collection[int], reorder: bool) -> _Written:
-        """A new file whose whole arena is no larger than with no plan, unless tensors are kept."""
-        orders, layout = self.lay_out(kept, reorder)
-        written = self._file(orders, layout, layout.offsets, kept)
-        if orders and written.arena.minimum > self._unplanned.minimum:
-            # The order also decides how much TFLM borrows while it prepares the operators.
-            in_order = self.write(kept, reorder=False)
-            written = min(in_order, written, key=lambda candidate: candidate.arena.minimum)
-        protects = kept or any(key in layout.offsets for key in state_tensors(self._graph.model))
-        if written.arena.head > self._unplanned.head and not protects:
-            return self._file({}, layout, {}, kept)
-        return written
+def _costs(graph: Graph, device: Device) -> Costs:
+    work = multiply_adds(graph), count_instructions(graph, device)
+    return Costs(len(graph.model.data), len(graph.all_nodes), *work)
 
-    def warnings(self, written: _Written) -> Iterator[str]:
-        layout = written.layout
-        if layout.stopped_by_clock:
-            yield "the clock stopped the exact search early, so another run may give another plan"
-        if written.arena.head > layout.lower_bound and not has_or_tools():
-            yield f"an exact search with OR-Tools may find a smaller plan. {INSTALL_OR_TOOLS}"
-        if refused := self._graph.findings_of(Verdict.TFLM_REFUSES):
-            yield f"TFLM refuses this model, whatever its plan: {refused[0]}"
 
-    def _file(
-        self,
-        orders: Orders,
-        layout: Layout,
-        offsets: Mapping[BufferKey, int],
-        kept: Collection[int],
-    ) -> _Written:
-        model, limits = self._graph.model, self._graph.limits
-        metadata = {
-            OFFLINE_PLAN: encode_offline_plan(model, offsets),
-            ASSUMPTIONS: encode_assumptions(model, Assumptions(self._level, frozenset(kept))),
-        }
-        data = write_model(model, metadata, orders)
-        graph = Graph(read_model(data, model.source, limits), limits=limits)
-        return _Written(graph, measure_arena(graph, self._device), orders, layout)
+def _warnings(result: Result, split: bool) -> Iterator[str]:
+    arena, placement = result.planned.arena, result.planned.placement
+    if result.is_unchanged:
+        yield "all that was found needs a larger arena than the file does, so its plan stays"
+    if placement.stopped_by_clock:
+        yield "the clock stopped the exact search early, so another run may give another plan"
+    if arena.head > placement.lower_bound and not (split or has_or_tools()):
+        yield f"an exact search with OR-Tools may find a smaller plan. {INSTALL_OR_TOOLS}"
+
+
+def _slowdown(before: Costs, after: Costs) -> Iterator[str]:
+    growth = (after.instructions or 0) / (before.instructions or 1) - 1
+    if growth > _NOTABLE_SLOWDOWN:
+        yield f"a run takes {growth:.0%} more instructions. A larger --ram finds a cheaper split"
 
 
 def _cmsis_nn_warnings(old: Graph, new: Graph) -> Iterator[str]:

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
+from microtwin.passes.planning import planner
 from microtwin.schema import MicrotwinError, load_model
 from microtwin.static_alloc import TensorKey, find_conflicts
 from microtwin.static_alloc.offline import read_offline_plan
-from microtwin.tools.optimize import optimize_model, optimizer
+from microtwin.tools.optimize import optimize_model
 from support.builder import Builder
 from support.cli import microtwin
 from support.compare import assert_all_equal, random_runs
@@ -52,9 +53,9 @@ def test_the_report_the_file_and_memory_agree(tmp_path):
     assert report["lower_bound"] == report["after"]["head"] < report["before"]["head"]
 
 
-def test_overlap_is_kept_from_cmsis_nn(tmp_path):
+def test_overlap_is_kept_from_other_libraries(tmp_path):
     output = tmp_path / "small.tflite"
-    refused = microtwin("optimize", INT8, "--overlap", *CMSIS, "-o", output)
+    refused = microtwin("optimize", INT8, "--overlap", "--device", "esp32", "-o", output)
     assert (refused.status, output.exists()) == (2, False)
     microtwin("optimize", INT8, "--overlap", "-o", output)
     assert microtwin("check", output).status == 0
@@ -85,9 +86,9 @@ def test_level_1_overlaps_nothing():
 
 
 def test_a_faulty_planner_writes_nothing(monkeypatch):
-    encode = optimizer.encode_offline_plan
+    encode = planner.encode_offline_plan
     monkeypatch.setattr(
-        optimizer, "encode_offline_plan", lambda m, at: encode(m, dict.fromkeys(at, 0))
+        planner, "encode_offline_plan", lambda m, at: encode(m, dict.fromkeys(at, 0))
     )
     with pytest.raises(MicrotwinError, match="unsafe"):
         optimize_model(INT8)
@@ -98,3 +99,9 @@ def test_the_input_is_never_overwritten(tmp_path):
     path.write_bytes(INT8.read_bytes())
     assert microtwin("optimize", path, "-o", path).status == 2
     assert path.read_bytes() == INT8.read_bytes()
+
+
+def test_stripping_that_saves_only_flash_is_called_a_gain(tmp_path):
+    result = microtwin("optimize", INT8, "--strip", "-o", tmp_path / "small.tflite")
+    saved = INT8.stat().st_size - (tmp_path / "small.tflite").stat().st_size
+    assert result.out.startswith(f"The file shrinks by {saved:,} bytes; the arena")

@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from microtwin.devices.reference.access_order import _LOOPS, COPIES
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Op, load_model
 from microtwin.static_alloc import TensorKey
 from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
 from microtwin.tools.check import check_model
 from microtwin.tools.optimize import optimize_model
-from microtwin.tools.optimize.loops import _LOOPS, COPIES
 from support.builder import Builder
 from support.generated import all_cases
 from support.networks import edited

@@ -1,0 +1,88 @@
+"""What each repair did, where, and at what cost."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from microtwin.devices import Device, measure_arena
+from microtwin.interpreter import Graph
+from microtwin.passes.repair import Fidelity, Stage
+from microtwin.schema import Location, Model, ModelError, write_model
+
+
+@dataclass(frozen=True, slots=True)
+class AppliedRepair:
+    """One kind of repair, wherever it was made."""
+
+    name: str
+    """A stable identifier."""
+    description: str
+    fidelity: Fidelity
+    """exact, corrected or inexact."""
+    operators: tuple[Location, ...]
+    """Where, in the original."""
+    arena_bytes: int | None
+    """What it adds to the arena's minimum. None if the model cannot be planned."""
+    flash_bytes: int
+
+
+def account_for(stages: Sequence[Stage], device: Device) -> tuple[AppliedRepair, ...]:
+    rounds = defaultdict(list)
+    for repair in _each_round(stages, device):
+        rounds[repair.name].append(repair)
+    return tuple(map(_summed, rounds.values()))
+
+
+def _summed(repairs: Sequence[AppliedRepair]) -> AppliedRepair:
+    arenas = [repair.arena_bytes for repair in repairs if repair.arena_bytes is not None]
+    return replace(
+        repairs[0],
+        operators=tuple(dict.fromkeys(where for repair in repairs for where in repair.operators)),
+        arena_bytes=sum(arenas) if len(arenas) == len(repairs) else None,
+        flash_bytes=sum(repair.flash_bytes for repair in repairs),
+    )
+
+
+def _each_round(stages: Sequence[Stage], device: Device) -> Iterator[AppliedRepair]:
+    original = stages[0].total.model
+    arena = arena_of(stages[0].graph, device)
+    # Writing alone shrinks a file, which is no repair's merit.
+    size = len(write_model(original)) if len(stages) > 1 else 0
+    for earlier, stage in pairwise(stages):
+        *others, last = {change.name: change for change in stage.step.changes}.values()
+        # A round stores the shapes before its own repair, and may list that first.
+        stored = [(c, Graph(earlier.graph.model, limits=stage.graph.limits)) for c in others]
+        for change, graph in (*stored, (last, stage.graph)):
+            places = (c.location for c in stage.step.changes if c.name == change.name)
+            before, arena = arena, arena_of(graph, device)
+            smaller, size = size, len(graph.model.data) if change is last else size
+            yield AppliedRepair(
+                change.name,
+                change.description,
+                stage.fidelity if change is last else Fidelity.EXACT,
+                tuple(_operator(original, earlier.total.trace(where)) for where in places),
+                None if before is None or arena is None else arena - before,
+                size - smaller,
+            )
+
+
+def _operator(model: Model, where: Location) -> Location:
+    return in_original(model, where if where.operator is None else replace(where, tensor=None))
+
+
+def in_original(model: Model, where: Location) -> Location:
+    """With the original's names for those indices."""
+    if where.subgraph is None:
+        return replace(where, file=model.source)
+    subgraph = model.subgraphs[where.subgraph]
+    operator = None if where.operator is None else subgraph.operators[where.operator]
+    tensor = None if where.tensor is None else subgraph.tensors[where.tensor]
+    return model.locate(where.subgraph, operator, tensor)
+
+
+def arena_of(graph: Graph, device: Device) -> int | None:
+    try:
+        return measure_arena(graph, device).minimum
+    except ModelError:
+        return None

@@ -1,0 +1,182 @@
+"""From a model that a device refuses or miscomputes to one that it gets right."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import groupby, pairwise
+from typing import Any
+
+from microtwin.devices import Device, DeviceSource, load_device
+from microtwin.devices.latency import count_instructions
+from microtwin.interpreter import Cause, Finding, Graph, Interpreter, Verdict
+from microtwin.passes import Rewrite, compare
+from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, load_model
+from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
+from microtwin.tools.check import check_model
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.on_device import arithmetic_for, gather_findings
+from microtwin.tools.common.running import match_runs
+from microtwin.tools.fix.accounting import AppliedRepair, account_for, arena_of, in_original
+from microtwin.tools.fix.deviation import OutputError, measure_errors
+from microtwin.tools.inputs import random_inputs
+
+RANDOM_RUNS = 16
+
+_BUDGET_ADVICE = {
+    Cause.RAM: "To repair it all the same, pass a larger --ram. Then try optimize --split",
+    Cause.FLASH: "To repair it all the same, pass a larger --flash. Then try optimize --strip",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FixReport:
+    """Places are those of the original, and sizes are in bytes."""
+
+    device: str | None
+    """None for the pinned TFLM's reference kernels, whose arena is given for cortex-m4."""
+    passed: bool
+    """Whether no blocker remains."""
+    repairs: tuple[AppliedRepair, ...]
+    remaining: tuple[Finding, ...]
+    """The blockers that no repair removed."""
+    warnings: tuple[Finding, ...]
+    """The warnings that no repair removed."""
+    new_operators: tuple[str, ...]
+    """What the firmware's resolver must register anew."""
+    unused_operators: tuple[str, ...]
+    arena_before: int | None
+    arena_after: int | None
+    flash_before: int
+    flash_after: int
+    instructions_before: int | None
+    """Of one run. None where the build has no counts, or refuses the original."""
+    instructions_after: int | None
+    errors: tuple[OutputError, ...]
+    """For each output, unless every repair is exact."""
+    runs: int
+    """On how many inputs the errors were measured."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fixed:
+    """What `fix_model` returns."""
+
+    data: bytes | None = field(repr=False)
+    """The new file: the old one if it needs nothing, and None if a blocker remains."""
+    report: FixReport
+
+
+@names_wrong_arguments
+def fix_model(
+    model: ModelSource,
+    device: DeviceSource = None,
+    *,
+    inexact: bool = False,
+    inputs: Iterable[Any] | None = None,
+    skip: Iterable[str] = (),
+    ram: int | str | None = None,
+    flash: int | str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Fixed:
+    """Repair what `check` finds, and verify the result beside the original.
+
+    `inexact` allows repairs that change the numbers. Their error is measured on `inputs`, which
+    holds the arrays of each run, or else on random ones. `skip` names repairs to leave out.
+    The budgets are those of `check_model`.
+    """
+    repairs = allowed_repairs(inexact, [skip] if isinstance(skip, str) else list(skip))
+    original, target = load_model(model, limits=limits), load_device(device)
+    chosen = None if device is None else target
+    graph = Graph(original, arithmetic=arithmetic_for(chosen), limits=limits)
+    examine = partial(gather_findings, device=chosen)
+    stages = repair_model(graph, target, examine, repairs)
+    last = stages[-1]
+    # What is wrong with a C array's declaration is no fault of the file that we write.
+    new = load_model(last.total.model.data, limits=limits)
+    checked = check_model(new, chosen, ram=ram, flash=flash, limits=limits)
+
+    def restate(finding: Finding) -> Finding:
+        where = in_original(original, last.total.trace(finding.location))
+        fix = _BUDGET_ADVICE.get(finding.cause) if finding.blocks else None
+        return replace(finding, location=where, fix=fix or finding.fix)
+
+    notes = (*_verify(stages), *_losses(original, new)) if checked.passed else ()
+    if (
+        last.blockers
+        and not inexact
+        and "--inexact" in fix_flags(last.graph, target, examine).values()
+    ):
+        notes = ("--inexact repairs the rest, and reports how far that moves the outputs",)
+    differs = checked.passed and any(stage.fidelity != Fidelity.EXACT for stage in stages)
+    errors, runs = _errors(stages, inputs) if differs else ((), 0)
+    if differs and not runs:
+        notes = (*notes, "the model fails on those inputs, so the error is unknown. Name others")
+    had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
+    report = FixReport(
+        device=checked.device,
+        passed=checked.passed,
+        repairs=account_for(stages, target),
+        remaining=tuple(map(restate, checked.blockers)),
+        warnings=tuple(map(restate, checked.warnings)),
+        new_operators=tuple(sorted(has - had)),
+        unused_operators=tuple(sorted(had - has)),
+        arena_before=arena_of(graph, target),
+        arena_after=arena_of(last.graph, target),
+        flash_before=len(original.data),
+        flash_after=len(new.data),
+        instructions_before=_instructions(stages[0], target),
+        instructions_after=_instructions(last, target),
+        errors=errors,
+        runs=runs,
+        notes=notes,
+    )
+    return Fixed(new.data if checked.passed else None, report)
+
+
+def _instructions(stage: Stage, device: Device) -> int | None:
+    refused = any(finding.verdict != Verdict.TFLM_MISBEHAVES for finding in stage.blockers)
+    return None if refused else count_instructions(stage.graph, device)
+
+
+def _verify(stages: Sequence[Stage]) -> Iterator[str]:
+    """Compare across each stretch of exact repairs. Yields a note if no run could be compared."""
+
+    def is_comparable(pair: tuple[Stage, Stage]) -> bool:
+        return pair[0].runs and pair[1].fidelity == Fidelity.EXACT
+
+    for comparable, pairs in groupby(pairwise(stages), is_comparable):
+        starts, ends = zip(*pairs, strict=True)
+        old, rewrite = starts[0].graph, reduce(Rewrite.followed_by, (end.step for end in ends))
+        settings = old.arithmetic.name, random_inputs, old.limits
+        if comparable and not compare(old.stored_model, rewrite, *settings):
+            yield "the model fails on random inputs, so its outputs were not compared"
+
+
+def _errors(
+    stages: Sequence[Stage], inputs: Iterable[Any] | None
+) -> tuple[tuple[OutputError, ...], int]:
+    graphs = next(stage for stage in stages if stage.runs).graph, stages[-1].graph
+    old, new = (
+        Interpreter(
+            graph.stored_model,
+            arithmetic=graph.arithmetic.name,
+            planner=plan_greedy,
+            limits=graph.limits,
+            expected_runs=RANDOM_RUNS,
+        )
+        for graph in graphs
+    )
+    runs = match_runs(old, inputs) if inputs else random_inputs(old.inputs, RANDOM_RUNS)
+    return measure_errors(old, new, runs)
+
+
+def _losses(old: Model, new: Model) -> Iterator[str]:
+    if old.declaration:
+        yield "this is the model that the C array spells. microtwin export writes a sound array"
+    lost = [name for name in old.metadata if name not in new.metadata]
+    if OFFLINE_PLAN in lost:
+        yield "its offline plan no longer fits, and was dropped. Run microtwin optimize again"
+    elif lost:
+        yield f"the metadata {', '.join(lost)} names operators by their old places, and was dropped"
