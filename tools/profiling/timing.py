@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from microtwin.interpreter import Interpreter, Operands
-from microtwin.interpreter.arguments import match_inputs
-from microtwin.interpreter.targets import Step
-from microtwin.schema import UsageError
-from microtwin.schema.tensor import Array
+from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
+from microtwin.schema import Array, UsageError
+from microtwin.tools.common.arguments import names_wrong_arguments
 
 
 @dataclass(frozen=True, slots=True)
 class OperatorTime:
+    """One operator's share of a run on this computer."""
+
     index: int
     name: str
     variant: str
@@ -25,12 +25,15 @@ class OperatorTime:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
+    """A model's time on this computer, in all and by operator."""
+
     runs: int
     microseconds: float
     """Of `run`, input to output. Native operators then share one call, so it can beat their sum."""
     operators: tuple[OperatorTime, ...]
 
 
+@names_wrong_arguments
 def profile(interpreter: Interpreter, inputs: Sequence[Array], runs: int = 20) -> Profile:
     """Median times. The interpreter is left reset."""
     if runs < 1:
@@ -51,7 +54,7 @@ def profile(interpreter: Interpreter, inputs: Sequence[Array], runs: int = 20) -
         for _ in range(count):
             timed(None, lambda: interpreter.run(*arrays))
         for _ in range(count):
-            interpreter._observe(arrays, observer)
+            interpreter.observe(arrays, observer)
     interpreter.reset()
     operators = tuple(
         OperatorTime(

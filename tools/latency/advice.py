@@ -1,0 +1,93 @@
+"""What a user can change to make a model faster, the largest share first."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from microtwin.devices import Device, assemble
+from microtwin.devices.cmsis_nn import Variant, cmsis_nn
+from microtwin.devices.esp_nn import FORMULA, stored_bytes
+from microtwin.devices.latency import (
+    Latency,
+    OperatorLatency,
+    estimate_latency,
+    is_float,
+    measured_core,
+)
+from microtwin.devices.reference import REFERENCE
+from microtwin.interpreter import Graph, Node
+from microtwin.schema import Array
+
+_WORTH_SAYING = 0.05
+"""The least share of the total."""
+_MOST_NAMED = 4
+_VARIANTS: dict[str, Variant] = {
+    "cortex-m0plus": "plain",
+    "cortex-m4": "dsp",
+    "cortex-m55": "helium",
+}
+
+
+def advise(
+    graph: Graph, device: Device, latency: Latency, inputs: Sequence[Array] | None
+) -> list[str]:
+    groups = defaultdict(list)
+    for operator in latency.operators:
+        if reason := _why_slow(graph.nodes[operator.subgraph][operator.index], operator, device):
+            groups[reason].append(operator)
+    found = [
+        (share, f"{_named(group)}, {share:.0%} of the total: {reason}")
+        for reason, group in groups.items()
+        if (share := sum(operator.share for operator in group)) >= _WORTH_SAYING
+    ]
+    found += _flash_waits(graph, latency) + _faster_library(graph, device, latency, inputs)
+    return [text for _, text in sorted(found, reverse=True)]
+
+
+def _named(operators: Sequence[OperatorLatency]) -> str:
+    if len(operators) > _MOST_NAMED:
+        return f"{len(operators)} operators"
+    return ", ".join(f"{operator.name} {operator.place}" for operator in operators)
+
+
+def _why_slow(node: Node, operator: OperatorLatency, device: Device) -> str | None:
+    library, converts = device.build.library, node.name in ("QUANTIZE", "DEQUANTIZE")
+    if is_float(node) and converts:
+        return "converting floats costs. Give the model int8 inputs and outputs, and int8 layers"
+    if is_float(node) and not device.fpu:
+        return "this core has no FPU, so float32 runs in software. Quantise the model to int8"
+    if is_float(node) and library.operators is not None:
+        return f"{library.name} has no float32 kernels. Quantise the model to int8"
+    if operator.flash_bytes > operator.runs * stored_bytes(node) and operator.milliseconds:
+        return (
+            f"the weights outgrow the flash cache of {FORMULA['cache_bytes']:,} bytes, so each "
+            "output position reads them again. Keep a layer's weights below that"
+        )
+    if node.name == "MEAN" and len(node.input(0).shape) == 4 and node.input(1).size == 2:
+        return "MEAN has only a slow general kernel. Over an image, AVERAGE_POOL_2D is far cheaper"
+    return operator.slow
+
+
+def _flash_waits(graph: Graph, latency: Latency) -> list[tuple[float, str]]:
+    if not latency.milliseconds or latency.flash_milliseconds <= 0:
+        return []
+    share = latency.flash_milliseconds / latency.milliseconds.likely
+    text = (
+        f"waiting for flash, {share:.0%} of the total: {sum(map(stored_bytes, graph.all_nodes)):,} "
+        "bytes of weights outgrow the flash cache. Set the flash to QIO at 80 MHz, or copy the "
+        "model to RAM"
+    )
+    return [(share, text)] if share >= _WORTH_SAYING else []
+
+
+def _faster_library(
+    graph: Graph, device: Device, latency: Latency, inputs: Sequence[Array] | None
+) -> list[tuple[float, str]]:
+    build = device.build
+    if build.library is not REFERENCE or not device.core or not latency.instructions:
+        return []
+    other = assemble(build.tflm, build.abi, cmsis_nn(_VARIANTS[measured_core(device)]))
+    faster = estimate_latency(graph, replace(device, build=other, timing=None), None, inputs)
+    ratio = latency.instructions / (faster.instructions or 1)
+    text = f"with CMSIS-NN's kernels it takes {ratio:.1f} times fewer instructions"
+    return [(1 - 1 / ratio, text)] if ratio > 1.1 else []
