@@ -1,155 +1,244 @@
-"""Three runs side by side: the reference, the other model, and the other model fed the reference's
-values after every layer. What is left in the third is each layer's own error."""
+"""Three runs side by side: both models, and the finer one given the coarser one's values after
+every layer. The third splits each layer's error into its own and what it inherits."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from microtwin.devices import DeviceSource, load_device
 from microtwin.interpreter import Interpreter
-from microtwin.schema import Limits, Tensor, UsageError
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array, squeezed
-from microtwin.tools.diff.errors import ErrorFigures, ErrorSum
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE, Tolerance, compare
-from microtwin.tools.golden.layers import Layer, Outline, match_layers
-from microtwin.tools.golden.running import (
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Tensor
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
+from microtwin.tools.common.feeding import Feeder, Feeds
+from microtwin.tools.common.layers import CONVERSIONS, Layer, outline_of
+from microtwin.tools.common.names import layer_of
+from microtwin.tools.common.on_device import arithmetic_for, judge_findings, on_device
+from microtwin.tools.common.pieces import Runs
+from microtwin.tools.common.running import (
     Subject,
     convert,
     interpreter_for,
-    match_runs,
-    outline_of,
     run_watched,
+    same_encoding,
 )
-from microtwin.tools.inputs import dequantize
+from microtwin.tools.diff.effects import Effects, Sample
+from microtwin.tools.diff.errors import ClippingSum, ErrorFigures, ErrorSum, reals, stored
+from microtwin.tools.diff.pairing import Pair, pair_up
+from microtwin.tools.diff.report import DiffReport, LayerDiff, by_blame
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.inputs.quantization import is_quantized
+from microtwin.tools.inputs.reading import Notify
+from microtwin.tools.inputs.scores import class_count, class_scores
+
+_SCORES = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC"}
+_PASSES_ON = ("RESHAPE", "ASSIGN_VARIABLE", *CONVERSIONS)
+
+Values = dict[int, Array]
+"""By tensor."""
 
 
-@dataclass(frozen=True, slots=True)
-class LayerDiff:
-    """Operators and tensors are numbered as in the second model. An input has no operator."""
-
-    operator: int | None
-    opcode: str | None
-    tensor: int
-    tensor_name: str
-    is_output: bool
-    values: int
-    differs: bool
-    """Whether it is outside the tolerance."""
-    total: ErrorFigures
-    own: ErrorFigures
-    """What the layer makes of the reference's inputs, against the reference."""
-    inherited: ErrorFigures
-    """How far the errors of earlier layers move it from there."""
-
-
-@dataclass(frozen=True, slots=True)
-class DiffReport:
-    same: bool
-    runs: int
-    first_difference: LayerDiff | None
-    worst_layer: LayerDiff | None
-    """The operator whose own signal-to-noise ratio is lowest."""
-    layers: tuple[LayerDiff, ...]
-    unmatched: tuple[int, int]
-    """How many layers of each model have no counterpart."""
-
-
-@dataclass(slots=True)
-class _Pair:
-    old: Tensor
-    new: Layer
-    differs: bool = False
-    sums: list[ErrorSum] = field(default_factory=lambda: [ErrorSum() for _ in range(3)])
-
-    def add(self, expected: Array, free: Array, guided: Array, tolerance: Tolerance) -> None:
-        tensor, expected = self.new.tensor, expected.reshape(self.old.shape)
-        self.differs |= bool(compare(self.old, expected, self.new, free, 0, tolerance))
-        sides = (expected, self.old), (free, tensor), (guided, tensor)
-        truth, found, alone = (dequantize(*side).astype(np.float64).ravel() for side in sides)
-        for total, pair in zip(
-            self.sums, ((truth, found), (truth, alone), (alone, found)), strict=True
-        ):
-            total.add(truth, *pair)
-
-    def result(self, outputs: Sequence[Layer]) -> LayerDiff:
-        layer, tensor = self.new, self.new.tensor
-        is_output = any(output.tensor.index == tensor.index for output in outputs)
-        place = layer.operator, layer.opcode, tensor.index, tensor.name
-        total, own, inherited = (sums.figures() for sums in self.sums)
-        return LayerDiff(*place, is_output, self.sums[0].count, self.differs, total, own, inherited)
-
-
+@names_wrong_arguments
 def diff_models(
     reference: Subject,
     other: Subject,
     runs: Iterable[Any],
     *,
+    random: int = 0,
+    seed: int = 0,
+    options: InputOptions = DEFAULT_OPTIONS,
+    feeds: Feeds = (),
+    device: DeviceSource = None,
     tolerance: Tolerance = DEFAULT_TOLERANCE,
     limits: Limits = DEFAULT_LIMITS,
+    note: Notify | None = None,
+    warn: Notify = warnings.warn,
 ) -> DiffReport:
-    """`runs` are the reference's inputs, one sequence from a reset. The other model gets the same
-    real values. Pass interpreters to choose targets or arithmetics."""
-    first, second = (interpreter_for(model, limits)._twin() for model in (reference, other))
-    guided, old, new = second._twin(), outline_of(first), outline_of(second)
-    pairs, inputs = _pairs(old, new), match_runs(first, runs)
+    """`runs` are the reference's inputs, or files of them: one sequence from a reset, followed by
+    `random` ones. The other model gets the same real values. Pass interpreters to choose targets
+    or arithmetics; otherwise the arithmetic is the device's."""
+    device = None if device is None else load_device(device)
+    first, second = (
+        _apart(interpreter_for(model, limits, arithmetic=arithmetic_for(device)))
+        for model in (reference, other)
+    )
+    comparison = _Comparison(first, second, feeds, tolerance)
     with np.errstate(all="ignore"):
-        for arrays in inputs:
-            converted = list(map(convert, arrays, first.inputs, second.inputs))
-            expected = _values(first, arrays)
-            guidance = {
-                pair.new.tensor.index: convert(expected[pair.old.index], pair.old, pair.new.tensor)
-                for pair in pairs
-                if pair.old.index in expected
-            }
-            free, alone = _values(second, converted), _values(guided, converted, guidance)
-            for pair in pairs:
-                if pair.old.index in expected and (index := pair.new.tensor.index) in free:
-                    pair.add(expected[pair.old.index], free[index], alone[index], tolerance)
-        layers = tuple(pair.result(new.outputs) for pair in pairs)
-    erring = [layer for layer in layers if layer.own.differing and layer.operator is not None]
-    paired = {pair.old.index for pair in pairs}, {pair.new.tensor.index for pair in pairs}
+        for given in comparison.inputs(Runs(runs, random, seed, options, note, warn)):
+            comparison.add(given)
+        layers = comparison.layers()
+    ranked, earliest = by_blame(layers), comparison.first_difference()
+    findings = (f for side in (first, second) for f in on_device(side.graph, device).findings)
     return DiffReport(
         same=not any(layer.differs for layer in layers),
-        runs=len(inputs),
-        first_difference=next((layer for layer in layers if layer.differs), None),
-        worst_layer=min(erring, key=lambda layer: layer.own.snr_db, default=None),
+        runs=comparison.runs,
+        first_difference=None if earliest is None else layers[earliest],
+        worst_layer=ranked[0] if ranked and not ranked[0].follows_unmatched else None,
         layers=layers,
-        unmatched=(_unmatched(old, paired[0]), _unmatched(new, paired[1])),
+        unmatched=comparison.pairing.unmatched,
+        agreeing_runs=comparison.agreeing_runs,
+        effect_runs=len(comparison.effects.samples),
+        on_device=judge_findings(list(dict.fromkeys(findings)), device.name if device else None),
     )
 
 
-def _unmatched(model: Outline, paired: set[int]) -> int:
-    return sum(layer.tensor.index not in paired for layer in model.layers)
+def _apart(interpreter: Interpreter) -> Interpreter:
+    """With state of its own. Without any, one copy of the packed weights serves all runs."""
+    return interpreter.clone() if interpreter.is_stateful else interpreter
 
 
-def _values(
-    interpreter: Interpreter, inputs: Sequence[Array], guidance: dict[int, Array] | None = None
-) -> dict[int, Array]:
-    outputs, written = run_watched(interpreter, inputs, guidance)
-    ports = zip((*interpreter.inputs, *interpreter.outputs), (*inputs, *outputs), strict=True)
+def _classifies(interpreter: Interpreter) -> bool:
+    ending = [x.opcode for x in outline_of(interpreter).layers if x.opcode not in _PASSES_ON][-1:]
+    outputs = interpreter.outputs
+    return len(outputs) == 1 and bool(class_count(outputs[0])) and bool(_SCORES & set(ending))
+
+
+class _Row:
+    def __init__(self, pair: Pair, coarse: Tensor) -> None:
+        self.pair = pair
+        self.differs_from: int | None = None
+        """The first run in which it is outside the tolerance."""
+        self.total, self.own, self.inherited = ErrorSum(), ErrorSum(), ErrorSum()
+        self.clipped = ClippingSum(coarse)
+
+
+class _Comparison:
+    def __init__(
+        self, first: Interpreter, second: Interpreter, feeds: Feeds, tolerance: Tolerance
+    ) -> None:
+        self._tolerance = tolerance
+        self._feeders = [Feeder(first, feeds)]
+        self.pairing = pair_up(outline_of(first), outline_of(second))
+        self._feeders.append(Feeder(second, self._feeders[0].feeds))
+        pairs = self.pairing.pairs
+        bits = [sum(pair.tensors[side].dtype.itemsize for pair in pairs) for side in (0, 1)]
+        self._fine, self._coarse = (1, 0) if bits[1] > bits[0] else (0, 1)
+        fine = self._feeders[self._fine]
+        self._guided = Feeder(_apart(fine.interpreter), fine.feeds)
+        self._rows = [_Row(pair, pair.tensors[self._coarse]) for pair in pairs]
+        self.effects = Effects(self._guided, [pair.tensors[self._fine] for pair in pairs])
+        self.runs = 0
+        self.agreeing_runs = 0 if _classifies(first) and _classifies(second) else None
+
+    def inputs(self, runs: Runs) -> Iterator[list[Array]]:
+        """The first model's. Random values lie in the range that a quantised input covers."""
+        wanted, theirs = (feeder.inputs for feeder in self._feeders)
+        drawn = not isinstance(runs.inputs, np.ndarray) and not runs.inputs
+        tensors = theirs if drawn and not any(map(is_quantized, wanted)) else wanted
+        for piece in runs.pieces(tensors, self._feeders[0].interpreter.model):
+            for run in range(piece.runs):
+                yield list(map(convert, (s[run, ...] for s in piece.stacks), tensors, wanted))
+
+    def add(self, given: list[Array]) -> None:
+        first, second = self._feeders
+        inputs = given, list(map(convert, given, first.inputs, second.inputs))
+        values = [
+            _run(feeder, arrays) for feeder, arrays in zip(self._feeders, inputs, strict=True)
+        ]
+        guidance = {}
+        for pair in self.pairing.pairs:
+            fine, coarse = pair.tensors[self._fine], pair.tensors[self._coarse]
+            if (found := values[self._coarse].get(coarse.index)) is not None:
+                alike = same_encoding(coarse, fine)
+                guidance[fine.index] = (
+                    found.reshape(fine.shape) if alike else stored(reals(found, coarse), fine)
+                )
+        guided = _run(self._guided, inputs[self._fine], guidance)
+        errors = self._add_layers(values, guided)
+        outputs = [
+            [reals(found[tensor.index], tensor) for tensor in feeder.interpreter.outputs]
+            for feeder, found in zip(self._feeders, values, strict=True)
+        ]
+        if self.agreeing_runs is not None:
+            ports = (feeder.interpreter.outputs[0] for feeder in self._feeders)
+            choices = (
+                class_scores(found[port.index][np.newaxis], port).argmax()
+                for port, found in zip(ports, values, strict=True)
+            )
+            self.agreeing_runs += len(set(choices)) == 1
+        if self.effects.wants(self.runs):
+            kept = [array.copy() for array in inputs[self._fine]]
+            sample = Sample(kept, outputs[self._fine], outputs[self._coarse], errors)
+            self.effects.samples.append(sample)
+        self.runs += 1
+
+    def _add_layers(self, values: Sequence[Values], guided: Values) -> dict[int, Array]:
+        """Gives each pair's own error."""
+        errors = {}
+        converted: Values = {}
+        for number, row in enumerate(self._rows):
+            old, new = tensors = row.pair.tensors
+            fine = tensors[self._fine]
+            if not (old.index in values[0] and new.index in values[1] and fine.index in guided):
+                continue  # The run ended early.
+            expected, found = values[0][old.index], values[1][new.index]
+            if row.differs_from is None and compare(
+                old, expected, Layer(new), found, 0, self._tolerance
+            ):
+                row.differs_from = self.runs
+            sides = reals(expected, old), reals(found, new)
+            # A conversion that only the coarser model has starts from that model's values.
+            between = converted.get(fine.index)
+            between = reals(guided[fine.index], fine) if between is None else between
+            coarse = sides[self._coarse]
+            if fine.dtype.kind == "f":  # As the guided run was given them.
+                coarse = coarse.astype(fine.dtype).astype(np.float64)
+            converted[fine.index] = coarse
+            # Where rounded inputs leave a function's domain, the rounding is to blame.
+            between = np.where(
+                np.isfinite(between) >= np.isfinite(sides[self._fine]), between, coarse
+            )
+            row.total.add(sides[0], *sides)
+            row.own.add(sides[0], between, coarse)
+            row.inherited.add(sides[0], between, sides[self._fine])
+            row.clipped.add(sides[self._fine])
+            if (error := coarse - between).any():
+                errors[number] = error.astype(np.float32 if fine.dtype.kind == "f" else np.float64)
+        return errors
+
+    def first_difference(self) -> int | None:
+        """State carries an error back to earlier layers, so then the earliest run decides."""
+        stateful = any(feeder.is_stateful for feeder in self._feeders)
+        runs = ((row.differs_from, number) for number, row in enumerate(self._rows))
+        found = [(run * stateful, number) for run, number in runs if run is not None]
+        return min(found)[1] if found else None
+
+    def layers(self) -> tuple[LayerDiff, ...]:
+        own = [row.own.figures() for row in self._rows]
+        erring = (number for number, figures in enumerate(own) if figures.differing)
+        effects = self.effects.measure(sorted(erring, key=lambda number: own[number].snr_db))
+        return tuple(self._result(row, effects.get(i)) for i, row in enumerate(self._rows))
+
+    def _result(self, row: _Row, effect: ErrorFigures | None) -> LayerDiff:
+        layer, interpreter = row.pair.new, self._feeders[1].interpreter
+        operator, graph = layer.operator, interpreter.graph
+        return LayerDiff(
+            operator=operator,
+            opcode=layer.opcode,
+            tensor=layer.tensor.index,
+            tensor_name=layer.tensor.name,
+            is_output=any(output.index == layer.tensor.index for output in interpreter.outputs),
+            values=row.total.count,
+            differs=row.differs_from is not None,
+            total=row.total.figures(),
+            own=row.own.figures(),
+            inherited=row.inherited.figures(),
+            effect=effect,
+            clipped=row.clipped.figures(),
+            follows_unmatched=row.pair.follows_unmatched,
+            layer=None if operator is None else layer_of(graph.model, graph.entry, operator),
+        )
+
+
+def _run(feeder: Feeder, given: Sequence[Array], guidance: Values | None = None) -> Values:
+    """Each tensor as it was written. Its readers get the guidance instead."""
+    interpreter, inputs = feeder.interpreter, feeder.arguments(given)
+    pairs = zip(interpreter.inputs, inputs, strict=True)
+    arguments = [(guidance or {}).get(tensor.index, values) for tensor, values in pairs]
+    outputs, written = run_watched(interpreter, arguments, guidance)
+    feeder.carry(outputs)
+    ports = zip((*interpreter.outputs, *interpreter.inputs), (*outputs, *inputs), strict=True)
     return {tensor.index: values for tensor, values in ports} | written
-
-
-def _ports(old: Outline, new: Outline) -> Iterator[tuple[Layer, Layer]]:
-    for what, ours, theirs in (
-        ("take", old.inputs, new.inputs),
-        ("give", old.outputs, new.outputs),
-    ):
-        if [x.tensor.size for x in ours] != [x.tensor.size for x in theirs]:
-            shapes = (", ".join(x.tensor.describe() for x in side) for side in (ours, theirs))
-            raise UsageError(f"the models {what} different tensors: {' against '.join(shapes)}")
-        yield from zip(ours, theirs, strict=True)
-
-
-def _pairs(old: Outline, new: Outline) -> list[_Pair]:
-    """Inputs and outputs go by position, and the rest as a golden's layers do."""
-    matched = ((old.layers[number], layer) for number, layer in match_layers(old, new).items())
-    pairs = {
-        theirs.tensor.index: _Pair(ours.tensor, theirs)
-        for ours, theirs in (*matched, *_ports(old, new))
-        if squeezed(ours.tensor.shape) == squeezed(theirs.tensor.shape)
-        or theirs in (*new.inputs, *new.outputs)
-    }
-    return sorted(pairs.values(), key=lambda p: -1 if p.new.operator is None else p.new.operator)

@@ -1,12 +1,22 @@
-"""An error's size, summed over runs."""
+"""An error's size, and the values that a tensor cannot hold, summed over runs."""
 
 from dataclasses import dataclass
 from math import inf
 
 import numpy as np
 
-from microtwin.schema.tensor import Array
-from microtwin.tools.golden.comparison import real_error
+from microtwin.schema import Array, Tensor
+from microtwin.tools.common.comparison import real_error
+from microtwin.tools.inputs.quantization import dequantize, integer_range, is_quantized, quantize
+
+
+def reals(values: Array, tensor: Tensor) -> Array:
+    return np.asarray(dequantize(values.reshape(tensor.shape), tensor), np.float64).ravel()
+
+
+def stored(real: Array, tensor: Tensor) -> Array:
+    usable = real if tensor.dtype.kind == "f" else np.nan_to_num(real)
+    return quantize(usable.reshape(tensor.shape), tensor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +39,53 @@ class ErrorSum:
     signal: float = 0.0
 
     def add(self, reference: Array, a: Array, b: Array) -> None:
-        error = real_error(a, b)
+        error, signal = np.abs(a - b), float(reference @ reference)
+        noise = float(error @ error)
+        if not noise + signal < inf:
+            error, finite = real_error(a, b), reference[np.isfinite(reference)]
+            noise, signal = float(error @ error), float(finite @ finite)
         self.count += error.size
         self.differing += int(np.count_nonzero(error))
         self.largest = max(self.largest, float(error.max(initial=0)))
-        self.noise += float(np.square(error).sum())
-        self.signal += float(np.square(reference[np.isfinite(reference)]).sum())
+        self.noise += noise
+        self.signal += signal
 
     def figures(self) -> ErrorFigures:
         snr = float(10 * np.log10(self.signal / self.noise)) if self.noise else inf
         return ErrorFigures(
             self.differing, self.largest, (self.noise / (self.count or 1)) ** 0.5, snr
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Clipping:
+    """The finer model's values that lie over a step outside a quantised tensor's range."""
+
+    count: int
+    holds: tuple[float, float]
+    needs: tuple[float, float]
+
+
+class ClippingSum:
+    def __init__(self, tensor: Tensor) -> None:
+        self._holds, self._step = (-inf, inf), 0.0
+        if is_quantized(tensor) and (found := tensor.quantization) and not found.per_channel:
+            low, high = ((end - found.zero_point) * found.scale for end in integer_range(tensor))
+            self._holds, self._step = (low, high), found.scale
+        self._count, self._lowest, self._highest = 0, inf, -inf
+
+    def add(self, values: Array) -> None:
+        if not self._step:
+            return
+        lowest, highest = (
+            float(np.fmin.reduce(values, initial=inf)),
+            float(np.fmax.reduce(values, initial=-inf)),
+        )
+        self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
+        low, high = self._holds[0] - self._step, self._holds[1] + self._step
+        if lowest < low or highest > high:
+            self._count += int(np.count_nonzero((values < low) | (values > high)))
+
+    def figures(self) -> Clipping | None:
+        needs = self._lowest, self._highest
+        return Clipping(self._count, self._holds, needs) if self._count else None

@@ -1,6 +1,7 @@
 """Running a whole dataset with the device's arithmetic."""
 
 from microtwin.tools.evaluation.evaluating import evaluate
-from microtwin.tools.evaluation.tally import Comparison, Evaluation
+from microtwin.tools.evaluation.metrics import Requirement
+from microtwin.tools.evaluation.report import Comparison, Evaluation
 
-__all__ = ["Comparison", "Evaluation", "evaluate"]
+__all__ = ["Comparison", "Evaluation", "Requirement", "evaluate"]

@@ -1,104 +1,136 @@
-"""Opening a dataset of any kind."""
+"""Opening a dataset of any kind, with its truth."""
 
-from collections.abc import Iterator, Sequence
-from math import isnan
-from pathlib import Path
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from microtwin.schema import InputError, Location, Tensor, UsageError
-from microtwin.schema.choice import split_choice
-from microtwin.schema.tensor import Array
+import numpy as np
+from numpy.typing import ArrayLike
+
+from microtwin.schema import InputError, Location, Tensor, UsageError, split_choice
+from microtwin.tools.common.files import PathLike
 from microtwin.tools.evaluation.folders import open_folder
-from microtwin.tools.evaluation.shards import Dataset, Shard, shard_length
-from microtwin.tools.evaluation.truth import Classes, array_truth, read_truth, stored_truth
-from microtwin.tools.files import PathLike
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.delimited import Table, scan_table
-from microtwin.tools.inputs.reading import TABLES, common_count, open_stacks
+from microtwin.tools.evaluation.labelled_tables import labelled_stack
+from microtwin.tools.evaluation.shards import MOST_SAMPLES, Dataset, Shard
+from microtwin.tools.evaluation.truth import Answers, Question, answers_of
+from microtwin.tools.evaluation.truth_tables import truth_in_order
+from microtwin.tools.inputs.array_names import input_names, truth_name
+from microtwin.tools.inputs.arrays import AnyArray, HeldArray, array_names, array_stack, open_array
+from microtwin.tools.inputs.kinds import kind_of
+from microtwin.tools.inputs.reading import common_count, file_stacks, piece_length
 from microtwin.tools.inputs.samples import Stack
-from microtwin.tools.inputs.tables import fitting_columns, named_label_column, table_stack
+from microtwin.tools.inputs.sources import InputFile, rereadable, text_lines
+from microtwin.tools.inputs.text_table import open_table
+
+Data = PathLike | ArrayLike | Mapping[str, ArrayLike]
 
 
 def open_dataset(
-    source: PathLike,
-    truth: PathLike | None,
-    truth_column: str | int | None,
-    tensors: Sequence[Tensor],
-    classes: Classes,
-    options: InputOptions,
+    data: Data, tensors: Sequence[Tensor], question: Question, labels: object
 ) -> Dataset:
-    path, length = split_choice(source)[0], shard_length(tensors)
-    suffix, answers, notes = path.suffix.lower(), None, list[str]()
-    if len(tensors) != 1 and (suffix != ".npz" or not tensors):
+    length, source = piece_length(tensors, MOST_SAMPLES), describe_data(data)
+    path, member = split_choice(data) if isinstance(data, str | os.PathLike) else (None, None)
+    kind = (
+        None if path is None else "folder" if path.is_dir() else kind_of(file := rereadable(path))
+    )
+    if not tensors or (len(tensors) > 1 and (kind not in (None, "npz") or member)):
         message = f"the model takes {len(tensors)} inputs, which only a .npz can hold"
-        raise InputError(message, Location(str(source)))
-    if truth_column is not None and suffix not in TABLES:
-        raise UsageError("is no table, so it has no column of classes", Location(str(source)))
-    if path.is_dir():
-        return open_folder(path, truth, classes, length)
-    if suffix in TABLES:
-        stack, answers = _open_table(path, tensors[0], truth_column, classes, notes)
+        raise InputError(message, Location(source))
+    if question.column is not None and kind != "table" and question.truth is None:
+        raise UsageError("is no table, so it has no column of classes", Location(source))
+    if path and kind == "folder":
+        beside = [x for x in (question.truth, labels) if isinstance(x, str | os.PathLike)]
+        return open_folder(path, question, length, beside)
+    answers, ids, name = None, None, None
+    if kind == "table":
+        table = open_table(file, question.options.header)
+        stack, answers, ids = labelled_stack(table, tensors[0], question)
         stacks = [stack]
+    elif kind in ("npz", None):
+        arrays = _held_arrays(data, tensors) if kind is None else _members(file)
+        name, stacks, answers = _named_stacks(
+            arrays, member, tensors, question, str(path or source)
+        )
     else:
-        stacks = open_stacks(source, tensors, options)
-    count = common_count([stack.count for stack in stacks], str(source))
-    if truth is not None:
-        answers = read_truth(truth, count, classes)
-    elif suffix == ".npz" and (stored := stored_truth(path)):
-        answers = array_truth(stored, count, classes)
-        notes.append(f"the true classes are {stored.source}")
+        stacks = file_stacks(file, member, tensors, question.options)
+    count = common_count([stack.count for stack in stacks], source)
+    if question.truth is not None:
+        answers = _given_truth(question, count, name, ids)
 
     def shards() -> Iterator[Shard]:
-        for index, arrays in enumerate(zip(*(s.pieces(length) for s in stacks), strict=True)):
-            yield Shard(None if answers is None else answers[index * length :][:length], arrays)
+        truths = answers(length) if answers else None
+        for arrays in zip(*(stack.pieces(length) for stack in stacks), strict=True):
+            yield Shard(next(truths) if truths else None, arrays)
 
-    return Dataset(count, shards(), notes, classes.names)
-
-
-def _open_table(
-    path: Path, tensor: Tensor, chosen: str | int | None, classes: Classes, notes: list[str]
-) -> tuple[Stack, Array | None]:
-    table, where = scan_table(path), Location(str(path))
-    column = _truth_column(table, tensor, chosen, classes)
-    if column is None:
-        return table_stack(table, tensor), None
-    features = fitting_columns(table, tensor, column)
-    if features is None or len(features) != tensor.size:
-        message = (
-            f"has {table.width - 1:,} values beside each class, not the {tensor.size:,} needed"
-        )
-        raise InputError(message, where)
-    notes.append(f"the true classes are column {column}, counted from 0")
-    answers = classes.indices((cells[column] for _, cells in table.rows()), where)
-    return table_stack(table, tensor, features), answers
+    return Dataset(count, shards(), answers is not None)
 
 
-def _truth_column(
-    table: Table, tensor: Tensor, chosen: str | int | None, classes: Classes
-) -> int | None:
-    where, fix = Location(str(table.path)), "Pass --truth-column with a heading, 0 or -1"
-    if chosen in table.header:
-        return table.header.index(str(chosen))
-    if chosen is not None:
-        if (
-            not str(chosen).removeprefix("-").isdecimal()
-            or not -table.width <= int(chosen) < table.width
-        ):
-            raise InputError(f"has no column {chosen!r}", where, fix)
-        return int(chosen) % table.width
-    if table.width <= tensor.size:
-        return None
-    if (named := named_label_column(table)) is not None:
-        return named
-    if fitting_columns(table, tensor):
-        return None
+def describe_data(data: Data) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
 
-    def could_be(column: int) -> bool:
-        low, high = table.lowest[column], table.highest[column]
-        return isnan(low) or bool(table.whole[column] and low >= 0 and high < classes.count)
 
-    ends = [column for column in (0, table.width - 1) if could_be(column)]
-    if len(ends) > 1:  # A corner pixel is often the same in every sample, and a class is not.
-        ends = [column for column in ends if table.lowest[column] != table.highest[column]] or ends
-    if len(ends) > 1:
-        raise InputError("could have its classes in the first column or in the last", where, fix)
-    return ends[0] if ends else None
+def _named_stacks(
+    arrays: Mapping[str, Callable[[], AnyArray]],
+    chosen: str | None,
+    tensors: Sequence[Tensor],
+    question: Question,
+    source: str,
+) -> tuple[str, list[Stack], Answers | None]:
+    """The first input's name, the samples, and the truth that lies beside them."""
+    if chosen is not None and chosen not in arrays:
+        raise InputError(f"has no array {chosen!r}, only {list(arrays)}", Location(source))
+    names = [chosen] if chosen else input_names(list(arrays), tensors, source)
+    pairs = zip(names, tensors, strict=True)
+    stacks = [array_stack(arrays[name](), tensor, question.options) for name, tensor in pairs]
+    others = [name for name in arrays if name not in names[1:]]
+    if question.truth is not None or not (truth := truth_name(others, names[0], source)):
+        return names[0], stacks, None
+    question.notes.append(f"the samples are {', '.join(names)}, and their truth is {truth}")
+    return names[0], stacks, answers_of(arrays[truth](), stacks[0].count, question)
+
+
+def _members(file: InputFile) -> dict[str, Callable[[], AnyArray]]:
+    return {name: partial(open_array, file, name) for name in array_names(file)}
+
+
+def _held_arrays(data: Any, tensors: Sequence[Tensor]) -> dict[str, Callable[[], AnyArray]]:
+    """A stack, a stack for each input, or stacks by name as in a .npz."""
+    if not isinstance(data, Mapping):
+        stacks = data if len(tensors) > 1 and isinstance(data, Sequence) else [data]
+        data = {f"input_{position}": stack for position, stack in enumerate(stacks)}
+    return {name: partial(_held, f"the data's {name}", data[name]) for name in map(str, data)}
+
+
+def _held(source: str, values: ArrayLike) -> HeldArray:
+    try:
+        return HeldArray(source, np.asarray(values))
+    except ValueError as error:
+        raise InputError(f"is no array: {error}", Location(source)) from None
+
+
+def _given_truth(
+    question: Question, count: int, input_name: str | None, ids: Sequence[str] | None
+) -> Answers:
+    assert question.truth is not None
+    if not isinstance(question.truth, str | os.PathLike):
+        return answers_of(_held("the truth", question.truth), count, question)
+    path, member = split_choice(question.truth)
+    file = rereadable(path)
+    if path.suffix.lower() == ".json":
+        try:
+            listed = json.loads("".join(text_lines(file)))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"is no JSON: {error}", Location(str(path))) from None
+        return answers_of(_held(str(path), listed), count, question)
+    kind = kind_of(file) if path.suffix.lower() in (".npy", ".npz", "") else "table"
+    if kind not in ("npy", "npz"):
+        return truth_in_order(file, count, question, ids)
+    if kind == "npz" and member is None:
+        names = array_names(file)
+        member = names[0] if len(names) == 1 else truth_name(names, input_name, str(path))
+        if member is None:
+            fix = f"Choose one as --truth {path}:NAME"
+            raise InputError(f"holds the arrays {names}", Location(str(path)), fix)
+    return answers_of(open_array(file, member), count, question)

@@ -1,26 +1,25 @@
 """What a worker does with a shard, on a thread or on a cluster."""
 
-import io
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from microtwin.interpreter import Interpreter, load_plugin
-from microtwin.schema import InputError, Location, Op, Tensor, UsageError
-from microtwin.schema.tensor import Array
-from microtwin.tools.evaluation.shards import SampleFile, Shard
-from microtwin.tools.golden.running import same_encoding
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.arrays import read_one_array
-from microtwin.tools.inputs.conversion import Converted, convert
-from microtwin.tools.inputs.reading import CLIPS, PICTURES, read_media
+from microtwin.schema import Array, InputError, Tensor, UsageError
+from microtwin.tools.common.running import same_encoding
+from microtwin.tools.evaluation.metrics import AREAS, ERRORS, Metric
+from microtwin.tools.evaluation.readable import convert_shard
+from microtwin.tools.evaluation.shards import Shard
+from microtwin.tools.evaluation.sums import UNKNOWN, Sums
+from microtwin.tools.evaluation.task import Score, Task, find_task
+from microtwin.tools.inputs import InputOptions, dequantize
+from microtwin.tools.inputs.conversion import Converted, convert, describe_coarseness
+from microtwin.tools.inputs.quantization import first_quantized
 from microtwin.tools.inputs.samples import Samples
-from microtwin.tools.inputs.scores import class_count, class_scores
 
 _REAL = InputOptions(values="real")
 
@@ -36,80 +35,90 @@ class Job:
     plugins: Sequence[str]
     options: InputOptions
     skip_unreadable: bool
+    metrics: Sequence[Metric]
+    score: Score
+    output: int | None
+    threshold: float | None
 
 
 @dataclass(slots=True)
 class Scored:
-    truth: Array | None
-    predictions: list[Array] = field(default_factory=list)
-    """For each model, the class of each sample that could be read."""
+    """Of a shard, or of all so far."""
+
+    sums: list[Sums]
+    """For each model."""
+    samples: int = 0
+    choices: int = 0
+    agreeing: int = 0
     largest_difference: float = 0.0
     clipped: int = 0
     notes: Counter[str] = field(default_factory=Counter)
+    warnings: Counter[str] = field(default_factory=Counter)
+    """Like the notes, with the number of samples that each is about."""
     unreadable: list[str] = field(default_factory=list)
 
-
-class Classifier:
-    """Reads classes off the first output that is a vector of scores, or an ARG_MAX."""
-
-    def __init__(self, interpreter: Interpreter) -> None:
-        interpreter.prepare()
-        self.interpreter, main = interpreter, interpreter.model.main
-        searched = {op.outputs[0]: op.inputs[0] for op in main.operators if op.opcode == Op.ARG_MAX}
-        for position, output in enumerate(interpreter.outputs):
-            self._is_class = output.index in searched and output.size == 1
-            scores = main.tensors[searched[output.index]] if self._is_class else output
-            if count := class_count(scores):
-                self.classes, self._position, self._output = count, position, output
-                return
-        found = ", ".join(tensor.describe() for tensor in interpreter.outputs)
-        message = f"gives {found or 'nothing'}, but eval needs a score for each class"
-        raise UsageError(message, Location(interpreter.model.source), "Use microtwin run or diff")
-
-    def scores(self, stacks: Sequence[Array]) -> Array:
-        """A stateful model starts each sample from a reset."""
-        if self.interpreter.is_stateful:
-            found = np.stack([self._from_reset(sample) for sample in zip(*stacks, strict=True)])
-        else:
-            found = self.interpreter.run_batch(*stacks, workers=1)[self._position]
-        if self._is_class:
-            return np.asarray(found.reshape(-1, 1) == np.arange(self.classes), float)
-        return class_scores(found, self._output)
-
-    def _from_reset(self, sample: Sequence[Array]) -> Array:
-        self.interpreter.reset()
-        return self.interpreter.run(*sample)[self._position]
+    def add(self, other: "Scored") -> None:
+        for ours, theirs in zip(self.sums, other.sums, strict=True):
+            ours.add(theirs)
+        self.samples += other.samples
+        self.choices += other.choices
+        self.agreeing += other.agreeing
+        self.largest_difference = max(self.largest_difference, other.largest_difference)
+        self.clipped += other.clipped
+        self.notes += other.notes
+        self.warnings += other.warnings
+        self.unreadable += other.unreadable
 
 
 _kept = threading.local()
 
 
-def _classifiers(job: Job) -> list[Classifier]:
+def _models(job: Job) -> list[tuple[Interpreter, Task]]:
     if getattr(_kept, "key", None) != job.key:
         for plugin in job.plugins:
             load_plugin(plugin)
-        _kept.classifiers = [Classifier(Interpreter(model, **job.settings)) for model in job.models]
+        interpreters = [Interpreter(model, **job.settings) for model in job.models]
+        _kept.models = [(x, find_task(x, job.metrics, job.score, job.output)) for x in interpreters]
         _kept.key = job.key
-    return list(_kept.classifiers)
+    return list(_kept.models)
 
 
 def score_shard(job: Job, shard: Shard) -> Scored:
-    classifiers, scored = _classifiers(job), Scored(shard.truth)
-    tensors = classifiers[0].interpreter.inputs
-    samples = _convert_shard(job, shard, tensors, scored)
-    for parts in samples:
-        scored.clipped += sum(part.clipped for part in parts)
-        notes = dict.fromkeys(note for part in parts for note in part.notes)
-        scored.notes.update(dict.fromkeys(notes, len(parts[0].stored)))
-    if not samples:
+    models = _models(job)
+    (first, task), tensors = models[0], models[0][0].inputs
+    has_windows = task.kind == "reconstruction"
+    found = convert_shard(
+        shard, first.model, tensors, job.options, skips=job.skip_unreadable, has_windows=has_windows
+    )
+    scored = Scored([Sums() for _ in models], len(found.places), unreadable=found.faults)
+    if not found.groups:
         return scored
-    by_input = list(zip(*samples, strict=True))
-    scores = [
-        classifier.scores(list(map(_stack, by_input, tensors, classifier.interpreter.inputs)))
-        for classifier in classifiers
-    ]
-    scored.predictions = [found.argmax(axis=1) for found in scores]
-    scored.largest_difference = float(np.nan_to_num(np.abs(scores[0] - scores[-1])).max())
+    for parts in found.groups:
+        samples = len(found.places) // len(found.groups)
+        scored.clipped += sum(part.clipped for part in parts)
+        scored.notes.update({note: samples for part in parts for note in part.notes})
+        coarse = (tensor for tensor, part in zip(tensors, parts, strict=True) if part.is_coarse)
+        scored.warnings.update(
+            {describe_coarseness(first_quantized(t, first.model)): samples for t in coarse}
+        )
+    by_input = list(zip(*found.groups, strict=True))
+    truth = None if shard.truth is None else shard.truth[found.places]
+    all_scores, all_choices = [], []
+    for (interpreter, task), sums in zip(models, scored.sums, strict=True):
+        stacks = list(map(_stack, by_input, tensors, interpreter.inputs))
+        scores = _real_outputs(interpreter, task, stacks)
+        if has_windows:
+            scores = _reconstruction_errors(scores, by_input[0], bool(shard.files), sums)
+        if task.classes:
+            scores = _by_class(scores, task)
+            all_choices.append(_classify(scores, truth, task, job, sums))
+        elif truth is not None:
+            sums.add_errors(scores - truth)
+        all_scores.append(scores)
+    if chosen := [choices for choices in all_choices if choices is not None]:
+        scored.choices, scored.agreeing = chosen[0].size, int(np.sum(chosen[0] == chosen[-1]))
+    if len(models) > 1:
+        scored.largest_difference = float(np.abs(all_scores[0] - all_scores[1]).max())
     return scored
 
 
@@ -121,44 +130,69 @@ def _stack(parts: Sequence[Converted], read_for: Tensor, tensor: Tensor) -> Arra
     return convert(Samples("the second model's input", real), tensor, _REAL).stored
 
 
-def _convert_shard(
-    job: Job, shard: Shard, tensors: Sequence[Tensor], scored: Scored
-) -> list[list[Converted]]:
-    """Groups of samples, each with a part for every input."""
+def _real_outputs(interpreter: Interpreter, task: Task, stacks: Sequence[Array]) -> Array:
+    """A flat row for each sample. A stateful model starts each from a reset."""
 
-    def converted(arrays: Sequence[Samples]) -> list[Converted]:
-        return [convert(*pair, job.options) for pair in zip(arrays, tensors, strict=True)]
+    def from_reset(*sample: Array) -> Array:
+        interpreter.reset()
+        return interpreter.run(*sample)[task.position]
 
-    if shard.arrays:
-        try:
-            return [converted(shard.arrays)]
-        except InputError:
-            if not job.skip_unreadable:
-                raise
-    groups, readable = [], []
-    for index in range(len(shard.files or shard.arrays[0].values)):
-        try:
-            if shard.files:
-                groups.append(converted([_decode(shard.files[index], tensors[0], job.options)]))
-            else:
-                groups.append(converted([_one_of(samples, index) for samples in shard.arrays]))
-            readable.append(index)
-        except InputError as error:
-            if not job.skip_unreadable:
-                raise
-            scored.unreadable.append(str(error))
-    scored.truth = None if shard.truth is None else shard.truth[readable]
-    return groups
+    if interpreter.is_stateful:
+        stored = np.stack(list(map(from_reset, *stacks)))
+    else:
+        stored = interpreter.run_batch(*stacks, workers=1)[task.position]
+    real = dequantize(stored, task.output).astype(np.float64).reshape(len(stored), -1)
+    if np.isnan(real).any():
+        fix = "Check the inputs' scale; microtwin diff finds the layer"
+        raise InputError("the model gives NaN for a sample, which no metric can count", fix=fix)
+    return real
 
 
-def _one_of(samples: Samples, index: int) -> Samples:
-    first = (samples.first or 0) + index
-    return replace(samples, values=samples.values[index : index + 1], first=first)
+def _reconstruction_errors(
+    outputs: Array, inputs: Sequence[Converted], are_files: bool, sums: Sums
+) -> Array:
+    """The mean squared error of each sample, or of all the windows in each file."""
+    errors = outputs - np.concatenate([part.real for part in inputs]).reshape(outputs.shape)
+    sums.add_errors(errors)
+    means = np.square(errors).mean(axis=1, keepdims=True)
+    ends = np.cumsum([len(part.real) for part in inputs])[:-1]
+    return np.array([part.mean(axis=0) for part in np.split(means, ends)]) if are_files else means
 
 
-def _decode(file: SampleFile, tensor: Tensor, options: InputOptions) -> Samples:
-    if isinstance(file.content, InputError):
-        raise file.content
-    if file.path.lower().endswith((*PICTURES, *CLIPS)):
-        return read_media(io.BytesIO(file.content), Path(file.path), tensor, options)
-    return read_one_array(file.content, Path(file.path), tensor, options)
+def _by_class(outputs: Array, task: Task) -> Array:
+    """A row of scores for each sample or pixel. A single score is that of the second class."""
+    if task.is_index:
+        return np.asarray(outputs.reshape(-1, 1) == np.arange(task.classes), float)
+    if task.has_one_score or task.kind == "reconstruction":
+        return np.stack([1 - outputs.reshape(-1), outputs.reshape(-1)], axis=1)
+    if task.channels_first:
+        outputs = outputs.reshape(len(outputs), task.classes, -1).swapaxes(1, 2)
+    return outputs.reshape(-1, task.classes)
+
+
+def _classify(scores: Array, truth: Array | None, task: Task, job: Job, sums: Sums) -> Array | None:
+    """Adds what the metrics need to the sums, and gives the chosen classes, if any are."""
+    kinds = {metric.kind for metric in job.metrics}
+    truth = np.full(len(scores), UNKNOWN) if truth is None else truth.reshape(-1)
+    known = truth != UNKNOWN
+    if kinds & {*AREAS}:
+        sums.scores.append(scores[known])
+        sums.truths.append(truth[known])
+    if "top" in kinds:
+        sums.add_ranks(truth[known], scores[known])
+    if kinds & {*ERRORS} and task.kind != "reconstruction":
+        sums.add_errors(scores[known, 1] - truth[known])
+    if job.threshold is not None:
+        chosen = (scores[:, 1] > job.threshold).astype(np.int64)
+    elif task.kind == "reconstruction":
+        return None
+    elif task.has_one_score and (reach := np.abs(scores[:, 1] - 0.5)).max() > 1:
+        if kinds <= {*AREAS, *ERRORS}:
+            return None
+        message = f"the model gives {scores[reach.argmax(), 1]:.6g}, which is no probability"
+        fix = "Pass --threshold 0 for a logit, or --metric mae for a value to predict"
+        raise UsageError(message, fix=fix)
+    else:
+        chosen = scores.argmax(axis=1)
+    sums.add_choices(truth, chosen)
+    return np.asarray(chosen)

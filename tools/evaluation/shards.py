@@ -3,37 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from microtwin.schema import InputError, Tensor
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, InputError
 from microtwin.tools.inputs.samples import Samples
+from microtwin.tools.inputs.sources import HeldFile
 
-_SHARD_ELEMENTS = 1 << 17
-_MOST_SAMPLES = 256
-
-
-@dataclass(frozen=True, slots=True)
-class SampleFile:
-    """Not yet decoded. It travels as bytes, so that workers need no shared disk."""
-
-    path: str
-    content: bytes | InputError
+MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
     truth: Array | None
+    """A flat row for each sample."""
     arrays: Sequence[Samples] = ()
-    """One for each input of the model; or else `files`, one for each sample."""
-    files: Sequence[SampleFile] = ()
+    """One for each input of the model; or else `files`, one for each sample, not yet decoded."""
+    files: Sequence[HeldFile | InputError] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
     count: int
     shards: Iterator[Shard]
-    notes: Sequence[str]
-    class_names: Sequence[str] | None
-
-
-def shard_length(tensors: Sequence[Tensor]) -> int:
-    return min(max(_SHARD_ELEMENTS // (sum(t.size for t in tensors) or 1), 1), _MOST_SAMPLES)
+    has_truth: bool

@@ -1,131 +1,136 @@
-"""Each sample's true class: from an array, a text file or the names of folders."""
+"""Each sample's truth as the task needs it: a class, a mask or values."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from microtwin.schema import InputError, Location
-from microtwin.schema.choice import split_choice
-from microtwin.schema.tensor import Array
-from microtwin.tools.files import PathLike
-from microtwin.tools.inputs.arrays import ArrayFile, array_names, open_array
-from microtwin.tools.inputs.delimited import is_number, parse_numbers, split_cells
-from microtwin.tools.inputs.labels import filled_lines, numbered_names, unquoted
-from microtwin.tools.inputs.tables import LABEL_HEADINGS
+from microtwin.schema import Array, InputError, Location
+from microtwin.tools.common.files import PathLike
+from microtwin.tools.evaluation.classes import BOOLEANS, Classes
+from microtwin.tools.evaluation.sums import UNKNOWN
+from microtwin.tools.evaluation.task import Task
+from microtwin.tools.inputs.arrays import AnyArray, HeldArray
+from microtwin.tools.inputs.delimited import parse_numbers
+from microtwin.tools.inputs.options import InputOptions
+from microtwin.tools.inputs.quantization import is_quantized
+from microtwin.tools.inputs.samples import count_samples
 
-_USUAL_NAMES = ("y", "y_test", "test_y", "labels", "label", "targets", "target", "truth")
+Answers = Callable[[int], Iterator[Array]]
+"""Gives the truth from the start, so many samples at a time."""
+TruthOrder = Literal["auto", "ids", "rows"]
+
 _ROWS_AT_ONCE = 4096
+_WHITE = 255
 
 
-@dataclass(frozen=True, slots=True)
-class Classes:
-    count: int
-    names: Sequence[str] | None = None
+@dataclass(slots=True)
+class Question:
+    """What truth is wanted, and what the user has said about where it is."""
 
-    def find(self, text: str) -> int | None:
-        """A class given by name or by number."""
-        for fold in (str, str.casefold):
-            if found := [i for i, name in enumerate(self.names or ()) if fold(name) == fold(text)]:
-                return found[0]
-        number = parse_numbers([text])[0] if is_number(text) else -1
-        return int(number) if 0 <= number < self.count and number % 1 == 0 else None
+    task: Task
+    classes: Classes
+    options: InputOptions
+    truth: PathLike | ArrayLike | None = None
+    column: str | int | None = None
+    order: TruthOrder = "auto"
+    notes: list[str] = field(default_factory=list)
 
-    def index(self, text: str, where: Location) -> int:
-        if (found := self.find(text)) is None:
-            known = f"0 to {self.count - 1}" + (" or a name of --labels" if self.names else "")
-            fix = None if self.names else "If classes go by name, list them in a file for --labels"
-            raise InputError(f"has the class {text!r}, but the model's are {known}", where, fix)
-        return found
+    @property
+    def size(self) -> int:
+        return prod(self.task.truth_shape)
 
-    def indices(self, texts: Iterator[str], where: Location) -> Array:
-        known: dict[str, int] = {}
-        found = (
-            known[t] if t in known else known.setdefault(t, self.index(t, where)) for t in texts
+
+def answers_of(array: AnyArray, count: int, question: Question) -> Answers:
+    task, where = question.task, Location(array.source)
+
+    def has(*shape: int) -> bool:
+        if prod(shape) == 1:  # As a row or as a column.
+            return prod(array.shape) == count == max(array.shape, default=1)
+        return count_samples(array.shape, replace(task.output, shape=shape)) == count
+
+    if task.kind == "values" and has(*task.truth_shape):
+        if is_quantized(task.output) and array.dtype == task.output.dtype:
+            message = f"holds {array.dtype}, as the output stores, and may not be real values"
+            raise InputError(message, where, "Save the real values as floats")
+        return lambda step: (_numbers(rows, where) for rows in array.pieces(count, step))
+    is_plain = has(*task.truth_shape)
+    if task.kind == "values" or not (is_plain or has(*task.truth_shape, task.classes)):
+        raise _misfit(array, count, task)
+
+    def pieces(step: int) -> Iterator[Array]:
+        for rows in array.pieces(count, step):
+            yield rows if is_plain else _hot(_numbers(rows, where), task.classes, where)
+
+    if task.kind == "masks":
+        return lambda step: (mask_classes(rows, task.classes, where) for rows in pieces(step))
+    found = np.concatenate(list(pieces(_ROWS_AT_ONCE)))
+    if is_plain:
+        distinct, places = np.unique(
+            found.astype(str) if found.dtype == object else found, return_inverse=True
         )
-        return np.fromiter(found, np.int32)
+        found = question.classes.indices(_texts(distinct, where), where)[places]
+    return held_answers(found)
 
 
-def stored_truth(path: Path) -> ArrayFile | None:
-    """The member of a .npz that holds the classes, if one has a usual name."""
-    names = [name for name in array_names(path) if name.lower() in _USUAL_NAMES]
-    return open_array(path, names[0]) if names else None
+def held_answers(found: Array) -> Answers:
+    return lambda step: HeldArray("", found).pieces(len(found), step)
 
 
-def read_truth(source: PathLike, count: int, classes: Classes) -> Array:
-    """One class for each sample, in order."""
-    (path, member), where = split_choice(source), Location(str(source))
-    if path.suffix.lower() in (".npy", ".npz"):
-        array = stored_truth(path) if path.suffix.lower() == ".npz" and not member else None
-        return array_truth(array or open_array(path, member), count, classes)
-    lines = filled_lines(path)
-    if len(lines) == 1 and count > 1:
-        lines = max((split_cells(lines[0], mark) for mark in ",;\t "), key=len)
-    cells = (
-        _headed_column(lines, count) or numbered_names(lines, count) or list(map(unquoted, lines))
-    )
-    headings = cells[: max(len(cells) - count, 0)]
-    if len(cells) < count or any(classes.find(cell) is not None for cell in headings):
-        raise InputError(f"has {len(cells):,} lines for {count:,} samples", where)
-    return classes.indices(iter(cells[len(headings) :]), where)
+def mask_classes(masks: Array, classes: int, where: Location) -> Array:
+    """White is the class 1 of a mask in black and white. Elsewhere 255 leaves a pixel out."""
+    masks = _numbers(masks, where)
+    is_white = (masks == _WHITE) & (classes <= _WHITE)
+    if (odd := ~is_white & ((masks < 0) | (masks >= classes) | (masks % 1 != 0))).any():
+        message = f"has a pixel of {masks[odd][0]:g}, but the classes are 0 to {classes - 1}"
+        raise InputError(message, where, "If they are values to predict, pass --metric mae")
+    is_two_tone = (classes == 2) & ~(masks == 1).any(axis=1, keepdims=True)
+    return np.where(is_white, np.where(is_two_tone, 1, UNKNOWN), masks).astype(np.int32)
 
 
-def _headed_column(lines: Sequence[str], count: int) -> list[str] | None:
-    """Of a table with several columns, the one that its heading calls the label."""
-    for mark in ";\t," if len(lines) > count else ():
-        headings = [cell.lower() for cell in split_cells(lines[-count - 1], mark)]
-        if found := [i for i, heading in enumerate(headings) if heading in LABEL_HEADINGS]:
-            rows = (split_cells(line, mark)[found[0] :] for line in lines[-count:])
-            return [cells[0] if cells else "" for cells in rows]
-    return None
+def _hot(rows: Array, classes: int, where: Location) -> Array:
+    scores = rows.reshape(len(rows), -1, classes)
+    top = scores.max(axis=2, keepdims=True)
+    if (unclear := (scores == top).sum(axis=2) > 1).any():
+        row = scores[unclear][0]
+        message = f"has the one-hot row {row[:20].tolist()}, which marks no single class"
+        raise InputError(message, where, "For several labels or none, pass --metric mae")
+    return np.asarray(scores.argmax(axis=2))
 
 
-def array_truth(array: ArrayFile, count: int, classes: Classes) -> Array:
-    """Numbers, names or one-hot rows."""
-    where, width = Location(array.source), int(np.prod(array.shape)) / count
-    if width not in (1, classes.count) or (width > 1 and array.shape[-1] != width):
-        message = (
-            f"is {list(array.shape)}, but {count:,} samples need a class or a one-hot row each"
-        )
-        raise InputError(message, where)
-
-    def texts() -> Iterator[str]:
-        for rows in array.pieces(count, _ROWS_AT_ONCE):
-            values = rows.argmax(axis=1) if width > 1 else rows[:, 0]
-            yield from (values.astype(int) if values.dtype == bool else values).astype(str).tolist()
-
-    return classes.indices(texts(), where)
+def _texts(values: Array, where: Location) -> list[str]:
+    texts = values.reshape(-1)
+    if texts.dtype.kind == "S":
+        texts = np.strings.decode(texts, errors="replace")
+    texts = texts.astype(str)
+    if np.frombuffer(texts.tobytes(), texts.dtype.byteorder + "u4").max(initial=0) > sys.maxunicode:
+        raise InputError("holds damaged text", where)
+    return [text.strip() for text in texts.tolist()]
 
 
-def truth_by_file(source: PathLike, files: Sequence[str], classes: Classes) -> Array:
-    """From rows of a file's name and its class, in either order, below any headings."""
-    where, places = Location(str(source)), _spellings(files)
-    truth = np.full(len(files), -1, np.int32)
-    started = False
-    for line in filled_lines(Path(source)):
-        cells = next((c for mark in ";\t, " if len(c := split_cells(line, mark)) > 1), [line])
-        named = [places.get(cell.replace("\\", "/").removeprefix("./")) for cell in cells[:2]]
-        side = 0 if named[0] is not None else -1
-        place = named[side] if len(cells) > 1 else None
-        if place is not None and (started or classes.find(cells[side + 1]) is not None):
-            truth[place], started = classes.index(cells[side + 1], where), True
-        elif started:
-            raise InputError(f"has the line {line!r}, which names no one file of the folder", where)
-    if not started:
-        fix = "Write rows such as cat1.png,3. For classes by name, list the names for --labels"
-        raise InputError("has no row with a file of the folder and a class", where, fix)
-    if truth.min() < 0:
-        first, others = files[int(truth.argmin())], int((truth < 0).sum()) - 1
-        raise InputError(f"has no class for {first} and {others:,} more", where)
-    return truth
+def _numbers(rows: Array, where: Location) -> Array:
+    if rows.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            numbers = rows.astype(np.float64)
+    else:
+        numbers = parse_numbers([str(BOOLEANS.get(t.lower(), t)) for t in _texts(rows, where)])
+    if (odd := ~np.isfinite(numbers.reshape(-1))).any():
+        message = f"has {_texts(rows, where)[odd.argmax()]!r} where a number must be"
+        raise InputError(message, where, "If they are classes, pass --metric accuracy")
+    return numbers.reshape(rows.shape)
 
 
-def _spellings(files: Sequence[str]) -> dict[str, int | None]:
-    """A file may go by its path, or by a name or stem that no other has."""
-    places: dict[str, int | None] = {}
-    for index, file in enumerate(files):
-        name = file.rpartition("/")[2]
-        for spelling in {name, name.rpartition(".")[0]}:
-            places[spelling] = None if spelling in places else index
-    return places | {file: index for index, file in enumerate(files)}
+def _misfit(array: AnyArray, count: int, task: Task) -> InputError:
+    needed, fix = "a class or a one-hot row", "If they are values to predict, pass --metric mae"
+    if task.kind == "values":
+        needed = f"{task.output.size:,} values"
+        fix = "For classes pass --metric accuracy, or --score reconstruction for an autoencoder"
+    elif task.kind == "masks":
+        needed = f"a mask of {list(task.truth_shape)}"
+        fix = "For an autoencoder, pass --score reconstruction"
+    message = f"is {list(array.shape)}, but {count:,} samples need {needed} each"
+    return InputError(message, Location(array.source), fix if array.shape[:1] == (count,) else None)

@@ -3,12 +3,10 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from microtwin.interpreter import Interpreter
-from microtwin.schema import InputError, Limits, Location, Model
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array
-from microtwin.tools.devices.arena import measure_arena
-from microtwin.tools.golden.comparison import (
+from microtwin.devices import DeviceSource, measure_arena
+from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Location, Model
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,
     Ledger,
@@ -16,44 +14,46 @@ from microtwin.tools.golden.comparison import (
     compare,
     difference_at,
 )
-from microtwin.tools.golden.layers import Layer, Outline, match_layers
-from microtwin.tools.golden.recording import ARENA_DEVICE
-from microtwin.tools.golden.report import ArenaChange, GoldenReport
-from microtwin.tools.golden.running import (
+from microtwin.tools.common.feeding import Feeder
+from microtwin.tools.common.layers import Layer, Outline, match_layers, outline_of
+from microtwin.tools.common.on_device import arithmetic_for, on_device
+from microtwin.tools.common.running import (
     Subject,
     convert,
     describe_encoding,
-    graph_of,
     interpreter_for,
-    outline_of,
     run_watched,
     same_encoding,
 )
+from microtwin.tools.golden.recording import ARENA_DEVICE
+from microtwin.tools.golden.report import ArenaChange, GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, load_golden
 
 NO_LAYERS = "the golden has no layers, so the cause may lie earlier: record it with --layers"
 
 
+@names_wrong_arguments
 def check_golden(
     model: Subject,
     golden: GoldenSource,
     *,
     tolerance: Tolerance = DEFAULT_TOLERANCE,
     max_arena_growth: int | None = None,
+    device: DeviceSource = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> GoldenReport:
-    """Replay the golden's inputs. A model runs with the golden's arithmetic, an interpreter with
-    its own. The arena may grow by `max_arena_growth` bytes; by default, by any number."""
+    """Replay the golden's inputs and feeds. A model runs with the device's arithmetic or else the
+    golden's, and an interpreter with its own. The arena may grow by `max_arena_growth` bytes; by
+    default, by any number."""
     golden = load_golden(golden, limits=limits)
-    interpreter = interpreter_for(
-        model, limits, arithmetic=golden.arithmetic, expected_runs=golden.runs
-    )
-    outline, graph = outline_of(interpreter), graph_of(interpreter)
+    arithmetic = golden.arithmetic if device is None else arithmetic_for(device)
+    interpreter = interpreter_for(model, limits, arithmetic=arithmetic, expected_runs=golden.runs)
+    outline, graph = outline_of(interpreter), interpreter.graph
     require_same_ports(golden, outline)
     matches = match_layers(golden._outline, outline)
-    ledger = Ledger(golden.resets)
+    ledger, feeder = Ledger(golden.resets), Feeder(interpreter, golden.feeds)
     for run in range(golden.runs):
-        outputs, written = _replay(interpreter, golden, outline, run)
+        outputs, written = _replay(feeder, golden, run)
         for found in _differences(golden, run, outline, matches, outputs, written, tolerance):
             ledger.add(found)
 
@@ -73,6 +73,7 @@ def check_golden(
         model_changed=model_changed(golden, graph.model),
         arena=ArenaChange(golden.arena_minimum, current, growth, fits),
         notes=tuple(notes),
+        on_device=on_device(graph, device),
     )
 
 
@@ -92,14 +93,24 @@ def require_same_ports(golden: Golden, outline: Outline) -> None:
         raise InputError(message, Location(golden.source), "Record a golden for this model")
 
 
-def _replay(
-    interpreter: Interpreter, golden: Golden, outline: Outline, run: int
-) -> tuple[list[Array], dict[int, Array]]:
+def _replay(feeder: Feeder, golden: Golden, run: int) -> tuple[list[Array], dict[int, Array]]:
     if golden.resets[run]:
-        interpreter.reset()
-    ports = zip(golden.inputs, golden._outline.inputs, outline.inputs, strict=True)
-    inputs = [convert(values[run, ...], old.tensor, new.tensor) for values, old, new in ports]
-    return run_watched(interpreter, inputs) if golden.layers else (interpreter.run(*inputs), {})
+        feeder.reset()
+    inputs = feeder.arguments(given_inputs(golden, run, feeder))
+    interpreter = feeder.interpreter
+    outputs, written = (
+        run_watched(interpreter, inputs) if golden.layers else (interpreter.run(*inputs), {})
+    )
+    feeder.carry(outputs)
+    return outputs, written
+
+
+def given_inputs(golden: Golden, run: int, feeder: Feeder) -> list[Array]:
+    """Those of a recorded run that are not fed, as the model now stores them."""
+    return [
+        convert(golden.inputs[position][run, ...], golden._outline.inputs[position].tensor, new)
+        for position, new in zip(feeder.positions, feeder.inputs, strict=True)
+    ]
 
 
 def _differences(

@@ -5,8 +5,8 @@ from math import isfinite, sqrt
 
 import numpy as np
 
-from microtwin.schema.tensor import Array
-from microtwin.tools.golden.comparison import Tolerance, float_allowance
+from microtwin.schema import Array
+from microtwin.tools.common.comparison import Tolerance, float_allowance
 
 
 def checksum(values: Array) -> int:

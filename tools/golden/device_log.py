@@ -7,17 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.schema import InputError, Limits, Location, ModelSource, load_model
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.tools.files import PathLike
-from microtwin.tools.golden.checking import (
-    NO_LAYERS,
-    model_changed,
-    reach_difference,
-    require_same_ports,
-)
-from microtwin.tools.golden.checksums import checksum_passes, is_judged
-from microtwin.tools.golden.comparison import (
+from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, ModelSource, load_model
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,
     Ledger,
@@ -25,8 +17,16 @@ from microtwin.tools.golden.comparison import (
     compare,
     difference_at,
 )
-from microtwin.tools.golden.layers import match_layers, outline
-from microtwin.tools.golden.log_lines import Line, Session, read_sessions
+from microtwin.tools.common.files import PathLike
+from microtwin.tools.common.layers import match_layers, outline_of_model
+from microtwin.tools.common.log_lines import Line, Session, read_sessions
+from microtwin.tools.golden.checking import (
+    NO_LAYERS,
+    model_changed,
+    reach_difference,
+    require_same_ports,
+)
+from microtwin.tools.golden.checksums import checksum_passes, is_judged
 from microtwin.tools.golden.report import GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
 
@@ -38,6 +38,7 @@ _FAILED_STEPS = {
 }
 
 
+@names_wrong_arguments
 def check_log(
     log: PathLike | bytes,
     golden: GoldenSource,
@@ -56,12 +57,12 @@ def check_log(
     judge, changed = _Judge(golden, tolerance, where), None
     if model is not None:
         model = load_model(model, limits=limits)
-        current, changed = outline(model.main), model_changed(golden, model)
+        current, changed = outline_of_model(model), model_changed(golden, model)
         require_same_ports(golden, current)
         judge.outputs = current.outputs
         judge.layers |= match_layers(golden._outline, current)
 
-    sessions = read_sessions(data, golden_id(golden), where)
+    sessions = _sessions_of(data, golden_id(golden), where)
     first, judged = None, sessions[-1]
     differences: tuple[Difference, ...] = ()
     for session in sessions:
@@ -99,6 +100,17 @@ def check_log(
         arena=None,
         notes=tuple(notes),
     )
+
+
+def _sessions_of(log: bytes, golden: str, where: Location) -> list[Session]:
+    owners = read_sessions(log, b"MTG1")
+    if golden in owners:
+        return owners[golden]
+    if owners:
+        message = f"comes from the golden {[*owners][-1]}, but this golden is {golden}"
+        raise InputError(message, where, "Export this golden and flash again")
+    fix = "Capture the output of the code from `microtwin export --golden`"
+    raise InputError("has no intact line of the self-test, which start with MTG1", where, fix)
 
 
 class _Judge:

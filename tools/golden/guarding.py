@@ -1,23 +1,24 @@
 """What the pytest fixture does: record a golden on request, and otherwise check against it."""
 
-import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
-from microtwin.schema import MicrotwinError
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array
-from microtwin.tools.files import refuse_overwrite
-from microtwin.tools.golden.checking import check_golden
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE, Tolerance
-from microtwin.tools.golden.recording import record_golden
-from microtwin.tools.golden.running import Subject, convert, interpreter_for, match_runs
+from microtwin.schema import Array, MicrotwinError, load_model
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
+from microtwin.tools.common.feeding import Feeder, Feeds, find_feeds
+from microtwin.tools.common.files import refuse_overwrite
+from microtwin.tools.common.on_device import OnDevice, arithmetic_for
+from microtwin.tools.common.pieces import Runs, is_file
+from microtwin.tools.common.running import Subject
+from microtwin.tools.golden.checking import check_golden, given_inputs
+from microtwin.tools.golden.recording import portable_target, record_golden
 from microtwin.tools.golden.storage import Golden, load_golden, save_golden
-from microtwin.tools.inputs import random_inputs, read_inputs
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 
 _HOW_TO_UPDATE = "If that is intended, run pytest --microtwin-update"
 _DEFAULT_RUNS = 4
@@ -25,73 +26,109 @@ _DEFAULT_RUNS = 4
 
 def guard_model(
     model: Subject,
-    path: Path,
-    inputs: Sequence[Any] | None,
+    paths: Sequence[Path],
+    inputs: Any,
     folder: Path,
     *,
     update: bool,
     layers: bool = True,
+    device: DeviceSource = None,
+    feeds: Feeds | None = None,
+    reset_every: int | None = None,
+    options: InputOptions = DEFAULT_OPTIONS,
     steps: int = DEFAULT_TOLERANCE.steps,
     rtol: float = DEFAULT_TOLERANCE.rtol,
     atol: float = DEFAULT_TOLERANCE.atol,
     max_arena_growth: int | None = None,
 ) -> str | None:
-    """The reason to fail, if there is one. `inputs` are files, or runs as for `record_golden`."""
-    model = folder / model if isinstance(model, str | os.PathLike) else model
-    files = [folder / item for item in inputs or () if isinstance(item, str | os.PathLike)]
+    """The reason to fail, if there is one. What the test leaves out comes from the stored golden.
+
+    That is the first of `paths` that exists. An update writes the first.
+    """
+    path = next((path for path in paths if path.exists()), paths[0])
     if not (update or path.exists()):
         return f"the golden {path} is missing. Record it with pytest --microtwin-update"
+    given: list[Any] = [inputs] if is_file(inputs) else [] if inputs is None else list(inputs)
+    given = [folder / item if is_file(item) else item for item in given]
+    device = folder / device if is_file(device) and (folder / device).is_file() else device
     try:
-        old = load_golden(path) if path.exists() and not (update and inputs) else None
-        arithmetic = old.arithmetic if old else "tflm"
-        interpreter = interpreter_for(
-            model, DEFAULT_LIMITS, target="fallback", arithmetic=arithmetic
-        )
-        runs = read_inputs(files, interpreter.inputs) if files else inputs
+        old = load_golden(path) if path.exists() and not (update and given) else None
+        arithmetic = old.arithmetic if old and device is None else arithmetic_for(device)
+        if not isinstance(model, Interpreter):
+            model = load_model(folder / model if is_file(model) else model)
+            target, expected = portable_target(model), old.runs if old else len(given)
+            model = Interpreter(model, target=target, arithmetic=arithmetic, expected_runs=expected)
         if update:
-            refuse_overwrite(path, [interpreter.model.source, *files])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _record(interpreter, path, runs, old, layers)
+            refuse_overwrite(paths[0], [model.model.source, *filter(is_file, given)])
+            if old and [x.tensor.size for x in old._outline.inputs] == [
+                t.size for t in model.inputs
+            ]:
+                feeds = old.feeds if feeds is None else feeds
+                given, reset_every = _runs(old, Feeder(model, feeds)), reset_every or _period(old)
+            new = record_golden(
+                model,
+                given,
+                random=0 if given else _DEFAULT_RUNS,
+                layers=layers,
+                reset_every=reset_every,
+                feeds=feeds or (),
+                options=options,
+                device=device,
+            )
+            paths[0].parent.mkdir(parents=True, exist_ok=True)
+            save_golden(new, paths[0])
+            _warn(new.on_device)
             return None
         assert old is not None
         tolerance = Tolerance(steps, rtol, atol)
         report = check_golden(
-            interpreter, old, tolerance=tolerance, max_arena_growth=max_arena_growth
+            model, old, tolerance=tolerance, max_arena_growth=max_arena_growth, device=device
         )
-        if (
-            report.passed
-            and runs
-            and not _same(match_runs(interpreter, runs), _runs(old, interpreter))
-        ):
-            return f"{path} was recorded with other inputs. {_HOW_TO_UPDATE}"
+        _warn(report.on_device)
+        if not report.passed:
+            return f"{path}\n{report}\n{_HOW_TO_UPDATE}"
+        changed = next(_changes(old, model, given, options, feeds, reset_every), None)
     except MicrotwinError as error:
-        return str(error)
-    return None if report.passed else f"{path}\n{report}\n{_HOW_TO_UPDATE}"
+        borrowed = path != paths[0] and not update
+        return f"{error}. This call has no golden {paths[0]} yet" if borrowed else str(error)
+    return changed and f"{path} was recorded with other {changed}. {_HOW_TO_UPDATE}"
 
 
-def _record(
-    interpreter: Interpreter,
-    path: Path,
-    runs: Sequence[Any] | None,
-    old: Golden | None,
-    layers: bool,
-) -> None:
-    """Without inputs of its own, a test keeps the old golden's, as long as they fit the model."""
-    reset_every = None
-    if old and [x.tensor.size for x in old._outline.inputs] == [t.size for t in interpreter.inputs]:
-        runs = _runs(old, interpreter)
-        reset_every = int(np.append(old.resets[1:], True).argmax()) + 1
-    runs = runs or random_inputs(interpreter.inputs, _DEFAULT_RUNS)
-    save_golden(record_golden(interpreter, runs, layers=layers, reset_every=reset_every), path)
+def _warn(result: OnDevice | None) -> None:
+    if result and result.warning:
+        warnings.warn(result.warning, stacklevel=4)
 
 
-def _runs(golden: Golden, interpreter: Interpreter) -> list[list[Array]]:
-    ports = list(zip(golden.inputs, golden._outline.inputs, interpreter.inputs, strict=True))
-    return [
-        [convert(values[run, ...], old.tensor, new) for values, old, new in ports]
-        for run in range(golden.runs)
-    ]
+def _changes(
+    old: Golden,
+    model: Interpreter,
+    given: Sequence[Any],
+    options: InputOptions,
+    feeds: Feeds | None,
+    reset_every: int | None,
+) -> Iterator[str]:
+    """What the test asks for, and the golden lacks."""
+    if feeds is not None and find_feeds(feeds, model) != old.feeds:
+        yield "feeds"
+    feeder = Feeder(model, old.feeds)
+    if (
+        reset_every
+        and feeder.is_stateful
+        and min(reset_every, old.runs) != (_period(old) or old.runs)
+    ):
+        yield "resets"
+    if given:
+        pieces = Runs(given, options=options).pieces(feeder.inputs, model.model)
+        runs = [
+            [x[run].tobytes() for x in stacks] for count, stacks in pieces for run in range(count)
+        ]
+        if runs != [[x.tobytes() for x in run] for run in _runs(old, feeder)]:
+            yield "inputs"
 
 
-def _same(a: list[list[Array]], b: list[list[Array]]) -> bool:
-    return [[x.tobytes() for x in run] for run in a] == [[x.tobytes() for x in run] for run in b]
+def _period(golden: Golden) -> int | None:
+    return int(golden.resets[1:].argmax()) + 1 if golden.resets[1:].any() else None
+
+
+def _runs(golden: Golden, feeder: Feeder) -> list[list[Array]]:
+    return [given_inputs(golden, run, feeder) for run in range(golden.runs)]

@@ -1,80 +1,139 @@
 """Recording a golden."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import warnings
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from microtwin.schema import Limits, Location, UsageError
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array
-from microtwin.tools.devices.arena import measure_arena
-from microtwin.tools.golden.layers import Layer
-from microtwin.tools.golden.running import (
-    Subject,
-    graph_of,
-    interpreter_for,
-    match_runs,
-    outline_of,
-    run_watched,
+from microtwin.devices import DeviceSource, measure_arena
+from microtwin.interpreter import Interpreter, TargetChoice
+from microtwin.schema import (
+    ABSENT,
+    DEFAULT_LIMITS,
+    Array,
+    Limits,
+    Location,
+    Model,
+    UsageError,
+    load_model,
 )
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.feeding import Feeder, Feeds
+from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
+from microtwin.tools.common.on_device import arithmetic_for, on_device
+from microtwin.tools.common.pieces import Runs, Stacks
+from microtwin.tools.common.running import Subject, run_watched
 from microtwin.tools.golden.storage import Golden
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.inputs.reading import Notify
 
 ARENA_DEVICE = "cortex-m4"
 
 
+@names_wrong_arguments
 def record_golden(
     model: Subject,
     runs: Iterable[Any],
     *,
     layers: bool = False,
     reset_every: int | None = None,
+    feeds: Feeds = (),
+    random: int | None = 0,
+    seed: int = 0,
+    options: InputOptions = DEFAULT_OPTIONS,
+    device: DeviceSource = None,
+    arithmetic: str | None = None,
+    target: TargetChoice = None,
     limits: Limits = DEFAULT_LIMITS,
+    note: Notify | None = None,
+    warn: Notify = warnings.warn,
 ) -> Golden:
-    """Run each of `runs`: an array, or a list or dict of arrays, as for `Interpreter.run`.
+    """Run each of `runs`, which are files or one run's arrays, then `random` random ones.
 
-    A stateful model's runs form one sequence from a reset, or sequences of `reset_every` runs.
+    With state or `feeds`, the runs form one sequence from a reset, or sequences of `reset_every`
+    runs. Fed inputs are not among a run's arrays.
     """
     if reset_every is not None and reset_every < 1:
         raise UsageError(f"a sequence cannot have {reset_every} runs")
-    # The fallback's floats do not depend on the processor's vector width.
-    interpreter = interpreter_for(model, limits, target="fallback")
-    outline, graph = outline_of(interpreter), graph_of(interpreter)
+    if not isinstance(model, Interpreter):
+        model = load_model(model, limits=limits)
+        target = portable_target(model, target)
+    feeder, pieces = Runs(runs, random, seed, options, note, warn).start(
+        model, feeds, target=target, arithmetic=arithmetic_for(device, arithmetic), limits=limits
+    )
+    outline, graph = outline_of(feeder.interpreter), feeder.interpreter.graph
     outline = outline if layers else replace(outline, layers=())
-    inputs = match_runs(interpreter, runs)
-    count, groups = len(inputs), (outline.inputs, outline.layers, outline.outputs)
-    size = count * sum(layer.tensor.nbytes for group in groups for layer in group)
-    limits.enforce("file_bytes", size, "its golden's size in bytes", Location(graph.model.source))
+    groups = outline.inputs, outline.layers, outline.outputs
+    stacks = inputs, values, outputs = [Stacks(layer.tensor for layer in group) for group in groups]
+    run_bytes = sum(layer.tensor.nbytes for group in groups for layer in group)
+    period = reset_every if feeder.is_stateful else 1
+    reached = array("i")
+    for piece in pieces:
+        size = max(len(reached) + piece.runs, random or 0) * run_bytes
+        limits.enforce(
+            "file_bytes", size, "its golden's size in bytes", Location(graph.model.source)
+        )
+        if not (feeder.is_stateful or outline.layers):
+            inputs.add(piece.stacks)
+            outputs.add(feeder.run_batch(piece.stacks, piece.runs))
+            reached.extend([0] * piece.runs)
+            continue
+        for run in range(piece.runs):
+            if not reached or (period and len(reached) % period == 0):
+                feeder.reset()
+            given = [stack[run, ...] for stack in piece.stacks]
+            reached.append(_record_run(feeder, given, outline, stacks))
 
-    stacks = stacked_inputs, stacked_layers, stacked_outputs = [_stacks(g, count) for g in groups]
-    resets, reached = np.zeros(count, bool), np.zeros(count, np.int32)
-    resets[:: (reset_every or count) if interpreter.is_stateful else 1] = True
-    for run, arguments in enumerate(inputs):
-        if resets[run]:
-            interpreter.reset()
-        outputs, written = run_watched(interpreter, arguments)
-        values = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]
-        reached[run] = len(values)
-        for group, arrays in zip(stacks, (arguments, values, outputs), strict=True):
-            for stack, array in zip(group, arrays, strict=False):
-                stack[run] = array.reshape(stack.shape[1:])
-
-    arena = measure_arena(graph, ARENA_DEVICE)
+    count, arena = len(reached), measure_arena(graph, ARENA_DEVICE)
+    resets = np.zeros(count, bool)
+    resets[:: period or count] = True
     return Golden(
         model_sha256=hashlib.sha256(graph.model.data).hexdigest(),
         arithmetic=graph.arithmetic.name,
         arena_head=arena.head,
         arena_minimum=arena.minimum,
         resets=resets,
-        inputs=stacked_inputs,
-        outputs=stacked_outputs,
-        layers=stacked_layers,
-        layers_reached=reached,
+        inputs=inputs.arrays(count),
+        outputs=outputs.arrays(count),
+        layers=values.arrays(count),
+        layers_reached=np.array(reached, np.int32),
         _outline=outline,
+        feeds=feeder.feeds,
+        on_device=on_device(graph, device),
     )
 
 
-def _stacks(layers: Sequence[Layer], runs: int) -> tuple[Array, ...]:
-    return tuple(np.zeros((runs, *layer.tensor.shape), layer.tensor.dtype) for layer in layers)
+def portable_target(model: Model, chosen: TargetChoice = None) -> TargetChoice:
+    """Only the fallback's float sums do not depend on the processor's vector width."""
+    computes_floats = any(
+        subgraph.tensors[index].dtype.kind in "fc"
+        for subgraph in model.subgraphs
+        for operator in subgraph.operators
+        if operator.name not in CONVERSIONS
+        for index in (*operator.inputs, *operator.outputs)
+        if index != ABSENT
+    )
+    if computes_floats and isinstance(chosen, Mapping | None):
+        return {"*": "fallback", **(chosen or {})}
+    return chosen
+
+
+def _record_run(
+    feeder: Feeder, given: Sequence[Array], outline: Outline, stacks: Sequence[Stacks]
+) -> int:
+    """Gives the number of layers that it reached. The others are stored as zeros."""
+    arguments, interpreter = feeder.arguments(given), feeder.interpreter
+    outputs, written = (
+        run_watched(interpreter, arguments) if outline.layers else (interpreter.run(*arguments), {})
+    )
+    feeder.carry(outputs)
+    values = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]
+    zeros = [np.zeros(x.tensor.shape, x.tensor.dtype) for x in outline.layers[len(values) :]]
+    for group, arrays in zip(stacks, (arguments, values + zeros, outputs), strict=True):
+        group.add(arrays)
+    return len(values)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from microtwin.tools.golden.comparison import Difference, Tolerance
+from microtwin.tools.common.comparison import Difference, Tolerance
+from microtwin.tools.common.on_device import OnDevice
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class ArenaChange:
 
 @dataclass(frozen=True, slots=True)
 class GoldenReport:
+    """How a model or a device's log compares with a golden. `str` gives it as text."""
+
     passed: bool
     first_difference: Difference | None
     differences: tuple[Difference, ...]
@@ -37,6 +40,8 @@ class GoldenReport:
     """None for a log that is checked without a model."""
     arena: ArenaChange | None
     notes: tuple[str, ...]
+    on_device: OnDevice | None = None
+    """None for a log, whose numbers are the device's."""
 
     def __str__(self) -> str:
         layers = f"{self.layers_compared} layer{'s' * (self.layers_compared != 1)}"

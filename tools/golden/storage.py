@@ -4,20 +4,29 @@ import hashlib
 import io
 import json
 import os
-import re
 import zipfile
-import zlib
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
-from microtwin.schema import InputError, Limits, Location, Quantization, Tensor
-from microtwin.schema.limits import DEFAULT_LIMITS
-from microtwin.schema.tensor import Array, Shape
-from microtwin.tools.files import PathLike, read_file, write_arrays
-from microtwin.tools.golden.layers import Layer, Outline
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Array,
+    InputError,
+    Limits,
+    Location,
+    Quantization,
+    Shape,
+    Tensor,
+    naming_damage,
+    open_member,
+)
+from microtwin.tools.common.feeding import Feed
+from microtwin.tools.common.files import PathLike, read_file, write_arrays
+from microtwin.tools.common.layers import Layer, Outline
+from microtwin.tools.common.npy import read_npy_header
+from microtwin.tools.common.on_device import OnDevice
 
 FORMAT = "microtwin-golden"
 VERSION = 1
@@ -26,14 +35,6 @@ _GROUPS = ("input", "layer", "output")
 # We store plainly, but users recompress. Past these bounds it is a zip bomb.
 _FREE_INFLATION = 16 << 20
 _INFLATION_RATIO = 20
-
-# Matched, not evaluated as NumPy would: a header is then no way to exhaust the parser.
-_NPY_HEADER = re.compile(
-    rb"\x93NUMPY\x01\x00(..)\{'descr': '([<|][biufc]\d\d?)', 'fortran_order': False, "
-    rb"'shape': \(((?:\d{1,12},? ?){0,32}+)\), \} *\n",
-    re.DOTALL,
-)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
 
 T = TypeVar("T")
 
@@ -56,6 +57,10 @@ class Golden:
     """For each run, how many layers were written: a streaming model may end a run early."""
     _outline: Outline = field(repr=False)
     source: str | None = None
+    feeds: tuple[Feed, ...] = ()
+    """`inputs` also holds what these gave, so a reader that ignores them replays the same runs."""
+    on_device: OnDevice | None = None
+    """How the numbers stand to the device's, as judged when recording. It is not stored."""
 
     @property
     def runs(self) -> int:
@@ -83,6 +88,8 @@ def save_golden(golden: Golden, path: PathLike) -> None:
         "arena": {"head": golden.arena_head, "minimum": golden.arena_minimum},
         "runs": golden.runs,
     }
+    if golden.feeds:
+        manifest["feeds"] = [{"output": feed.output, "input": feed.input} for feed in golden.feeds]
     arrays = {"resets": golden.resets, "layers_reached": golden.layers_reached}
     for group in _GROUPS:
         manifest[f"{group}s"] = [_entry(layer) for layer in getattr(golden._outline, f"{group}s")]
@@ -120,16 +127,17 @@ def load_golden(source: GoldenSource, *, limits: Limits = DEFAULT_LIMITS) -> Gol
     if isinstance(source, Golden):
         return source
     data, where = read_source(source, limits)
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-            if unpacked > _FREE_INFLATION + _INFLATION_RATIO * len(data):
-                raise ValueError(f"its {len(data):,} bytes would unpack to {unpacked:,}")
-            limits.enforce("file_bytes", unpacked, "its unpacked size in bytes", where)
-            return _read(archive, where)
-    except _DAMAGE as error:
+
+    def unusable(cause: Exception) -> InputError:
         fix = "Restore it, or make one with `microtwin golden record`"
-        raise InputError(f"is no usable golden file: {error}", where, fix) from None
+        return InputError(f"is no usable golden file: {cause}", where, fix)
+
+    with naming_damage(unusable), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > _FREE_INFLATION + _INFLATION_RATIO * len(data):
+            raise ValueError(f"its {len(data):,} bytes would unpack to {unpacked:,}")
+        limits.enforce("file_bytes", unpacked, "its unpacked size in bytes", where)
+        return _read(archive, where)
 
 
 def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
@@ -166,7 +174,20 @@ def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
         layers_reached=reached,
         _outline=Outline(layers["input"], layers["layer"], layers["output"]),
         source=where.file,
+        feeds=_feeds(_field(manifest, "feeds", list), layers) if "feeds" in manifest else (),
     )
+
+
+def _feeds(entries: list[object], layers: dict[str, tuple[Layer, ...]]) -> tuple[Feed, ...]:
+    feeds = tuple(Feed(_field(x, "output", int), _field(x, "input", int)) for x in entries)
+    outputs, inputs = (
+        {position: layer.tensor.size for position, layer in enumerate(layers[group])}
+        for group in ("output", "input")
+    )
+    for feed in feeds:
+        if outputs.get(feed.output, -1) != inputs.pop(feed.input, -2):
+            raise ValueError(f"its manifest has the feed {feed}, which its tensors do not allow")
+    return feeds
 
 
 def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Shape | None) -> Array:
@@ -174,19 +195,17 @@ def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Sha
         member = archive.getinfo(f"{name}.npy")
     except KeyError:
         raise ValueError(f"it has no array {name!r}") from None
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"its array {name!r} is compressed as NumPy never does")
-    with archive.open(member) as file:
-        data = file.read(member.file_size)  # Unsized, a read inflates first and counts later.
-    header = _NPY_HEADER.match(data)
-    if not header or header.end() != 10 + int.from_bytes(header[1], "little"):
-        raise ValueError(f"its array {name!r} has no plain .npy header")
-    found = tuple(map(int, re.findall(rb"\d+", header[3])))
-    if header[2].decode() != dtype.str or shape not in (None, found):
+    with open_member(archive, member) as file:
+        try:
+            header = read_npy_header(file, member.file_size)
+        except ValueError as fault:
+            raise ValueError(f"its array {name!r} is unreadable: {fault}") from None
+        data = file.read(member.file_size)
+    if header.dtype != dtype or header.fortran_order or shape not in (None, header.shape):
         raise ValueError(f"its array {name!r} has another type or shape than the manifest states")
-    if len(data) - header.end() != prod(found) * dtype.itemsize:
+    if header.length + len(data) != header.file_length:
         raise ValueError(f"its array {name!r} has another length than its header states")
-    return np.frombuffer(data, dtype, offset=header.end()).reshape(found)
+    return np.frombuffer(data, dtype).reshape(header.shape)
 
 
 def _layer(entry: object) -> Layer:

@@ -5,6 +5,7 @@ from distributed import LocalCluster
 from PIL import Image
 
 from microtwin.interpreter import Interpreter
+from microtwin.schema import InputError
 from microtwin.tools.evaluation import evaluate
 from support.builder import Builder
 from support.cli import microtwin
@@ -80,6 +81,37 @@ def by_file(folder, row, head=""):
     return pictures(folder, lambda i, y: f"{i}.png"), "--truth", saved(folder / "truth.csv", text)
 
 
+ORDER = np.random.default_rng(0).permutation(FEW)
+FROM_ONE = "\n".join(map(str, range(1, 11)))
+
+
+def shuffled(folder, head, row="{i},{y}\n"):
+    lines = (row.format(i=i, y=Y[i], n=i + 1) for i in ORDER)
+    return with_truth(folder, "y.csv", head + "".join(lines))
+
+
+def with_ids(folder):
+    lines = (f"s{i},{','.join(map(str, X[i].flat))}\n" for i in range(FEW))
+    data = saved(folder / "x.csv", f"id,{HEADER}\n{''.join(lines)}")
+    return data, *shuffled(folder, "id,label\n", "s{i},{y}\n")[1:]
+
+
+def splits(folder, **arrays):
+    np.savez(folder / "set.npz", **arrays)
+    return folder / "set.npz"
+
+
+def tables(folder):
+    for index in range(FEW):
+        rows = (f"{t},{','.join(map(str, row))}\n" for t, row in enumerate(X[index]))
+        saved(folder / str(Y[index]) / f"{index}.csv", f"time,a,b,c,d,e,f,g,h\n{''.join(rows)}")
+    return [folder]
+
+
+def one_hot(y):
+    return [str(int(y == n)) for n in range(10)]
+
+
 HEADER = ",".join(f"p{i}" for i in range(64))
 DATASETS = {
     "classes in .npy": lambda f: with_truth(f, "y.npy", Y[:FEW]),
@@ -110,6 +142,42 @@ DATASETS = {
     "named subfolders": lambda f: [pictures(f, lambda i, y: f"{NAMES[y].title()}/deep/{i}.bin")],
     "arrays in subfolders": lambda f: [pictures(f, lambda i, y: f"{y}/{i}.npy")],
     "file and class": lambda f: by_file(f, "{i}.png,{y},\r\n", "Set 1\nfile,label\n"),
+    "class before a numbered stem": lambda f: by_file(f, "{y},{i}\n", "label,id\n"),
+    "files as pandas lists them": lambda f: by_file(f, "{i},set/{i}.png,{y}\n", ",path,digit\n"),
+    "ids in another order": lambda f: shuffled(f, "id,label\n"),
+    "ids from 1, last": lambda f: shuffled(f, "digit;ID\n", "{y};{n}\n"),
+    "ids without a heading": lambda f: shuffled(f, ""),
+    "ids on both sides": with_ids,
+    "a shuffled index, sorted": lambda f: [*shuffled(f, ",label\n"), "--truth-order", "ids"],
+    "the index of a split": lambda f: with_truth(
+        f, "y.csv", ",label\n" + "".join(f"{3 * i},{y}\n" for i, y in zip(ORDER, Y, strict=False))
+    ),
+    "one-hot text": lambda f: with_truth(
+        f, "y.txt", "".join(" ".join(one_hot(y)) + "\n" for y in Y[:FEW])
+    ),
+    "one-hot columns": lambda f: [
+        rows(f, lambda row, y: row + one_hot(y)),
+        *("--truth-column", "-10:-1"),
+    ],
+    "pandas' dummies": lambda f: with_truth(
+        f, "y.csv", "".join(",".join(str(y == n) for n in range(10)) + "\n" for y in Y[:FEW])
+    ),
+    "JSON": lambda f: with_truth(f, "y.json", str(Y[:FEW].tolist())),
+    "classes on one line": lambda f: with_truth(f, "y.txt", " ".join(map(str, Y[:FEW]))),
+    "units row": lambda f: [
+        rows(f, lambda row, y: [*row, str(y)], f"{HEADER},label\n{'V,' * 64}-\n")
+    ],
+    "heading of pandas": lambda f: [
+        rows(f, lambda row, y: [*row, str(y)], ",".join(map(str, range(65))) + "\n")
+    ],
+    "heading that stands out": lambda f: [rows(f, lambda r, y: [*r, str(y)], f"{HEADER},digit\n")],
+    "a chosen split": lambda f: [
+        f"{splits(f, x_test=X[FEW:], y_test=Y[-FEW:], x_val=X[:FEW], y_val=Y[:FEW])}:x_val"
+    ],
+    "the test split": lambda f: [
+        splits(f, train_labels=Y, train_images=X, test_images=X[:FEW], test_labels=Y[:FEW])
+    ],
+    "tables in subfolders": tables,
     "class and stem": lambda f: by_file(f, "{name};{i}\n"),
 }
 
@@ -119,6 +187,63 @@ def test_forms(tmp_path, form):
     result = microtwin("eval", INT8, *DATASETS[form](tmp_path), "--labels", LABELS, "--json")
     assert result.status == 0, result.err
     assert result.json["confusion"] == confusion_of(Interpreter(INT8).run_batch(STORED)[0], FEW)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_labels_that_are_numbers(tmp_path, first):
+    np.savez(tmp_path / "set.npz", x=X, y=Y + first)
+    assert (
+        evaluate(INT8, tmp_path / "set.npz", labels=saved(tmp_path / "l", FROM_ONE)).correct == 341
+    )
+
+
+def test_numbers_that_are_names_too_need_the_flag():
+    kept, labels = (Y > 0) & (Y < 9), range(1, 11)
+    expected = evaluate(INT8, X[kept], truth=Y[kept]).correct
+    with pytest.raises(InputError, match="--truth-as"):
+        evaluate(INT8, X[kept], truth=Y[kept], labels=labels)
+    for truth, truth_as in ((Y[kept], "numbers"), (Y[kept] + 1, "names")):
+        assert (
+            evaluate(INT8, X[kept], truth=truth, labels=labels, truth_as=truth_as).correct
+            == expected
+        )
+    assert "count from 1" in evaluate(INT8, X[kept], truth=Y[kept] + 1).warnings[0]
+
+
+AMBIGUOUS = {
+    "If they count from 1": lambda f: [rows(f, lambda r, y: [*r, str(y + 1)], f"{HEADER},digit\n")],
+    "the class '10'": lambda f: [rows(f, lambda row, y: [*row, str(y + 1)])],
+    "a column more than": lambda f: [rows(f, lambda row, y: [*row, str(int(y) * 100)])],
+    "--truth-order": lambda f: shuffled(f, ",label\n"),
+    "are out of order": lambda f: shuffled(f, "id,label\n", "{i}0,{y}\n"),
+    "marks no single class": lambda f: with_truth(f, "y.npy", np.eye(11, 10)[Y[:FEW] + 1]),
+    "41 rows for 40": lambda f: with_truth(f, "y.csv", "\n".join(map(str, [0, *Y[:FEW]]))),
+    "42 rows for 40": lambda f: with_truth(f, "y.csv", "a.wav,3\n" * 42),
+    "both as an input": lambda f: [
+        rows(f, lambda row, y: [*row, str(y)], f"{HEADER},label\n"),
+        *("--columns", "1:64"),
+    ],
+    "no single column": lambda f: with_truth(f, "y.csv", "a,b\n" + "1,2\n" * FEW),
+    "which is the truth of x_val": lambda f: [splits(f, x_val=X, y_test=Y)],
+    "are both for": lambda f: by_file(f, "{i}.png,{y}\n", "0.png,9\n"),
+}
+
+
+@pytest.mark.parametrize("message", AMBIGUOUS)
+def test_what_could_mean_two_things_is_refused(tmp_path, message):
+    result = microtwin("eval", INT8, *AMBIGUOUS[message](tmp_path))
+    assert result.status == 2 and message in result.err
+
+
+def test_unreadable_rows_are_skipped_with_their_classes(tmp_path):
+    path = rows(tmp_path, lambda row, y: [*row, str(y)], f"{HEADER},label\n")
+    head, first, *rest = path.read_text().splitlines()
+    faulty = [first[20:], "nan" + first[9:], first[:-1]]
+    path.write_text("\n".join([head, faulty[0], first, *faulty[1:], *rest]))
+    assert "line 2 has 63 values" in microtwin("eval", INT8, path).err
+    found = evaluate(INT8, path, skip_unreadable=True)
+    assert [text.split(": ")[1][:6] for text in found.unreadable] == ["line 2", "line 4", "line 5"]
+    assert found.confusion.tolist() == confusion_of(Interpreter(INT8).run_batch(STORED)[0], FEW)
 
 
 def test_clips_in_alphabetical_subfolders(tmp_path):

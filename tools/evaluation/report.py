@@ -1,0 +1,56 @@
+"""What an evaluation found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from microtwin.schema import Array
+from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.evaluation.metrics import Requirement
+from microtwin.tools.evaluation.task import Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """How a second model did on the same samples."""
+
+    agreement: float | None
+    """The share of samples on which both models choose the same class, if they choose any."""
+    accuracy: float | None
+    largest_difference: float
+    """Between the two models' real scores."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    on_device: OnDevice = field(default_factory=OnDevice)
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """A model's results on a dataset. For masks, classes are counted by the pixel."""
+
+    samples: int
+    """Those that were run."""
+    correct: int | None
+    accuracy: float | None
+    confusion: Array | None
+    """[true class, predicted class]. Like the two above, None without true classes."""
+    predicted: Array
+    """How often each class was chosen."""
+    class_names: tuple[str, ...]
+    against: Comparison | None
+    clipped: int
+    """Input values that quantising had to clip."""
+    unreadable: tuple[str, ...]
+    notes: tuple[str, ...]
+    """How the files were read."""
+    task: Kind = "classes"
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """By the names that were asked for."""
+    by_class: Mapping[str, Array] = field(default_factory=dict)
+    """Each class's precision, recall, f1 and iou."""
+    requirements: tuple[Requirement, ...] = ()
+    warnings: tuple[str, ...] = ()
+    on_device: OnDevice = field(default_factory=OnDevice)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every requirement is met."""
+        return all(requirement.is_met for requirement in self.requirements)

@@ -1,0 +1,83 @@
+"""What a model's outputs stand for: the scores of classes, or a detector's boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from microtwin.interpreter import DetectionPostProcess, Interpreter
+from microtwin.schema import Array, InputError, Op, Tensor, UsageError
+from microtwin.tools.common.classes import Labels, class_names, scored_class_names
+from microtwin.tools.inputs.scores import class_count, class_scores
+
+Row = dict[str, Any]
+
+_PASS_ON = (Op.QUANTIZE, Op.DEQUANTIZE, Op.CAST, Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
+
+
+@dataclass(frozen=True, slots=True)
+class Classifier:
+    position: int
+    tensor: Tensor
+    names: list[str]
+    top: int
+
+    def rank(self, stacks: Sequence[Array]) -> list[list[Row]]:
+        """For each run, the best classes."""
+        scores = class_scores(stacks[self.position], self.tensor)
+        best = np.argsort(-scores, axis=1, kind="stable")[:, : self.top]
+        runs = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
+        return [
+            [{"class": i, "label": self.names[i], "score": s} for i, s in zip(*run, strict=True)]
+            for run in runs
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class Detector:
+    positions: list[int]
+    """Of the boxes, the classes, the scores and the count."""
+    kernel: DetectionPostProcess
+    names: list[str] | None
+
+    def boxes(self, real_outputs: Sequence[Array]) -> list[Row]:
+        corners, classes, scores, count = (real_outputs[i].reshape(-1) for i in self.positions)
+        per_box = 1 if self.kernel.by_class else self.kernel.slots_per_box
+        filled = range(min(round(count.item()) * per_box, len(scores)))
+        return [
+            {
+                "class": (number := min(round(classes[slot].item()), self.kernel.classes - 1)),
+                "label": self.names[number] if self.names else None,
+                "score": float(scores[slot]),
+                "box": corners[4 * slot : 4 * slot + 4].tolist(),
+            }
+            for slot in filled
+            if slot % per_box < self.kernel.classes
+        ]
+
+
+def find_meaning(
+    interpreter: Interpreter, labels: Labels | None, top: int
+) -> Classifier | Detector | None:
+    """Without a detector, the names belong to the first output that has as many classes."""
+    outputs, graph = interpreter.outputs, interpreter.graph
+    origins = [tensor.index for tensor in outputs]
+    for node in reversed(graph.nodes[graph.entry]):
+        written = node.operator.outputs
+        if node.operator.opcode in _PASS_ON:
+            origins = [node.operator.inputs[0] if i in written else i for i in origins]
+        elif isinstance(node.params, DetectionPostProcess) and set(written) <= set(origins):
+            names = None if labels is None else scored_class_names(labels, node.params.classes)
+            return Detector([origins.index(index) for index in written], node.params, names)
+    if labels is None:
+        return None
+    faults = []
+    for position, tensor in enumerate(outputs):
+        if classes := class_count(tensor):
+            try:
+                return Classifier(position, tensor, class_names(labels, classes), top)
+            except InputError as fault:
+                faults.append(fault)
+    found = ", ".join(tensor.describe() for tensor in outputs)
+    raise faults[0] if faults else UsageError(f"--labels needs a vector of scores, not {found}")

@@ -1,0 +1,154 @@
+"""From a model and its inputs to a record of the runs."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from microtwin.devices import DeviceSource, load_device, measure_arena
+from microtwin.interpreter import Allocator, TargetChoice
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError
+from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.tools.common.classes import Labels
+from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
+from microtwin.tools.common.files import PathLike, refuse_overwrite
+from microtwin.tools.common.on_device import OnDevice, arithmetic_for, on_device
+from microtwin.tools.common.outputs import output_format, write_outputs
+from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
+from microtwin.tools.common.running import Subject
+from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.inputs.reading import Notify
+from microtwin.tools.run.meaning import find_meaning
+from microtwin.tools.run.results import Results, Run
+
+_TIMED_RUNS = 5
+_TIMING_SECONDS = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class RunReport:
+    """What a model gave for its inputs."""
+
+    outputs: tuple[TensorSummary, ...]
+    stacks: tuple[Array, ...] = field(repr=False)
+    """Each output's stored values, with the runs along a first axis."""
+    runs: Sequence[Run]
+    stateful: bool
+    """Whether the runs are one sequence, by the model's own state or by feeds."""
+    feeds: tuple[str, ...]
+    allocator: str
+    arena_bytes: int
+    """The head, which holds the planned tensors, or the dynamic allocator's peak."""
+    arena_minimum: int | None
+    """The whole arena on `arena_device`. None for a layout that is not TFLM's."""
+    arena_device: str
+    arena_estimates: tuple[str, ...]
+    """Why `arena_minimum` may be off. It is exact if there is no reason."""
+    seconds_per_run: float
+    compiled: bool
+    """False if the runs stayed on NumPy, whose time says nothing about the model."""
+    on_device: OnDevice
+
+
+@names_wrong_arguments
+def run_model(
+    model: Subject,
+    inputs: Iterable[Any] = (),
+    *,
+    random: int | None = None,
+    seed: int = 0,
+    feeds: Feeds = (),
+    labels: Labels | None = None,
+    top: int = 3,
+    output: PathLike | None = None,
+    real: bool = False,
+    options: InputOptions = DEFAULT_OPTIONS,
+    device: DeviceSource = None,
+    arithmetic: str | None = None,
+    allocator: Allocator = "static",
+    inplace: bool = False,
+    target: TargetChoice = None,
+    limits: Limits = DEFAULT_LIMITS,
+    note: Notify | None = None,
+    warn: Notify = warnings.warn,
+) -> RunReport:
+    """Run on each of `inputs`, which are files or one run's arrays, then on `random` random ones.
+
+    `inputs` may also be one stack, or a dict of them. The runs are one sequence from a reset.
+    `feeds` such as "output_3=input_1" carry an output to the next run. `output` is a file for the
+    outputs, with their `real` values if wanted.
+    """
+    if top < 1:
+        raise UsageError(f"top is {top}, but must be at least 1")
+    profile = load_device(device)
+    if output:
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+        listed = [inputs] if is_file(inputs) or isinstance(inputs, Mapping) else inputs
+        refuse_overwrite(output, filter(is_file, [source_of(model), labels, device, *listed]))
+    feeder, pieces = Runs(inputs, random, seed, options, note, warn).start(
+        model,
+        feeds,
+        allocator=allocator,
+        inplace=inplace,
+        target=target,
+        arithmetic=arithmetic_for(device, arithmetic),
+        limits=limits,
+    )
+    interpreter, tensors = feeder.interpreter, feeder.interpreter.outputs
+    meaning = find_meaning(interpreter, labels, top)
+    if output:
+        output_format(output, tensors)
+
+    feeder.reset()
+    results, count, seconds = Stacks(tensors), 0, 0.0
+    first: list[Array] = []
+    for piece in pieces:
+        first = first or [stack[0, ...] for stack in piece.stacks]
+        start = perf_counter()
+        outputs = feeder.run_batch(piece.stacks, piece.runs)
+        seconds += perf_counter() - start
+        results.add(outputs)
+        count += piece.runs
+    stacks = results.arrays(count)
+    if output:
+        write_outputs(
+            output, stacks, tensors, real=real, sample_rate=options.sample_rate, warn=warn
+        )
+    if note and count > 1 and not feeder.feeds and (likely := likely_feeds(feeder.inputs, tensors)):
+        note(f"if some inputs are state, pass {' '.join(f'--feed {feed}' for feed in likely)}")
+
+    as_tflm = interpreter.plan is not None and not inplace
+    arena = measure_arena(interpreter.graph, profile) if as_tflm else None
+    return RunReport(
+        outputs=tuple(map(summarize_tensor, tensors)),
+        stacks=stacks,
+        runs=Results(count, stacks, tensors, meaning),
+        stateful=feeder.is_stateful,
+        feeds=tuple(map(str, feeder.feeds)),
+        allocator="dynamic" if interpreter.plan is None else "static",
+        arena_bytes=interpreter.arena_bytes,
+        arena_minimum=arena.minimum if arena else None,
+        arena_device=profile.name,
+        arena_estimates=arena.estimates if arena else (),
+        seconds_per_run=_warm_seconds(feeder, first)
+        if interpreter.is_compiled
+        else seconds / count,
+        compiled=interpreter.is_compiled,
+        on_device=on_device(interpreter.graph, device),
+    )
+
+
+def _warm_seconds(feeder: Feeder, first: Sequence[Array]) -> float:
+    """The best of a few repeats of the first run, which itself had to load the kernels."""
+    times: list[float] = []
+    while len(times) < _TIMED_RUNS and sum(times) < _TIMING_SECONDS:
+        feeder.reset()
+        arguments = feeder.arguments(first)
+        start = perf_counter()
+        feeder.interpreter.run(*arguments)
+        times.append(perf_counter() - start)
+    feeder.reset()
+    return min(times)

@@ -1,0 +1,61 @@
+"""The self-contained HTML page."""
+
+import numpy as np
+
+from microtwin.schema import Array
+from microtwin.tools.common.templates import render
+from microtwin.tools.stream.durations import describe_seconds
+from microtwin.tools.stream.report import Event, StreamReport
+
+_MOST_RECORDINGS = 50
+_MOST_EVENTS = 1000
+_COLORS = ("#3b8bc9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c", "#7a5195")
+
+
+def render_page(report: StreamReport, title: str) -> str:
+    """The trade-off, and each recording's scores over time. Of many, it shows the most eventful
+    recordings and the highest classes."""
+    curves = np.concatenate([recording.curve[:, 1:] for recording in report.recordings])
+    curves = np.where(np.isfinite(curves), curves, report.threshold)
+    peaks = curves.max(axis=0, initial=-np.inf)
+    shown = sorted(np.argsort(-peaks, kind="stable")[: len(_COLORS)].tolist())
+    colors = {report.watched[column]: color for column, color in zip(shown, _COLORS, strict=False)}
+    low = min(float(curves.min(initial=0)), report.threshold)
+    high = max(float(curves.max(initial=0)), report.threshold)
+    high = 1.0 if low == 0 and high <= 1 and report.threshold >= 0.1 else high
+    span = high - low or 1
+
+    def line(curve: Array, column: int, seconds: float) -> str:
+        heights = 100 * (high - np.nan_to_num(curve[:, 1 + column]).clip(low, high)) / span
+        points = zip(100 * curve[:, 0] / seconds, heights, strict=True)
+        return " ".join(f"{x:.3f},{y:.1f}" for x, y in points)
+
+    events: dict[str, list[Event]] = {recording.path: [] for recording in report.recordings}
+    for event in report.events:
+        events[event.recording].append(event)
+    busiest = sorted(report.recordings, key=lambda recording: -len(events[recording.path]))
+    charts = [
+        {
+            "recording": recording,
+            "events": events[recording.path][:_MOST_EVENTS],
+            "lines": [
+                (colors[report.watched[column]], line(recording.curve, column, recording.seconds))
+                for column in shown
+            ],
+        }
+        for recording in busiest[:_MOST_RECORDINGS]
+        if recording.runs
+    ]
+    return render(
+        "microtwin.tools.stream",
+        "page.html",
+        title=title,
+        report=report,
+        charts=charts,
+        colors=colors,
+        low=low,
+        span=span,
+        most_events=_MOST_EVENTS,
+        most_false=max((point.false_accepts_per_hour for point in report.sweep), default=0) or 1,
+        time=describe_seconds,
+    )

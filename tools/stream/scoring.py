@@ -1,0 +1,87 @@
+"""Which of a model's numbers are the scores, and what they are called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.schema import Array, Location, Tensor, UsageError
+from microtwin.tools.common.classes import Labels, class_names, scored_class_names
+from microtwin.tools.common.feeding import Feeder
+from microtwin.tools.common.names import describe_ports, positions_called
+from microtwin.tools.inputs import dequantize
+from microtwin.tools.inputs.scores import class_count
+
+RECONSTRUCTION = "reconstruction"
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    output: int
+    reconstructs: bool
+    """Whether the one score is the mean squared error between the input and the output."""
+    names: tuple[str, ...]
+    columns: tuple[int, ...]
+    """The watched ones."""
+
+    @property
+    def watched(self) -> tuple[str, ...]:
+        return tuple(self.names[column] for column in self.columns)
+
+    def describe(self) -> str:
+        return "the reconstruction error" if self.reconstructs else f"output_{self.output}"
+
+    def scores(self, model: Feeder, windows: Array, outputs: Sequence[Array]) -> Array:
+        real = _rows(outputs[self.output], model.interpreter.outputs[self.output])
+        if self.reconstructs:
+            errors = np.square(real - _rows(windows, model.inputs[0]))
+            return np.asarray(errors.mean(axis=1, keepdims=True))
+        return real[:, list(self.columns)]
+
+
+def _rows(stack: Array, tensor: Tensor) -> Array:
+    return np.asarray(dequantize(stack, tensor), np.float64).reshape(len(stack), -1)
+
+
+def choose_scoring(
+    model: Feeder, score: str | None, labels: Labels | None, watch: Sequence[str], name: str | None
+) -> Scoring:
+    """`name` is for a model with one score that the user does not name."""
+    output, reconstructs = _choose_output(model, score), score == RECONSTRUCTION
+    count = 1 if reconstructs else model.interpreter.outputs[output].size
+    if labels is not None:
+        names = (class_names if count > 1 else scored_class_names)(labels, count)
+    elif count == 1:
+        names = [*watch, name or (RECONSTRUCTION if reconstructs else "score")][:1]
+    else:
+        names = [str(column) for column in range(count)]
+    columns = [_column(wanted, names) for wanted in watch] or range(count)
+    return Scoring(output, reconstructs, tuple(names), tuple(dict.fromkeys(columns)))
+
+
+def _choose_output(model: Feeder, score: str | None) -> int:
+    outputs, fed = model.interpreter.outputs, {feed.output for feed in model.feeds}
+    where = Location(model.interpreter.model.source)
+    if score in (None, RECONSTRUCTION):
+        free = [i for i in range(len(outputs)) if i not in fed] or range(len(outputs))
+        size = model.inputs[0].size
+        found = [i for i in free if (outputs[i].size == size if score else class_count(outputs[i]))]
+        found = found[:1]
+        fault = "has no output of its input's size" if score else "gives no vector of scores"
+    else:
+        found = positions_called(str(score), "output", outputs)
+        fault = f"has {'several outputs' if found else 'no output'} called {score!r}"
+    if len(found) != 1:
+        fix = f"Give --score an output's position, or {RECONSTRUCTION} for an autoencoder"
+        raise UsageError(f"{fault}: it gives {describe_ports('output', outputs)}", where, fix)
+    return found[0]
+
+
+def _column(wanted: str, names: Sequence[str]) -> int:
+    if wanted in names:
+        return names.index(wanted)
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return int(wanted)
+    listed = ", ".join(names[:20]) + (", ..." if names[20:] else "")
+    fix = "Name the classes with --labels, or give their numbers"
+    raise UsageError(f"--watch has {wanted!r}, but the classes are {listed}", fix=fix)
