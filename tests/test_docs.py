@@ -14,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from support.api_page import api_page, undocumented
 from support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$(?:\n\n```text\n(.*?)^```$)?", re.M | re.S)
 TIME = re.compile(r"[\d,.]+ ?(?:µs|ms|s|seconds|samples/s)\b")
+KERAS = ".venv/keras/bin/python"
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -35,6 +37,7 @@ def assert_shown(shown, printed):
 @pytest.fixture
 def run(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / ".venv").symlink_to(ROOT / ".venv")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -43,6 +46,8 @@ def run(tmp_path):
 
 @pages
 def test_examples(page, run):
+    if KERAS in page.read_text() and not (ROOT / KERAS).exists() and not os.environ.get("CI"):
+        pytest.skip("TensorFlow is not installed: run `make setup`")
     program, expected = "", ""
     for language, code, output in BLOCK.findall(page.read_text()):
         if language == "python":
@@ -69,3 +74,14 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
+
+
+def test_every_public_name_has_a_docstring():
+    assert undocumented() == []
+
+
+def test_the_reference_is_current():
+    page = ROOT / "docs" / "api.md"
+    if os.environ.get("MICROTWIN_RECORD"):
+        page.write_text(api_page())
+    assert page.read_text() == api_page(), "run `make docs`"

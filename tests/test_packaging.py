@@ -11,7 +11,7 @@ import pytest
 from support.shared import ROOT
 
 DIGITS = ROOT / "examples" / "digits"
-FOLDERS = ["interpreter", "schema", "static_alloc", "tools"]
+FOLDERS = ["schema", "static_alloc", "interpreter", "devices", "passes", "tools"]
 PIP = sys.executable, "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 
@@ -53,4 +53,7 @@ def test_installation(package, tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{sysconfig.get_path('purelib')}"}
     arguments = "run", DIGITS / "digits_int8.tflite", DIGITS / "seven.png"
     command = sys.executable, "-S", site / "bin" / "microtwin", *arguments
+    program = f"import microtwin; print(microtwin.check_model({str(arguments[1])!r}).passed)"
+    assert call(sys.executable, "-S", "-c", program, cwd=tmp_path, env=environment) == "True\n"
+    assert (site / "microtwin" / "py.typed").exists()
     assert "seven" in call(*command, "--labels", DIGITS / "labels.txt", cwd=site, env=environment)

@@ -29,7 +29,7 @@ def table(name, /, **fields):
     return made
 
 
-def _options_table(operator):
+def options_table(operator):
     for name, operators in _OPTION_TABLES.items():
         if operator in operators.split():
             return name
@@ -154,7 +154,7 @@ class Builder:
         code = getattr(BuiltinOperator, name)
         operator = self._operator(code, None, inputs, outputs)
         if options:
-            kind = _options_table(name)
+            kind = options_table(name)
             operator.builtinOptionsType = getattr(BuiltinOptions, kind)
             operator.builtinOptions = table(kind, **options)
         return operator

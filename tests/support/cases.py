@@ -3,11 +3,13 @@
 A generator `def name(b, kind)` builds a model with the Builder `b`. What it is compared with
 follows from our own findings, which are thereby tested too:
 
-- none: the TFLM wheel's outputs and arena head, and the answers recorded from it;
+- none, or only quirks that we reproduce: the TFLM wheel's outputs and arena head, and the answers
+  recorded from it. The generator returns AS_TFLM to insist on such a quirk's finding;
 - TFLM refuses: the wheel must indeed fail. The generator may return a formula, a function from the
   inputs to the list of outputs; otherwise LiteRT's reference kernels answer;
-- TFLM misbehaves: the formula or LiteRT; or the wheel again, if the generator returns AS_TFLM
-  for a quirk that we report and reproduce.
+- TFLM misbehaves: the formula or LiteRT.
+
+Without the wheel, the cases that have a recorded answer use it, and the others skip.
 
 MICROTWIN_SEEDS=N runs N seeds of each kind. `make record` writes the recorded answers.
 """
@@ -24,6 +26,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Verdict
+from microtwin.interpreter.kernels.common.scale_quirks import WITHOUT_ASSERTIONS
 from support.builder import Builder
 from support.compare import CONFIGURATIONS, FLOAT_TOLERANCE, assert_all_equal
 from support.peers import HAS_TFLM, PeerFailed, run_litert, run_tflm
@@ -85,24 +88,31 @@ class Family:
     def check(self, case):
         model, runs, formula = case.build()
         reference = Interpreter(model, target="fallback")
-        verdicts = {finding.verdict for finding in reference.findings}
-        ours = [reference.run(*inputs) for inputs in runs]
+        verdicts = {finding.verdict for finding in reference.findings if not _wheel_agrees(finding)}
         if formula is AS_TFLM:
-            assert verdicts == {Verdict.TFLM_MISBEHAVES}
-        if verdicts and formula is not AS_TFLM:
+            assert reference.findings and not verdicts
+        if verdicts:
             if HAS_TFLM and Verdict.TFLM_REFUSES in verdicts:
                 with pytest.raises(PeerFailed):
                     run_tflm(model, runs)
             expected = [formula(*x) for x in runs] if formula else run_litert(model, runs).outputs
         elif any(tensor.type == "uint16" for tensor in reference.outputs):
             expected = [formula(*x) for x in runs]  # The wheel cannot pass these to Python.
-        else:
-            answer = run_tflm(model, runs) if HAS_TFLM else None
-            if answer:
-                assert reference.arena_bytes == answer.head, "the arena's head"
-            expected = answer.outputs if answer else ours
+        elif HAS_TFLM:
+            answer = run_tflm(model, runs)
+            assert reference.arena_bytes == answer.head, "the arena's head"
+            expected = answer.outputs
             if case.seed < _RECORDED_SEEDS:
-                self._check_recorded(case, answer, ours[-1], reference.arena_bytes)
+                self._record(case, answer)
+                self._check_recorded(case, reference, runs)
+                assert answer.head == self._recorded[case.id][0], "the recorded head"
+        elif case.seed < _RECORDED_SEEDS:
+            for configuration in CONFIGURATIONS:
+                self._check_recorded(case, Interpreter(model, **configuration), runs)
+            assert reference.arena_bytes == self._recorded[case.id][0], "the recorded head"
+            return
+        else:
+            pytest.skip("needs the TFLM wheel: this seed has no recorded answer")
         for configuration in CONFIGURATIONS:
             interpreter = Interpreter(model, **configuration)
             for run, inputs in enumerate(runs):
@@ -114,7 +124,7 @@ class Family:
     def _recorded(self):
         return json.loads(self._file.read_text()) if self._file.exists() else {}
 
-    def _check_recorded(self, case, answer, outputs, head):
+    def _record(self, case, answer):
         if os.environ.get("MICROTWIN_RECORD"):
             self._recorded[case.id] = [answer.head, *map(_summary, answer.outputs[-1])]
             current = {known.id for known in self.cases}
@@ -125,15 +135,21 @@ class Family:
             )
             self._file.parent.mkdir(exist_ok=True)
             self._file.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+    def _check_recorded(self, case, interpreter, runs):
         assert case.id in self._recorded, "no recorded answer: run `make record`"
-        recorded_head, *summaries = self._recorded[case.id]
-        assert head == recorded_head, "the recorded head"
+        outputs = [interpreter.run(*inputs) for inputs in runs][-1]
+        summaries = self._recorded[case.id][1:]
         for output, summary in zip(outputs, summaries, strict=True):
             if isinstance(summary, str):
                 assert _summary(output) == summary, "the recorded answer"
             else:
                 found, wanted = np.array(_summary(output), float), np.array(summary, float)
                 np.testing.assert_allclose(found, wanted, 0, FLOAT_TOLERANCE * wanted[0])
+
+
+def _wheel_agrees(finding):
+    return finding.reproduced or finding.doubt == WITHOUT_ASSERTIONS
 
 
 def _summary(values):

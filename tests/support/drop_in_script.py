@@ -36,9 +36,15 @@ def litert(module, path):
     interpreter = module.Interpreter(
         model_path=path,
         num_threads=1,
+        experimental_disable_delegate_clustering=True,
+        experimental_default_delegate_latest_features=False,
         experimental_op_resolver_type=module.OpResolverType.BUILTIN_REF,
     )
     yield "details before allocating", interpreter.get_input_details()
+    for details in of_the_file(interpreter):
+        if details["name"] == "weights":
+            yield "constant before allocating", interpreter.get_tensor(details["index"])
+    yield "input before allocating", raised(interpreter.get_tensor, 0)
     yield "invoke before allocating", raised(interpreter.invoke)
     interpreter.allocate_tensors()
     inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
@@ -81,6 +87,25 @@ def litert(module, path):
         yield f"{key} details", (named, runner.get_output_details())
         yield f"{key} result", runner(**{name: ramp(details) for name, details in named.items()})
         yield f"{key} wrong name", raised(runner, unknown=0)
+
+
+def litert_batches(module, path):
+    interpreter = module.Interpreter(
+        model_path=path, experimental_op_resolver_type=module.OpResolverType.BUILTIN_REF
+    )
+    interpreter.allocate_tensors()
+    (stored,), (output, *_) = interpreter.get_input_details(), interpreter.get_output_details()
+    yield "strictly", raised(interpreter.resize_tensor_input, 0, [2, *stored["shape"][1:]], True)
+    for batch in (5, 1):
+        interpreter.resize_tensor_input(stored["index"], [batch, *stored["shape"][1:]])
+        (details,) = interpreter.get_input_details()
+        yield f"{batch} before allocating", (details, raised(interpreter.invoke))
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(details["index"], ramp(details))
+        interpreter.invoke()
+        yield batch, (interpreter.get_output_details(), interpreter.get_tensor(output["index"]))
+    runner = interpreter.get_signature_runner()
+    yield "by signature", runner(in0=ramp(stored | {"shape": [3, *stored["shape"][1:]]}))
 
 
 def tflm(module, path):

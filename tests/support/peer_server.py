@@ -10,7 +10,6 @@ import tempfile
 import numpy as np
 
 _ARENA_BYTES = 96 << 20
-_TIMEOUT_SECONDS = 120
 
 
 def run_tflm(model, runs, tensors, log):
@@ -57,13 +56,13 @@ def run_litert(model, runs, tensors, log):
     return {"outputs": outputs, "traces": traces, "head": None}
 
 
-def answer(run, request):
+def answer(run, seconds, *request):
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as result:
         child = os.fork()
         if not child:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-            signal.alarm(_TIMEOUT_SECONDS)
+            signal.alarm(seconds)
             try:
                 pickle.dump(run(*request, log), result)
                 result.flush()
@@ -85,7 +84,7 @@ def serve(peer):
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)
         pickle.dump(
-            answer({"tflm": run_tflm, "litert": run_litert}[peer], request), sys.stdout.buffer
+            answer({"tflm": run_tflm, "litert": run_litert}[peer], *request), sys.stdout.buffer
         )
         sys.stdout.buffer.flush()
 

@@ -15,6 +15,8 @@ import pytest
 HAS_TFLM = importlib.util.find_spec("tflite_micro") is not None
 needs_tflm = pytest.mark.skipif(not HAS_TFLM, reason="the TFLM wheel exists for Linux x86-64 only")
 
+_TIMEOUT_SECONDS = 120
+
 
 class PeerFailed(Exception):
     """The peer refused the model, failed at invoke or crashed."""
@@ -42,9 +44,9 @@ def _server(peer):
     return server
 
 
-def _ask(peer, model, runs, tensors):
+def _ask(peer, model, runs, tensors, seconds=_TIMEOUT_SECONDS):
     server = _server(peer)
-    pickle.dump((bytes(model), runs, list(tensors)), server.stdin)
+    pickle.dump((seconds, bytes(model), runs, list(tensors)), server.stdin)
     server.stdin.flush()
     status, result = pickle.load(server.stdout)
     if status:
@@ -52,9 +54,9 @@ def _ask(peer, model, runs, tensors):
     return Answer(**result)
 
 
-def run_tflm(model, runs=(), tensors=()):
+def run_tflm(model, runs=(), tensors=(), seconds=_TIMEOUT_SECONDS):
     """Invoke the wheel once for each list of inputs in `runs`, without a reset in between."""
-    return _ask("tflm", model, runs, tensors)
+    return _ask("tflm", model, runs, tensors, seconds)
 
 
 def run_litert(model, runs=(), tensors=()):

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from microtwin.interpreter.custom import CUSTOM_OPS
-from microtwin.interpreter.registry import EXECUTE, FALLBACK, NATIVE
+from microtwin.interpreter.core.registry import EXECUTE, FALLBACK, NATIVE
+from microtwin.interpreter.extensions.custom import CUSTOM_OPS
 
 
 @pytest.fixture(autouse=True)

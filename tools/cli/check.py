@@ -4,9 +4,14 @@ from typing import Annotated
 
 import typer
 
-from microtwin.tools.check import CheckReport, check_model
+from microtwin.devices.latency import describe_time
+from microtwin.interpreter import load_plugin
+from microtwin.schema import UsageError, load_model
+from microtwin.tools.check import CheckReport, check_models
 from microtwin.tools.cli import options
-from microtwin.tools.cli.terminal import print_json, say
+from microtwin.tools.cli.check_table import print_markdown, print_survey
+from microtwin.tools.cli.endings import NO_ANSWER
+from microtwin.tools.cli.terminal import as_fields, print_json, say, warn
 from microtwin.tools.cli.verdicts import describe_findings
 
 app = typer.Typer()
@@ -14,7 +19,7 @@ app = typer.Typer()
 
 @app.command()
 def check(
-    model: options.ModelArgument,
+    models: options.ModelsArgument,
     device: options.DeviceOption = None,
     ram: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The budget for the arena, such as 256K.")
@@ -22,18 +27,51 @@ def check(
     flash: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The budget for the model, such as 1M.")
     ] = None,
+    max_ms: Annotated[
+        float | None, typer.Option(metavar="N", help="The budget for one run, in milliseconds.")
+    ] = None,
+    mhz: options.MhzOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="OLD.json", help="Show the change since this --json.")
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a table for a pull request.")
+    ] = False,
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
 ) -> None:
-    """List everything that keeps a model from running or fitting. Exits 1 on a blocker."""
-    loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
-    report = check_model(loaded, device, ram=ram, flash=flash, limits=limits)
+    """List everything that keeps models from running or fitting. Exits 1 on a blocker."""
+    if json and markdown:
+        raise UsageError("--json and --markdown exclude each other")
+    for name in plugin or ():
+        load_plugin(name)
+    limits = options.parse_limits(limit)
+    survey = check_models(
+        models if models[1:] else [load_model(models[0], limits=limits)],
+        device,
+        baseline=baseline,
+        ram=ram,
+        flash=flash,
+        max_ms=max_ms,
+        mhz=mhz,
+        strict=strict,
+        limits=limits,
+    )
+    alone = survey.models[0] if len(models) == len(survey.models) == 1 else None
     if json:
-        print_json(report)
+        listed = {"added": survey.added, "removed": survey.removed} if baseline else {}
+        print_json(as_fields(alone) | listed if alone else survey)
+    elif markdown:
+        print_markdown(survey, compared=bool(baseline))
+    elif alone and not baseline:
+        _print(alone)
     else:
-        _print(report)
-    raise typer.Exit(0 if report.passed else 1)
+        print_survey(survey, compared=bool(baseline))
+    for each in survey.unreadable:
+        warn(each.error, "error")
+    raise typer.Exit(NO_ANSWER if survey.unreadable else 0 if survey.passed else 1)
 
 
 def _budget(size: int | None) -> str:
@@ -46,10 +84,22 @@ def _print(report: CheckReport) -> None:
             say(line)
     if report.arena:
         size = f"{'about ' * bool(report.estimates)}{report.arena.minimum:,}"
-        say(f"arena: {size}{_budget(report.ram_budget)} bytes on {report.device or 'cortex-m4'}")
+        basis = f" ({report.basis})" if report.device and not report.estimates else ""
+        device = report.device or "cortex-m4"
+        say(f"arena: {size}{_budget(report.ram_budget)} bytes on {device}{basis}")
     for reason in report.estimates if report.passed else ():
         say(f"estimated: {reason}")
     say(f"flash: {report.flash_bytes:,}{_budget(report.flash_budget)} bytes for the model alone")
+    if report.milliseconds:
+        time = describe_time(report.milliseconds)
+        budget = f"; the budget is {report.ms_budget:g}" if report.ms_budget else ""
+        say(f"time: {time}{budget}. Basis: {report.time_basis}")
+    if oldest := report.oldest_tflm:
+        port = f" (esp-tflite-micro {oldest.esp_tflite_micro})" if oldest.esp_tflite_micro else ""
+        layer = f"operator {oldest.location.operator} ({oldest.location.opcode})"
+        say(f"oldest TFLM: {oldest.day}{port}, for {layer}: {oldest.reason}")
+    for note in report.notes:
+        say(f"note: {note}")
     target = report.device or "TFLM's reference kernels"
     counts = f"blockers: {len(report.blockers)}, warnings: {len(report.warnings)}"
     say(f"{'PASS' if report.passed else 'FAIL'} for {target} ({counts})")

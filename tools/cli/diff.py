@@ -1,29 +1,29 @@
 """microtwin diff"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import Annotated
 
 import typer
 
 from microtwin.interpreter import Interpreter
-from microtwin.schema import UsageError
-from microtwin.schema.choice import split_choice
+from microtwin.schema import UsageError, split_choice
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
-from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
+from microtwin.tools.common.names import short_name
+from microtwin.tools.common.on_device import arithmetic_for
 from microtwin.tools.diff import DiffReport, ErrorFigures, LayerDiff, diff_models
-from microtwin.tools.golden import Tolerance
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE
-from microtwin.tools.golden.running import convert
+from microtwin.tools.diff.report import by_blame
 from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.quantization import is_quantized
-from microtwin.tools.inputs.reading import SUFFIXES
+from microtwin.tools.inputs.kinds import SUFFIXES
 
 app = typer.Typer()
 
 _DEFAULT_RUNS = 8
+_MOST_LISTED = 3
 
 
 @app.command()
@@ -32,15 +32,15 @@ def diff(
     model: options.ModelArgument,
     others: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[OTHER] [INPUT]...", help="A second model, and the first's inputs."
-        ),
+        typer.Argument(metavar="[OTHER] INPUT", help="A second model, and the first's inputs."),
     ] = None,
     *,
     random: inputs.RandomOption = None,
     seed: inputs.SeedOption = 0,
+    feed: options.FeedOption = None,
+    device: options.DeviceOption = None,
     target: options.TargetOption = None,
-    arithmetic: options.ArithmeticOption = "tflm",
+    arithmetic: options.DeviceArithmeticOption = None,
     other_target: options.TargetOption = None,
     other_arithmetic: Annotated[str | None, typer.Option(help="By default, the first's.")] = None,
     steps: StepsOption = DEFAULT_TOLERANCE.steps,
@@ -61,61 +61,110 @@ def diff(
         fix = "Give a second model, --other-target or --other-arithmetic"
         raise UsageError("there is nothing to compare with", fix=fix)
 
-    def interpreter(path: str, targets: Sequence[str] | None, rules: str) -> Interpreter:
+    def interpreter(path: str, targets: Sequence[str] | None, rules: str | None) -> Interpreter:
         loaded, chosen = options.open_model(path, plugin, limit), options.parse_targets(targets)
+        rules = arithmetic_for(device, rules)
         return Interpreter(loaded, target=chosen, arithmetic=rules, limits=limits)
 
-    first = interpreter(model, target, arithmetic)
     other = files.pop(0) if has_other else model
-    second = interpreter(other, other_target or target, other_arithmetic or arithmetic)
-    # Random values must lie in the range that a quantised input covers.
-    tensors = first.inputs
-    alike = [t.size for t in tensors] == [t.size for t in second.inputs]
-    if not files and alike and not any(map(is_quantized, tensors)):
-        tensors = second.inputs
-    count = random if files else random or _DEFAULT_RUNS
-    runs = inputs.gather_inputs(files, tensors, count, seed, input_options)
-    runs = [list(map(convert, run, tensors, first.inputs)) for run in runs]
-    report = diff_models(first, second, runs, tolerance=Tolerance(steps, rtol, atol))
+    if not (files or random):
+        inputs.note(f"no input was given, so there are {_DEFAULT_RUNS} random runs (seed {seed})")
+    report = diff_models(
+        interpreter(model, target, arithmetic),
+        interpreter(other, other_target or target, other_arithmetic or arithmetic),
+        files,
+        random=random or (0 if files else _DEFAULT_RUNS),
+        seed=seed,
+        options=input_options,
+        feeds=feed or (),
+        device=device,
+        tolerance=Tolerance(steps, rtol, atol),
+        note=inputs.note,
+        warn=warn,
+    )
+    if warning := report.on_device.warning:
+        paths = dict.fromkeys(str(finding.location.file) for finding in report.on_device.findings)
+        warn(f"{' and '.join(paths)}: {warning}")
     (print_json if json else _print)(report)
     outputs = (layer.total.snr_db for layer in report.layers if layer.is_output)
     passed = report.same if min_snr is None else min(outputs, default=inf) >= min_snr
     raise typer.Exit(0 if passed else 1)
 
 
-def _decibels(error: ErrorFigures) -> float | None:
-    return round(error.snr_db, 1) if error.differing else None
+def _decibels(error: ErrorFigures | None) -> float | None:
+    return round(error.snr_db, 1) if error and error.differing else None
+
+
+def _percent(layer: LayerDiff) -> float | None:
+    return 100 * layer.clipped.count / layer.values if layer.clipped else None
 
 
 def _place(layer: LayerDiff) -> str:
-    operator = (
-        "an input" if layer.operator is None else f"operator {layer.operator} ({layer.opcode})"
-    )
-    return f"{operator}, tensor {layer.tensor} ({layer.tensor_name!r})"
+    if layer.operator is None:
+        return f"the input {short_name(layer.tensor_name)!r}"
+    name = f"layer {layer.layer!r}" if layer.layer else repr(short_name(layer.tensor_name))
+    return f"operator {layer.operator} ({layer.opcode}), {name}"
 
 
 def _print(report: DiffReport) -> None:
+    for line in (*_conclusions(report), ""):
+        say(line)
+    figures = "differing", "largest error", "rms", "SNR dB", "own dB", "inherited dB", "effect dB"
     print_table(
-        ("#", "operator", "differing", "largest error", "rms", "SNR dB", "own dB", "inherited dB"),
+        ("#", "operator", *figures, "clipped %"),
         (
             (
-                *(layer.operator, layer.opcode or "input", layer.total.differing),
-                *(layer.total.largest, layer.total.rms),
-                *map(_decibels, (layer.total, layer.own, layer.inherited)),
+                layer.operator,
+                f"{layer.opcode or 'input'}{' *' * layer.follows_unmatched}",
+                *(layer.total.differing, layer.total.largest, layer.total.rms),
+                *map(_decibels, (layer.total, layer.own, layer.inherited, layer.effect)),
+                _percent(layer),
             )
             for layer in report.layers
         ),
     )
-    say()
+    if any(layer.follows_unmatched for layer in report.layers):
+        say("* Its own error and its effect cover the unmatched layers before it.")
+
+
+def _conclusions(report: DiffReport) -> Iterator[str]:
     if any(report.unmatched):
-        say(
-            "Layers with no counterpart: {} of the first, {} of the second".format(
-                *report.unmatched
-            )
-        )
+        counts = "{} of the first, {} of the second".format(*report.unmatched)
+        yield f"Layers with no counterpart: {counts}"
     if report.first_difference is None:
-        say(f"No difference beyond the tolerance (runs: {report.runs:,}).")
+        yield f"No difference beyond the tolerance (runs: {report.runs:,})."
         return
-    say(f"First difference: {_place(report.first_difference)}")
-    if worst := report.worst_layer:
-        say(f"Largest error of its own: {_place(worst)}, at {worst.own.snr_db:.1f} dB")
+    yield f"First difference: {_place(report.first_difference)}"
+    if report.agreeing_runs is not None:
+        yield f"Both choose the same class in {report.agreeing_runs:,} of {report.runs:,} runs"
+    ranked = by_blame(report.layers)
+    clipping = list(filter(_clips_notably, ranked))
+    for layer in sorted(clipping, key=lambda layer: layer.operator is not None)[:_MOST_LISTED]:
+        yield _describe_clipping(layer)
+    if harmful := [layer for layer in ranked if layer.effect and layer.effect.differing]:
+        yield f"What does most to the output, each alone (over {report.effect_runs:,} runs):"
+    for layer in harmful[:_MOST_LISTED]:
+        unmatched = f"the unmatched layers before operator {layer.operator}"
+        culprit = unmatched if layer.follows_unmatched else _place(layer)
+        yield f"  {_decibels(layer.effect):5} dB  {culprit}"
+
+
+def _clips_notably(layer: LayerDiff) -> bool:
+    """Often, or by far. The table shows the rest."""
+    if layer.clipped is None:
+        return False
+    (low, high), (lowest, highest) = layer.clipped.holds, layer.clipped.needs
+    beyond = max(low - lowest, highest - high) / (high - low)
+    return layer.clipped.count >= layer.values / 100 or beyond > 0.25
+
+
+def _describe_clipping(layer: LayerDiff) -> str:
+    assert layer.clipped is not None
+    holds, needs = (
+        "{:.3g} to {:.3g}".format(*ends) for ends in (layer.clipped.holds, layer.clipped.needs)
+    )
+    kind = "Clipped" if layer.operator is None else "Saturated"
+    return (
+        f"{kind}: {_percent(layer):.2g}% of {_place(layer)}, "
+        f"which was calibrated for {holds} and meets {needs}"
+    )

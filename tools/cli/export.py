@@ -6,18 +6,15 @@ from typing import Annotated
 import typer
 
 from microtwin.schema import Location, UsageError
-from microtwin.tools.check import check_model
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, say, warn
 from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
-from microtwin.tools.export import export_firmware
-from microtwin.tools.files import refuse_overwrite, write_files
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
+from microtwin.tools.common.files import refuse_overwrite, write_files
+from microtwin.tools.export.firmware import prepare_export
 from microtwin.tools.golden import Tolerance
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE
 
 app = typer.Typer()
-
-_FIRMWARE_CAN_SUPPLY = ("custom", "npu")
 
 
 @app.command()
@@ -25,7 +22,7 @@ def export(
     models: options.ModelsArgument,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write the sources.")
-    ],
+    ] = Path("firmware"),
     device: options.DeviceOption = None,
     name: Annotated[str | None, typer.Option(help="What the names in C start with.")] = None,
     golden: Annotated[
@@ -34,6 +31,12 @@ def export(
     steps: StepsOption = DEFAULT_TOLERANCE.steps,
     rtol: RtolOption = DEFAULT_TOLERANCE.rtol,
     atol: AtolOption = DEFAULT_TOLERANCE.atol,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Also write the probe whose log `calibrate` reads.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Write in spite of blockers, and list them there.")
+    ] = False,
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
@@ -41,27 +44,19 @@ def export(
     """Write the model's C array, its arena size and its operator resolver."""
     limits, tolerance = options.parse_limits(limit), Tolerance(steps, rtol, atol)
     loaded = [options.open_model(model, plugin, limit) for model in models]
-    blockers = []
-    for report in (check_model(model, device, limits=limits) for model in loaded):
-        for finding in report.blockers + report.warnings:
-            blocks = finding in report.blockers and finding.cause not in _FIRMWARE_CAN_SUPPLY
-            warn(finding, "blocker" if blocks else "warning")
-            blockers += [finding] * blocks
-    files = {}
-    if not blockers:
-        sources = export_firmware(
-            loaded, device, name=name, golden=golden, tolerance=tolerance, limits=limits
-        )
-        files = {str(output / file): source for file, source in sources.items()}
-        for path in files:
-            refuse_overwrite(path, [*models, golden, device])
+    result = prepare_export(loaded, device, name, golden, tolerance, probe, force, limits)
+    for finding in (*result.blockers, *result.warnings):
+        warn(finding, "blocker" if finding.blocks else "warning")
+    files = {str(output / file): source for file, source in result.files.items()}
+    if files:
+        refuse_overwrite(files, [*models, golden, device])
         _make_folder(output)
         write_files(files)
     if json:
-        print_json({"files": list(files), "blockers": blockers})
+        print_json({"files": list(files), "blockers": result.blockers, "warnings": result.warnings})
     else:
-        say("\n".join(files) or "Nothing was written, as TFLM would not run this.")
-    raise typer.Exit(1 if blockers else 0)
+        say("\n".join(files) or "Nothing was written. --force writes in spite of the blockers.")
+    raise typer.Exit(0 if files else 1)
 
 
 def _make_folder(folder: Path) -> None:

@@ -8,10 +8,13 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import UsageError
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
-from microtwin.tools.cli.terminal import print_json, say
+from microtwin.tools.cli.terminal import print_json, say, warn
 from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
-from microtwin.tools.cli.verdicts import warn_about_tflm
-from microtwin.tools.files import refuse_overwrite
+from microtwin.tools.cli.verdicts import warn_about_device
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
+from microtwin.tools.common.files import refuse_overwrite
+from microtwin.tools.common.on_device import OnDevice, arithmetic_for
+from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.golden import (
     Tolerance,
     check_golden,
@@ -20,7 +23,6 @@ from microtwin.tools.golden import (
     record_golden,
     save_golden,
 )
-from microtwin.tools.golden.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.inputs import InputOptions
 
 app = typer.Typer(
@@ -45,8 +47,10 @@ def record(
     reset_every: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Reset a stateful model every N runs.")
     ] = None,
+    feed: options.FeedOption = None,
+    device: options.DeviceOption = None,
     target: options.TargetOption = None,
-    arithmetic: options.ArithmeticOption = "tflm",
+    arithmetic: options.DeviceArithmeticOption = None,
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
@@ -54,12 +58,25 @@ def record(
 ) -> None:
     """Store a model's inputs and outputs."""
     loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
-    refuse_overwrite(output, [model, *(files or ()), *(plugin or ())])
-    targets = {"*": "fallback"} | options.parse_targets(target)
-    interpreter = Interpreter(loaded, target=targets, arithmetic=arithmetic, limits=limits)
-    warn_about_tflm(interpreter.findings)
-    runs = inputs.gather_inputs(files, interpreter.inputs, random, seed, input_options)
-    golden = record_golden(interpreter, runs, layers=layers, reset_every=reset_every, limits=limits)
+    refuse_overwrite(output, [model, device, *(files or ()), *(plugin or ())])
+    refuse_misleading_name(output, ".npz")
+    golden = record_golden(
+        loaded,
+        files or (),
+        layers=layers,
+        reset_every=reset_every,
+        feeds=feed or (),
+        random=random,
+        seed=seed,
+        options=input_options,
+        device=device,
+        arithmetic=arithmetic,
+        target=options.parse_targets(target),
+        limits=limits,
+        note=inputs.note,
+        warn=warn,
+    )
+    warn_about_device(golden.on_device or OnDevice())
     save_golden(golden, output)
     counts = {
         "runs": golden.runs,
@@ -67,7 +84,16 @@ def record(
         "layers": len(golden.layers),
     }
     if json:
-        print_json({"output": output, "model_sha256": golden.model_sha256, **counts})
+        print_json(
+            {
+                "output": output,
+                "model_sha256": golden.model_sha256,
+                **counts,
+                "arithmetic": golden.arithmetic,
+                "feeds": list(map(str, golden.feeds)),
+                "on_device": golden.on_device,
+            }
+        )
     else:
         say(f"Wrote {output} ({', '.join(f'{name}: {n:,}' for name, n in counts.items())}).")
 
@@ -86,8 +112,11 @@ def check(
     max_arena_growth: Annotated[
         int | None, typer.Option(metavar="BYTES", min=0, help="Fail if the arena grew by more.")
     ] = None,
+    device: options.DeviceOption = None,
     target: options.TargetOption = None,
-    arithmetic: Annotated[str | None, typer.Option(help="By default, the golden's.")] = None,
+    arithmetic: Annotated[
+        str | None, typer.Option(help="By default the device's, or else the golden's.")
+    ] = None,
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
@@ -95,8 +124,10 @@ def check(
     """Compare a model or a device with a golden. Exits 1 on a difference."""
     if len(paths) not in ((1, 2) if log else (2,)):
         raise UsageError(f"got {len(paths)} files, but needs a model and a golden")
-    if log and (target or arithmetic or max_arena_growth is not None):
-        raise UsageError("--target, --arithmetic and --max-arena-growth do not apply to a log")
+    if log and (device or target or arithmetic or max_arena_growth is not None):
+        raise UsageError(
+            "--device, --target, --arithmetic and --max-arena-growth do not suit a log"
+        )
     limits, tolerance = options.parse_limits(limit), Tolerance(steps, rtol, atol)
     model = options.open_model(paths[0], plugin, limit) if paths[1:] else None
     golden = load_golden(paths[-1], limits=limits)
@@ -107,12 +138,19 @@ def check(
         interpreter = Interpreter(
             model,
             target=options.parse_targets(target),
-            arithmetic=arithmetic or golden.arithmetic,
+            arithmetic=arithmetic_for(device, arithmetic)
+            if device
+            else arithmetic or golden.arithmetic,
             limits=limits,
             expected_runs=golden.runs,
         )
         report = check_golden(
-            interpreter, golden, tolerance=tolerance, max_arena_growth=max_arena_growth
+            interpreter,
+            golden,
+            tolerance=tolerance,
+            max_arena_growth=max_arena_growth,
+            device=device,
         )
+    warn_about_device(report.on_device or OnDevice())
     (print_json if json else say)(report)
     raise typer.Exit(0 if report.passed else 1)

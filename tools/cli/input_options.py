@@ -7,15 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from microtwin.schema import Tensor, UsageError
-from microtwin.schema.tensor import Array
+from microtwin.schema import Array, Tensor, UsageError
 from microtwin.tools.cli.terminal import warn
 from microtwin.tools.inputs import InputOptions, random_inputs, read_inputs
-from microtwin.tools.inputs.options import Color, Meaning, Resize
+from microtwin.tools.inputs.options import Color, Filter, Meaning, Resize
 
 InputsArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INPUT]...", help=".npy, .npz, .bin, CSV, pictures or WAV clips."),
+    typer.Argument(metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, pictures or clips."),
 ]
 RandomOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Add N runs on random inputs.")
@@ -29,7 +28,7 @@ LabelsOption = Annotated[
 def _input_options(
     *,
     values: Annotated[
-        Meaning, typer.Option(help="Whether files hold real values or the stored integers.")
+        Meaning, typer.Option(help="Real values, the stored integers, or shades of 0 to 255.")
     ] = "auto",
     mean: Annotated[
         str | None,
@@ -41,12 +40,23 @@ def _input_options(
     resize: Annotated[
         Resize, typer.Option(help="How to fit a picture or clip of another size.")
     ] = "none",
+    filter: Annotated[
+        Filter, typer.Option(help="For --resize; bilinear is tf.image.resize.")
+    ] = "antialias",
     color: Annotated[Color, typer.Option(help="The channels that the model takes.")] = "auto",
     background: Annotated[
         str | None, typer.Option(metavar="COLOR", help="The colour behind transparent pixels.")
     ] = None,
     sample_rate: Annotated[
         int | None, typer.Option(metavar="HZ", help="The model's rate; clips are resampled to it.")
+    ] = None,
+    header: Annotated[
+        bool | None,
+        typer.Option("--header/--no-header", help="Whether a table's first row is a heading."),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,FIRST:LAST", help="A table's inputs, by heading or from 0."),
     ] = None,
 ) -> InputOptions:
     return InputOptions(
@@ -57,6 +67,9 @@ def _input_options(
         color=color,
         background=background,
         sample_rate=sample_rate,
+        filter=filter,
+        header=header,
+        columns=tuple(map(str.strip, columns.split(","))) if columns else (),
     )
 
 

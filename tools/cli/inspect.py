@@ -16,7 +16,7 @@ from microtwin.tools.cli.options import (
     parse_targets,
 )
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.cli.verdicts import warn_about_tflm
+from microtwin.tools.common.names import short_name
 from microtwin.tools.inspection import Inspection, TensorSummary, inspect_model
 
 app = typer.Typer()
@@ -43,16 +43,28 @@ def inspect(
     for finding in found.findings:
         if finding.verdict == Verdict.UNSUPPORTED:
             warn(finding)
-    warn_about_tflm(found.findings)
+    if findings := [f for f in found.findings if f.verdict != Verdict.UNSUPPORTED]:
+        blocked = any(finding.blocks for finding in findings)
+        fate = "cannot run this model rightly" if blocked else "may fail on this model"
+        warn(f"TFLM {fate}. `microtwin check` says why")
 
 
 def _print(path: str, found: Inspection) -> None:
     say(f"{path}: {found.format}, {found.file_bytes:,} bytes")
+    say(
+        f"{len(found.operators):,} operators, {found.multiply_adds:,} multiply-adds, "
+        f"{found.weight_bytes:,} weight bytes"
+    )
+    if found.stateful:
+        say(f"keeps state from run to run: {found.state_bytes:,} bytes")
+    if found.likely_feeds:
+        feeds = " ".join(f"--feed {feed}" for feed in found.likely_feeds)
+        say(f"may keep state outside, judging by the sizes of its inputs and outputs: {feeds}")
     say()
     print_table(
         ("tensor", "type and shape", "scale", "zero point", "name"),
         (
-            (f"{role} {i}", _operands([t]), t.scale and f"{t.scale:.9g}", t.zero_point, t.name)
+            (f"{role} {i}", _operands([t]), t.scale and f"{t.scale:.9g}", t.zero_point, _name(t))
             for role, tensors in (("input", found.inputs), ("output", found.outputs))
             for i, t in enumerate(tensors)
         ),
@@ -74,11 +86,10 @@ def _print(path: str, found: Inspection) -> None:
             for operator in found.operators
         ),
     )
-    say()
-    say(
-        f"{len(found.operators):,} operators, {found.multiply_adds:,} multiply-adds, "
-        f"{found.weight_bytes:,} weight bytes"
-    )
+
+
+def _name(tensor: TensorSummary) -> str:
+    return short_name(tensor.signature_name or tensor.name)
 
 
 def _operands(tensors: Iterable[TensorSummary]) -> str:

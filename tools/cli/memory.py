@@ -1,5 +1,6 @@
 """microtwin memory"""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -7,11 +8,13 @@ import typer
 
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.files import refuse_overwrite, write_files
+from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.memory import (
     MemoryReport,
+    SharedArena,
     compare_to_baseline,
     measure_memory,
+    measure_shared_memory,
     render_page,
     tables,
 )
@@ -33,42 +36,71 @@ def memory(
         str | None,
         typer.Option(metavar="OLD.json", help="Exit 1 if an arena has grown since this --json."),
     ] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Size one arena for models that take turns.")
+    ] = False,
+    detail: Annotated[
+        bool, typer.Option("--detail", help="Also the tail's parts, the peak and each operator.")
+    ] = False,
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Size the arena and the flash to the byte, or compare several models."""
     limits = options.parse_limits(limit)
-    for output, other in ((html, csv), (csv, None)):
-        if output:
-            refuse_overwrite(output, [*models, device, baseline, other, *(plugin or ())])
-    loaded = (options.open_model(model, plugin, limit) for model in models)
+    refuse_overwrite([html, csv], [*models, device, baseline, *(plugin or ())])
+    loaded = [options.open_model(model, plugin, limit) for model in models]
     reports = [measure_memory(model, device, limits=limits) for model in loaded]
+    together = measure_shared_memory(loaded, device, limits=limits) if shared else None
     growth = compare_to_baseline(reports, baseline) if baseline else []
     comparison = tables.comparison_table(reports)
     files = {html: render_page(reports)} if html else {}
     write_files(files | ({csv: tables.as_csv(comparison)} if csv else {}))
     if json:
-        document = {"models": reports} if reports[1:] else asdict(reports[0])
+        document: dict[str, object] = (
+            {"models": reports} if reports[1:] or shared else asdict(reports[0])
+        )
+        document |= {"shared": together} if shared else {}
         print_json(document | ({"growth": growth} if baseline else {}))
-    elif reports[1:]:
+    elif reports[1:] or shared:
+        if together:
+            _print_shared(together, reports)
         print_table(comparison.headers, comparison.rows)
     else:
-        _print(reports[0])
+        _print(reports[0], detail)
     for grown in growth:
         warn(grown, "growth")
     raise typer.Exit(1 if growth else 0)
 
 
-def _print(report: MemoryReport) -> None:
-    for table in (tables.operator_table(report), tables.peak_table(report)):
-        print_table(table.headers, table.rows)
-        say()
+def _size(minimum: int, estimates: Sequence[str]) -> str:
+    return f"{'about ' * bool(estimates)}{minimum:,} bytes"
+
+
+def _print_shared(arena: SharedArena, reports: Sequence[MemoryReport]) -> None:
+    apart, device = sum(report.arena.minimum for report in reports), reports[0].device
+    size = _size(arena.minimum, arena.estimates)
+    say(f"On {device}, one arena of {size} serves them all, in place of {apart:,} apart.")
+    say(f"head {arena.head:,}, tail {arena.tail:,}, used {arena.used:,} ({reports[0].basis})")
+    say("They must take turns, and a run overwrites the others' inputs and outputs.")
+    for reason in arena.estimates:
+        say(f"Estimated: {reason}.")
+    say()
+
+
+def _print(report: MemoryReport, detail: bool) -> None:
+    size = _size(report.arena.minimum, report.estimates)
+    say(f"On {report.device}, {report.model} needs an arena of {size}.")
+    say(
+        f"The model takes {report.flash.total:,} bytes of flash. The arena's rules: {report.basis}."
+    )
+    if peak := report.peak:
+        say(f"The peak is at operator {peak.operator} ({peak.opcode}).")
     arena, *others = tables.summary_tables(report)
-    for table in (*others, arena):
-        print_table(table.headers, table.rows)
+    others += tables.peak_table(report), tables.operator_table(report)
+    for table in (arena, *others) if detail else (arena,):
         say()
+        print_table(table.headers, table.rows)
+    say()
     for remark in tables.remarks(report):
         say(remark)
-    size = f"{'about ' * bool(report.estimates)}{report.arena.minimum:,}"
-    say(f"On {report.device}, {report.model} needs an arena of {size} bytes.")

@@ -13,7 +13,7 @@ ModelArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a C array or an nnpackage."),
 ]
-ModelsArgument = Annotated[list[str], typer.Argument(metavar="MODEL...", help="One or several.")]
+ModelsArgument = Annotated[list[str], typer.Argument(metavar="MODEL", help="One or several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AllocatorOption = Annotated[
     Literal["static", "dynamic"], typer.Option(help="One arena, or a heap.")
@@ -22,6 +22,9 @@ InplaceOption = Annotated[
     bool, typer.Option("--inplace", help="Let outputs overwrite dying inputs.")
 ]
 ArithmeticOption = Annotated[str, typer.Option(help="tflm, tflm-2026-08 or single-rounding.")]
+DeviceArithmeticOption = Annotated[
+    str | None, typer.Option(help="tflm, tflm-2026-08 or single-rounding. By default the device's.")
+]
 TargetOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -30,7 +33,25 @@ TargetOption = Annotated[
 ]
 DeviceOption = Annotated[
     str | None,
-    typer.Option(metavar="NAME_OR_FILE", help="cortex-m4, cortex-m4-cmsis-nn or a .toml profile."),
+    typer.Option(
+        metavar="NAME_OR_FILE",
+        help="A name from `microtwin devices`, such as esp32-s3 or esp32-s3@1.3.3+1.1.2; "
+        "an ESP-IDF project's dependencies.lock; or a .toml profile.",
+    ),
+]
+FeedOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OUTPUT=INPUT",
+        help="Carry an output to the next run's input, as output_3=input_1. Repeatable.",
+    ),
+]
+WorkersOption = Annotated[int, typer.Option(metavar="N", min=1, help="How many threads.")]
+SchedulerOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+]
+MhzOption = Annotated[
+    float | None, typer.Option("--mhz", metavar="MHZ", help="The clock, if not the chip's highest.")
 ]
 PluginOption = Annotated[
     list[str] | None,

@@ -1,44 +1,18 @@
 """microtwin run"""
 
-import time
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-from microtwin.interpreter import Interpreter
-from microtwin.schema import InputError, Tensor, UsageError
-from microtwin.schema.tensor import Array
-from microtwin.tools.cli.input_options import (
-    InputsArgument,
-    LabelsOption,
-    RandomOption,
-    SeedOption,
-    gather_inputs,
-    with_input_options,
-)
-from microtwin.tools.cli.options import (
-    AllocatorOption,
-    ArithmeticOption,
-    InplaceOption,
-    JsonOption,
-    LimitOption,
-    ModelArgument,
-    PluginOption,
-    TargetOption,
-    open_model,
-    parse_limits,
-    parse_targets,
-)
-from microtwin.tools.cli.terminal import print_json, print_table, say
-from microtwin.tools.cli.verdicts import warn_about_tflm
-from microtwin.tools.files import refuse_overwrite, write_arrays
-from microtwin.tools.inputs import InputOptions, dequantize, read_labels
-from microtwin.tools.inputs.quantization import is_quantized
-from microtwin.tools.inputs.scores import class_count, class_scores
-from microtwin.tools.inspection.summary import summarize_tensor
+from microtwin.schema import Array
+from microtwin.tools.cli import input_options as given
+from microtwin.tools.cli import options
+from microtwin.tools.cli.terminal import as_fields, print_json_rows, print_table, say, warn
+from microtwin.tools.cli.verdicts import warn_about_device
+from microtwin.tools.common.files import refuse_overwrite
+from microtwin.tools.common.names import short_name
+from microtwin.tools.inputs import InputOptions
+from microtwin.tools.run import Run, RunReport, run_model
 
 app = typer.Typer()
 
@@ -47,131 +21,106 @@ _MOST_VALUES_SHOWN = 64
 
 
 @app.command()
-@with_input_options
+@given.with_input_options
 def run(
-    model: ModelArgument,
-    inputs: InputsArgument = None,
+    model: options.ModelArgument,
+    inputs: given.InputsArgument = None,
     *,
-    random: RandomOption = None,
-    seed: SeedOption = 0,
+    random: given.RandomOption = None,
+    seed: given.SeedOption = 0,
+    feed: options.FeedOption = None,
     output: Annotated[
         str | None,
         typer.Option(
-            "--output", "-o", metavar="OUT.npz", help="Save output_0, output_1 and so on."
+            "--output", "-o", metavar="FILE", help="Save as .npz, .npy, .bin, .csv, .png or .wav."
         ),
     ] = None,
-    labels: LabelsOption = None,
+    real: Annotated[
+        bool, typer.Option("--real", help="Save real values, not the stored integers.")
+    ] = False,
+    labels: given.LabelsOption = None,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many classes to show.")] = 3,
-    allocator: AllocatorOption = "static",
-    inplace: InplaceOption = False,
-    target: TargetOption = None,
-    arithmetic: ArithmeticOption = "tflm",
-    plugin: PluginOption = None,
-    limit: LimitOption = None,
-    json: JsonOption = False,
+    device: options.DeviceOption = None,
+    allocator: options.AllocatorOption = "static",
+    inplace: options.InplaceOption = False,
+    target: options.TargetOption = None,
+    arithmetic: options.DeviceArithmeticOption = None,
+    plugin: options.PluginOption = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
     input_options: InputOptions,
 ) -> None:
     """Run a model on files or random inputs."""
-    loaded = open_model(model, plugin, limit)
-    if output:
-        refuse_overwrite(output, [model, labels, *(inputs or ()), *(plugin or ())])
-
-    def prepared(runs: int) -> Interpreter:
-        interpreter = Interpreter(
-            loaded,
-            allocator=allocator,
-            inplace=inplace,
-            target=parse_targets(target),
-            arithmetic=arithmetic,
-            limits=parse_limits(limit),
-            expected_runs=runs,
-        )
-        interpreter.prepare()
-        return interpreter
-
-    # A fault of the model comes before any of the inputs, which then decide whether `native` pays.
-    interpreter = prepared(random or 1)
-    runs = gather_inputs(inputs, interpreter.inputs, random, seed, input_options)
-    if len(runs) > (random or 1):
-        interpreter = prepared(len(runs))
-    names = _names_by_output(labels, interpreter.outputs) if labels else {}
-    warn_about_tflm(interpreter.findings)
-
-    start = time.perf_counter()
-    results = [interpreter.run(*arrays) for arrays in runs]
-    seconds = (time.perf_counter() - start) / len(runs)
-
-    if output:
-        stacks = (
-            np.stack(arrays) if len(runs) > 1 else arrays[0]
-            for arrays in zip(*results, strict=True)
-        )
-        write_arrays(output, {f"output_{i}": stack for i, stack in enumerate(stacks)})
+    loaded = options.open_model(model, plugin, limit)
+    refuse_overwrite([output], [model, *(plugin or ())])
+    report = run_model(
+        loaded,
+        inputs or (),
+        random=random,
+        seed=seed,
+        feeds=feed or (),
+        labels=labels,
+        top=top,
+        output=output,
+        real=real,
+        options=input_options,
+        device=device,
+        arithmetic=arithmetic,
+        allocator=allocator,
+        inplace=inplace,
+        target=options.parse_targets(target),
+        limits=options.parse_limits(limit),
+        note=given.note,
+        warn=warn,
+    )
+    warn_about_device(report.on_device)
     if json:
-        print_json(
-            {
-                "outputs": [asdict(summarize_tensor(tensor)) for tensor in interpreter.outputs],
-                "runs": [_describe(result, interpreter.outputs, names, top) for result in results],
-                "allocator": allocator,
-                "arena_bytes": interpreter.arena_bytes,
-                "seconds_per_run": seconds,
-            }
-        )
+        print_json_rows(as_fields(report, "stacks", "runs"), "runs", report.runs)
         return
-    for number, result in enumerate(results[:_MOST_RUNS_SHOWN]):
-        if len(results) > 1:
+    for number, result in enumerate(report.runs[:_MOST_RUNS_SHOWN]):
+        if len(report.runs) > 1:
             say(f"run {number}")
-        _print_run(result, interpreter.outputs, names, top)
-    if len(results) > _MOST_RUNS_SHOWN:
-        say(f"and {len(results) - _MOST_RUNS_SHOWN:,} more runs; -o or --json gives them all")
-    held = "planned tensors" if allocator == "static" else "the heap's peak"
-    say(f"arena: {interpreter.arena_bytes:,} bytes ({held})")
-    say(f"time: {seconds * 1e3:,.3f} ms a run on this computer")
+        _print_run(result, report)
+    if len(report.runs) > _MOST_RUNS_SHOWN:
+        say(f"and {len(report.runs) - _MOST_RUNS_SHOWN:,} more runs; -o or --json gives them all")
+    _print_summary(report)
 
 
-def _names_by_output(path: str, outputs: Sequence[Tensor]) -> dict[int, list[str]]:
-    """The names belong to the first output that has as many classes."""
-    faults = []
-    for position, tensor in enumerate(outputs):
-        if classes := class_count(tensor):
-            try:
-                return {position: read_labels(path, classes)}
-            except InputError as fault:
-                faults.append(fault)
-    found = ", ".join(tensor.describe() for tensor in outputs)
-    raise faults[0] if faults else UsageError(f"--labels needs a vector of scores, not {found}")
+def _print_run(result: Run, report: RunReport) -> None:
+    if result.detections is not None:
+        say(f"boxes: {len(result.detections)}")
+    if rows := result.top or result.detections:
+        corners = ("top", "left", "bottom", "right") if result.detections else ()
+        print_table(
+            ("class", "label", "score", *corners),
+            (
+                (r["class"], r["label"], *(f"{x:.4f}" for x in (r["score"], *r.get("box", ()))))
+                for r in rows
+            ),
+        )
+    values = zip(report.outputs, result.outputs, result.real_outputs, strict=True)
+    for position, (tensor, stored, real) in enumerate(values):
+        is_named = tensor.signature_name not in (None, f"output_{position}")
+        name = f" {short_name(tensor.signature_name or '')!r}" if is_named else ""
+        say(f"output_{position}{name} {tensor.type}{list(tensor.shape)}: {_values(stored)}")
+        if real.dtype != stored.dtype and not result.top:
+            say(f"  as real values: {_values(real)}")
 
 
-def _top_classes(stored: Array, tensor: Tensor, names: list[str], top: int) -> list[dict[str, Any]]:
-    scores = class_scores(stored[np.newaxis], tensor)[0]
-    ranked = np.argsort(-scores, kind="stable")[:top]
-    return [{"class": int(i), "label": names[i], "score": float(scores[i])} for i in ranked]
-
-
-def _describe(
-    result: list[Array], outputs: list[Tensor], names: dict[int, list[str]], top: int
-) -> dict[str, Any]:
-    ranked = (_top_classes(result[i], outputs[i], names[i], top) for i in names)
-    return {
-        "outputs": result,
-        "real_outputs": list(map(dequantize, result, outputs)),
-        "top": next(ranked, None),
-    }
-
-
-def _print_run(
-    result: list[Array], outputs: list[Tensor], names: dict[int, list[str]], top: int
-) -> None:
-    for position, (stored, tensor) in enumerate(zip(result, outputs, strict=True)):
-        say(f"output_{position} {tensor.describe()}: {_values(stored)}")
-        if position in names:
-            ranked = _top_classes(stored, tensor, names[position], top)
-            print_table(
-                ("class", "label", "score"),
-                ((entry["class"], entry["label"], f"{entry['score']:.4f}") for entry in ranked),
-            )
-        elif is_quantized(tensor):
-            say(f"  as real values: {_values(dequantize(stored, tensor))}")
+def _print_summary(report: RunReport) -> None:
+    if report.stateful:
+        fed = f", with {', '.join(report.feeds)}" if report.feeds else ""
+        say(f"state: kept from each run to the next, starting from a reset{fed}")
+    if report.arena_minimum is not None:
+        about = "about " * bool(report.arena_estimates)
+        whole = f"{about}{report.arena_minimum:,} bytes on {report.arena_device}"
+        say(f"arena: {whole}, with a head of {report.arena_bytes:,}")
+    elif report.allocator == "static":
+        say(f"head: {report.arena_bytes:,} bytes of planned tensors, in place")
+    else:
+        say(f"heap: {report.arena_bytes:,} bytes at its peak")
+    if report.compiled:
+        say(f"time: {report.seconds_per_run * 1e6:,.1f} µs a run on this computer")
 
 
 def _values(array: Array) -> str:

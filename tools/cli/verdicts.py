@@ -1,29 +1,67 @@
 """Telling users when the device would not give the results that they see."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from microtwin.interpreter import Finding, Verdict
-from microtwin.schema.errors import sentence
+from microtwin.interpreter import Finding
 from microtwin.tools.cli.terminal import warn
+from microtwin.tools.common.names import short_name
+from microtwin.tools.common.on_device import OnDevice
 
-_CONSEQUENCES = {
-    Verdict.TFLM_REFUSES: "TFLM would refuse this model",
-    Verdict.TFLM_MISBEHAVES: "TFLM may abort or compute other values",
-}
+_FIGURES = re.compile(r"\[[^\]]*\]|\d[\d.,e+-]*")
+_MOST_LISTED = 8
 
 
 def describe_findings(kind: str, findings: Sequence[Finding]) -> Iterator[str]:
-    """A line for each, with a fix that several share given once."""
+    """Each fault once, with the other places that have it. A shared fix is given once."""
     for fix in dict.fromkeys(finding.fix for finding in findings):
-        for finding in (finding for finding in findings if finding.fix == fix):
-            yield f"{kind}: {sentence(finding.message, replace(finding.location, file=None))}"
-        yield f"  fix: {fix}"
+        for first, *others in _by_fault([f for f in findings if f.fix == fix]):
+            yield f"{kind}: {_placed(first)}"
+            if others:
+                yield f"  and {len(others):,} more like it: {_places(others)}"
+            if first.doubt:
+                yield f"  not certain: {first.doubt}"
+        if fix:
+            yield f"  fix: {fix}"
 
 
-def warn_about_tflm(findings: Sequence[Finding]) -> None:
-    for verdict, consequence in _CONSEQUENCES.items():
-        if first := next((finding for finding in findings if finding.verdict == verdict), None):
-            cause = f"{first.location.opcode}: " if first.location.opcode else ""
-            warn(f"{consequence} ({cause}{first.message}). `microtwin check` says more")
-            return
+def summarize_findings(findings: Sequence[Finding]) -> Iterator[str]:
+    """One line for each fault."""
+    for first, *others in _by_fault(findings):
+        more = f" (and {len(others):,} more like it)" if others else ""
+        yield f"{_placed(first)}{more}. {first.fix or ''}".rstrip()
+
+
+def _by_fault(findings: Sequence[Finding]) -> list[list[Finding]]:
+    groups = defaultdict(list)
+    for finding in findings:
+        wording = finding.location.opcode, _FIGURES.sub("", finding.message)
+        groups[finding.defect or wording, finding.doubt].append(finding)
+    return list(groups.values())
+
+
+def _placed(finding: Finding) -> str:
+    where = finding.location
+    name = None if finding.layer or not where.tensor_name else short_name(where.tensor_name)
+    place = str(replace(where, file=None, subgraph=where.subgraph or None, tensor_name=name))
+    place = f"layer {finding.layer!r}, {place}" if finding.layer else place
+    return f"{place}: {finding.message}" if place else finding.message
+
+
+def _places(findings: Sequence[Finding]) -> str:
+    places = list(dict.fromkeys(map(_short_place, findings)))
+    return ", ".join(places[:_MOST_LISTED]) + (", ..." if places[_MOST_LISTED:] else "")
+
+
+def _short_place(finding: Finding) -> str:
+    where = finding.location
+    if finding.layer:
+        return f"layer {finding.layer!r}"
+    return f"tensor {where.tensor}" if where.operator is None else f"operator {where.operator}"
+
+
+def warn_about_device(result: OnDevice) -> None:
+    if result.warning:
+        warn(result.warning)

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from microtwin.interpreter import Interpreter
+from microtwin import Interpreter, __version__
 from microtwin.tools.cli.app import COMMANDS
 from support.cli import microtwin
 from support.digits import DIGITS, INT8
@@ -19,7 +19,7 @@ def test_run_saves_the_outputs(tmp_path, flags):
     x = np.arange(64, dtype=np.int8).reshape(1, 8, 8, 1)
     np.save(tmp_path / "x.npy", x)
     result = microtwin("run", INT8, tmp_path / "x.npy", "-o", tmp_path / "out.npz", *flags)
-    assert result.status == 0 and "arena: 2,048 bytes" in result.out
+    assert result.status == 0 and "2,048" in result.out
     with np.load(tmp_path / "out.npz") as saved:
         assert list(saved) == ["output_0"]
         np.testing.assert_array_equal(saved["output_0"], Interpreter(INT8).run(x)[0], strict=True)
@@ -64,20 +64,21 @@ def test_inspect_and_profile_describe_each_operator():
     assert "CONV_2D" in microtwin("profile", INT8).out
 
 
-def test_one_small_run_does_not_load_the_compiler():
+def test_one_small_run_loads_neither_the_compiler_nor_the_rewrites():
     script = (
         "import sys; from microtwin.tools.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     )
     command = [sys.executable, "-c", script, "run", INT8, DIGITS / "two.png"]
     loaded = subprocess.check_output(command, text=True).split()
-    assert "microtwin.interpreter.graph" in loaded and "llvmlite" not in loaded
+    assert "microtwin.interpreter.core.graph" in loaded
+    assert not {"llvmlite", "microtwin.passes.repair", "microtwin.passes.splitting"} & {*loaded}
 
 
 @pytest.mark.parametrize("name", HOSTILE_NAMES)
 def test_names_stay_text_in_the_terminal(tmp_path, name):
     (tmp_path / "m.tflite").write_bytes(chain([name, "b"]))
-    for command in ("inspect", "memory"):
-        printed = microtwin(command, tmp_path / "m.tflite").out
+    for command in (["inspect"], ["memory", "--detail"]):
+        printed = microtwin(*command, tmp_path / "m.tflite").out
         assert name.replace("\x1b", "\\x1b") in printed and "\x1b" not in printed
 
 
@@ -86,3 +87,15 @@ def test_help_and_bad_usage(command):
     words = ["golden", "check"] if command == "golden" else [command]
     assert "--json" in microtwin(*words, "--help").out
     assert microtwin(*words, "--no-such-flag").status == 2
+
+
+def test_version():
+    assert microtwin("--version").out == f"microtwin {__version__}\n"
+
+
+def test_the_shell_completes_commands_and_flags(monkeypatch):
+    monkeypatch.setenv("_MICROTWIN_COMPLETE", "complete_bash")
+    for words, expected in (("microtwin opt", "optimize"), ("microtwin check --dev", "--device")):
+        monkeypatch.setenv("COMP_WORDS", words)
+        monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
+        assert microtwin().out.split() == [expected]

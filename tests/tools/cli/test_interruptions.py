@@ -90,6 +90,53 @@ def test_a_closed_pipe(arguments):
     assert (result.returncode, result.stderr) == (2, b"")
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_being_terminated_while_writing(old_file, number):
+    program = f"""
+import os, signal, sys
+from microtwin.tools.common.files import write_files
+signal.signal({number}, signal.SIG_DFL)
+os.fsync = lambda descriptor: signal.raise_signal({number})
+write_files({{sys.argv[1]: "new", sys.argv[1] + "2": "new"}})
+"""
+    assert subprocess.run([sys.executable, "-c", program, old_file]).returncode == -number
+
+
+def shell(line, *arguments, **environment):
+    command = ["bash", "-c", line, COMMAND, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_standard_output_as_a_file_adds_to_the_log(tmp_path):
+    (log := tmp_path / "ci.log").write_text("earlier\n")
+    assert shell('"$0" memory "$1" --csv /dev/stdout >> "$2"', INT8, log).returncode == 0
+    assert microtwin("memory", INT8, "--csv", tmp_path / "t.csv").status == 0
+    table = (tmp_path / "t.csv").read_text()
+    assert log.read_text() == "earlier\n" + table + microtwin("memory", INT8).out
+
+
+def test_a_name_that_the_console_cannot_show(tmp_path):
+    (model := tmp_path / "数.tflite").write_bytes(INT8.read_bytes())
+    result = shell('"$0" inspect "$1"', model, PYTHONIOENCODING="ascii")
+    assert (result.returncode, "\\u6570.tflite" in result.stdout) == (0, True)
+
+
+def test_closed_streams():
+    result = shell('"$0" check "$1" >&-', INT8)
+    assert (result.returncode, result.stderr) == (2, "error: standard output is closed\n")
+    result = shell('"$0" check nothing.tflite 2>&-')
+    assert (result.returncode, result.stdout) == (2, "")
+
+
+@pytest.mark.parametrize("fault", [KeyError("x"), MemoryError(), EOFError(), SystemExit(1)])
+def test_no_failure_passes_for_a_negative_answer(monkeypatch, fault):
+    def fail(*arguments, **keywords):
+        raise fault
+
+    monkeypatch.setattr("microtwin.schema.loading.split_choice", fail)
+    assert microtwin("check", INT8).status == 2
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_standard_output_on_a_full_disk():
     with Path("/dev/full").open("w") as full:

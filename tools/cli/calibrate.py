@@ -1,0 +1,56 @@
+"""microtwin calibrate"""
+
+from typing import Annotated
+
+import typer
+
+from microtwin.tools.calibration import calibrate as calibrate_logs
+from microtwin.tools.cli import options
+from microtwin.tools.cli.terminal import print_json, say
+from microtwin.tools.common.files import refuse_overwrite, write_files
+
+app = typer.Typer()
+
+_MOST_DIFFERENCES = 12
+
+
+@app.command()
+def calibrate(
+    logs: Annotated[
+        list[str], typer.Argument(metavar="LOG", help="What `export --probe`'s code printed.")
+    ],
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", metavar="BOARD.toml", help="Where to write the profile."),
+    ],
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The chip. By default, the one exported for.")
+    ] = None,
+    mhz: Annotated[
+        float | None, typer.Option("--mhz", metavar="MHZ", help="Its clock during the probe.")
+    ] = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
+) -> None:
+    """Turn a probe's log into a profile of that chip, for --device."""
+    refuse_overwrite(output, [*logs, device])
+    found = calibrate_logs(logs, device, mhz=mhz, limits=options.parse_limits(limit))
+    write_files({output: found.profile})
+    if json:
+        print_json(found)
+        return
+    if found.matches:
+        say(f"The log matches {', '.join(found.matches)} to the byte.")
+    else:
+        say(f"The log matches no known build. The nearest is {found.extends}, but:")
+    for difference in found.differences[:_MOST_DIFFERENCES]:
+        say(f"  {difference}")
+    if more := found.differences[_MOST_DIFFERENCES:]:
+        say(f"  and {len(more)} more, which --json lists")
+    for number, arena in enumerate(found.arenas, 1):
+        say(f"Model {number} used {arena.used:,} bytes, and needs an arena of {arena.minimum:,}.")
+    if found.timed_kernels:
+        say(f"It times {len(found.timed_kernels)} kernels, for microtwin latency.")
+    for note in found.notes:
+        say(f"Note: {note}.")
+    say(f"Wrote {output}, which extends {found.extends}.")

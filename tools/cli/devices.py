@@ -1,0 +1,41 @@
+"""microtwin devices"""
+
+from typing import Annotated
+
+import typer
+
+from microtwin.tools.cli.options import JsonOption
+from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.devices import DeviceSummary, describe_devices
+
+app = typer.Typer()
+
+_HEADERS = ("name", "MHz", "RAM KiB", "flash KiB", "TFLM", "kernels", "arena figures", "what it is")
+
+
+@app.command()
+def devices(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME_OR_FILE", help="Only these, as --device takes them."),
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """List the chips and boards, with their builds and budgets."""
+    found = describe_devices(*names or ())
+    if json:
+        print_json({"devices": found})
+        return
+    print_table(_HEADERS, map(_row, found))
+    for device in found:
+        for note in device.notes:
+            say(f"{device.name}: {note}")
+    if not names:
+        say("\nRAM and flash are the whole chip's, of which the firmware needs a part.")
+        say("Versions follow an @: esp32-s3@1.3.3+1.1.2, esp32-s3@esphome, nrf52840@reference.")
+
+
+def _row(device: DeviceSummary) -> tuple[object, ...]:
+    sizes = (size and size // 1024 for size in (device.ram, device.flash))
+    kernels = " ".join(filter(None, (device.kernels, device.kernels_version, device.variant)))
+    return device.name, device.mhz, *sizes, device.tflm, kernels, device.basis, device.description

@@ -1,0 +1,126 @@
+"""microtwin fix"""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from microtwin.schema import UsageError
+from microtwin.tools.cli import input_options as inputs
+from microtwin.tools.cli import options
+from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.cli.verdicts import describe_findings
+from microtwin.tools.common.files import refuse_overwrite, write_files
+from microtwin.tools.common.outputs import refuse_misleading_name
+from microtwin.tools.fix import AppliedRepair, FixReport, fix_model
+from microtwin.tools.inputs import InputOptions
+
+app = typer.Typer()
+
+
+@app.command()
+@inputs.with_input_options
+def fix(
+    model: options.ModelArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")],
+    files: inputs.InputsArgument = None,
+    device: options.DeviceOption = None,
+    inexact: Annotated[
+        bool,
+        typer.Option(
+            "--inexact",
+            help="Allow repairs that change the numbers, and report the error on INPUT.",
+        ),
+    ] = False,
+    random: inputs.RandomOption = None,
+    seed: inputs.SeedOption = 0,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="REPAIR", help="Leave out this repair. Repeatable.")
+    ] = None,
+    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
+    flash: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
+    plugin: options.PluginOption = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
+    *,
+    input_options: InputOptions,
+) -> None:
+    """Rewrite a model into stock operators until check passes. Exits 1 if a blocker remains."""
+    if files and not inexact:
+        raise UsageError("inputs serve to measure the error of --inexact", fix="Pass --inexact")
+    loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
+    refuse_misleading_name(output, f".{loaded.format}")
+    refuse_overwrite(output, [model, loaded.source, device, *(files or ()), *(plugin or ())])
+    tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
+    given = files or random
+    runs = inputs.gather_inputs(files, tensors, random, seed, input_options) if given else None
+    fixed = fix_model(
+        loaded,
+        device,
+        inexact=inexact,
+        inputs=runs,
+        skip=skip or (),
+        ram=ram,
+        flash=flash,
+        limits=limits,
+    )
+    if fixed.data is not None:
+        write_files({str(output): fixed.data})
+    if json:
+        written = output if fixed.report.passed else None
+        print_json({"model": model, "output": written, **asdict(fixed.report)})
+    else:
+        _print(fixed.report, output, "given" if files else "random")
+    raise typer.Exit(0 if fixed.report.passed else 1)
+
+
+def _places(repair: AppliedRepair) -> str:
+    counts = Counter(where.opcode for where in repair.operators if where.opcode)
+    names = [f"{count} {name}" if count > 1 else name for name, count in counts.items()]
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+
+
+def _print(report: FixReport, output: Path, source: str) -> None:
+    target = report.device or "TFLM's reference kernels"
+    if report.repairs:
+        rows = (
+            (r.name, _places(r), r.fidelity.value, r.arena_bytes, r.flash_bytes, r.description)
+            for r in report.repairs
+        )
+        print_table(("repair", "at", "outputs", "+arena", "+flash", ""), rows)
+    for kind, findings in (("blocker", report.remaining), ("warning", report.warnings)):
+        for line in describe_findings(kind, findings):
+            say(line)
+    for note in report.notes:
+        say(f"note: {note}")
+    if not report.passed:
+        say(f"FAIL for {target} (blockers: {len(report.remaining)}). Nothing was written.")
+    elif not report.repairs:
+        state = "Nothing to repair" if report.warnings else "The model needs nothing"
+        say(f"{state} for {target}. Wrote {output}, an unchanged copy.")
+    else:
+        _print_result(report, source)
+        say(f"PASS for {target}. Wrote {output}.")
+
+
+def _print_result(report: FixReport, source: str) -> None:
+    if report.arena_before and report.arena_after:
+        sizes = f"{report.arena_before:,} -> {report.arena_after:,}"
+        say(f"arena: {sizes} bytes on {report.device or 'cortex-m4'}")
+    say(f"flash: {report.flash_before:,} -> {report.flash_after:,} bytes for the model alone")
+    if report.instructions_after is not None:
+        before = "" if report.instructions_before is None else f"{report.instructions_before:,} -> "
+        say(f"instructions: {before}{report.instructions_after:,} for one run, estimated")
+    say(f"register anew: {', '.join(report.new_operators) or 'nothing'}")
+    if report.unused_operators:
+        say(f"no longer used: {', '.join(report.unused_operators)}")
+    for error in report.errors:
+        steps = f" ({error.steps:,} steps)" if error.steps else ""
+        same = "" if error.same_class is None else f", same top class in {error.same_class:.0%}"
+        say(
+            f"change of {error.name!r} on {report.runs:,} {source} inputs: at most "
+            f"{error.largest:.3g}{steps} in values up to {error.magnitude:.3g}, "
+            f"rms {error.rms:.3g}{same}"
+        )

@@ -1,0 +1,79 @@
+"""microtwin latency"""
+
+from typing import Annotated
+
+import typer
+
+from microtwin.devices.latency import describe_time
+from microtwin.tools.cli import input_options as given
+from microtwin.tools.cli import options
+from microtwin.tools.cli.terminal import print_json, print_table, say, warn
+from microtwin.tools.cli.verdicts import warn_about_device
+from microtwin.tools.inputs import read_inputs
+from microtwin.tools.latency import LatencyReport, predict_latency
+
+app = typer.Typer()
+
+
+@app.command()
+def latency(
+    model: options.ModelArgument,
+    inputs: given.InputsArgument = None,
+    device: options.DeviceOption = None,
+    mhz: options.MhzOption = None,
+    top: Annotated[int, typer.Option(metavar="N", min=0, help="How many layers to show.")] = 10,
+    plugin: options.PluginOption = None,
+    limit: options.LimitOption = None,
+    json: options.JsonOption = False,
+) -> None:
+    """Say how long one run takes on a device. An input only decides how often a WHILE turns."""
+    loaded, first_run = options.open_model(model, plugin, limit), None
+    if inputs:
+        tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
+        first_run = read_inputs(inputs, tensors, note=given.note, warn=warn)[0]
+    limits = options.parse_limits(limit)
+    report = predict_latency(loaded, device, mhz=mhz, inputs=first_run, limits=limits)
+    warn_about_device(report.on_device)
+    if json:
+        print_json(report)
+        return
+    _print_answer(report)
+    _print_layers(report, top)
+    for kind, lines in (("estimated", report.estimates), ("slow", report.advice)):
+        for line in lines:
+            say(f"{kind}: {line}")
+
+
+def _print_answer(report: LatencyReport) -> None:
+    if report.milliseconds:
+        clock = f" at {report.mhz:g} MHz" if report.mhz else ""
+        more = ", or far more" if report.unbounded else ""
+        say(f"{describe_time(report.milliseconds)} on {report.device}{clock}{more}")
+        say(f"basis: {report.basis}")
+    else:
+        say(f"no time: {report.basis}")
+    work = f"{report.multiply_adds:,} multiply-adds"
+    if report.instructions is not None:
+        work = f"{report.instructions:,} instructions, by formulas fitted on an emulator; {work}"
+    say(f"work: {work}\n")
+
+
+def _print_layers(report: LatencyReport, top: int) -> None:
+    ranked = sorted(report.operators, key=lambda operator: -operator.share)
+    shown = [operator for operator in ranked[:top] if operator.share]
+    columns: dict[str, list[object]] = {
+        "#": [op.place for op in shown],
+        "kernel": [op.kernel for op in shown],
+        "library": [op.library for op in shown],
+        "runs": [op.runs if op.runs % 1 else int(op.runs) for op in shown],
+        "multiply-adds": [op.multiply_adds for op in shown],
+        "instructions": [op.instructions for op in shown],
+        "ms": [op.milliseconds for op in shown],
+        "%": [round(100 * op.share) for op in shown],
+    }
+    blank = {"runs": {1}, "instructions": {None}, "ms": {None}}
+    columns = {name: cells for name, cells in columns.items() if set(cells) != blank.get(name)}
+    if shown:
+        print_table(list(columns), zip(*columns.values(), strict=True))
+    if rest := ranked[len(shown) :]:
+        say(f"and {len(rest):,} more, with {sum(op.share for op in rest):.0%}")
