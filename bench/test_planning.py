@@ -6,7 +6,7 @@ from statistics import geometric_mean
 import omnimalloc
 
 from measuring import interleaved
-from microtwin.interpreter.graph import Graph
+from microtwin.interpreter.core.graph import Graph
 from microtwin.schema import load_model
 from microtwin.static_alloc import live_bytes, plan_compact, plan_greedy
 from microtwin.static_alloc.buffers import align

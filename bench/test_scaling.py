@@ -5,12 +5,13 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import psutil
 import pytest
 
-from measuring import interleaved, seconds
+from measuring import interleaved, peak_mebibytes, seconds
 from microtwin.interpreter import Interpreter
 from microtwin.schema import load_model
 from support.builder import Builder
@@ -53,20 +54,45 @@ def test_first_compilation(report, tmp_path, names):
     script = "import sys; from microtwin.interpreter import Interpreter as I\n"
     script += "for path in sys.argv[1:]: I(path).prepare()"
     paths = map(model_path, names)
-    call = process(sys.executable, "-c", script, *paths, NUMBA_CACHE_DIR=str(tmp_path))
+    call = process(sys.executable, "-c", script, *paths, MICROTWIN_CACHE_DIR=str(tmp_path))
     cold, warm = seconds(call), seconds(call)
     title = f"Preparing {len(names)} of the models on native"
     report(title, ["First, s", "Later, s"], [[f"{cold:.1f}", f"{warm:.2f}"]])
     assert warm < cold < 30
 
 
+HALF_A_BATCH = """
+import sys, numpy
+from microtwin import Interpreter
+interpreter, samples = Interpreter(sys.argv[1]), numpy.load(sys.argv[2])
+for _ in sys.stdin:
+    interpreter.run_batch(samples, workers=1)
+    print(flush=True)
+"""
+
+
 @needs_shared
 @pytest.mark.parametrize("name", ["kws_ref_model", "vww_96_int8"])
-def test_two_workers(report, name):
+def test_two_workers(report, tmp_path, name):
+    """Two processes show what the host's two cores give at the time, which may be just one."""
     interpreter = Interpreter(model_path(name))
-    samples = np.array([inputs[0] for inputs in random_runs(interpreter, 2000)])
-    calls = {f"{n} workers": partial(interpreter.run_batch, samples, workers=n) for n in (1, 2)}
-    assert compare(report, f"run_batch of 2,000 samples, {name}", calls) >= 1.6
+    samples = np.array([inputs[0] for inputs in random_runs(interpreter, 4000)])
+    np.save(tmp_path / "half.npy", samples[:2000])
+    command = [sys.executable, "-c", HALF_A_BATCH, model_path(name), tmp_path / "half.npy"]
+    start = partial(subprocess.Popen, command, stdin=PIPE, stdout=PIPE, bufsize=0)
+    with start() as first, start() as second:
+
+        def in_processes():
+            for child in (first, second):
+                child.stdin.write(b"\n")
+            assert first.stdout.readline() and second.stdout.readline()
+
+        calls = {f"{n} workers": partial(interpreter.run_batch, samples, workers=n) for n in (1, 2)}
+        found = interleaved(calls | {"2 processes": in_processes}, rounds=21)
+    alone = found["1 workers"]
+    rows = [(runner, f"{t * 1e3:.0f}", f"{alone / t:.2f}") for runner, t in found.items()]
+    report(f"run_batch of 4,000 samples, {name}", ["Runner", "ms", "Speed-up"], rows)
+    assert found["2 processes"] / found["2 workers"] >= 0.8
 
 
 @pytest.mark.parametrize("allocator", ["static", "dynamic"])
@@ -105,6 +131,23 @@ def test_large_graphs(report):
     assert compare(report, "Loading and preparing", calls, rounds=3) <= 15
 
 
+def test_large_weights(report, tmp_path):
+    b = Builder()
+    latest = b.input((1, 4000), "int8", 0.1, 0)
+    for depth, channels, make in ((4000, 8000, b.tensor), (8000, 1000, b.output)):
+        values = b.rng.integers(-127, 128, (channels, depth), np.int8)
+        weights, result = b.constant(values, "int8", 1e-4), make((1, channels), "int8", 0.1, 0)
+        b.op("FULLY_CONNECTED", [latest, weights, None], [result])
+        latest = result
+    path = tmp_path / "large.tflite"
+    path.write_bytes(b.build())
+    Interpreter(path).prepare()  # Compiling would raise the first peak.
+    run, diff = (peak_mebibytes(*job, path, "--random", 2) for job in (["run"], ["diff", path]))
+    row = [f"{mebibytes * 2**20 / 1e6:.0f}" for mebibytes in (run, diff)]
+    report("Peak memory with 40 MB of weights", ["run, MB", "diff, MB"], [row])
+    assert int(row[0]) <= 250 and int(row[1]) <= 500
+
+
 def test_large_c_arrays(report):
     def source(megabytes):
         b = Builder()
@@ -134,14 +177,11 @@ def write_dataset(path, count):
 
 @pytest.mark.parametrize("form", ["set.npz", "set.csv", "folder"])
 def test_eval_streams(report, tmp_path, form):
-    script = "import sys; from microtwin.tools.cli import main; assert not main(sys.argv[1:])\n"
-    script += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     Interpreter(INT8).prepare()  # Compiling would raise the first peak.
     peaks = []
     for count in (100_000, 10_000):
         data = write_dataset(tmp_path / f"{count}_{form}", count)
-        result = process(sys.executable, "-c", script, "eval", INT8, data, "--workers", "2")()
-        peaks.append(int(result.stdout.split()[-1]))
-    row = [*(f"{peak / 1024:.0f}" for peak in peaks), f"{peaks[0] / peaks[1]:.2f}"]
+        peaks.append(peak_mebibytes("eval", INT8, data, "--workers", "2"))
+    row = [*(f"{peak:.0f}" for peak in peaks), f"{peaks[0] / peaks[1]:.2f}"]
     report(f"Peak memory of eval, {form}", ["100,000 samples, MiB", "10,000, MiB", "Ratio"], [row])
     assert peaks[0] <= 1.2 * peaks[1]
