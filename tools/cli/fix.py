@@ -15,7 +15,7 @@ from microtwin.tools.cli.verdicts import describe_findings
 from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.fix import AppliedRepair, FixReport, fix_model
-from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs import InputOptions, random_inputs
 
 app = typer.Typer()
 
@@ -54,8 +54,8 @@ def fix(
     refuse_misleading_name(output, f".{loaded.format}")
     refuse_overwrite(output, [model, loaded.source, device, *(files or ()), *(plugin or ())])
     tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
-    given = files or random
-    runs = inputs.gather_inputs(files, tensors, random, seed, input_options) if given else None
+    runs = inputs.read_runs(files or (), loaded, input_options)
+    runs += random_inputs(tensors, random, seed) if random else []
     fixed = fix_model(
         loaded,
         device,

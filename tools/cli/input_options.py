@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from microtwin.schema import Array, Tensor, UsageError
+from microtwin.schema import Array, Model, UsageError
 from microtwin.tools.cli.terminal import warn
-from microtwin.tools.inputs import InputOptions, random_inputs, read_inputs
-from microtwin.tools.inputs.options import Color, Filter, Meaning, Resize
+from microtwin.tools.inputs import InputOptions, read_inputs
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS, Color, Filter, Meaning, Resize
 
 InputsArgument = Annotated[
     list[str] | None,
@@ -96,20 +96,11 @@ def with_input_options(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
-def gather_inputs(
-    paths: Sequence[str] | None,
-    tensors: Sequence[Tensor],
-    random: int | None,
-    seed: int,
-    options: InputOptions,
+def read_runs(
+    paths: Sequence[str], model: Model, options: InputOptions = DEFAULT_OPTIONS
 ) -> list[list[Array]]:
-    """The runs of the files, then the random ones. With neither, one random run."""
-    if not paths and random is None:
-        random = 1
-        if tensors:
-            note(f"no input was given, so it is random (seed {seed})")
-    runs = read_inputs(paths or (), tensors, options, note=note, warn=warn)
-    return runs + (random_inputs(tensors, random, seed) if random else [])
+    tensors = [model.main.tensors[index] for index in model.main.inputs]
+    return read_inputs(paths, tensors, options, note=note, warn=warn, model=model)
 
 
 def note(text: str) -> None:

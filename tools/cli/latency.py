@@ -7,9 +7,8 @@ import typer
 from microtwin.devices.latency import describe_time
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
-from microtwin.tools.cli.terminal import print_json, print_table, say, warn
+from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.cli.verdicts import warn_about_device
-from microtwin.tools.inputs import read_inputs
 from microtwin.tools.latency import LatencyReport, predict_latency
 
 app = typer.Typer()
@@ -27,10 +26,8 @@ def latency(
     json: options.JsonOption = False,
 ) -> None:
     """Say how long one run takes on a device. An input only decides how often a WHILE turns."""
-    loaded, first_run = options.open_model(model, plugin, limit), None
-    if inputs:
-        tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
-        first_run = read_inputs(inputs, tensors, note=given.note, warn=warn)[0]
+    loaded = options.open_model(model, plugin, limit)
+    first_run = given.read_runs(inputs, loaded)[0] if inputs else None
     limits = options.parse_limits(limit)
     report = predict_latency(loaded, device, mhz=mhz, inputs=first_run, limits=limits)
     warn_about_device(report.on_device)
