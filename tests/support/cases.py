@@ -48,6 +48,7 @@ class Case:
     kind: object
     seed: int
     runs: int
+    recorded: bool = False
 
     @property
     def id(self):
@@ -73,7 +74,8 @@ class Family:
         def add(generator):
             for kind in kinds:
                 for seed in range(int(os.environ.get("MICROTWIN_SEEDS", seeds))):
-                    self.cases.append(Case(generator, kind, seed, runs))
+                    recorded = seed < min(seeds, _RECORDED_SEEDS)
+                    self.cases.append(Case(generator, kind, seed, runs, recorded))
             return generator
 
         return add
@@ -102,11 +104,11 @@ class Family:
             answer = run_tflm(model, runs)
             assert reference.arena_bytes == answer.head, "the arena's head"
             expected = answer.outputs
-            if case.seed < _RECORDED_SEEDS:
+            if case.recorded:
                 self._record(case, answer)
                 self._check_recorded(case, reference, runs)
                 assert answer.head == self._recorded[case.id][0], "the recorded head"
-        elif case.seed < _RECORDED_SEEDS:
+        elif case.recorded:
             for configuration in CONFIGURATIONS:
                 self._check_recorded(case, Interpreter(model, **configuration), runs)
             assert reference.arena_bytes == self._recorded[case.id][0], "the recorded head"
