@@ -113,6 +113,11 @@ def stored_output(node: Node) -> Tensor:
     return node.graph.stored_model.subgraphs[node.subgraph].tensors[node.output.index]
 
 
+def is_undilated(node: Node) -> bool:
+    """Both CMSIS-NN and ESP-NN keep their fast kernels for such layers."""
+    return bool(node.options.dilation_h_factor == node.options.dilation_w_factor == 1)
+
+
 def scale_count(tensor: Tensor) -> int:
     quantization = tensor.quantization
     return len(quantization.scales) if quantization and quantization.has_zero_points else 0

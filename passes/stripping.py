@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from microtwin.passes.planning.levels import ASSUMPTIONS
 from microtwin.passes.rewrite import Change, Rewrite
-from microtwin.schema import ABSENT, Editor, Model, Op, Subgraph, SubgraphEditor
+from microtwin.schema import ABSENT, Editor, Model, Op, Subgraph, SubgraphEditor, is_per_channel
 from microtwin.static_alloc import OFFLINE_PLAN
 
 # TFLM reads the first two, and `check` needs the third to judge the plan.
@@ -62,4 +62,4 @@ def _convolution_biases(subgraph: Subgraph) -> set[int]:
         biases.update(op.inputs[2:] if is_convolution else ())
         others.update(op.inputs[:2] if is_convolution else op.inputs)
     tensors = (subgraph.tensors[index] for index in biases - others - {ABSENT})
-    return {t.index for t in tensors if t.quantization and t.quantization.per_channel}
+    return {t.index for t in tensors if is_per_channel(t)}

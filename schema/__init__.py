@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from microtwin.schema.options import Activation, Options, Padding, make_options
     from microtwin.schema.reader import read_model
     from microtwin.schema.sparsity import dense_values
-    from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, squeezed
+    from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, is_per_channel, squeezed
     from microtwin.schema.validation import MAX_RANK, shape_fault
     from microtwin.schema.writer import write_model
 else:

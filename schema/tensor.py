@@ -111,3 +111,7 @@ class Tensor:
     def describe(self) -> str:
         """Type and shape, such as "int8[1, 49, 10]"."""
         return f"{self.type}{list(self.shape)}"
+
+
+def is_per_channel(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and tensor.quantization.per_channel

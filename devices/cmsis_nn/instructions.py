@@ -18,7 +18,6 @@ from microtwin.devices.cmsis_nn.paths import (
 from microtwin.devices.reference.instructions import (
     broadcast_work,
     dense_shape,
-    is_per_channel,
     lstm_loops,
     matrix_transposes,
     reference_work,
@@ -39,6 +38,7 @@ from microtwin.devices.work import (
     words,
 )
 from microtwin.interpreter import Node
+from microtwin.schema import is_per_channel
 
 _NARROW_PRODUCTS = 512
 

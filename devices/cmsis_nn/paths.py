@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from microtwin.devices.rules import stored_output
+from microtwin.devices.rules import is_undilated, stored_output
 from microtwin.interpreter import Node
 
 Variant = Literal["plain", "dsp", "helium"]
@@ -28,10 +28,6 @@ class DepthwisePath(StrEnum):
     GENERAL = "general"
 
 
-def _undilated(node: Node) -> bool:
-    return bool(node.options.dilation_h_factor == node.options.dilation_w_factor == 1)
-
-
 def conv_path(node: Node, variant: Variant) -> ConvPath:
     """For int8 activations. It also holds for a depthwise layer that runs as a convolution."""
     _, height, _, depth = node.input(0).shape
@@ -39,7 +35,7 @@ def conv_path(node: Node, variant: Variant) -> ConvPath:
     options = node.options
     if node.name == "CONV_2D" and filter_depth != depth:
         return ConvPath.GENERAL
-    if rows == columns == 1 and _undilated(node):
+    if rows == columns == 1 and is_undilated(node):
         strided = max(options.stride_h, options.stride_w) > 1
         return ConvPath.STRIDED_POINTWISE if strided else ConvPath.POINTWISE
     is_row = height == rows == options.dilation_w_factor == 1
@@ -57,7 +53,7 @@ def depthwise_path(node: Node, variant: Variant) -> DepthwisePath:
         return DepthwisePath.GENERAL
     if variant == "helium" and whole_bytes and depth == 1 < channels:
         return DepthwisePath.AS_CONVOLUTION
-    if data.shape[0] > 1 or depth != channels or not _undilated(node):
+    if data.shape[0] > 1 or depth != channels or not is_undilated(node):
         return DepthwisePath.GENERAL
     # An undilated 3x3 filter never pads by more than 1, which is all that this kernel asks.
     if variant != "helium" and whole_bytes and weights.shape[1:3] == (3, 3):

@@ -17,7 +17,7 @@ from microtwin.devices.defects import (
 )
 from microtwin.devices.esp_nn.allocations import softmax_row
 from microtwin.devices.esp_nn.paths import Variant, Version
-from microtwin.devices.rules import WORD
+from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node
 from microtwin.static_alloc import align
 
@@ -26,11 +26,6 @@ INT8_LAYER = ("int8, int8, any? -> int8",)
 _SOFTMAX = ("int8 -> int8",)
 _TWO_AXES = "Reshape to [rows, last axis] before this layer, and back after it"
 _LONGEST_ROW = 2**16 - 1
-
-
-def is_undilated(node: Node) -> bool:
-    """A dilated layer goes to the reference kernel."""
-    return bool(node.options.dilation_h_factor == node.options.dilation_w_factor == 1)
 
 
 def _has_short_second_axis(node: Node) -> bool:

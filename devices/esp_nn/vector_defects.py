@@ -8,7 +8,7 @@ from functools import partial
 
 from microtwin.devices.defects import OVERRUN, Condition, Defect, grouped
 from microtwin.devices.esp_nn.allocations import padded_3x3_input
-from microtwin.devices.esp_nn.defects import INT8_LAYER, is_undilated
+from microtwin.devices.esp_nn.defects import INT8_LAYER
 from microtwin.devices.esp_nn.paths import (
     TILED_PADDED_BYTES,
     TILED_WIDE_BYTES,
@@ -21,7 +21,7 @@ from microtwin.devices.esp_nn.paths import (
     s3_conv_path,
     s3_depthwise_path,
 )
-from microtwin.devices.rules import WORD
+from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node, has_zero_point
 from microtwin.static_alloc import align
 

@@ -16,7 +16,7 @@ from microtwin.devices.work import (
     words,
 )
 from microtwin.interpreter import ByteLogSoftmax, ByteSoftmax, Node
-from microtwin.schema import Tensor
+from microtwin.schema import Tensor, is_per_channel
 
 WorkOf = Callable[[Node], Work]
 _WORK: dict[str, WorkOf] = {}
@@ -83,10 +83,6 @@ def dense_shape(node: Node) -> tuple[int, int, int]:
     columns = node.input(1).shape[0] if node.name == "FULLY_CONNECTED" else node.output.shape[-1]
     outputs = max(node.output.size, 1)
     return outputs // max(columns, 1), columns, node.multiply_adds // outputs
-
-
-def is_per_channel(weights: Tensor) -> bool:
-    return bool(weights.quantization and weights.quantization.per_channel)
 
 
 @_work_of("FULLY_CONNECTED")

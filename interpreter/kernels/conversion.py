@@ -10,7 +10,7 @@ from microtwin.interpreter.core.fixed_point import INT32_MIN, wrap_int32
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.kernels.common.affine import Affine, affine, is_per_channel
+from microtwin.interpreter.kernels.common.affine import Affine, affine
 from microtwin.interpreter.kernels.common.elementwise import (
     ElementMap,
     Formula,
@@ -21,7 +21,7 @@ from microtwin.interpreter.kernels.common.elementwise import (
 )
 from microtwin.interpreter.kernels.common.scale_quirks import checked_multiplier, largest_steps
 from microtwin.interpreter.kernels.common.weight_quirks import report_first_scale
-from microtwin.schema import Array, Op
+from microtwin.schema import Array, Op, is_per_channel
 
 _OVERFLOWING_SCALE = 2.0**-27
 _PER_TENSOR = "Convert the whole model to integers, so that only weights have a scale per channel"

@@ -21,7 +21,7 @@ from microtwin.interpreter.kernels.common.sum_configuration import (
     read_sum_operands,
 )
 from microtwin.interpreter.kernels.common.weighted_sum import MATRIX, MatrixProduct, WeightedSum
-from microtwin.schema import Array, Op
+from microtwin.schema import Array, Op, is_per_channel
 
 _PLAIN, _SHUFFLED_16X1 = 0, 127
 _BIAS_SCALE_TOLERANCE = 0.02
@@ -54,7 +54,7 @@ def configure_fully_connected(node: Node) -> WeightedSum:
     scaling: Scaling = "real" if data.type == "uint8" else "float64"
     if quirks.runs_in_tflm(operands):
         operands = _as_tflm_reads(node, operands)
-        scaling = "float64" if quirks.is_per_channel(weights) else "versioned product"
+        scaling = "float64" if is_per_channel(weights) else "versioned product"
     wide = has_wide_accumulator(node, operands)
     return configure_sum(node, operands, row_quantizer(node), wide=wide, scaling=scaling)
 

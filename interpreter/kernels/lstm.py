@@ -48,7 +48,7 @@ from microtwin.interpreter.kernels.lstm_cells import (
     configure_float_cell,
     configure_integer_cell,
 )
-from microtwin.schema import Activation, Array, Op, Quantization, Shape
+from microtwin.schema import Activation, Array, Op, Quantization, Shape, is_per_channel
 
 _TFLM_INPUTS = 24
 
@@ -194,7 +194,7 @@ def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
     for part in parts:
         if part.is_integer:
             quirks.report_asymmetric_weights(node, part.weights)
-            if quirks.is_per_channel(part.weights):
+            if is_per_channel(part.weights):
                 message = "has a scale per channel, for which TFLM's LSTM computes garbage"
                 node.tflm_misbehaves(message, part.weights, quirks.PER_TENSOR, doubt=None)
         scale, zero_point = channel_quantization(node, part.weights, 0)

@@ -14,7 +14,6 @@ from microtwin.interpreter.core.registry import Configure
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.kernels.common.affine import (
     affine,
-    is_per_channel,
     require_symmetric_int16,
 )
 from microtwin.interpreter.kernels.common.elementwise import (
@@ -38,7 +37,7 @@ from microtwin.interpreter.kernels.common.scale_quirks import (
     report_assumed_scale,
 )
 from microtwin.interpreter.kernels.common.weight_quirks import report_first_scale
-from microtwin.schema import Activation, Array, Op
+from microtwin.schema import Activation, Array, Op, is_per_channel
 
 _RANGES: dict[int, tuple[float, float]] = {
     Op.RELU: (0, math.inf),

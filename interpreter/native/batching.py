@@ -7,8 +7,9 @@ lay apart stay apart, and those that shared an address still do.
 from collections.abc import Sequence
 
 from microtwin.interpreter.native.descriptors import Bound
-from microtwin.interpreter.native.workspace import address_of, aligned_bytes, round_up
+from microtwin.interpreter.native.workspace import address_of, aligned_bytes
 from microtwin.schema import Array
+from microtwin.static_alloc import align
 
 _MOST_SAMPLES = 64
 _FEWEST_SAMPLES = 4
@@ -24,7 +25,7 @@ def samples_at_once(steps: Sequence[Bound], arena: Array, count: int) -> int:
     shared = sum(count for is_shared, count in work if is_shared)
     most = min(_MOST_ARENA_BYTES // max(arena.nbytes, 1), _MOST_SAMPLES, count) & -_FEWEST_SAMPLES
     turns = -(-count // max(most, 1))
-    samples = min(round_up(-(-count // turns), _FEWEST_SAMPLES), most)
+    samples = min(align(-(-count // turns), _FEWEST_SAMPLES), most)
     return samples if samples and shared > _LEAST_SHARE * sum(count for _, count in work) else 1
 
 

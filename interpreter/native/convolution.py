@@ -13,8 +13,8 @@ from microtwin.interpreter.native.lowering import Lowering, lowers, require_mode
 from microtwin.interpreter.native.product import PackedFilter
 from microtwin.interpreter.native.staging import SLACK, Image, matrix
 from microtwin.interpreter.native.tiling import depthwise_fold
-from microtwin.interpreter.native.workspace import round_up
 from microtwin.schema import Array, Op
+from microtwin.static_alloc import align
 
 _MOST_LENGTHENING = 1.35
 
@@ -58,7 +58,7 @@ def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> Non
     )
     if fold == 1 and _is_line(rows):
         image, filter = _transposed(image, filter)
-    longer = round_up(columns.output, fold)
+    longer = align(columns.output, fold)
     if not columns.output < longer <= _MOST_LENGTHENING * columns.output:
         PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
         return

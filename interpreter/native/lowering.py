@@ -24,8 +24,9 @@ from microtwin.interpreter.native.codegen import ir, isa
 from microtwin.interpreter.native.codegen.compiler import function_address
 from microtwin.interpreter.native.descriptors import HEADER_WORDS
 from microtwin.interpreter.native.program import NativeStep
-from microtwin.interpreter.native.workspace import CACHE_LINE, Workspace, address_of, round_up
+from microtwin.interpreter.native.workspace import CACHE_LINE, Workspace, address_of
 from microtwin.schema import Array, Shape
+from microtwin.static_alloc import align
 
 T = TypeVar("T")
 
@@ -105,7 +106,7 @@ class Lowering:
     def working(self, nbytes: int) -> Region:
         """Memory with no defined content."""
         region = Region(len(self._sizes), self._working_bytes, nbytes)
-        self._working_bytes += round_up(nbytes, CACHE_LINE)
+        self._working_bytes += align(nbytes, CACHE_LINE)
         require_modest(self._working_bytes)
         return region
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from microtwin.schema import Array, Shape
+from microtwin.static_alloc import align
 
 CACHE_LINE = 64
 
@@ -20,10 +21,6 @@ def aligned_bytes(count: int) -> Array:
 
 def address_of(array: Array) -> int:
     return int(array.ctypes.data)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 class Workspace:
@@ -46,7 +43,7 @@ class Workspace:
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Array, int]:
         """Zeros that last as long as the workspace, and their address."""
-        nbytes = round_up(prod(shape) * dtype.itemsize, CACHE_LINE)
+        nbytes = align(prod(shape) * dtype.itemsize, CACHE_LINE)
         if self._taken + nbytes >= len(self._chunk):
             self._chunk, self._taken = aligned_bytes(max(nbytes, _CHUNK_BYTES)), 0
             self._chunk_address = address_of(self._chunk)

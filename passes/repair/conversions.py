@@ -9,7 +9,7 @@ from microtwin.interpreter import BIASES, CONFIGURE, Finding, Node, is_quantized
 from microtwin.passes.repair.editing import Round
 from microtwin.passes.repair.layers import SUM_OPERANDS, bias_quantization
 from microtwin.passes.repair.site import Result, Site, as_int8, at_each_node, real_values
-from microtwin.schema import Op, Quantization, Tensor
+from microtwin.schema import Op, Quantization, Tensor, is_per_channel
 
 _INT64_TYPE_CODE = 4
 _WEIGHT_LIMIT = 127
@@ -142,7 +142,7 @@ def compute_in_float(site: Site) -> Result:
         return None
     if opcode in (Op.QUANTIZE, Op.DEQUANTIZE, Op.CAST) or not any(map(is_quantized, tensors)):
         return None
-    if any(t.quantization and t.quantization.per_channel and t.data is None for t in tensors):
+    if any(is_per_channel(t) and t.data is None for t in tensors):
         return None
     bias = node.optional_input(SUM_OPERANDS[opcode][2]) if opcode in SUM_OPERANDS else None
     operands = [

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from microtwin.interpreter import Interpreter
-from microtwin.schema import Array, Location, Tensor, UsageError
+from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel
 from microtwin.tools.common.names import describe_ports, positions_called
 from microtwin.tools.common.running import convert, same_encoding
 from microtwin.tools.inputs.quantization import is_quantized
@@ -44,7 +44,7 @@ def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
 
 
 def by_channel(*tensors: Tensor) -> bool:
-    return any(tensor.quantization and tensor.quantization.per_channel for tensor in tensors)
+    return any(is_per_channel(tensor) for tensor in tensors)
 
 
 def real_zeros(tensor: Tensor) -> Array:

@@ -41,10 +41,6 @@ def is_quantized(tensor: Tensor) -> bool:
     return tensor.type in QUANTIZED_TYPES and tensor.quantization is not None
 
 
-def is_per_channel(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.quantization.per_channel
-
-
 def affine(node: Node, tensor: Tensor) -> Affine:
     """A tensor's quantisation, per tensor or per channel, checked."""
     found = tensor.quantization

@@ -32,10 +32,6 @@ def has_zero_point(tensor: Tensor) -> bool:
     return tensor.quantization is not None and any(tensor.quantization.zero_points.tolist())
 
 
-def is_per_channel(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.quantization.per_channel
-
-
 def ignore_zero_point(node: Node, tensor: Tensor) -> Tensor:
     found = tensor.quantization
     if found is None or not has_zero_point(tensor):

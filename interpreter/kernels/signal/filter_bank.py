@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.fixed_point import bit_length
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.extensions.custom import Kernel
@@ -17,10 +18,6 @@ from microtwin.interpreter.kernels.signal.operands import channel_count
 from microtwin.schema import Array, Shape
 
 _UINT16_MAX, _UINT32_MAX = 2**16 - 1, 2**32 - 1
-
-
-def _bit_length(values: Array) -> Array:
-    return np.asarray(np.frexp(values)[1], np.int64)
 
 
 def _leading_fraction(values: Array, bits: int) -> Array:
@@ -162,7 +159,7 @@ class PCAN(Kernel):
     def execute(self, io: Operands) -> None:
         signal, noise, table = io.inputs[:3]
         on_parabola = noise > 2
-        at = np.where(on_parabola, 4 * _bit_length(noise) - 6, noise)
+        at = np.where(on_parabola, 4 * bit_length(noise) - 6, noise)
         if (at + 2 * on_parabola).max() >= len(table):
             raise io.node.failure(f"the noise {noise.max()} lies beyond the table of gains")
         constant, linear, square = table.take(at + np.arange(3)[:, None], mode="clip")
@@ -198,7 +195,7 @@ class FilterBankLog(Kernel):
         knot, beyond = fraction >> 9, fraction & 511
         # Shifting by 9 would interpolate. TFLM shifts by 16, which nearly drops the term.
         between = ((LOG2_EXCESS[knot + 1] - LOG2_EXCESS[knot]) * beyond) >> 16
-        log2 = ((_bit_length(values) - 1) << 16) + fraction + LOG2_EXCESS[knot] + between
+        log2 = ((bit_length(values) - 1) << 16) + fraction + LOG2_EXCESS[knot] + between
         natural = (log2 * LN_2 + (1 << 15)) >> 16
         scaled = (natural * self.scale + (1 << 15)).astype(np.uint32) >> 16
         io.output[...] = np.minimum(scaled, np.iinfo(np.int16).max)
