@@ -76,6 +76,23 @@ def test_ctrl_c_while_running(old_file):
         assert (process.wait(), process.stderr.read().strip()) == (130, b"")
 
 
+def test_ctrl_c_that_a_module_swallows(old_file, tmp_path_factory):
+    plugin = tmp_path_factory.mktemp("plugin") / "swallows.py"
+    plugin.write_text("""
+import contextlib, signal, time
+with contextlib.suppress(BaseException):
+    signal.raise_signal(signal.SIGINT)
+for _ in range(500):
+    time.sleep(0.01)
+""")
+    result = subprocess.run(
+        [COMMAND, "run", INT8, "--plugin", plugin, "-o", old_file],
+        capture_output=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (result.returncode, result.stderr.strip()) == (130, b"")
+
+
 @pytest.mark.parametrize(
     "arguments", [["memory", INT8], ["run", INT8, "--random", "999", "--json"]]
 )
