@@ -77,7 +77,8 @@ def parse_gate(text: str) -> Gate:
         fix = 'Write it as "mae<=0.1" or "accuracy>=95%", in quotes for the shell'
         raise UsageError(f"{text!r} is no requirement", fix=fix)
     metric = parse_metric(match[1])
-    bound = float(f"{match[3]}e-2" if match[4] and "e" not in match[3].lower() else match[3])
+    digits, _, exponent = match[3].lower().partition("e")
+    bound = float(f"{digits}e{int(exponent or 0) - (2 if match[4] else 0)}")  # Rounded only once.
     if (metric.kind in ERRORS and match[4]) or (metric.kind not in ERRORS and not 0 <= bound <= 1):
         fix = "A share lies between 0 and 1, or has a %; an error has none"
         raise UsageError(f"{text!r} has a bound that {metric.name} cannot have", fix=fix)

@@ -194,6 +194,7 @@ def test_masks_in_black_and_white_pictures(tmp_path):
     [
         (["accuracy>=94%", "recall:eight > 0.6"], 0, "PASS: recall:eight > 0.6, with 0.657143"),
         (["accuracy>=0.9", "f1>=0.95"], 1, "FAIL: f1>=0.95"),
+        (["accuracy<=1e0%"], 1, "FAIL: accuracy<=1e0%"),
         (["agreement>=1"], 1, "with 0.997222"),
         (["accuracy>=95"], 2, "has a %"),
         (["accuracy=0.9"], 2, "is no requirement"),
