@@ -24,6 +24,7 @@ from microtwin.devices.reference.instructions import (
     svdf_loops,
     weighted_path,
 )
+from microtwin.devices.rules import is_undilated
 from microtwin.devices.work import (
     Counts,
     Nest,
@@ -116,7 +117,7 @@ def _depthwise(node: Node, variant: Variant) -> Work:
     if path == DepthwisePath.AS_CONVOLUTION:
         work = _convolution(node, variant)
         return Work((*work.nests, ({"weights": node.input(1).size},)), words(path, work.path))
-    dilated = max(node.options.dilation_h_factor, node.options.dilation_w_factor) > 1
+    dilated = not is_undilated(node)
     if data.type == "int16" and multiplier == 1 and not dilated:
         path = DepthwisePath.OPTIMISED
     taps = window_loops(node)

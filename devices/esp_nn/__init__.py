@@ -4,7 +4,7 @@ from functools import partial
 
 from microtwin.devices.esp_nn.allocations import allocation_rules
 from microtwin.devices.esp_nn.cycles import FORMULA, esp_cycles, stored_bytes
-from microtwin.devices.esp_nn.defects import common_defects
+from microtwin.devices.esp_nn.defects import LONGEST_DENSE_ROW, common_defects
 from microtwin.devices.esp_nn.paths import TILED_PADDED_BYTES, Variant, Version
 from microtwin.devices.esp_nn.vector_defects import (
     p4_conv_defects,

@@ -25,7 +25,7 @@ INT8_LAYER = ("int8, int8, any? -> int8",)
 
 _SOFTMAX = ("int8 -> int8",)
 _TWO_AXES = "Reshape to [rows, last axis] before this layer, and back after it"
-_LONGEST_ROW = 2**16 - 1
+LONGEST_DENSE_ROW = 2**16 - 1
 
 
 def _has_short_second_axis(node: Node) -> bool:
@@ -38,7 +38,7 @@ def _has_no_second_axis(node: Node) -> bool:
 
 
 def _is_too_deep(node: Node) -> bool:
-    return node.input(1).shape[-1] > _LONGEST_ROW
+    return node.input(1).shape[-1] > LONGEST_DENSE_ROW
 
 
 def _is_grouped(node: Node) -> bool:
@@ -90,7 +90,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
     yield Defect(
         "dense-depth",
         "FULLY_CONNECTED",
-        f"ESP-NN miscomputes a FULLY_CONNECTED with more than {_LONGEST_ROW:,} inputs",
+        f"ESP-NN miscomputes a FULLY_CONNECTED with more than {LONGEST_DENSE_ROW:,} inputs",
         "Pool before this layer, or make it a convolution over its whole input",
         types=INT8_LAYER,
         when=_is_too_deep,

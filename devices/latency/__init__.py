@@ -11,4 +11,5 @@ from microtwin.devices.latency.estimating import (
     describe_time,
     estimate_latency,
     relative_cost,
+    rounded_time,
 )

@@ -77,9 +77,13 @@ class Latency:
     """Why the time may lie far above its range."""
 
 
-def describe_time(time: Milliseconds) -> str:
+def rounded_time(milliseconds: float) -> str:
     """With no more digits than it deserves."""
-    low, likely, high = (f"{float(f'{ms:.2g}'):,.10g}" for ms in astuple(time))
+    return f"{float(f'{milliseconds:.2g}'):,.10g}"
+
+
+def describe_time(time: Milliseconds) -> str:
+    low, likely, high = map(rounded_time, astuple(time))
     return f"about {likely} ms (from {low} to {high})"
 
 

@@ -22,7 +22,7 @@ from microtwin.interpreter.kernels.common.movement import (
 )
 from microtwin.schema import Activation, Array, Op, Tensor
 
-_MOST_TFLM_INPUTS = 10
+MOST_CONCATENATED = 10
 _SPLIT_TYPES = "float32 int8 int16 int32"
 
 
@@ -59,8 +59,8 @@ def configure_concatenation(node: Node) -> Concatenation:
             raise node.error(message, source)
     node.set_output_shape(with_extent(first.shape, axis, sum(t.shape[axis] for t in sources)))
     note_rank_limit(node, first, 6)
-    if len(sources) > _MOST_TFLM_INPUTS:
-        message = f"has {len(sources)} inputs, but TFLM allows at most {_MOST_TFLM_INPUTS}"
+    if len(sources) > MOST_CONCATENATED:
+        message = f"has {len(sources)} inputs, but TFLM allows at most {MOST_CONCATENATED}"
         node.tflm_refuses(message, fix="Concatenate in several steps")
     if first.type == "int16" and any(affine(t)[1] for t in (*sources, node.output)):
         node.tflm_refuses("TFLM needs zero points of 0 for int16")

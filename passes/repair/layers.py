@@ -6,14 +6,13 @@ from math import isqrt, prod
 
 import numpy as np
 
-from microtwin.devices.esp_nn import TILED_PADDED_BYTES
+from microtwin.devices.esp_nn import LONGEST_DENSE_ROW, TILED_PADDED_BYTES
 from microtwin.interpreter import Axis, with_extent
 from microtwin.passes.repair.site import Margins, Result, Site, at_each_node, per_tensor, shaped
 from microtwin.schema import Op, Padding, Quantization, Tensor
 
 _VECTOR = 8
 """The elements that ESP-NN's vector loops take at a time."""
-_LONGEST_ROW = 2**16 - 1
 
 SUM_OPERANDS: dict[int, tuple[int, int, int]] = {
     Op.CONV_2D: (0, 1, 2),
@@ -205,7 +204,7 @@ def dense_as_convolution(site: Site) -> Result:
     units, depth = weights.shape
     rows = data.size // depth
     # A long row becomes a picture under one filter. Zeros fill up what the picture lacks.
-    height = -(-depth // (isqrt(depth) // 16 * 16)) if depth > _LONGEST_ROW else 1
+    height = -(-depth // (isqrt(depth) // 16 * 16)) if depth > LONGEST_DENSE_ROW else 1
     width = depth if height == 1 else isqrt(depth) // 16 * 16
     if missing := height * width - depth:
         data = site.extended(site.reshaped(data, (rows, depth)), 1, missing)

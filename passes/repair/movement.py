@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter import Node, affine, with_extent
+from microtwin.interpreter import MOST_CONCATENATED, Node, affine, with_extent
 from microtwin.passes.repair.editing import RESHAPES
-from microtwin.passes.repair.site import MOST_CONCATENATED, Result, Site, at_each_node, shaped
+from microtwin.passes.repair.site import Result, Site, at_each_node, shaped
 from microtwin.schema import Array, Op, Shape, Tensor
 
 _RESIZED_TYPES = ("float32", "int8", "int16")

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter import Decline, Finding, Node, affine, with_extent
+from microtwin.interpreter import MOST_CONCATENATED, Decline, Finding, Node, affine, with_extent
 from microtwin.passes.repair.editing import Apply, Round
 from microtwin.schema import Array, Op, Operator, Quantization, Shape, Tensor
-
-MOST_CONCATENATED = 10
 
 Margins = Sequence[tuple[int, int]]
 Result = Tensor | Sequence[Tensor] | None

@@ -12,8 +12,6 @@ from microtwin.schema import Array, Op, Operator, Tensor
 
 NEW = -1
 """The index of a constant that the model does not hold."""
-MOST_JOINED = 10
-"""Inputs of one CONCATENATION in TFLM."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

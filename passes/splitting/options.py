@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from microtwin.passes.splitting.calls import MOST_JOINED
+from microtwin.interpreter import MOST_CONCATENATED
 from microtwin.passes.splitting.channels import (
     Groups,
     group_program,
@@ -121,7 +121,7 @@ class GroupExplorer(FoldExplorer):
         before, result = borders[region.start], region.outputs[0].nbytes
         inner = self._load - before - result
         each = sum(min(own.tail, 150) for own in self._own)
-        for count in range(2, MOST_JOINED + 1):
+        for count in range(2, MOST_CONCATENATED + 1):
             peak = max(before + result + inner // count, borders[region.end] + result)
             yield Option(self, count, peak, (count - 1) * each)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from math import floor, gcd
 
-from microtwin.passes.splitting.calls import MOST_JOINED
+from microtwin.interpreter import MOST_CONCATENATED
 from microtwin.passes.splitting.layers import Edges, Form, Layer, Rows
 from microtwin.passes.splitting.pricing import Impossible, Price, Pricer
 from microtwin.passes.splitting.steps import Part, Program, Step
@@ -142,7 +142,7 @@ class Striper:
             start = reach
         if len(pieces) == 1:
             return pieces[0]
-        if len(pieces) > MOST_JOINED:
+        if len(pieces) > MOST_CONCATENATED:
             raise Impossible
         # The carried rows are copied, or else the window would wander through memory.
         window = self._join(pieces, pieces[:1] if self._recipe.upward else pieces[-1:])
@@ -191,8 +191,8 @@ class Striper:
     def _assemble(self, pieces: list[Part]) -> Part:
         pieces = sorted(pieces, key=lambda piece: piece.rows)
         while len(pieces) > 1:
-            group = pieces[:MOST_JOINED]
-            pieces[:MOST_JOINED] = [self._join(group, group)]
+            group = pieces[:MOST_CONCATENATED]
+            pieces[:MOST_CONCATENATED] = [self._join(group, group)]
         return pieces[0]
 
 

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
+from microtwin.devices.latency import rounded_time
 from microtwin.tools.check import CheckReport, CheckSurvey
 from microtwin.tools.cli.terminal import plain, print_table, say
 from microtwin.tools.cli.verdicts import describe_findings, summarize_findings
@@ -74,7 +75,7 @@ def _figures(report: CheckReport) -> list[str]:
         _ANSWERS[report.fits],
         f"{'about ' * bool(report.estimates)}{report.arena.minimum:,}" if report.arena else "",
         f"{report.flash_bytes:,}",
-        _milliseconds(report.milliseconds.likely) if report.milliseconds else "",
+        rounded_time(report.milliseconds.likely) if report.milliseconds else "",
     ]
 
 
@@ -83,11 +84,7 @@ def _changes(report: CheckReport) -> list[str]:
         return ["added", "", ""]
     sizes = ("" if n is None else f"{n:+,}" if n else "0" for n in (change.arena, change.flash))
     ms = change.milliseconds
-    return [*sizes, "" if ms is None else "+" * (ms > 0) + _milliseconds(ms)]
-
-
-def _milliseconds(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,.10g}"
+    return [*sizes, "" if ms is None else "+" * (ms > 0) + rounded_time(ms)]
 
 
 def _remarks(survey: CheckSurvey) -> Iterator[str]:

@@ -1,13 +1,12 @@
 """The JSON of an earlier `microtwin memory` or `microtwin check`, and finding a model in it."""
 
-import json
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import PureWindowsPath
 from typing import Any
 
 from microtwin.schema import InputError, Location
-from microtwin.tools.common.files import PathLike, read_file
+from microtwin.tools.common.files import PathLike, read_json
 
 Entry = dict[str, Any]
 
@@ -17,10 +16,7 @@ SAVE_AGAIN = "Save the output of `microtwin memory --json` or `check --json` for
 def read_baseline(baseline: PathLike) -> list[Entry]:
     """An entry for each model. Its `arena` is None if the model could not be planned."""
     where = Location(str(baseline))
-    try:
-        saved = json.loads(read_file(baseline))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is no JSON: {error}", where, SAVE_AGAIN) from None
+    saved = read_json(baseline, SAVE_AGAIN)
     entries = saved.get("models", [saved]) if isinstance(saved, dict) else None
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and isinstance(entry.get("arena", ()), dict | None)

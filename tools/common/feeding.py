@@ -6,10 +6,10 @@ from itertools import product
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter
+from microtwin.interpreter import Interpreter, every_byte
 from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel
 from microtwin.tools.common.names import describe_ports, positions_called
-from microtwin.tools.common.running import convert, same_encoding
+from microtwin.tools.common.running import convert, run_watched, same_encoding
 from microtwin.tools.inputs.quantization import is_quantized
 
 
@@ -37,7 +37,7 @@ def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
     if same_encoding(source, target) or (plain and source.dtype == target.dtype):
         return lambda values: values
     if source.dtype.itemsize == 1 and not by_channel(source, target):
-        codes = np.arange(256, dtype=np.uint8).view(source.dtype)
+        codes = every_byte(source)
         table = convert(codes, source, replace(target, shape=codes.shape))
         return lambda values: table[values.view(np.uint8)]
     return lambda values: convert(values, source, replace(target, shape=values.shape))
@@ -93,9 +93,18 @@ class Feeder:
             self._state[feed.input] = carry(outputs[feed.output].reshape(shape))
 
     def run(self, given: Sequence[Array]) -> list[Array]:
-        outputs = self.interpreter.run(*self.arguments(given))
+        return self.run_on(self.arguments(given), watch=False)[0]
+
+    def run_on(
+        self, arguments: Sequence[Array], *, watch: bool
+    ) -> tuple[list[Array], dict[int, Array]]:
+        """The outputs and, with `watch`, what each operator wrote, as from `run_watched`."""
+        if watch:
+            outputs, written = run_watched(self.interpreter, arguments)
+        else:
+            outputs, written = self.interpreter.run(*arguments), {}
         self.carry(outputs)
-        return outputs
+        return outputs, written
 
     def run_batch(
         self, stacks: Sequence[Array], count: int, workers: int | None = None

@@ -1,5 +1,6 @@
 """Reading users' files, and writing files so that nothing is lost."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,7 +11,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -40,6 +41,13 @@ def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", where) from None
+
+
+def read_json(source: PathLike, fix: str | None = None) -> Any:
+    try:
+        return json.loads(read_file(source))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"is no JSON: {error}", Location(str(source)), fix) from None
 
 
 def refuse_overwrite(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from microtwin.schema import Tensor
+from microtwin.schema import Tensor, is_per_channel
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ def summarize_tensor(tensor: Tensor) -> TensorSummary:
         shape=tensor.shape,
         scale=single.scale if single else None,
         zero_point=single.zero_point if single else None,
-        per_channel=bool(found and found.per_channel),
+        per_channel=is_per_channel(tensor),
         constant=tensor.data is not None,
         signature_name=tensor.signature_name,
     )

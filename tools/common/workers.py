@@ -1,18 +1,21 @@
 """Working through items on threads or on a Dask cluster, in order and only a few at a time."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from microtwin.interpreter import load_plugin
 from microtwin.schema import UsageError
 from microtwin.tools.common.cluster import Pool, dask_pool
 
 Job = TypeVar("Job")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_kept = threading.local()
 
 
 def map_in_order(
@@ -34,6 +37,15 @@ def map_in_order(
                 yield pending.popleft()()
         while pending:
             yield pending.popleft()()
+
+
+def once_per_thread(key: str, plugins: Iterable[str], build: Callable[[], Result]) -> Result:
+    """What a worker needs for the job with this key. It is kept until another job comes."""
+    if getattr(_kept, "key", None) != key:
+        for plugin in plugins:
+            load_plugin(plugin)
+        _kept.value, _kept.key = build(), key
+    return cast(Result, _kept.value)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What a worker does with a shard, on a thread or on a cluster."""
 
-import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter, load_plugin
+from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, InputError, Tensor, UsageError
 from microtwin.tools.common.running import same_encoding
+from microtwin.tools.common.workers import once_per_thread
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, Metric
 from microtwin.tools.evaluation.readable import convert_shard
 from microtwin.tools.evaluation.shards import Shard
@@ -70,21 +70,13 @@ class Scored:
         self.unreadable += other.unreadable
 
 
-_kept = threading.local()
-
-
 def _models(job: Job) -> list[tuple[Interpreter, Task]]:
-    if getattr(_kept, "key", None) != job.key:
-        for plugin in job.plugins:
-            load_plugin(plugin)
-        interpreters = [Interpreter(model, **job.settings) for model in job.models]
-        _kept.models = [(x, find_task(x, job.metrics, job.score, job.output)) for x in interpreters]
-        _kept.key = job.key
-    return list(_kept.models)
+    interpreters = [Interpreter(model, **job.settings) for model in job.models]
+    return [(x, find_task(x, job.metrics, job.score, job.output)) for x in interpreters]
 
 
 def score_shard(job: Job, shard: Shard) -> Scored:
-    models = _models(job)
+    models = once_per_thread(job.key, job.plugins, lambda: _models(job))
     (first, task), tensors = models[0], models[0][0].inputs
     has_windows = task.kind == "reconstruction"
     found = convert_shard(

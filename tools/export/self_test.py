@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from microtwin.interpreter import every_byte
 from microtwin.schema import Array, Model
 from microtwin.tools.common.comparison import float_allowance
 from microtwin.tools.common.feeding import by_channel, carrier
@@ -51,7 +52,7 @@ def _input(golden: Golden, position: int, tolerance: Tolerance) -> dict[str, obj
     if same_encoding(source, target):
         return fed
     if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
-        table = carrier(source, target)(np.arange(256, dtype=np.uint8).view(source.dtype))
+        table = carrier(source, target)(every_byte(source))
         is_copy = table.tobytes() == bytes(range(256))
         return fed | {"table": None if is_copy else c_text.byte_list(table.tobytes())}
     return replayed

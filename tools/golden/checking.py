@@ -22,7 +22,6 @@ from microtwin.tools.common.running import (
     convert,
     describe_encoding,
     interpreter_for,
-    run_watched,
     same_encoding,
 )
 from microtwin.tools.golden.recording import ARENA_DEVICE
@@ -97,12 +96,7 @@ def _replay(feeder: Feeder, golden: Golden, run: int) -> tuple[list[Array], dict
     if golden.resets[run]:
         feeder.reset()
     inputs = feeder.arguments(given_inputs(golden, run, feeder))
-    interpreter = feeder.interpreter
-    outputs, written = (
-        run_watched(interpreter, inputs) if golden.layers else (interpreter.run(*inputs), {})
-    )
-    feeder.carry(outputs)
-    return outputs, written
+    return feeder.run_on(inputs, watch=bool(golden.layers))
 
 
 def given_inputs(golden: Golden, run: int, feeder: Feeder) -> list[Array]:

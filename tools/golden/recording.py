@@ -26,7 +26,7 @@ from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
 from microtwin.tools.common.on_device import arithmetic_for, on_device
 from microtwin.tools.common.pieces import Runs, Stacks
-from microtwin.tools.common.running import Subject, run_watched
+from microtwin.tools.common.running import Subject
 from microtwin.tools.golden.storage import Golden
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
@@ -127,11 +127,8 @@ def _record_run(
     feeder: Feeder, given: Sequence[Array], outline: Outline, stacks: Sequence[Stacks]
 ) -> int:
     """Gives the number of layers that it reached. The others are stored as zeros."""
-    arguments, interpreter = feeder.arguments(given), feeder.interpreter
-    outputs, written = (
-        run_watched(interpreter, arguments) if outline.layers else (interpreter.run(*arguments), {})
-    )
-    feeder.carry(outputs)
+    arguments = feeder.arguments(given)
+    outputs, written = feeder.run_on(arguments, watch=bool(outline.layers))
     values = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]
     zeros = [np.zeros(x.tensor.shape, x.tensor.dtype) for x in outline.layers[len(values) :]]
     for group, arrays in zip(stacks, (arguments, values + zeros, outputs), strict=True):

@@ -1,15 +1,15 @@
 """One recording's whole work, as a thread or a Dask worker does it."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from microtwin.interpreter import Interpreter, load_plugin
+from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, InputError, Location, Model, Tensor
 from microtwin.tools.common.feeding import Feed, Feeder
 from microtwin.tools.common.pieces import Stacks
+from microtwin.tools.common.workers import once_per_thread
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.conversion import describe_clipping
 from microtwin.tools.stream.durations import Hop
@@ -67,17 +67,9 @@ class Heard:
     warnings: list[str] = field(default_factory=list)
 
 
-_kept = threading.local()
-
-
 def _models(job: Job) -> tuple[Feeder, Feeder | None]:
-    if getattr(_kept, "key", None) != job.key:
-        for plugin in job.plugins:
-            load_plugin(plugin)
-        front_end = Feeder(Interpreter(job.front_end, **job.settings)) if job.front_end else None
-        _kept.models = Feeder(Interpreter(job.model, **job.settings), job.feeds), front_end
-        _kept.key = job.key
-    return _kept.models[0], _kept.models[1]
+    front_end = Feeder(Interpreter(job.front_end, **job.settings)) if job.front_end else None
+    return Feeder(Interpreter(job.model, **job.settings), job.feeds), front_end
 
 
 def listen(job: Job, task: Task) -> Heard:
@@ -86,7 +78,8 @@ def listen(job: Job, task: Task) -> Heard:
 
 
 def _listen(job: Job, task: Task, files: ExitStack) -> Heard:
-    (model, front_end), path, watched = _models(job), str(task.source), job.scoring.watched
+    model, front_end = once_per_thread(job.key, job.plugins, lambda: _models(job))
+    path, watched = str(task.source), job.scoring.watched
     tensor, where = (front_end or model).inputs[0], Location(path)
     recording = open_recording(task.source, tensor, job.options, files)
     pipeline = Pipeline(model, front_end, recording, where, job.hop, job.stride, job.resets)

@@ -1,13 +1,12 @@
 """microWakeWord's JSON manifest, which names a model and ESPHome's settings for it."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from microtwin.schema import InputError, Location, ModelSource
-from microtwin.tools.common.files import read_file
+from microtwin.tools.common.files import read_json
 
 _FRAMES_IGNORED = 100
 """By ESPHome, after a detection."""
@@ -36,10 +35,7 @@ def read_manifest(path: ModelSource) -> Manifest | None:
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() != ".json":
         return None
     where = Location(str(path))
-    try:
-        top = json.loads(read_file(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is no JSON: {error}", where) from None
+    top = read_json(path)
 
     def field(table: Any, kind: Any, *names: str, default: Any = None) -> Any:
         found = (table[name] for name in names if isinstance(table, dict) and name in table)

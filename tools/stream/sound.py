@@ -8,10 +8,10 @@ import numpy as np
 import soundfile
 
 from microtwin.schema import Array, InputError, Location, Tensor, squeezed
-from microtwin.tools.inputs import InputOptions, dequantize
+from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.audio import open_sound, resample, wanted_rate
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
-from microtwin.tools.inputs.quantization import integer_range, is_quantized
+from microtwin.tools.inputs.quantization import is_quantized, real_range
 from microtwin.tools.inputs.samples import Samples, expectation
 from microtwin.tools.inputs.sources import InputFile, open_file
 from microtwin.tools.stream.windows import Windows
@@ -53,9 +53,9 @@ def _suits_sound(tensor: Tensor, options: InputOptions) -> bool:
     """Sound swings both ways, and not far. A user who scales it knows better."""
     if tensor.type == "int16" or not is_quantized(tensor):
         return True
-    ends = [dequantize(np.full(tensor.shape, end), tensor) for end in integer_range(tensor)]
+    low, high = real_range(tensor)
     is_scaled = options.values != "auto" or options.scales
-    return bool(is_scaled or -_LOUDEST < ends[0].min() < 0 < ends[1].max() < _LOUDEST)
+    return bool(is_scaled or -_LOUDEST < low < 0 < high < _LOUDEST)
 
 
 def _read(sound: Any, width: int, where: Location) -> Iterator[Array]:
