@@ -13,16 +13,8 @@ from microtwin.tools.fix import fix_model
 from microtwin.tools.optimize import optimize_model
 from support.builder import Builder, table
 from support.peers import needs_tflm, run_litert, run_tflm
-from support.repair_cases import (
-    CASES,
-    NEW_S3,
-    OLD_S3,
-    convolution,
-    data,
-    dense,
-    sparse_weights,
-    weights_and_bias,
-)
+from support.repair_cases import CASES, NEW_S3, OLD_S3, sparse_weights
+from support.small_layers import convolution, data, dense, weights_and_bias
 
 pytestmark = needs_tflm
 SEEDS = range(int(os.environ.get("MICROTWIN_SEEDS", "2")))
