@@ -1,4 +1,4 @@
-"""Ctrl-C that cannot get lost. Compiled modules, as of numpy.random, swallow it while they load."""
+"""Repeating a Ctrl-C that a compiled module, as of numpy.random, swallows while it loads."""
 
 import _thread
 import signal
