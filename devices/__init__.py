@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from microtwin.devices.loading import DeviceSource, load_device
     from microtwin.devices.oldest import OldestTflm, oldest_tflm
     from microtwin.devices.profiles import parse_profile
-    from microtwin.devices.rules import WORD, layer_form, scale_count
+    from microtwin.devices.rules import WORD, is_undilated, layer_form, scale_count
     from microtwin.devices.tail import (
         Allocations,
         allocations_of,

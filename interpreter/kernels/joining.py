@@ -11,6 +11,7 @@ from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.kernels.common.elementwise import every_byte
 from microtwin.interpreter.kernels.common.movement import (
     affine,
     constant_integers,
@@ -40,8 +41,7 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
     scale, zero_point = node.quantization(source)
     output_scale, output_zero_point = node.quantization(node.output)
     ratio = np.float32(scale) * (np.float32(1) / np.float32(output_scale))
-    codes = np.arange(256, dtype=np.uint8).view(source.dtype)
-    steps = round_half_away(codes * ratio + np.float32(-zero_point) * ratio)
+    steps = round_half_away(every_byte(source) * ratio + np.float32(-zero_point) * ratio)
     bounds = np.iinfo(source.dtype)
     return np.asarray(np.clip(steps + output_zero_point, bounds.min, bounds.max), source.dtype)
 

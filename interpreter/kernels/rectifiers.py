@@ -12,10 +12,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.registry import Configure
 from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.kernels.common.affine import (
-    affine,
-    require_symmetric_int16,
-)
+from microtwin.interpreter.kernels.common.affine import affine, require_symmetric_int16
 from microtwin.interpreter.kernels.common.elementwise import (
     Binary,
     ElementMap,

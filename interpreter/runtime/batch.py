@@ -12,6 +12,7 @@ from microtwin.interpreter.extensions.custom import Kernel, is_shipped
 from microtwin.interpreter.runtime.base import Runtime
 from microtwin.interpreter.runtime.static import StaticRuntime
 from microtwin.schema import Array
+from microtwin.static_alloc import align
 
 # Threads overlap only while compiled code runs. Below this, they just fight over the GIL.
 _SHORTEST_SHARED_RUN_SECONDS = 30e-6
@@ -103,7 +104,7 @@ def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[sli
         share = (count - start) / (2 * workers - 1)
         share = max(share, _SHORTEST_SPAN_SECONDS / run_seconds)
         length = max(int(min(share, _LONGEST_SPAN_SECONDS / run_seconds)), 1)
-        length = length if length < _ROUND_SPAN else -(-length // _ROUND_SPAN) * _ROUND_SPAN
+        length = length if length < _ROUND_SPAN else align(length, _ROUND_SPAN)
         spans.append(slice(start, min(start + length, count)))
         start += length
     return spans

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from microtwin.devices import is_undilated
 from microtwin.interpreter import Node, affine
 from microtwin.passes.splitting.calls import Call, call_of, pad_call, with_values
 from microtwin.passes.splitting.layers import (
@@ -153,8 +154,7 @@ class Windowed(Layer):
     @property
     def _can_grow(self) -> bool:
         """Not in float, where a zero tap would spread an infinity."""
-        weights, options = self.node.input(1), self.node.options
-        undilated = options.dilation_h_factor == options.dilation_w_factor == 1
+        weights, undilated = self.node.input(1), is_undilated(self.node)
         quantization = weights.quantization if weights.type == "int8" else None
         return undilated and quantization is not None and not quantization.zero_points.any()
 
