@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -43,14 +44,39 @@ def test_a_full_disk(old_file, writer):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_ctrl_c_while_writing(old_file, monkeypatch, writer):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGINT))
+@pytest.fixture
+def interruptible():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert microtwin(*WRITERS[writer], old_file).status == 130
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_ctrl_c_while_writing(old_file, monkeypatch, interruptible, writer):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGINT))
+    assert microtwin(*WRITERS[writer], old_file).status == 130
+
+
+@pytest.mark.parametrize("freed_during", ["first", "second"])
+def test_ctrl_c_spares_the_next_command(monkeypatch, interruptible, freed_during):
+    kept = []  # As a reference cycle keeps an exception until the collector comes.
+
+    def first(*_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as interrupt:
+            if freed_during == "second":
+                kept.append(interrupt)
+        return 130
+
+    def second(*_):
+        kept.clear()
+        time.sleep(0.2)
+        return 0
+
+    for command, status in (first, 130), (second, 0):
+        monkeypatch.setattr("microtwin.tools.cli.app.run_command", command)
+        assert microtwin().status == status
 
 
 def test_ctrl_c_while_running(old_file):
