@@ -9,12 +9,14 @@ from microtwin.interpreter.native.filters import Filter
 from microtwin.interpreter.native.finishing import plan_finish
 from microtwin.interpreter.native.lowering import Lowering, Region, require
 from microtwin.interpreter.native.packing import pack_constants, pack_weights
-from microtwin.interpreter.native.product_kernel import Form, multiply
+from microtwin.interpreter.native.product_kernel import Form, list_nonzero, multiply
 from microtwin.interpreter.native.rescaling import stage_fields
-from microtwin.interpreter.native.staging import SLACK, Image
+from microtwin.interpreter.native.staging import SLACK, Image, matrix
 from microtwin.interpreter.native.tiling import plan_tiling
 
 FLOAT32, INT8, UINT8, INT16 = map(np.dtype, ("float32", "int8", "uint8", "int16"))
+
+_CHANNELS_THAT_REPAY_LISTING = 128
 
 
 class PackedFilter:
@@ -46,6 +48,7 @@ class PackedFilter:
             data=data,
             weights=INT8 if narrow else data,
             has_gaps=data == FLOAT32 and tiling.steps * words > weights[0].size,
+            skips_zeros=_may_skip_zeros(image, filter),
             wide=filter.wide,
             finish=finish,
         )
@@ -60,6 +63,9 @@ class PackedFilter:
             **{name: lowering.constant(table) for name, table in tiling.tables.items()},
             **stage_fields(filter.stage, filter.output),
         }
+        self._nonzero = lowering.working(4 * (image.depth + 1) * self.form.skips_zeros)
+        if self.form.skips_zeros:
+            self._fields["step_offsets"] = self._nonzero
         self._buffer = lowering.working(tiling.staging.nbytes)
         self._spill = (-tiling.channels % width) * filter.output.itemsize
         band_bytes = tiling.staging.most_pixels * self._pixel_bytes
@@ -73,6 +79,9 @@ class PackedFilter:
             staged = staging.stage(lowering, source, band, self._buffer, self._subtract, self._fill)
             start, nbytes = band.first_pixel * self._pixel_bytes, band.pixels * self._pixel_bytes
             fits = start + nbytes + self._spill <= target.size
+            if self.form.skips_zeros:
+                row = staged.cut(0, 4 * tiling.steps)
+                lowering.call(list_nonzero, source=row, count=tiling.steps, offsets=self._nonzero)
             lowering.call(
                 multiply,
                 self.form,
@@ -84,6 +93,13 @@ class PackedFilter:
             )
             if not fits:
                 copy(lowering, target.cut(start, nbytes), self._spare.cut(0, nbytes))
+
+
+def _may_skip_zeros(image: Image, filter: Filter) -> bool:
+    """Reading weights sets the pace of a single row, and after a ReLU many are not needed."""
+    channels, *_, depth = filter.weights.shape
+    repays = channels >= _CHANNELS_THAT_REPAY_LISTING and image == matrix(FLOAT32, 1, depth)
+    return repays and not filter.late and bool(np.isfinite(filter.weights).all())
 
 
 def _fits_bytes(filter: Filter) -> bool:

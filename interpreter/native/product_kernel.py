@@ -59,6 +59,8 @@ class Form(NamedTuple):
     weights: DType
     has_gaps: bool
     """Whether a float weight of -0 stands for none, and so must not meet an infinity."""
+    skips_zeros: bool
+    """Whether the steps are those that `list_nonzero` has left in `step_offsets`."""
     wide: bool
     """Whether sums and biases have 64 bits."""
     finish: Finish
@@ -143,6 +145,15 @@ def _write(
             store(corner + stride * pixel, part, channel)
 
 
+def list_nonzero(*, source: Value, count: Value, offsets: Value) -> None:
+    """Write the byte offsets of the floats that are not zero, and at `count` how many they are."""
+    found = Variable(constant(0))
+    for index in loop(count):
+        store(offsets, (index * 4).to(np.int32), found.value)
+        found.value += where(load(source, np.uint32, index=index) << 1 > 0, constant(1), 0)
+    store(offsets, found.value.to(np.int32), count)
+
+
 def multiply(
     form: Form,
     *,
@@ -174,10 +185,13 @@ def multiply(
         initial: list[Value], starts: list[Value], packed: Value, first: Like, stop: Value
     ) -> list[Value]:
         totals = [[Variable(value) for value in initial] for _ in starts]
-        for step in loop(stop, first, at_least_once=True):
+        if form.skips_zeros:
+            stop = load(step_offsets, np.int32, index=steps).to(np.int64)
+        for step in loop(stop, first, at_least_once=not form.skips_zeros):
             taps = [load(step_offsets, np.int32, 1, step * tap_count + i) for i in range(tap_count)]
             count = lanes * form.group // form.words
-            row = _registers(form, packed + step * step_bytes, form.weights, count)
+            place = taps[0].to(np.int64) * width if form.skips_zeros else step * step_bytes
+            row = _registers(form, packed + place, form.weights, count)
             for pixel, start in zip(totals, starts, strict=True):
                 inputs = _inputs(form, [start + tap.to(np.int64) for tap in taps], pixel_stride)
                 for total, *operands in zip(pixel, inputs, row, strict=True):
@@ -192,6 +206,8 @@ def multiply(
         for _ in range(form.words.bit_length() - 1):
             pairs = (join(totals[first : first + 2]) for first in range(0, len(totals), 2))
             totals = [pair[0::2] + pair[1::2] for pair in pairs]
+        if form.lane.kind == "f" and not form.depthwise_taps:
+            return [total + 0 for total in totals]  # No -0, whether zeros were skipped or not.
         return totals
 
     def wide_sums(table: Value, starts: list[Value], packed: Value) -> list[Value]:

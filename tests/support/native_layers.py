@@ -23,6 +23,13 @@ def image_layer(b, kind):
     b.op("DEPTHWISE_CONV_2D" if depthwise else "CONV_2D", layer.inputs, [layer.output], **options)
 
 
+def row_with_zeros(b, kind):
+    channels, share = kind
+    data = b.input((1, 64), values=b.rng.normal(size=64) * (b.rng.random(64) >= share))
+    weights, bias = b.random_constant((channels, 64)), b.random_constant((channels,))
+    b.op("FULLY_CONNECTED", [data, weights, bias], [b.output((1, channels))])
+
+
 def sums_at_boundaries(b, kind):
     """Each channel has a multiplier of its own, and 16 sums around one step of its output."""
     type, activation = kind
@@ -121,6 +128,7 @@ _IMAGES = [
 ]
 _KINDS = [
     (image_layer, _IMAGES, 2),
+    (row_with_zeros, [(128, 0), (141, 0.5), (300, 1)], 1),
     (of_one_tensor, typed("SUB MUL", "constant itself gate foreign_gate"), 3),
     (by_channel, typed("SUB MUL", "int8 float32"), 2),
     (along_rows, typed("MEAN SUM", "int8 int16"), 2),

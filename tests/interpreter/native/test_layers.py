@@ -5,6 +5,7 @@ import pytest
 
 from microtwin.interpreter import Interpreter
 from microtwin.interpreter.core.fixed_point import ARITHMETICS
+from support.builder import Builder
 from support.compare import assert_all_equal
 from support.native_layers import LAYER_CASES
 
@@ -33,3 +34,34 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(case):
     image[0, 5, 6, 0] = np.inf
     found, expected = (Interpreter(model, target=t).run(image)[0] for t in ("native", "fallback"))
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def wide_row(weights):
+    b = Builder()
+    channels, depth = weights.shape
+    inputs = [b.input((1, depth)), b.constant(weights.astype(np.float32)), None]
+    b.op("FULLY_CONNECTED", inputs, [b.output((1, channels))])
+    return b.build()
+
+
+@pytest.mark.parametrize("channels", [128, 141, 640])
+@pytest.mark.parametrize("odd_weight", [1, np.inf, np.nan])
+@pytest.mark.parametrize("odd_input", [0, -0.0, -2, 1e-40, np.inf, np.nan])
+@pytest.mark.parametrize("zeros", [0, 0.6, 1])
+def test_zeros_in_a_float_row(channels, odd_weight, odd_input, zeros):
+    rng = np.random.default_rng(0)
+    weights, row = rng.normal(size=(channels, 37)), rng.normal(size=(1, 37)).astype(np.float32)
+    row[rng.random(row.shape) < zeros] = 0
+    weights[3, -1], row[0, -1] = odd_weight, odd_input
+    model = wide_row(weights)
+    found, expected = (Interpreter(model, target=t).run(row)[0] for t in ("native", "fallback"))
+    largest = abs(row[np.isfinite(row)]).max()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * float(largest))
+
+
+def test_skipping_zeros_keeps_the_bits_of_a_batch():
+    """A negative product that underflows leaves -0, which adding a zero product would make 0."""
+    interpreter = Interpreter(wide_row(np.full((128, 2), 1e-30)), target="native")
+    rows = np.tile(np.float32([-1e-30, 0]), (512, 1, 1))
+    (stack,) = interpreter.run_batch(rows, workers=1)
+    assert stack.tobytes() == interpreter.run(rows[0])[0].tobytes() * len(rows)
