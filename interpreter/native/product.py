@@ -63,9 +63,8 @@ class PackedFilter:
             **{name: lowering.constant(table) for name, table in tiling.tables.items()},
             **stage_fields(filter.stage, filter.output),
         }
-        self._nonzero = lowering.working(4 * (image.depth + 1) * self.form.skips_zeros)
         if self.form.skips_zeros:
-            self._fields["step_offsets"] = self._nonzero
+            self._fields["step_offsets"] = lowering.working(4 * (tiling.steps + 1))
         self._buffer = lowering.working(tiling.staging.nbytes)
         self._spill = (-tiling.channels % width) * filter.output.itemsize
         band_bytes = tiling.staging.most_pixels * self._pixel_bytes
@@ -80,8 +79,8 @@ class PackedFilter:
             start, nbytes = band.first_pixel * self._pixel_bytes, band.pixels * self._pixel_bytes
             fits = start + nbytes + self._spill <= target.size
             if self.form.skips_zeros:
-                row = staged.cut(0, 4 * tiling.steps)
-                lowering.call(list_nonzero, source=row, count=tiling.steps, offsets=self._nonzero)
+                row, offsets = staged.cut(0, 4 * tiling.steps), self._fields["step_offsets"]
+                lowering.call(list_nonzero, source=row, count=tiling.steps, offsets=offsets)
             lowering.call(
                 multiply,
                 self.form,
