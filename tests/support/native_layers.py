@@ -4,6 +4,7 @@ import numpy as np
 
 from microtwin.schema import Activation, Padding
 from support.cases import Case, typed
+from support.small_layers import dense
 from support.weights import draw_layer
 
 
@@ -26,8 +27,7 @@ def image_layer(b, kind):
 def row_with_zeros(b, kind):
     channels, share = kind
     data = b.input((1, 64), values=b.rng.normal(size=64) * (b.rng.random(64) >= share))
-    weights, bias = b.random_constant((channels, 64)), b.random_constant((channels,))
-    b.op("FULLY_CONNECTED", [data, weights, bias], [b.output((1, channels))])
+    dense(b, data, channels)
 
 
 def sums_at_boundaries(b, kind):
