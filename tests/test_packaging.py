@@ -55,5 +55,7 @@ def test_installation(package, tmp_path):
     command = sys.executable, "-S", site / "bin" / "microtwin", *arguments
     program = f"import microtwin; print(microtwin.check_model({str(arguments[1])!r}).passed)"
     assert call(sys.executable, "-S", "-c", program, cwd=tmp_path, env=environment) == "True\n"
+    # Python looks in the current folder first, so nothing in the checkout may be named microtwin.
+    assert call(sys.executable, "-S", "-c", program, cwd=ROOT, env=environment) == "True\n"
     assert (site / "microtwin" / "py.typed").exists()
     assert "seven" in call(*command, "--labels", DIGITS / "labels.txt", cwd=site, env=environment)
