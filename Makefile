@@ -34,7 +34,7 @@ links:
 
 # Stores the TFLM wheel's answers to the generated cases, for machines that cannot install it.
 record: .venv/installed-dev
-	MICROTWIN_RECORD=1 $(BIN)/pytest tests/interpreter/kernels -k test_generated
+	MICROTWIN_RECORD=1 $(BIN)/pytest tests/interpreter/ops -k test_generated
 
 bench: .venv/installed-dev
 	$(BIN)/pytest bench

@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 
 from measuring import call_times
-from microtwin.interpreter.native.codegen import ir, vectors
-from microtwin.interpreter.native.codegen.compiler import function_address
-from microtwin.interpreter.native.codegen.isa import host
+from microtwin.interpreter.backends.llvm.codegen import ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
+from microtwin.interpreter.backends.llvm.codegen.isa import host
 
 TURNS, SUMS = 5000, 12
 

@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter as LiteRT
 
 from measuring import call_times
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.native.codegen import isa
+from microtwin.interpreter.backends.llvm.codegen import isa
 from peak import peak_rate
 from support.compare import assert_all_equal, random_runs
 from support.peers import needs_tflm

@@ -32,16 +32,16 @@ from microtwin.interpreter.extensions.targets import (
     register_kernel,
 )
 from microtwin.interpreter.interpreter import Allocator, Interpreter
-from microtwin.interpreter.kernels.common.affine import is_quantized
-from microtwin.interpreter.kernels.common.elementwise import ElementMap, every_byte
-from microtwin.interpreter.kernels.common.movement import affine, with_extent
-from microtwin.interpreter.kernels.common.output_stage import output_stage
-from microtwin.interpreter.kernels.common.weight_quirks import has_zero_point
-from microtwin.interpreter.kernels.common.window import Axis
-from microtwin.interpreter.kernels.detection import DetectionPostProcess
-from microtwin.interpreter.kernels.joining import MOST_CONCATENATED
-from microtwin.interpreter.kernels.lstm_cells import BIASES, NORMS
-from microtwin.interpreter.kernels.softmax import ByteLogSoftmax, ByteSoftmax
+from microtwin.interpreter.ops.common.affine import is_quantized
+from microtwin.interpreter.ops.common.elementwise import ElementMap, every_byte
+from microtwin.interpreter.ops.common.movement import affine, with_extent
+from microtwin.interpreter.ops.common.output_stage import output_stage
+from microtwin.interpreter.ops.common.weight_quirks import has_zero_point
+from microtwin.interpreter.ops.common.window import Axis
+from microtwin.interpreter.ops.detection import DetectionPostProcess
+from microtwin.interpreter.ops.joining import MOST_CONCATENATED
+from microtwin.interpreter.ops.lstm_cells import BIASES, NORMS
+from microtwin.interpreter.ops.softmax import ByteLogSoftmax, ByteSoftmax
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.schema import MicrotwinError

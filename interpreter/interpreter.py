@@ -312,7 +312,7 @@ def _entry_subgraph(model: Model, signature: str | None) -> int:
 
 
 def _repays_native(graph: Graph, runs: int | None) -> bool:
-    if runs is None or "microtwin.interpreter.native" in sys.modules:
+    if runs is None or "microtwin.interpreter.backends.llvm" in sys.modules:
         return True
     elements = sum(tensor.size for node in graph.all_nodes for tensor in node.outputs)
     seconds = (

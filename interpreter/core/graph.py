@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-import microtwin.interpreter.kernels  # noqa: F401  (fills the dispatch tables)
+import microtwin.interpreter.ops  # noqa: F401  (fills the dispatch tables)
 from microtwin.interpreter.core.as_stored import find_unplannable, report_shapes, report_storage
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
@@ -16,7 +16,7 @@ from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
 from microtwin.interpreter.core.support import find_registration
 from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel
 from microtwin.interpreter.extensions.plugins import load_installed_plugins
-from microtwin.interpreter.kernels.common.scale_quirks import report_copied_scale
+from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
 from microtwin.schema import (
     ABSENT,
     DEFAULT_LIMITS,

@@ -88,7 +88,7 @@ def register_custom_op(name: str, kernel: KernelSource) -> None:
 
 
 def is_shipped(kernel: type[Kernel]) -> bool:
-    return kernel.__module__.startswith("microtwin.interpreter.kernels.")
+    return kernel.__module__.startswith("microtwin.interpreter.ops.")
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class TargetSelector:
 @cache
 def _load_native() -> Callable[[Node], Execute | None]:
     """Loads LLVM and enters the native variants. Returns the one for a folded node."""
-    from microtwin.interpreter.native.movement import folded_step
+    from microtwin.interpreter.backends.llvm.movement import folded_step
 
     return folded_step
 

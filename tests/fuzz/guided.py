@@ -12,7 +12,9 @@ import atheris
 import numpy as np
 
 # Writing kernels is slow when instrumented, and no file decides its branches.
-with atheris.instrument_imports(include=["microtwin"], exclude=["microtwin.interpreter.native"]):
+with atheris.instrument_imports(
+    include=["microtwin"], exclude=["microtwin.interpreter.backends.llvm"]
+):
     from fuzz.readers import READERS
 
 

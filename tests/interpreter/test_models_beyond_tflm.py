@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Kernel, Verdict, register_kernel
-from microtwin.interpreter.kernels.fully_connected import fully_connected
+from microtwin.interpreter.ops.fully_connected import fully_connected
 from microtwin.schema import ModelError, Op
 from microtwin.tools.common.running import run_watched
 from support.compare import CONFIGURATIONS, assert_all_equal, random_runs

@@ -54,7 +54,7 @@ def test_the_variables_that_place_the_cache(variable, tmp_path):
 
 
 def test_the_variables_that_name_the_processor():
-    program = "from microtwin.interpreter.native.codegen.isa import host; print(host())"
+    program = "from microtwin.interpreter.backends.llvm.codegen.isa import host; print(host())"
     found = printed(program, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
     assert "'haswell'" in found
     assert "'+avx2,+fma'" in found

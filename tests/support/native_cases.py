@@ -6,7 +6,7 @@ The arguments are the `lanes` and `dot_bytes` that it must be found to have.
 import sys
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.native.codegen.isa import host
+from microtwin.interpreter.backends.llvm.codegen.isa import host
 from support.compare import assert_all_equal, random_runs
 from support.generated import all_cases
 from support.native_layers import LAYER_CASES

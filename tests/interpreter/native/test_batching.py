@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.native import program
+from microtwin.interpreter.backends.llvm import program
 from microtwin.static_alloc import Plan
 from support.builder import Builder
 from support.compare import random_runs

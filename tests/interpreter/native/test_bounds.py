@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
+from microtwin.interpreter.backends.llvm import workspace
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import EXECUTE, NATIVE
-from microtwin.interpreter.native import workspace
 from microtwin.schema import Op
 from support.compare import assert_all_equal
 from support.generated import all_cases

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from microtwin.interpreter.native.codegen import cache
+from microtwin.interpreter.backends.llvm.codegen import cache
 from support.digits import INT8
 
 DAY = 24 * 3600

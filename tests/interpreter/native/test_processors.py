@@ -8,9 +8,9 @@ import llvmlite.binding as llvm
 import pytest
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.native import lowering
-from microtwin.interpreter.native.codegen import amx, compiler, isa
-from microtwin.interpreter.native.tiling import Tiling
+from microtwin.interpreter.backends.llvm import lowering
+from microtwin.interpreter.backends.llvm.codegen import amx, compiler, isa
+from microtwin.interpreter.backends.llvm.tiling import Tiling
 from support.compare import assert_all_equal
 from support.digits import FLOAT, INT8
 from support.native_layers import LAYER_CASES
@@ -47,7 +47,7 @@ def test_matrices_take_amx_only_if_the_system_lends_it(monkeypatch, is_lent):
         return tilings[-1]
 
     monkeypatch.setattr(amx, "is_usable", lambda _: is_lent)
-    monkeypatch.setattr("microtwin.interpreter.native.product.plan_tiling", plan)
+    monkeypatch.setattr("microtwin.interpreter.backends.llvm.product.plan_tiling", plan)
     case = next(case for case in LAYER_CASES if case.kind[2:6] == (31, 13, 128, 100))
     model, (inputs,), _ = case.build()
     assert_all_equal(*(Interpreter(model, target=t).run(*inputs) for t in ("native", "fallback")))
@@ -70,7 +70,7 @@ def test_the_kernels_compile_for_arm(monkeypatch, features, product):
 
     monkeypatch.setattr(isa, "host", lambda: isa.describe("generic", features))
     monkeypatch.setattr(lowering, "function_address", compile_only)
-    monkeypatch.setattr("microtwin.interpreter.native.program._entry", lambda *_: print)
+    monkeypatch.setattr("microtwin.interpreter.backends.llvm.program._entry", lambda *_: print)
     for model in (INT8, FLOAT):
         Interpreter(model, target="native").prepare()
     assert "fmla" in "".join(assembly) and product in "".join(assembly)

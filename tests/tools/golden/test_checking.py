@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Kernel, register_kernel
-from microtwin.interpreter.kernels.lstm import lstm
+from microtwin.interpreter.ops.lstm import lstm
 from microtwin.tools.golden import Tolerance, check_golden, load_golden, record_golden
 from microtwin.tools.optimize import optimize_model
 from support.cli import microtwin

@@ -1,0 +1,1 @@
+"""The back ends, which execute the primitives that operators configure."""

@@ -1,0 +1,225 @@
+"""Vector primitives. Each instruction that is named here stands beside its generic meaning."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from microtwin.interpreter.backends.llvm.codegen.ir import (
+    DType,
+    Like,
+    Value,
+    alike,
+    constant,
+    current_isa,
+    intrinsic,
+    join,
+    load,
+    shuffle,
+    split,
+    strips,
+    where,
+)
+from microtwin.schema import Array
+
+
+def spans(count: Value) -> Iterator[tuple[Value, int]]:
+    """`strips` in the widths that suit 32-bit arithmetic."""
+    lanes = current_isa().lanes
+    return strips(count, *sorted({4 * lanes, lanes, 8, 4}, reverse=True))
+
+
+def minimum(a: Like, b: Like) -> Value:
+    """NaN in `a` stays, and NaN in `b` is passed over."""
+    a, b = alike(a, b)
+    return where(b < a, b, a)
+
+
+def maximum(a: Like, b: Like) -> Value:
+    a, b = alike(a, b)
+    return where(b > a, b, a)
+
+
+def clamp(values: Value, low: Like, high: Like) -> Value:
+    return minimum(maximum(values, low), high)
+
+
+def saturate(values: Value, dtype: DTypeLike) -> Value:
+    bounds = np.iinfo(np.dtype(dtype).name)
+    return clamp(values, bounds.min, bounds.max).to(dtype)
+
+
+def apply(name: str, *operands: Like) -> Value:
+    """A lane-wise intrinsic that every processor has, such as sqrt or sadd.sat."""
+    values = alike(*operands)
+    return intrinsic(name + ".{}", values[0].dtype, values[0].lanes, *values)
+
+
+def multiply_add(a: Like, b: Like, c: Like) -> Value:
+    """Of floats; fused where the processor can."""
+    return apply("fmuladd", a, b, c)
+
+
+def fold_lanes(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while values.lanes > 1:
+        values = combine(*split(values, values.lanes // 2))
+    return values
+
+
+def _register_bits(vector: Value) -> int:
+    """The width of the x86 instructions that suit this vector, or 0 for generic code."""
+    isa, bits = current_isa(), 8 * vector.dtype.itemsize * vector.lanes
+    widest = 32 * isa.lanes if isa.has("avx2") and (isa.lanes == 8 or isa.has("avx512bw")) else 0
+    return min(widest, bits) if bits >= 256 else 0
+
+
+def _by_register(name: str, bits: int, dtype: DTypeLike, *operands: Value) -> Value:
+    parts = zip(*(split(x, bits // 8 // x.dtype.itemsize) for x in operands), strict=True)
+    lanes = bits // 8 // np.dtype(dtype).itemsize
+    return join([intrinsic(name, dtype, lanes, *part) for part in parts])
+
+
+def add_pair_products(total: Value, a: Value, b: Value) -> Value:
+    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], from int16 to int32."""
+    bits = _register_bits(total)
+    if bits and current_isa().dot_bytes:
+        words = a.view(np.int32), b.view(np.int32)
+        return _by_register(f"x86.avx512.vpdpwssd.{bits}", bits, np.int32, total, *words)
+    if bits:
+        name = "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd"
+        return total + _by_register(name, bits, np.int32, a, b)
+    products = a.to(np.int32) * b.to(np.int32)
+    return total + (products[0::2] + products[1::2])
+
+
+def add_quad_products(total: Value, data: Value, weights: Value) -> Value:
+    """total[i] plus the products of the bytes 4i to 4i + 3, of `Isa.dot_bytes` and int8."""
+    if current_isa().has("dotprod"):
+        return _by_register("aarch64.neon.sdot.v4i32.v16i8", 128, np.int32, total, data, weights)
+    bits = _register_bits(total)
+    words = data.view(np.int32), weights.view(np.int32)
+    return _by_register(f"x86.avx512.vpdpbusd.{bits}", bits, np.int32, total, *words)
+
+
+def shifted_product(a: Value, b: Value, offset: Value, bits: int) -> Value:
+    """(a * b + offset) >> bits, from int32 through int64 to int32. `bits` is at most 32."""
+    a, b = alike(a, b)
+    register = _register_bits(a)
+    if not register:
+        return ((a.to(np.int64) * b.to(np.int64) + offset) >> bits).to(np.int32)
+    # x86 multiplies only the even lanes into 64 bits, so the odd ones take a second turn.
+    lanes = register // 32
+    odd_lanes = [lane | 1 for lane in range(lanes)]
+    parts = []
+    for x, y in zip(split(a, lanes), split(b, lanes), strict=True):
+        turns = (x, y), (shuffle(x, x, odd_lanes), shuffle(y, y, odd_lanes))
+        even, odd = ((_even(p) * _even(q) + offset) << (32 - bits) for p, q in turns)
+        picks = (lane + (lanes if lane % 2 else 1) for lane in range(lanes))
+        parts.append(shuffle(even.view(np.int32), odd.view(np.int32), picks))
+    return join(parts)
+
+
+def _even(values: Value) -> Value:
+    return (values.view(np.int64) << 32) >> 32
+
+
+def truncate(reals: Value) -> Value:
+    """From float32 to int32. What does not fit gives some multiple of 2^16."""
+    bits = _register_bits(reals)
+    if bits == 256:
+        return _by_register("x86.avx.cvtt.ps2dq.256", bits, np.int32, reals)
+    if bits == 512:
+        unmasked = constant(0, np.int32, 16), constant(-1, np.int16), constant(4, np.int32)
+        name = "x86.avx512.mask.cvttps2dq.512"
+        return join([intrinsic(name, np.int32, 16, part, *unmasked) for part in split(reals, 16)])
+    return clamp(reals, -(2.0**31), 2.0**31 - 2.0**16).to(np.int32)
+
+
+def saturate_high_halves(words: Value, dtype: DType) -> Value:
+    """saturate(words >> 16), from int32 to bytes. Four of the widest registers do best."""
+    if _register_bits(words) < 512 or words.lanes != 64:
+        return saturate(saturate(words >> 16, np.int16), dtype)
+    name = "packsswb" if dtype.kind == "i" else "packuswb"
+    packed = _by_register(
+        f"x86.avx512.{name}.512", 512, dtype, *split(words.view(np.int16)[1::2], 32)
+    )
+    eights = packed.view(np.int64)  # Packing takes 8 lanes from each operand in turn.
+    return shuffle(eights, eights, [0, 2, 4, 6, 1, 3, 5, 7]).view(dtype)
+
+
+def any_low_half_under(words: Value, bound: Value) -> Value:
+    """Whether the low 16 bits of some lane are less than the uint32 `bound`, of 16 bits."""
+    least, *others = split(words.view(np.uint16), 2 * min(words.lanes, current_isa().lanes))
+    for other in others:
+        least = minimum(least, other)
+    under = least < bound.splat(least.lanes // 2).view(np.uint16)
+    return intrinsic("vector.reduce.or.{}", bool, 1, under)
+
+
+def interleave(streams: Sequence[Value]) -> list[Value]:
+    """From four registers of bytes, or two of int16, as many of words that hold one lane of each.
+
+    Every processor does this fastest within 128 bits, so the words come in `interleaved_order`.
+    """
+    if len(streams) == 1:
+        return [streams[0]]
+    lanes, wider = streams[0].lanes, np.dtype(f"u{2 * streams[0].dtype.itemsize}")
+    halves = np.arange(2 * lanes).reshape(2, -1, 2, 16 // wider.itemsize).transpose(2, 1, 3, 0)
+    pairs = list(zip(streams[0::2], streams[1::2], strict=True))
+    zipped = ([shuffle(a, b, half.ravel()).view(wider) for a, b in pairs] for half in halves)
+    return [words for half in zipped for words in interleave(half)]
+
+
+def interleaved_order(count: int, streams: int, lanes: int) -> Array:
+    """For `count` words from `interleave`, on registers of `lanes`: the lane that each holds."""
+    return np.arange(count).reshape(-1, lanes // 4, streams, 4).swapaxes(1, 2).ravel()
+
+
+def pick_bytes(entries: Value, indices: Value) -> Value:
+    """entries[index] for 16 of each, or 0 for an index from 128 on. Needs `Isa.picks_bytes`."""
+    name = "aarch64.neon.tbl1.v16i8" if current_isa().has("neon") else "x86.ssse3.pshuf.b.128"
+    return intrinsic(name, np.uint8, 16, entries, indices)
+
+
+def table_widths(indices: DType, entries: DType) -> tuple[int, ...]:
+    """The widths at which `look_up` is fastest."""
+    if indices.itemsize == entries.itemsize == 1 and current_isa().picks_bytes:
+        return 4 * current_isa().lanes, 4
+    return (4,)
+
+
+def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
+    """table[index] for unsigned indices. The table has an entry for every value of their type."""
+    are_bytes = indices.dtype == dtype == np.uint8
+    if are_bytes and indices.lanes >= 16 and current_isa().has("neon"):
+        return join([_look_up_on_arm(table, part) for part in split(indices, 16)])
+    bits = _register_bits(indices) if are_bytes else 0
+    if not bits:
+        return join([load(table, dtype, 1, index.to(np.int64)) for index in split(indices, 1)])
+    if bits == 512 and current_isa().has("avx512vbmi"):
+        quarters = [load(table, np.uint8, 64, start) for start in range(0, 256, 64)]
+        low, high = (
+            _by_register("x86.avx512.vpermi2var.qi.512", bits, np.uint8, first, indices, second)
+            for first, second in (quarters[:2], quarters[2:])
+        )
+        return where(indices < 128, low, high)
+    name = "x86.avx512.pshuf.b.512" if bits == 512 else "x86.avx2.pshuf.b"
+    found = constant(0, np.uint8, indices.lanes)
+    for row in range(8):
+        # The shuffle reads 16 entries, and gives 0 where the index has its top bit set.
+        near = apply("uadd.sat", (indices & 0x7F) ^ (16 * row), 0x70)
+        for half in (0, 128):
+            entries = load(table, np.uint8, 16, half + 16 * row)
+            entries = join([entries] * (indices.lanes // 16))
+            picks = near | ((indices ^ half) & 0x80)
+            found |= _by_register(name, bits, np.uint8, entries, picks)
+    return found
+
+
+def _look_up_on_arm(table: Value, indices: Value) -> Value:
+    """An instruction reads 64 entries, and leaves alone the lanes whose index lies beyond."""
+    found = indices
+    for start in range(0, 256, 64):
+        entries = split(load(table, np.uint8, 64, start), 16)
+        found = intrinsic("aarch64.neon.tbx4.v16i8", np.uint8, 16, found, *entries, indices - start)
+    return found

@@ -1,0 +1,232 @@
+"""Turning a configured node into descriptors.
+
+Kernels check no bounds. A lowering hands them only `Region`s, cut to what they will touch, and a
+cut that does not fit leaves the node to the fallback.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from math import prod
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from microtwin.interpreter.backends.llvm.codegen import ir, isa
+from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
+from microtwin.interpreter.backends.llvm.descriptors import HEADER_WORDS
+from microtwin.interpreter.backends.llvm.program import NativeStep
+from microtwin.interpreter.backends.llvm.workspace import CACHE_LINE, Workspace, address_of
+from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.registry import EXECUTE, NATIVE, Decline
+from microtwin.schema import Array, Shape
+from microtwin.static_alloc import align
+
+T = TypeVar("T")
+
+KernelWriter = Callable[..., None]
+"""Writes a kernel's code. Its positional parameters are fixed at compile time, and its keywords
+are a descriptor's fields."""
+
+_MOST_CALLS = 20_000
+_MOST_BYTES = 64 << 20
+"""For any one table or buffer, so that building it takes little time and memory."""
+_LARGEST_SHARED_BYTES = 4096
+
+_workspaces: WeakKeyDictionary[GraphContext[Node], Workspace] = WeakKeyDictionary()
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Decline
+
+
+def present(value: T | None) -> T:
+    if value is None:
+        raise Decline
+    return value
+
+
+def require_modest(nbytes: int) -> None:
+    require(nbytes <= _MOST_BYTES)
+
+
+@dataclass(slots=True)
+class Region:
+    """Bytes that a kernel may touch."""
+
+    slot: int | None
+    """As in Descriptors.pending, or None if `start` is already an address."""
+    start: int
+    size: int
+
+    def cut(self, start: int, size: int) -> Region:
+        if start < 0 or not 0 <= size <= self.size - start:
+            raise Decline
+        return Region(self.slot, self.start + start, size)
+
+    def part(self, index: int, size: int) -> Region:
+        return self.cut(index * size, size)
+
+
+class Lowering:
+    """Collects one node's kernel calls. Each computed operand is a stack of `samples`."""
+
+    def __init__(self, node: Node, samples: int = 1) -> None:
+        self.node, self.samples = node, samples
+        self.isa = isa.host()
+        self.gains_from_samples = False
+        """A lowering sets this if it heeds `samples`, and is faster for each with more."""
+        self.after: Callable[[Node, Lowering], None] | None = None
+        """Another lowering to try once it is known which node runs just before."""
+        inputs = map(node.optional_input, range(len(node.operator.inputs)))
+        self._sizes = [
+            tensor.nbytes * (samples if tensor.data is None else 1) if tensor else 0
+            for tensor in (*inputs, *node.outputs)
+        ]
+        graph = node.graph
+        self._workspace = _workspaces.get(graph) or _workspaces.setdefault(graph, Workspace())
+        self._working_bytes = 0
+        self._resident: list[Array] = []
+        self._calls: list[tuple[KernelWriter, tuple[object, ...], dict[str, Region | float]]] = []
+
+    def input(self, position: int = 0) -> Region:
+        return Region(position, 0, self._sizes[position])
+
+    def output(self, position: int = 0) -> Region:
+        slot = len(self.node.operator.inputs) + position
+        return Region(slot, 0, self._sizes[slot])
+
+    def working(self, nbytes: int) -> Region:
+        """Memory with no defined content."""
+        region = Region(len(self._sizes), self._working_bytes, nbytes)
+        self._working_bytes += align(nbytes, CACHE_LINE)
+        require_modest(self._working_bytes)
+        return region
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Region:
+        """Kernels must not write to it: equal small ones share their memory."""
+        array = np.asarray(values)
+        array = array if dtype is None else array.astype(dtype, copy=False)
+        content = array.tobytes() if array.nbytes <= _LARGEST_SHARED_BYTES else None
+        if content in self._workspace.tables:
+            return Region(None, self._workspace.tables[content], array.nbytes)
+        copy, region = self.blank_constant(array.shape, array.dtype)
+        copy[...] = array
+        if content is not None:
+            self._workspace.tables[content] = region.start
+        return region
+
+    def blank_constant(self, shape: Shape, dtype: ir.DType) -> tuple[Array, Region]:
+        """Zeros for the caller to fill, which spares large weights a second copy."""
+        nbytes = prod(shape) * dtype.itemsize
+        require(self._workspace.constant_bytes + nbytes <= self.node.graph.limits.arena_bytes)
+        zeros, address = self._workspace.allocate(shape, dtype)
+        return zeros, Region(None, address, nbytes)
+
+    def resident(self, array: Array) -> Region:
+        """An array that never moves, such as state."""
+        require(array.flags.c_contiguous)
+        self._resident.append(array)
+        return Region(None, address_of(array), array.nbytes)
+
+    def call(self, kernel: KernelWriter, *options: object, **fields: Region | float) -> None:
+        """A field reaches the kernel as an int64, or as a float64 if it is a float."""
+        require(len(self._calls) < _MOST_CALLS)
+        self._calls.append((kernel, options, fields))
+
+    def finish(self, lower: Lower) -> NativeStep:
+        words: list[int] = []
+        pending: dict[int, int] = {}
+        for kernel, options, fields in self._calls:
+            start, reals = len(words), []
+            words += 0, 8 * (HEADER_WORDS + len(fields))
+            for name, value in fields.items():
+                if type(value) is int:  # Most are.
+                    words.append(value)
+                elif isinstance(value, Region):
+                    if value.slot is not None:
+                        pending[len(words)] = value.slot
+                    words.append(value.start)
+                elif isinstance(value, float):
+                    reals.append(name)
+                    words += struct.unpack("q", struct.pack("d", value))
+                else:
+                    words.append(int(value))
+            words[start] = _address(kernel, options, tuple(fields), tuple(reals), self.isa)
+        node, workspace = self.node, self._workspace
+        workspace.needed = max(workspace.needed, self._working_bytes)
+        workspace.constant_bytes += 8 * len(words)
+        return NativeStep(
+            self.isa,
+            words,
+            pending,
+            self._sizes,
+            workspace,
+            self._resident,
+            node.multiply_adds,
+            for_samples=partial(lower_first, [lower], node) if self.gains_from_samples else None,
+            after=partial(_lower_after, self.after, node) if self.after else None,
+        )
+
+
+def _lower_after(
+    lower: Callable[[Node, Lowering], None], node: Node, previous: Node
+) -> NativeStep | None:
+    return lower_first([partial(lower, previous)], node)
+
+
+@cache
+def _address(
+    kernel: KernelWriter,
+    options: tuple[object, ...],
+    names: tuple[str, ...],
+    reals: tuple[str, ...],
+    target: isa.Isa,
+) -> int:
+    def body(descriptor: ir.Value) -> None:
+        fields = {
+            name: ir.load(descriptor, np.float64 if name in reals else np.int64, index=index)
+            for index, name in enumerate(names)
+        }
+        kernel(*options, **fields)
+
+    description = f"{kernel.__module__}.{kernel.__name__}{options}{names}{reals}"
+    return function_address(description, target, body)
+
+
+Lower = Callable[[Lowering], None]
+LowerT = TypeVar("LowerT", bound=Lower)
+
+
+@np.errstate(all="ignore")
+def lower_first(alternatives: list[Lower], node: Node, samples: int = 1) -> NativeStep | None:
+    for lower in alternatives:
+        lowering = Lowering(node, samples)
+        try:
+            lower(lowering)
+        except Decline:
+            continue
+        return lowering.finish(lower)
+    return None
+
+
+_LOWERINGS: dict[int, list[Lower]] = {}
+
+
+def lowers(*opcodes: int) -> Callable[[LowerT], LowerT]:
+    """Register `lower(lowering)` as native variant. If it declines, the next one is tried."""
+
+    def register(lower: LowerT) -> LowerT:
+        for opcode in opcodes:
+            _LOWERINGS.setdefault(opcode, []).append(lower)
+            EXECUTE[opcode][NATIVE] = partial(lower_first, _LOWERINGS[opcode])
+        return lower
+
+    return register

@@ -1,0 +1,167 @@
+"""Joining tensors along an axis and taking them apart: CONCATENATION, PACK, the splits, UNPACK."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from microtwin.interpreter.core.advice import OWN_LAYER
+from microtwin.interpreter.core.fixed_point import round_half_away
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.ops.common.elementwise import every_byte
+from microtwin.interpreter.ops.common.movement import (
+    affine,
+    constant_integers,
+    integers,
+    moving,
+    note_rank_limit,
+    resolve_axis,
+    with_extent,
+)
+from microtwin.schema import Activation, Array, Op, Tensor
+
+MOST_CONCATENATED = 10
+_SPLIT_TYPES = "float32 int8 int16 int32"
+
+
+@dataclass(frozen=True, slots=True)
+class Concatenation:
+    axis: int
+    tables: tuple[Array | None, ...] = ()
+    """If any 8-bit input needs rescaling: for each input, the output code of each byte."""
+
+
+def _rescaling_table(node: Node, source: Tensor) -> Array | None:
+    """LiteRT's rule for uint8, every step in float32."""
+    if affine(source) == affine(node.output):
+        return None
+    scale, zero_point = node.quantization(source)
+    output_scale, output_zero_point = node.quantization(node.output)
+    ratio = np.float32(scale) * (np.float32(1) / np.float32(output_scale))
+    steps = round_half_away(every_byte(source) * ratio + np.float32(-zero_point) * ratio)
+    bounds = np.iinfo(source.dtype)
+    return np.asarray(np.clip(steps + output_zero_point, bounds.min, bounds.max), source.dtype)
+
+
+@configures(Op.CONCATENATION, **moving("T... -> T", "float32 int8 int16 int32 int64 bool"))
+def configure_concatenation(node: Node) -> Concatenation:
+    sources, first = node.inputs, node.input(0)
+    if node.options.fused_activation_function != Activation.NONE:
+        raise node.error("has a fused activation, which no runtime applies", None, OWN_LAYER)
+    axis = resolve_axis(node, node.options.axis, len(first.shape))
+    for source in sources:
+        alike = with_extent(source.shape, axis, 0) == with_extent(first.shape, axis, 0)
+        if not alike or len(source.shape) != len(first.shape):
+            message = f"is {source.describe()}, which cannot join {first.describe()} on axis {axis}"
+            raise node.error(message, source)
+    node.set_output_shape(with_extent(first.shape, axis, sum(t.shape[axis] for t in sources)))
+    note_rank_limit(node, first, 6)
+    if len(sources) > MOST_CONCATENATED:
+        message = f"has {len(sources)} inputs, but TFLM allows at most {MOST_CONCATENATED}"
+        node.tflm_refuses(message, fix="Concatenate in several steps")
+    if first.type == "int16" and any(affine(t)[1] for t in (*sources, node.output)):
+        node.tflm_refuses("TFLM needs zero points of 0 for int16")
+    if first.type not in ("int8", "uint8") or all(
+        affine(t) == affine(node.output) for t in sources
+    ):
+        return Concatenation(axis)
+    if first.type == "int8":
+        fix = "Put a QUANTIZE before each input that differs"
+        node.tflm_refuses("TFLM needs the output's scale and zero point on every input", fix=fix)
+    distinct = {source.index: source for source in sources}
+    tables = {index: _rescaling_table(node, source) for index, source in distinct.items()}
+    return Concatenation(axis, tuple(tables[source.index] for source in sources))
+
+
+@executes(Op.CONCATENATION)
+def concatenate(params: Concatenation, io: Operands) -> None:
+    sources = io.inputs
+    if params.tables:
+        pairs = zip(sources, params.tables, strict=True)
+        sources = [x if table is None else table[x.view(np.uint8)] for x, table in pairs]
+    np.concatenate(sources, params.axis, out=io.output)
+
+
+def _check_count(node: Node, option: str, found: int) -> None:
+    stated = node.options[option]
+    node.require(stated == found, f"has {found} parts, but its option {option} is {stated}")
+
+
+@configures(Op.PACK, **moving("T... -> T", "float32 int8 int16 int32 int64"))
+def configure_pack(node: Node) -> int:
+    sources, first = node.inputs, node.input(0)
+    _check_count(node, "values_count", len(sources))
+    for source in sources:
+        if source.shape != first.shape:
+            raise node.error(f"is {source.describe()}, but the first is {first.describe()}", source)
+    axis = resolve_axis(node, node.options.axis, len(first.shape) + 1)
+    node.set_output_shape((*first.shape[:axis], len(sources), *first.shape[axis:]))
+    return axis
+
+
+@executes(Op.PACK)
+def pack(axis: int, io: Operands) -> None:
+    np.stack(io.inputs, axis, out=io.output)
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    source: int
+    """The position of the input that holds the data."""
+    parts: tuple[tuple[slice | int, ...], ...]
+    """The subscript of each output."""
+
+
+def _split(node: Node, position: int, axis: int, sizes: Sequence[int]) -> Split:
+    source = node.input(position)
+    node.require(
+        min(sizes) >= 0 and sum(sizes) == source.shape[axis],
+        f"is {source.describe()}, whose axis {axis} cannot be split into {list(sizes[:16])}",
+        source,
+    )
+    for output, size in enumerate(sizes):
+        node.set_output_shape(with_extent(source.shape, axis, size), output)
+    edges = pairwise(accumulate(sizes, initial=0))
+    return Split(position, tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges))
+
+
+@configures(Op.SPLIT, **moving("int32, T -> T...", _SPLIT_TYPES))
+def configure_split(node: Node) -> Split:
+    shape, count = node.input(1).shape, len(node.outputs)
+    axis = resolve_axis(node, constant_integers(node, 0, 1)[0], len(shape))
+    return _split(node, 1, axis, [shape[axis] // count] * count)
+
+
+@configures(Op.SPLIT_V, **moving("T, int32|int64, int32 -> T...", _SPLIT_TYPES))
+def configure_split_v(node: Node) -> Split:
+    shape, outputs = node.input(0).shape, node.outputs
+    axis = resolve_axis(node, constant_integers(node, 2, 1)[0], len(shape))
+    # TFLM never reads the sizes: the outputs' stored shapes rule.
+    sizes = [t.shape[axis] if len(t.shape) == len(shape) else -1 for t in outputs]
+    if min(sizes) < 0 or sum(sizes) != shape[axis]:
+        sizes = integers(node, 1, node.constant(1, tflm_needs_stored=False), len(outputs))
+        if -1 in sizes:
+            sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
+    return _split(node, 0, axis, sizes)
+
+
+@configures(Op.UNPACK, **moving("T -> T...", _SPLIT_TYPES))
+def configure_unpack(node: Node) -> Split:
+    source, count = node.input(0), len(node.outputs)
+    _check_count(node, "num", count)
+    axis = resolve_axis(node, node.options.axis, len(source.shape))
+    message = f"is {source.describe()}, whose axis {axis} does not give {count} outputs"
+    node.require(source.shape[axis] == count, message, source)
+    for output in range(count):
+        node.set_output_shape(source.shape[:axis] + source.shape[axis + 1 :], output)
+    return Split(0, tuple((*[slice(None)] * axis, index) for index in range(count)))
+
+
+@executes(Op.SPLIT, Op.SPLIT_V, Op.UNPACK)
+def split(params: Split, io: Operands) -> None:
+    source = io.inputs[params.source]
+    for output, part in zip(io.outputs, params.parts, strict=True):
+        output[...] = source[part]
