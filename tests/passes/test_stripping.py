@@ -7,7 +7,8 @@ from microtwin.schema import load_model
 from microtwin.tools.optimize import optimize_model
 from support.builder import Builder
 from support.digits import INT8
-from support.peers import needs_tflm, run_tflm
+from support.peers import needs_tflm, run_tflm, run_xnnpack
+from support.small_layers import convolution, data
 
 
 def test_what_goes_and_what_stays():
@@ -15,8 +16,8 @@ def test_what_goes_and_what_stays():
     weights = b.rng.normal(size=(64, 64))
     b.constant(np.ones(500), "float32", name="unused")
     source, middle = b.input((1, 64), name="sound"), b.tensor((1, 64), name="inner")
-    for data, result in ((source, middle), (middle, b.output((1, 64), name="scores"))):
-        operands = [data, b.constant(weights, "float32", 0.5), None]
+    for given, result in ((source, middle), (middle, b.output((1, 64), name="scores"))):
+        operands = [given, b.constant(weights, "float32", 0.5), None]
         b.op("FULLY_CONNECTED", operands, [result], keep_num_dims=True)
         b.graph.tensors[operands[1].index].quantization.min = [-1.0]
     b.metadata("min_runtime_version", b"2.0")
@@ -40,3 +41,13 @@ def test_the_stripped_file_keeps_its_signature_its_plan_and_its_outputs():
     assert after.head <= before.head and "OfflineMemoryAllocation" in new.metadata
     assert list(new.signatures[0].inputs) == list(old.signatures[0].inputs)
     assert len(new.data) < len(old.data)
+
+
+def test_litert_with_its_defaults_gives_the_same_numbers():
+    """Without bias scales, a convolution leaves XNNPACK for a kernel that rounds otherwise."""
+    b = Builder(1)
+    first = convolution(b, data(b, (1, 24, 24, 3)), (3, 3), 9, output=False)
+    convolution(b, first, (3, 3), 7)
+    old, runs = b.build(), [b.sample() for _ in range(4)]
+    new = written(strip(load_model(old)).model)
+    np.testing.assert_equal(run_xnnpack(new.data, runs).outputs, run_xnnpack(old, runs).outputs)

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 
@@ -35,12 +36,12 @@ def run_tflm(model, runs, tensors, log):
     return {"outputs": outputs, "traces": traces, "head": head}
 
 
-def run_litert(model, runs, tensors, log):
+def run_litert(model, runs, tensors, log, kernels="BUILTIN_REF"):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     interpreter = Interpreter(
         model_content=model,
-        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+        experimental_op_resolver_type=OpResolverType[kernels],
         experimental_preserve_all_tensors=bool(tensors),
     )
     interpreter.allocate_tensors()
@@ -81,11 +82,10 @@ def serve(peer):
         import tflite_micro.python.tflite_micro.runtime  # noqa: F401
     else:
         import ai_edge_litert.interpreter  # noqa: F401
+    runs = {"tflm": run_tflm, "litert": run_litert, "xnnpack": partial(run_litert, kernels="AUTO")}
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)
-        pickle.dump(
-            answer({"tflm": run_tflm, "litert": run_litert}[peer], *request), sys.stdout.buffer
-        )
+        pickle.dump(answer(runs[peer], *request), sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
 

@@ -61,3 +61,8 @@ def run_tflm(model, runs=(), tensors=(), seconds=_TIMEOUT_SECONDS):
 
 def run_litert(model, runs=(), tensors=()):
     return _ask("litert", model, runs, tensors)
+
+
+def run_xnnpack(model, runs=()):
+    """LiteRT with its defaults, which delegate to XNNPACK."""
+    return _ask("xnnpack", model, runs, ())
