@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from types import MappingProxyType
 from typing import Any
 
@@ -174,11 +175,14 @@ class Editor:
         """The new model, which has no `data` until it is written and read.
 
         Tensors that the edit left without a user are dropped, and with `prune` all that have none.
-        So is old metadata that the edit made wrong, such as an offline plan.
+        So is old metadata that the edit made wrong, such as an offline plan. New tensors get names.
         """
         old = self.old
         operators = [editor.operators for editor in self.subgraphs]
         kept = [self._kept(e, ops, prune) for e, ops in zip(self.subgraphs, operators, strict=True)]
+        names = {tensor.name for editor in self.subgraphs for tensor in editor.tensors}
+        for editor, ops in zip(self.subgraphs, operators, strict=True):
+            _name_new_tensors(editor, ops, names)
         numbers = [{ABSENT: ABSENT} | {index: n for n, index in enumerate(k)} for k in kept]
         subgraphs = tuple(map(_renumbered, self.subgraphs, operators, numbers))
         metadata = self._metadata(subgraphs)
@@ -241,6 +245,23 @@ def _indices(operands: Iterable[Operand]) -> tuple[int, ...]:
 
 def _operands(operators: Iterable[Operator]) -> Iterator[int]:
     return (index for op in operators for index in (*op.inputs, *op.outputs, *op.intermediates))
+
+
+def _name_new_tensors(editor: SubgraphEditor, operators: list[Operator], used: set[str]) -> None:
+    """Give each a unique name such as "op12_3", since other tools look tensors up by name.
+
+    The names are short because they take flash. A stripped subgraph stays without names.
+    """
+    old, numbers = editor.old, count()
+    inner = [t.name for t in old.tensors if t.index not in (*old.inputs, *old.outputs)]
+    if inner and not any(inner):
+        return
+    users = {index: op.index for op in reversed(operators) for index in _operands([op])}
+    for tensor in editor.tensors[len(old.tensors) :]:
+        if not tensor.name:
+            candidates = (f"op{users.get(tensor.index, '')}_{number}" for number in numbers)
+            name = next(name for name in candidates if name not in used)
+            used.add(editor.update(tensor, name=name).name)
 
 
 def _plan_basis(subgraph: Subgraph) -> tuple[list[Any], ...]:

@@ -23,7 +23,7 @@ def test_a_replacement_runs_in_place_and_origins_lead_back():
         graph.add(Op.MUL, [1, graph.constant(np.float32([2, 3]))], [doubled], origin=second)
         graph.copy(third, [doubled])
     new, origins = editor.finish()
-    assert [tensor.name for tensor in new.main.tensors] == ["a", "b", "d", "", ""]
+    assert [tensor.name for tensor in new.main.tensors] == ["a", "b", "d", "op1_0", "op1_1"]
     assert (origins.operators, origins.tensors) == (((0, 1, 2),), ((0, 1, 3, None, None),))
     assert origins.then(origins.identity(new)) == origins
     assert origins.surviving() == {0: 0, 1: 1, 3: 2}
