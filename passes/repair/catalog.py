@@ -32,6 +32,7 @@ class Repair:
     defects: str = ""
     causes: str = ""
     blockers_only: bool = False
+    stores_shapes: bool = True
 
     def addresses(self, finding: Finding) -> bool:
         if self.fidelity == (Fidelity.EXACT if finding.reproduced else Fidelity.CORRECTED):
@@ -78,7 +79,10 @@ REPAIRS = (
     Repair("ignored-activation", "made an activation that TFLM ignores a layer of its own",
            elementwise.separate_activation, _CORRECTED, "ADD SVDF", blockers_only=True),
 
-    # Shapes and constants.
+    # Shapes and constants. A hybrid layer quantises each batch by its own range, so it must be
+    # float before `dilation` merges its batches; the stale shapes stay, as they call for that.
+    Repair("hybrid", "stored dynamic-range weights as float32",
+           conversions.dequantize_weights, _INEXACT, causes="hybrid", stores_shapes=False),
     Repair("dilation", "made one dilated convolution of SPACE_TO_BATCH_ND and its layer",
            dilation.fuse_dilation, operators="SPACE_TO_BATCH_ND"),
     Repair("shape-arithmetic", "replaced arithmetic on shapes by its results",
@@ -93,8 +97,6 @@ REPAIRS = (
     # Types that TFLM lacks.
     Repair("float-inputs", "dequantised the inputs", elementwise.dequantize_inputs,
            operators="TFLite_Detection_PostProcess", causes=_NO_KERNEL),
-    Repair("hybrid", "stored dynamic-range weights as float32",
-           conversions.dequantize_weights, _INEXACT, causes="hybrid"),
     Repair("uint8", "converted legacy uint8 to int8", conversions.convert_uint8, _INEXACT,
            "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED MEAN MUL SOFTMAX SUB "
            "TRANSPOSE_CONV", causes="uint8"),

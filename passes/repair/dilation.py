@@ -53,7 +53,8 @@ def _is_plain(node: Node) -> bool:
     options = node.options
     steps = options.stride_h, options.stride_w, options.dilation_h_factor, options.dilation_w_factor
     unpadded = options.padding == Padding.VALID or node.input(1).shape[1:3] == (1, 1)
-    return bool(unpadded and set(steps) == {1})
+    hybrid = node.input(0).type == "float32" != node.input(1).type
+    return bool(unpadded and set(steps) == {1} and not hybrid)
 
 
 def _picture(shape: Shape, axes: Sequence[int]) -> Shape:

@@ -12,8 +12,10 @@ RESHAPES = (Op.RESHAPE, Op.EXPAND_DIMS, Op.SQUEEZE)
 class Round:
     """One edit of a configured model. It stores the shapes that configuring inferred."""
 
-    def __init__(self, graph: Graph, findings: Sequence[Finding]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, findings: Sequence[Finding], store_shapes: bool = True
+    ) -> None:
+        self.graph, self.stores_shapes = graph, store_shapes
         self.editor = Editor(graph.stored_model)
         unsupported = map(self.node_of, graph.findings_of(Verdict.UNSUPPORTED))
         self.taken = set(filter(None, unsupported))
@@ -33,9 +35,11 @@ class Round:
             for tensor in node.inputs:
                 self.readers[node.subgraph, tensor.index].append(node)
         self.opcodes = {node.operator.opcode for node in graph.all_nodes}
-        self.stale = [f for f in findings if f.cause == Cause.SHAPE and self._is_stale(f)]
+        self.stale: list[Finding] = []
         """The findings that storing the shapes removes."""
-        self._store_shapes()
+        if store_shapes:
+            self.stale = [f for f in findings if f.cause == Cause.SHAPE and self._is_stale(f)]
+            self._store_shapes()
 
     def node_of(self, finding: Finding) -> Node | None:
         where = finding.location

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -86,10 +86,10 @@ def _first_stage(graph: Graph, examine: Examine) -> Stage:
 def _apply(stage: Stage, repairs: Sequence[Repair], examine: Examine) -> Iterator[Stage]:
     for _ in range(_MOST_ROUNDS):
         # A repair that declines leaves the round as it was.
-        round = Round(stage.graph, stage.findings)
+        rounds = cache(partial(Round, stage.graph, stage.findings))
         for repair in repairs:
             offered = [finding for finding in stage.findings if repair.addresses(finding)]
-            if done := offered and repair.apply(round, offered):
+            if done := offered and repair.apply(round := rounds(repair.stores_shapes), offered):
                 break
         else:
             return

@@ -223,7 +223,10 @@ class Site:
         renamed: dict[Tensor, Tensor] = {}
         made = {tensor for call in self._calls for tensor in call.outputs}
         for tensor, index in zip(results, nodes[-1].operator.outputs, strict=True):
-            target = self._editor.tensors[index]
+            stored = self.round.stores_shapes
+            target = (
+                self._editor.tensors if stored else self.round.graph.tensors[self.node.subgraph]
+            )[index]
             alike = (tensor.shape, affine(tensor)) == (target.shape, affine(target))
             if not alike or tensor not in made or tensor in renamed:
                 tensor = self.copied(self._unreshaped(tensor), target)

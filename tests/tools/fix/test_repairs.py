@@ -14,7 +14,7 @@ from microtwin.tools.optimize import optimize_model
 from support.builder import Builder, table
 from support.peers import needs_tflm, run_litert, run_tflm
 from support.repair_cases import CASES, NEW_S3, OLD_S3, sparse_weights
-from support.small_layers import convolution, data, dense, weights_and_bias
+from support.small_layers import VALID, convolution, data, dense, ints, make_stale, weights_and_bias
 
 pytestmark = needs_tflm
 SEEDS = range(int(os.environ.get("MICROTWIN_SEEDS", "2")))
@@ -51,6 +51,8 @@ def test_an_exact_repair(name):
         model, runs = b.build(b"CIR0" if "circle" in name else b"TFL3"), [b.sample(), b.sample()]
         new, names = repaired(model, case.device)
         assert case.repair in names
+        tensors = [tensor.name for tensor in load_model(new).main.tensors]
+        assert all(tensors) and len(set(tensors)) == len(tensors)
         assert_outputs(run_tflm(new, runs).outputs, meant(model, runs))
 
 
@@ -215,6 +217,26 @@ def test_an_inexact_repair_needs_consent_and_reports_its_error(name):
         reported = error.largest if error.steps is None else error.steps
         assert largest == pytest.approx(reported, abs=1e-5 * error.magnitude)
     assert len(fixed.report.errors) == len(expected[0])
+
+
+def test_a_hybrid_dilated_conv1d_becomes_one_float_convolution():
+    b = Builder()
+    source, spread, row = b.input((1, 16, 8)), b.tensor((2, 10, 8)), b.tensor((2, 1, 10, 8))
+    convolved, flat, block = b.tensor((2, 1, 8, 4)), b.tensor((2, 8, 4)), ints(b, [2])
+    steps, scales = b.rng.integers(-127, 128, (4, 1, 3, 8)), np.float32([1, 2, 3, 4]) / 100
+    operands = [row, b.constant(steps, "int8", scales), b.constant(np.zeros(4), "float32")]
+    b.op("SPACE_TO_BATCH_ND", [source, block, ints(b, [[4, 0]])], [spread])
+    b.op("EXPAND_DIMS", [spread, ints(b, 1)], [row])
+    b.op("CONV_2D", operands, [convolved], padding=VALID, stride_h=1, stride_w=1)
+    b.op("RESHAPE", [convolved, ints(b, [-1, 8, 4])], [flat])
+    b.op("BATCH_TO_SPACE_ND", [flat, block, ints(b, [[0, 0]])], [b.output((1, 16, 4))])
+    make_stale(b, spread, row, convolved, flat)
+    (new, names), runs = repaired(b.build(), inexact=True), [b.sample()]
+    assert {"hybrid", "dilation"} <= names
+    assert "SPACE_TO_BATCH_ND" not in [op.name for op in load_model(new).main.operators]
+    padded, weights = np.pad(runs[0][0], [(0, 0), (4, 0), (0, 0)]), steps[:, 0].T * scales
+    expected = sum(padded[:, 2 * k : 2 * k + 16] @ weights[:, k] for k in range(3))
+    assert_outputs(run_tflm(new, runs).outputs, [[np.float32(expected)]])
 
 
 def test_every_repair_is_tried_somewhere():
