@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         plan_exact,
     )
     from microtwin.static_alloc.problem import Overlap, Problem, shared_size, units
+    from microtwin.static_alloc.scratch import reference_scratch
     from microtwin.static_alloc.validator import Conflict, find_conflicts
 else:
     __getattr__ = load_on_use(globals())

@@ -1,6 +1,6 @@
 """What each reference kernel of TFLM 90b983c2 takes from the arena, with one-byte enums.
 
-A rule that names no scratch has what the interpreter's kernel requests, which is TFLM's.
+A rule that names no scratch has the requests of `static_alloc.reference_scratch`.
 """
 
 from microtwin.devices.reference import formulas, signal

@@ -20,7 +20,7 @@ from microtwin.devices.defects import (
     sums_wide,
 )
 from microtwin.devices.rules import WORD, Changes
-from microtwin.interpreter import Cause, Finding, Node, Verdict
+from microtwin.interpreter import Finding, Node, Verdict
 
 PINNED = date(2026, 10, 23)
 """The wheel that microtwin's kernels and their findings describe."""
@@ -267,6 +267,11 @@ _FORMER_RULES: dict[date, Changes] = {
 }
 """What the reference kernels allocated before each day."""
 
+_INTRODUCED: dict[tuple[str, str | None], date] = {
+    ("computed-operand", "FILL"): date(2025, 8, 1),
+}
+"""The day from which a finding of the pinned TFLM holds, by id and operator. Others always did."""
+
 
 @dataclass(frozen=True, slots=True)
 class Tflm:
@@ -290,9 +295,7 @@ class Tflm:
 
     def predates(self, finding: Finding) -> bool:
         """Whether the pinned TFLM's objection is younger than this version, which runs the node."""
-        refusal = finding.location.opcode, finding.verdict, finding.cause
-        computed_fill = refusal == ("FILL", Verdict.TFLM_REFUSES, Cause.SHAPE)
-        return computed_fill and self.day < date(2025, 8, 1)
+        return self.day < _INTRODUCED.get((finding.defect, finding.location.opcode), date.min)
 
 
 MEASURED_TFLM = Tflm("90b983c2", _MEASURED)

@@ -57,12 +57,16 @@ class Finding:
     doubt: str | None = None
     """Why a run may go right all the same. None for a blocker: it fails to load, or spoils runs
     on any ordinary data."""
-    defect: str | None = None
-    """A stable name for a known limit of TFLM or of a kernel library."""
+    defect: str = ""
+    """A stable id. Where the cause says all, as for a budget, it is the cause's name."""
     reproduced: bool = False
     """Whether microtwin errs as the device does, in place of computing what the model means."""
     layer: str | None = None
     """The Keras layer, where `check` could read it from a tensor's name."""
+
+    def __post_init__(self) -> None:
+        if not self.defect:
+            object.__setattr__(self, "defect", self.cause.value)
 
     @property
     def blocks(self) -> bool:

@@ -14,7 +14,7 @@ from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
 from microtwin.interpreter.core.support import find_registration
-from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel
+from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel, is_shipped
 from microtwin.interpreter.extensions.plugins import load_installed_plugins
 from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
 from microtwin.schema import (
@@ -24,12 +24,20 @@ from microtwin.schema import (
     Limits,
     Model,
     ModelError,
+    Op,
     Subgraph,
     Tensor,
     UsageError,
     collector_paused,
 )
-from microtwin.static_alloc import Buffer, Takeovers, TensorKey, find_buffers, find_takeovers
+from microtwin.static_alloc import (
+    Buffer,
+    Takeovers,
+    TensorKey,
+    find_buffers,
+    find_takeovers,
+    reference_scratch,
+)
 
 ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
@@ -123,7 +131,8 @@ class Graph(GraphContext[Node]):
         return nodes
 
     def _configure(self, node: Node, written: Collection[int]) -> None:
-        registration = find_registration(node, self.custom_op(node.name), self._operators)
+        kernel = self.custom_op(node.name)
+        registration = find_registration(node, kernel, self._operators)
         for tensor in node.inputs:
             if fault := _operand_fault(tensor, written):
                 raise node.error(fault, tensor)
@@ -137,6 +146,8 @@ class Graph(GraphContext[Node]):
         report_shapes(node, {f.location.tensor for f in own if f.cause == Cause.SHAPE})
         report_storage(node)
         self._check_sizes(node, node.outputs)
+        if node.operator.opcode != Op.CUSTOM or (kernel and is_shipped(kernel)):
+            node.scratch = reference_scratch(node.operator, self.tensors[node.subgraph])
         total = self._multiply_adds + node.multiply_adds
         if node.scratch or total > self.limits.multiply_adds:
             where = node.location()

@@ -45,6 +45,7 @@ class Node:
         self.folded = False
         """Whether the outputs were computed once, at configure time."""
         self.scratch: list[int] = []
+        """The arena bytes of a user's kernel, or else those of TFLM's reference kernel."""
         self.inplace_inputs: tuple[int, ...] = ()
         self.multiply_adds = 0
         self._tensors = tensors = graph.tensors[subgraph]
@@ -116,7 +117,9 @@ class Node:
             raise self.error(message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
         if tensor.data is None and tflm_needs_stored:
             message = "is computed by the graph, but TFLM needs a stored constant here"
-            self.tflm_refuses(message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
+            self.tflm_refuses(
+                message, tensor, FIXED_SHAPES, cause=Cause.SHAPE, defect="computed-operand"
+            )
         return values
 
     def quantization(self, tensor: Tensor) -> tuple[float, int]:
@@ -230,7 +233,7 @@ class Node:
         *,
         cause: Cause = Cause.OPTIONS,
         doubt: str | None = None,
-        defect: str | None = None,
+        defect: str = "",
     ) -> None:
         """Record that TFLM always fails on this node, which we run all the same."""
         where = self.location(tensor)
@@ -245,7 +248,7 @@ class Node:
         *,
         cause: Cause = Cause.OPTIONS,
         doubt: str | None = "it depends on the data",
-        defect: str | None = None,
+        defect: str = "",
         reproduced: bool = False,
     ) -> None:
         """Record that TFLM loads this node but may abort or miscompute.

@@ -46,6 +46,7 @@ def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
                 fix=fix,
                 cause=Cause.CUSTOM,
                 doubt="whoever has its kernel here may have one for the firmware too",
+                defect="custom-operator",
             )
         return registration(kernel)
     if name in _NPU_OPERATORS:
@@ -76,21 +77,32 @@ def _check_types(node: Node, found: Registration) -> None:
         raise node.error(f"has the types {types}, but accepts only: {accepted}", cause=Cause.TYPES)
     if not found.types:
         fix = _for_shapes(node) or advice.REPLACEMENTS.get(node.name, advice.REPLACE_LAYER)
-        node.tflm_refuses("TFLM has no such operator", fix=fix, cause=Cause.OPERATOR)
+        node.tflm_refuses(
+            "TFLM has no such operator", fix=fix, cause=Cause.OPERATOR, defect="missing-operator"
+        )
     elif "float16" in inputs:
-        node.tflm_refuses("TFLM has no float16 weights", fix=advice.NO_FLOAT16, cause=Cause.FLOAT16)
+        node.tflm_refuses(
+            "TFLM has no float16 weights",
+            fix=advice.NO_FLOAT16,
+            cause=Cause.FLOAT16,
+            defect="float16-weights",
+        )
     elif outputs[:1] == ("float32",) and "float32" in inputs and _WEIGHTED & set(inputs):
         message = f"TFLM has no hybrid (dynamic-range) quantisation: {types}"
-        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID)
+        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID, defect="hybrid")
     elif "uint8" in inputs + outputs:
         message = f"TFLM has no legacy uint8 quantisation: {types}"
-        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.UINT8)
+        node.tflm_refuses(
+            message, fix=advice.FULL_INTEGER, cause=Cause.UINT8, defect="legacy-uint8"
+        )
     else:
         fix = f"Change the layer so that it has one of: {'; '.join(found.types)}"
         if "int16" in outputs and any(row.endswith("int8") for row in found.types):
             fix = f"Use int8 in place of 16x8: {advice.FULL_INTEGER}"
         message = f"TFLM has no kernel for {types}"
-        node.tflm_refuses(message, fix=_for_shapes(node) or fix, cause=Cause.TYPES)
+        node.tflm_refuses(
+            message, fix=_for_shapes(node) or fix, cause=Cause.TYPES, defect="missing-types"
+        )
 
 
 def _for_shapes(node: Node) -> str | None:

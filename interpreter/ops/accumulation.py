@@ -20,7 +20,6 @@ from microtwin.interpreter.ops.common.summation import sum_stage
 from microtwin.schema import Array, Op
 
 _LEFT_SHIFT = 20
-_POINTER_BYTES = 8  # The wheel's.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,6 +56,7 @@ def _accumulator(node: Node) -> Accumulator:
             "Add with ADD, or quantise it with a zero point of 0",
             doubt=None if steps > 1 else "it is one step off",
             reproduced=True,
+            defect="add-n-zero-point",
         )
     factor = 2 * scale / (output_scale * 2**_LEFT_SHIFT)
     return Accumulator(input_stage(node, data, _LEFT_SHIFT, 0.5), *sum_stage(node, factor))
@@ -82,7 +82,6 @@ def configure_add_n(node: Node) -> AddN:
         node.require(tensor.shape == first.shape, message, tensor)
         same = first.type != "int8" or node.quantization(tensor) == node.quantization(first)
         node.require(same, "has another scale or zero point than the first input", tensor)
-    node.request_scratch(_POINTER_BYTES * len(node.inputs))
     return AddN(_accumulator(node))
 
 

@@ -54,11 +54,19 @@ def _is_plain(node: Node) -> bool:
         return False
     if node.output.type in QUANTIZED_TYPES:
         message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
-        node.tflm_misbehaves(message, node.output, "Cast to int32 for plain arithmetic", doubt=None)
+        node.tflm_misbehaves(
+            message,
+            node.output,
+            "Cast to int32 for plain arithmetic",
+            doubt=None,
+            defect="missing-scale",
+        )
     elif node.output.type == "int32" and node.operator.opcode in (Op.ADD, Op.SUB, Op.DIV):
         for tensor in tensors if node.operator.opcode == Op.SUB else node.inputs:
             if tensor.quantization:
-                node.tflm_refuses("has a scale, which TFLM does not allow for int32", tensor)
+                node.tflm_refuses(
+                    "has a scale, which TFLM does not allow for int32", tensor, defect="int32-scale"
+                )
     return True
 
 
@@ -79,7 +87,10 @@ def _aligned_inputs(
     for tensor in node.inputs:
         if tensor.quantization and not tensor.quantization.scale:
             node.tflm_refuses(
-                "has the scale 0, on which TFLM aborts here", tensor, "Give it any other"
+                "has the scale 0, on which TFLM aborts here",
+                tensor,
+                "Give it any other",
+                defect="zero-scale",
             )
     return [
         input_stage(node, tensor, left_shift, float(precision(scale) / common))
@@ -179,16 +190,16 @@ def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
     if divisors is None or not divisors.all():
         doubt = "no divisor may ever be" if divisors is None else None
         message = "TFLM returns garbage wherever an int8 divisor is zero"
-        node.tflm_misbehaves(message, fix=fix, doubt=doubt)
+        node.tflm_misbehaves(message, fix=fix, doubt=doubt, defect="divide-by-zero")
     if factor.shift > _DIVIDEND_HEADROOM:
         message = "at these scales the quotients are larger than TFLM's fixed point holds"
-        node.tflm_misbehaves(message, fix=fix, doubt=None)
+        node.tflm_misbehaves(message, fix=fix, doubt=None, defect="divide-overflow")
     largest = 255 if divisors is None else int(np.abs(divisors).max(initial=0))
     if (excess := largest.bit_length() - 1 - factor.shift) > 0:
         # Each further bit doubles the dividends that are too small.
         doubt = None if excess > _ORDINARY_DIVIDEND_BITS else "only a small dividend gives one"
         message = "at these scales TFLM returns garbage for quotients near 0"
-        node.tflm_misbehaves(message, fix=fix, doubt=doubt)
+        node.tflm_misbehaves(message, fix=fix, doubt=doubt, defect="divide-underflow")
 
 
 @_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")

@@ -58,11 +58,20 @@ def configure_comparison(node: Node) -> Binary:
     if kind == "int16" and node.operator.opcode == Op.GREATER:
         message = "TFLM never sets up the scales of an int16 comparison, and returns garbage"
         node.tflm_misbehaves(
-            message, fix="Dequantise before comparing", cause=Cause.TYPES, doubt=None
+            message,
+            fix="Dequantise before comparing",
+            cause=Cause.TYPES,
+            doubt=None,
+            defect="comparison-int16",
         )
     if not any(map(is_quantized, tensors)):
         if kind == "int8":
-            node.tflm_refuses("has no scale, on which TFLM aborts", tensors[0], "Cast to int32")
+            node.tflm_refuses(
+                "has no scale, on which TFLM aborts",
+                tensors[0],
+                "Cast to int32",
+                defect="missing-scale",
+            )
         return Binary(operation)
     (left, left_zero), (right, right_zero) = map(node.quantization, tensors)
     if kind != "int16" and max(left, right) < 1:
@@ -74,12 +83,17 @@ def configure_comparison(node: Node) -> Binary:
                 if max(left, right) < _ALL_ALIKE
                 else "only close values compare wrongly",
                 reproduced=True,
+                defect="comparison-small-scale",
             )
         stages = [input_stage(node, t, _LEFT_SHIFT, node.quantization(t)[0]) for t in tensors]
         return Binary(operation, None, *stages)
     if kind == "int8":
         message = f"has an input with the scale {max(left, right):g}; TFLM aborts from 1 upward"
-        node.tflm_refuses(message, fix="Scale both inputs down before comparing them")
+        node.tflm_refuses(
+            message,
+            fix="Scale both inputs down before comparing them",
+            defect="comparison-large-scale",
+        )
     exact = InputStage(left_zero), InputStage(right_zero)
     return Binary(lambda a, b: operation(a * left, b * right), None, *exact)
 

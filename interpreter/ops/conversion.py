@@ -60,7 +60,12 @@ def configure_quantize(node: Node) -> Quantize | ElementMap | Formula:
     data, output = node.input(0), node.output
     node.set_output_shape(data.shape)
     if is_per_channel(output):
-        node.tflm_refuses("has a scale per channel, but TFLM needs one", output, _PER_TENSOR)
+        node.tflm_refuses(
+            "has a scale per channel, but TFLM needs one",
+            output,
+            _PER_TENSOR,
+            defect="quantize-per-channel",
+        )
     if data.type == "float32":
         target = affine(node, output)
         if not is_per_channel(output) and target.scale < _OVERFLOWING_SCALE:

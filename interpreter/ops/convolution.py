@@ -148,6 +148,7 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
             f"but its shapes give {channels // depth}",
             fix="Correct the option",
             doubt=None,
+            defect="stale-depth-multiplier",
         )
     if operands.bias is None and len(node.operator.inputs) > 2:
         message = "lists its bias as absent (-1), on which TFLM crashes"
@@ -197,10 +198,6 @@ def configure_transpose_conv(node: Node) -> TransposedConvolution:
     node.graph.limits.enforce("iterations", taps, "its number of taps", node.location())
     node.multiply_adds = data.size * taps * operands.channels
     wide = data.type == "int16"
-    if operands.is_integer:
-        node.request_scratch(node.output.size * (8 if wide else 4))
-    if operands.bias is not None and operands.bias.type == "int16":
-        node.request_scratch(operands.channels * 8)
     quirks.report_narrow_bias(node, data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True, channel_scale_first=True)
     return TransposedConvolution(window, _configure_sum(node, operands, quantizer, wide))

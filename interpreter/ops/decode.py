@@ -45,7 +45,9 @@ class _Compressed:
             return np.zeros((), int)
         if not found.per_channel:
             if found.axis:
-                self.node.tflm_refuses("TFLM needs a quantized_dimension of 0 here", self.output)
+                self.node.tflm_refuses(
+                    "TFLM needs a quantized_dimension of 0 here", self.output, defect="decode-axis"
+                )
             return np.zeros((), int)
         self.require(
             shape and found.axis in (0, len(shape) - 1) and shape[found.axis] == len(found.scales),

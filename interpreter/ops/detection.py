@@ -9,7 +9,6 @@ from microtwin.interpreter.ops.common.settings import Settings
 from microtwin.schema import Array
 
 _RESULTS = "float32, float32, float32, float32"
-_WORD_BYTES = 4
 
 
 def _overlaps(boxes: Array, areas: Array, chosen: int) -> Array:
@@ -55,22 +54,12 @@ class DetectionPostProcess(Kernel):
             node.set_output_shape(shape, position)
         if not self.by_class and min(self.slots_per_box, self.classes) > 1:
             message = "TFLM writes past its outputs when a box has several classes"
-            node.tflm_misbehaves(message, fix="Set max_classes_per_detection to 1", doubt=None)
-        most = self.detections
-        node.request_scratch(boxes)
-        for words in (
-            4,
-            columns,
-            1,
-            1,
-            most,
-            most,
-            1,
-            most,
-            max(self.classes, most),
-            min(boxes, most),
-        ):
-            node.request_scratch(words * boxes * _WORD_BYTES)
+            node.tflm_misbehaves(
+                message,
+                fix="Set max_classes_per_detection to 1",
+                doubt=None,
+                defect="detection-classes",
+            )
 
     def _read_settings(self, node: Node, columns: int) -> None:
         settings = Settings(node)

@@ -83,7 +83,12 @@ def configure_gather_nd(node: Node) -> Shape:
     node.require(shape and indices.shape and indices.shape[-1] <= len(shape), message, indices)
     depth = indices.shape[-1]
     if depth > 5:
-        node.tflm_refuses("TFLM indexes at most 5 axes at once", indices, cause=Cause.SHAPE)
+        node.tflm_refuses(
+            "TFLM indexes at most 5 axes at once",
+            indices,
+            cause=Cause.SHAPE,
+            defect="gather-nd-axes",
+        )
     _check_known(node, 1, shape[:depth])
     node.set_output_shape(indices.shape[:-1] + shape[depth:])
     return shape[:depth]

@@ -61,16 +61,22 @@ def configure_concatenation(node: Node) -> Concatenation:
     note_rank_limit(node, first, 6)
     if len(sources) > MOST_CONCATENATED:
         message = f"has {len(sources)} inputs, but TFLM allows at most {MOST_CONCATENATED}"
-        node.tflm_refuses(message, fix="Concatenate in several steps")
+        node.tflm_refuses(
+            message, fix="Concatenate in several steps", defect="concatenation-inputs"
+        )
     if first.type == "int16" and any(affine(t)[1] for t in (*sources, node.output)):
-        node.tflm_refuses("TFLM needs zero points of 0 for int16")
+        node.tflm_refuses("TFLM needs zero points of 0 for int16", defect="int16-zero-point")
     if first.type not in ("int8", "uint8") or all(
         affine(t) == affine(node.output) for t in sources
     ):
         return Concatenation(axis)
     if first.type == "int8":
         fix = "Put a QUANTIZE before each input that differs"
-        node.tflm_refuses("TFLM needs the output's scale and zero point on every input", fix=fix)
+        node.tflm_refuses(
+            "TFLM needs the output's scale and zero point on every input",
+            fix=fix,
+            defect="unequal-scales",
+        )
     distinct = {source.index: source for source in sources}
     tables = {index: _rescaling_table(node, source) for index, source in distinct.items()}
     return Concatenation(axis, tuple(tables[source.index] for source in sources))

@@ -89,7 +89,14 @@ def configure_lstm(node: Node) -> Lstm:
     cell = state_variable(node, CELL, (batches, cells))
     if hidden.shape[1:2] != (units,):
         message = f"is {hidden.describe()}, but TFLM takes its second axis for the {units} units"
-        node.tflm_misbehaves(message, hidden, "Correct the shape", cause=Cause.SHAPE, doubt=None)
+        node.tflm_misbehaves(
+            message,
+            hidden,
+            "Correct the shape",
+            cause=Cause.SHAPE,
+            doubt=None,
+            defect="lstm-state-shape",
+        )
     gates = range(INPUT_GATE if node.optional_input(INPUT_WEIGHTS[0]) else FORGET_GATE, 4)
     _check_operands(node, gates, cells, units)
     limit_steps(node, steps)
@@ -97,8 +104,6 @@ def configure_lstm(node: Node) -> Lstm:
     sums = steps * batches * len(gates) * cells
     node.graph.limits.enforce("arena_bytes", sums, "its number of gate values", node.location())
     node.multiply_adds = sums * (data.shape[2] + units)
-    for _ in range(4):
-        node.request_scratch(cell.nbytes)
 
     # With layer normalisation, the biases are added after it.
     biases = None if node.optional_input(NORMS[FORGET_GATE]) else BIASES
@@ -120,11 +125,16 @@ def configure_lstm(node: Node) -> Lstm:
     if fused_activation(node) != Activation.TANH:
         fix = "Convert the layer with unroll=True, or train it again with tanh"
         node.tflm_misbehaves(
-            "has an activation other than tanh, which TFLM lacks", fix=fix, doubt=None
+            "has an activation other than tanh, which TFLM lacks",
+            fix=fix,
+            doubt=None,
+            defect="lstm-activation",
         )
     if data.type == "float32" and node.input(INPUT_WEIGHTS[-1]).type != "float32":
         message = "is hybrid (dynamic-range), and TFLM reads its 8-bit weights as float32"
-        node.tflm_misbehaves(message, fix=FULL_INTEGER, cause=Cause.HYBRID, doubt=None)
+        node.tflm_misbehaves(
+            message, fix=FULL_INTEGER, cause=Cause.HYBRID, doubt=None, defect="lstm-hybrid"
+        )
     if data.type == "float32":
         return Lstm(from_input, from_hidden, configure_float_cell(node, gates), time_major)
     return Lstm(from_input, from_hidden, configure_integer_cell(node, hidden, cell), time_major)
@@ -157,10 +167,12 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
         if data.type != "float32":
             message += ", which TFLM lacks and microtwin has for float32 only"
             raise node.error(message, fix=fix, cause=Cause.OPTIONS)
-        node.tflm_refuses(f"{message}, which TFLM lacks", fix=fix)
+        node.tflm_refuses(f"{message}, which TFLM lacks", fix=fix, defect="lstm-variant")
     elif len(node.operator.inputs) != _TFLM_INPUTS:
         message = f"has {len(node.operator.inputs)} inputs, but TFLM needs {_TFLM_INPUTS}"
-        node.tflm_refuses(message, fix="Convert the model with a current converter")
+        node.tflm_refuses(
+            message, fix="Convert the model with a current converter", defect="lstm-inputs"
+        )
 
 
 def _stacked(
@@ -196,7 +208,9 @@ def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
             quirks.report_asymmetric_weights(node, part.weights)
             if is_per_channel(part.weights):
                 message = "has a scale per channel, for which TFLM's LSTM computes garbage"
-                node.tflm_misbehaves(message, part.weights, quirks.PER_TENSOR, doubt=None)
+                node.tflm_misbehaves(
+                    message, part.weights, quirks.PER_TENSOR, doubt=None, defect="lstm-per-channel"
+                )
         scale, zero_point = channel_quantization(node, part.weights, 0)
         scales.append(np.broadcast_to(scale, part.channels))
         zero_points.append(np.broadcast_to(zero_point, part.channels))

@@ -174,7 +174,9 @@ def configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> IntegerC
     if abs(scale / 2.0**power - 1) > _CELL_SCALE_TOLERANCE:
         message = f"has the scale {scale:g}, which TFLM's last tanh takes for {2.0**power:g}"
         fix = "Give the cell a power of two as its scale"
-        node.tflm_misbehaves(message, cell, fix, doubt=None, reproduced=True)
+        node.tflm_misbehaves(
+            message, cell, fix, doubt=None, reproduced=True, defect="lstm-cell-scale"
+        )
     report_assumed_scale(node, node.quantization(hidden))
     high = int(min(clip / scale, INT16_MAX)) if clip > 0 else INT16_MAX
     to_hidden = checked_multiplier(node, _ACTIVATED_SCALE**2 / node.quantization(hidden)[0], 2**30)

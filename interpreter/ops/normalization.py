@@ -46,7 +46,12 @@ def configure_l2_normalization(node: Node) -> Formula:
     data, arithmetic = node.input(0), node.arithmetic
     node.require(not fused_activation(node), "has a fused activation, which no runtime allows")
     if len(data.shape) > _L2_RANK:
-        node.tflm_refuses(f"has rank {len(data.shape)}, but TFLM allows 4", data, cause=Cause.SHAPE)
+        node.tflm_refuses(
+            f"has rank {len(data.shape)}, but TFLM allows 4",
+            data,
+            cause=Cause.SHAPE,
+            defect="rank-limit",
+        )
     if data.type == "float32":
         return Formula(lambda x: x / np.maximum(np.sqrt(sum_in_order(x * x)), _SMALLEST_NORM))
     zero_point, middle = np.int64(node.quantization(data)[1]), np.iinfo(data.dtype).min + 128

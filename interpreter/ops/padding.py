@@ -22,7 +22,6 @@ from microtwin.schema import Array, Op, Shape
 Margins = list[tuple[int, int]]
 
 _REFLECT, _SYMMETRIC = 0, 1
-_INT_BYTES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +64,9 @@ def configure_pad(node: Node) -> Pad:
         return Pad(interior, padding_value(node))
     node.require(value.size == 1, "must have one element", value)
     if value.type == "int8" and affine(value) != affine(node.output):
-        node.tflm_refuses("TFLM needs the output's scale and zero point here", value)
+        node.tflm_refuses(
+            "TFLM needs the output's scale and zero point here", value, defect="unequal-scales"
+        )
     return Pad(interior, None)
 
 
@@ -89,8 +90,6 @@ def configure_mirror_pad(node: Node) -> Derived[Margins]:
     mode, rank = node.options.mode, len(node.input(0).shape)
     node.require(mode in (_REFLECT, _SYMMETRIC), f"has the unknown mode {mode}")
     node.require(rank, "is a scalar, which has no sides", node.input(0))
-    for _strides_of in ("output", "input"):
-        node.request_scratch(rank * _INT_BYTES)
     return layout(node, [1], _mirrored)
 
 

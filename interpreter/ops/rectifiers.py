@@ -117,7 +117,11 @@ def configure_prelu(node: Node) -> Binary | Formula:
     data, alpha = node.inputs
     if data.type == "float32":
         if len(node.output.shape) > _PRELU_FLOAT_RANK:
-            node.tflm_refuses("TFLM aborts on a float32 PRELU above rank 4", cause=Cause.SHAPE)
+            node.tflm_refuses(
+                "TFLM aborts on a float32 PRELU above rank 4",
+                cause=Cause.SHAPE,
+                defect="rank-limit",
+            )
         return Binary(_prelu)
     report_first_scale(node, alpha, "Quantise the slopes with one scale")
     if is_per_channel(alpha) or alpha.type == "int16":
@@ -146,7 +150,9 @@ def configure_elu(node: Node) -> ElementMap:
     (scale, zero_point), output_scale = node.quantization(node.input(0)), _scales(node)[1]
     if node.output.type == "int8" and (127 - zero_point) * scale / output_scale >= 2**31:
         message = f"has the scale {output_scale:g}, at which TFLM's table overflows"
-        node.tflm_misbehaves(message, node.output, LIVE_RANGE, doubt=None)
+        node.tflm_misbehaves(
+            message, node.output, LIVE_RANGE, doubt=None, defect="elu-table-overflow"
+        )
     return real_map(node, lambda values: np.where(values < 0, exp(values) - 1, values))
 
 
@@ -160,11 +166,17 @@ def configure_hard_swish(node: Node) -> ElementMap:
     rescale = node.arithmetic.multiplier(fine / output_scale)
     if rescale.shift > 0:
         message = "has a scale under 1/128 of the input's, TFLM's limit"
-        node.tflm_refuses(message, node.output, LIVE_RANGE)
+        node.tflm_refuses(message, node.output, LIVE_RANGE, defect="hard-swish-scale")
         return real_map(node, _hard_swish)
     if min(gate.shift, rescale.shift) < -fixed_point.INT16_SHIFT_LIMIT:
         message = "at these scales TFLM shifts by more than 16 bits hold, and rounds the wrong way"
-        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt="it is one step off", reproduced=True)
+        node.tflm_misbehaves(
+            message,
+            fix=LIVE_RANGE,
+            doubt="it is one step off",
+            reproduced=True,
+            defect="hard-swish-shift",
+        )
     return integer_map(
         node, lambda steps: fixed_point.hard_swish(steps << _HARD_SWISH_SHIFT, gate, rescale)
     )

@@ -25,7 +25,6 @@ from microtwin.interpreter.ops.common.output_stage import OutputStage, output_st
 from microtwin.interpreter.ops.common.scale_quirks import checked_multiplier, largest_steps
 from microtwin.schema import Array, Op, Shape
 
-_INT_BYTES = 4
 _FLOAT_MEAN_AXES = 4
 
 
@@ -76,8 +75,6 @@ def _configure_reducer(node: Node) -> Axes:
     axes = _configure_shape(node, bool(node.options.keep_dims))
     for tensor in filter(is_quantized, (node.input(0), node.output)):
         node.quantization(tensor)  # Refuses a scale per channel.
-    node.request_scratch(_INT_BYTES * len(node.input(0).shape))
-    node.request_scratch(_INT_BYTES * node.input(1).size)
     return axes
 
 
@@ -93,6 +90,7 @@ def configure_sum(node: Node) -> Reduction:
                 node.input(1),
                 "Average in two steps",
                 doubt="it depends on what the compiler put there",
+                defect="float-mean-axes",
             )
         return Reduction(axes, lambda rows: sum_in_order(rows) / count)
 
@@ -101,10 +99,15 @@ def configure_sum(node: Node) -> Reduction:
 
     if data.type in ("int32", "int64"):
         return Reduction(axes, whole)
-    node.scratch.insert(0, _INT_BYTES * node.output.size)  # TFLM asks for its sums first.
     if not (is_quantized(data) or is_quantized(node.output)):
         message = "has no scale, without which TFLM gives only zeros"
-        node.tflm_misbehaves(message, data, "Cast to float32 for plain arithmetic", doubt=None)
+        node.tflm_misbehaves(
+            message,
+            data,
+            "Cast to float32 for plain arithmetic",
+            doubt=None,
+            defect="missing-scale",
+        )
         low, high = np.iinfo(data.dtype).min, np.iinfo(data.dtype).max
         return Reduction(axes, lambda rows: whole(rows).clip(low, high))
     scale, zero_point = node.quantization(data)
@@ -120,7 +123,9 @@ def configure_extremum(node: Node) -> Reduction:
     extremum = partial(_extremum, node.operator.opcode == Op.REDUCE_MAX)
     if data.type in QUANTIZED_TYPES and affine(data) != affine(output):
         fix = "Give the output the quantisation of the input"
-        node.tflm_refuses("has another scale or zero point than the input", output, fix)
+        node.tflm_refuses(
+            "has another scale or zero point than the input", output, fix, defect="unequal-scales"
+        )
         return Reduction(axes, through_reals(node, extremum).function)
     return Reduction(axes, extremum)
 

@@ -27,7 +27,9 @@ def configure_fill(node: Node) -> None:
     value = node.input(1)
     node.require(value.size == 1, "must have one element", value)
     if value.shape:
-        node.tflm_refuses("TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE)
+        node.tflm_refuses(
+            "TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE, defect="scalar-rank"
+        )
     set_checked_shape(node, constant_integers(node, 0))
 
 

@@ -87,7 +87,12 @@ def configure_transpose(node: Node) -> tuple[int, ...]:
     order = tuple(resolve_axis(node, axis, rank) for axis in stored)
     node.require(len(set(order)) == rank, f"is {stored}, which repeats an axis", node.input(1))
     if min(stored, default=0) < 0:
-        node.tflm_refuses("TFLM allows no negative axis here", node.input(1), "Count axes from 0")
+        node.tflm_refuses(
+            "TFLM allows no negative axis here",
+            node.input(1),
+            "Count axes from 0",
+            defect="transpose-negative-axis",
+        )
     node.set_output_shape(source.shape[axis] for axis in order)
     return order
 
@@ -112,11 +117,17 @@ def configure_reverse(node: Node) -> Derived[list[int]]:
         axes, _ = _reversed_axes(node, values)
         if not axes:
             node.tflm_misbehaves(
-                "is empty, which TFLM reads past", node.input(1), "Leave the layer out", doubt=None
+                "is empty, which TFLM reads past",
+                node.input(1),
+                "Leave the layer out",
+                doubt=None,
+                defect="reverse-empty",
             )
         elif axes[-1] - axes[0] >= len(axes):
             fix = "Reverse one axis at a time"
-            node.tflm_refuses("TFLM reverses only neighbouring axes", node.input(1), fix)
+            node.tflm_refuses(
+                "TFLM reverses only neighbouring axes", node.input(1), fix, defect="reverse-axes"
+            )
     return layout(node, [1], _reversed_axes)
 
 

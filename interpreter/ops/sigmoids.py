@@ -77,13 +77,21 @@ def configure_sigmoid(node: Node) -> ElementMap:
         zero_point = node.quantization(output)[1]
         if node.operator.opcode == Op.TANH or zero_point == sigmoid.int8_zero_point:
             return _int8_map(node, sigmoid)
-        node.tflm_refuses(f"has the zero point {zero_point}, but TFLM needs -128", output)
+        node.tflm_refuses(
+            f"has the zero point {zero_point}, but TFLM needs -128",
+            output,
+            defect="sigmoid-zero-point",
+        )
     elif output.type == "int16":
         require_symmetric_int16(node)
         scale = node.quantization(output)[0]
         if _is_near_power(scale, -15):
             return _int16_map(node, sigmoid)
-        node.tflm_refuses(f"has the scale {scale:g}, but TFLM needs 1/32768", output)
+        node.tflm_refuses(
+            f"has the scale {scale:g}, but TFLM needs 1/32768",
+            output,
+            defect="sigmoid-output-scale",
+        )
     return real_map(node, sigmoid.real)
 
 
@@ -93,7 +101,9 @@ def _is_near_power(scale: float, exponent: int) -> bool:
 
 def _report_dead_range(node: Node) -> None:
     message = "has a dead calibration range: its scale is too small for TFLM's fixed point"
-    node.tflm_misbehaves(message, node.input(0), LIVE_RANGE, doubt=None)
+    node.tflm_misbehaves(
+        message, node.input(0), LIVE_RANGE, doubt=None, defect="sigmoid-small-scale"
+    )
 
 
 def _int8_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
@@ -107,7 +117,9 @@ def _int8_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
     elif not radius:
         message = "has a scale so large that TFLM gives its lowest output for an input of 0"
         fix, doubt = "Clamp the values before this layer", "no input may be exactly 0"
-        node.tflm_misbehaves(message, node.input(0), fix, doubt=doubt, reproduced=True)
+        node.tflm_misbehaves(
+            message, node.input(0), fix, doubt=doubt, reproduced=True, defect="sigmoid-large-scale"
+        )
     table = _by_steps(sigmoid, node.arithmetic, factor, radius)
     return integer_map(node, lambda steps: table[steps + _MOST_STEPS], sigmoid.int8_zero_point)
 
@@ -136,7 +148,11 @@ def _int16_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
         message = f"has the scale {scale:g}, at which large values overflow in TFLM"
         doubt = None if factor >= 2**17 else "only those in the outer half of its range do"
         node.tflm_misbehaves(
-            message, node.input(0), "Clamp the values before this layer", doubt=doubt
+            message,
+            node.input(0),
+            "Clamp the values before this layer",
+            doubt=doubt,
+            defect="sigmoid-overflow",
         )
     mantissa, half = int(factor), (1 << bits) >> 1
     return integer_map(node, lambda steps: sigmoid.q15((steps * mantissa + half) >> bits))

@@ -142,6 +142,7 @@ def _has_output_quantization(node: Node, scale: float, zero_point: int, exactly:
             f"has the scale {found[0]:g} and zero point {found[1]}, "
             f"but TFLM needs 1/{1 / scale:g} and {zero_point}",
             node.output,
+            defect="softmax-output-scale",
         )
     return close
 
@@ -151,7 +152,7 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
     factor = beta * node.quantization(data)[0]
     if factor <= 2**-26:
         message = f"has a dead calibration range: TFLM aborts on a scale of {factor:g}"
-        node.tflm_refuses(message, data, LIVE_RANGE)
+        node.tflm_refuses(message, data, LIVE_RANGE, defect="softmax-small-scale")
     if data.type == "int8" and data.shape[-1] >= overflowing_sum:
         evenly_spread = data.shape[-1] * np.exp(-factor * np.arange(256)).mean()
         node.tflm_misbehaves(
@@ -162,6 +163,7 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
             doubt=None
             if evenly_spread >= overflowing_sum
             else "a clear winner keeps the sum small",
+            defect="softmax-long-rows",
         )
     multiplier = node.arithmetic.softmax_multiplier(factor)
     radius = math.floor(math.ldexp(31, 26 - int(multiplier.shift)))

@@ -69,10 +69,11 @@ def configure_svdf(node: Node) -> Svdf:
     for tensor, shape in ((state, (batches, filters * memory)), (node.output, (batches, units))):
         if tensor.shape != shape:
             message = f"is {tensor.describe()}, but TFLM needs {list(shape)}"
-            node.tflm_refuses(message, tensor, "Correct the shape", cause=Cause.SHAPE)
+            node.tflm_refuses(
+                message, tensor, "Correct the shape", cause=Cause.SHAPE, defect="svdf-shape"
+            )
     node.set_output_shape((batches, units))
     node.multiply_adds = batches * (feature.size + time.size)
-    node.request_scratch(batches * filters * 4)
 
     first = replace(read_sum_operands(node, 0, weights=_FEATURE, bias=None), output=state)
     second = _time_operands(node, state, units)
@@ -80,7 +81,6 @@ def configure_svdf(node: Node) -> Svdf:
         message = "has no bias, on which TFLM crashes"
         node.tflm_misbehaves(message, fix=quirks.ZERO_BIAS, doubt=None, defect="svdf-no-bias")
     if first.is_integer:
-        node.request_scratch(batches * units * 4)
         first, second = (_as_tflm_reads(node, operands) for operands in (first, second))
     # The state is never quantised on the fly: a hybrid model's time weights become floats.
     feature_sum, time_sum = (
@@ -116,7 +116,9 @@ def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -
     wanted = output_stage(node)
     if (wanted.low, wanted.high) != (total.stage.low, total.stage.high):
         message = "has a fused activation, which TFLM's int8 kernel, like microtwin, ignores"
-        node.tflm_misbehaves(message, fix=OWN_LAYER, doubt=None, reproduced=True)
+        node.tflm_misbehaves(
+            message, fix=OWN_LAYER, doubt=None, reproduced=True, defect="svdf-activation"
+        )
     if quirks.has_zero_point(operands.data):
         node.tflm_misbehaves(
             "has a zero point, which TFLM adds after clamping, so that an entry can wrap",
@@ -124,13 +126,16 @@ def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -
             quirks.SYMMETRIC,
             doubt="only an entry beyond the state's range does",
             reproduced=True,
+            defect="svdf-state-zero-point",
         )
     if operands.bias is not None and operands.weights.quantization is not None:
         found = quirks.bias_scale(operands.bias)
         expected = node.quantization(operands.data)[0] * operands.weights.quantization.scale
         if not abs(found - expected) < _BIAS_SCALE_TOLERANCE:
             message = f"has the scale {found:g}, but TFLM needs state times weights, {expected:g}"
-            node.tflm_refuses(message, operands.bias, "Quantise the bias with that scale")
+            node.tflm_refuses(
+                message, operands.bias, "Quantise the bias with that scale", defect="bias-scale"
+            )
 
 
 @executes(Op.SVDF)

@@ -115,7 +115,7 @@ def graph_of(layer):
 
 def named(layer, device):
     """The defects' names, with ! after those that block."""
-    return [f.defect + "!" * f.blocks for f in device_findings(graph_of(layer), device) if f.defect]
+    return [f.defect + "!" * f.blocks for f in device_findings(graph_of(layer), device)]
 
 
 # fmt: off

@@ -1,10 +1,14 @@
 """The registry is complete, tested and documented. `make docs` writes docs/operators.md."""
 
+import ast
+import inspect
 import os
 import re
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
+from microtwin.interpreter import Node
 from microtwin.interpreter.core import type_rules
 from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK
 from microtwin.interpreter.extensions.custom import CUSTOM_OPS, is_shipped, registration
@@ -92,3 +96,17 @@ def test_the_page_is_current():
     if os.environ.get("MICROTWIN_RECORD"):
         page.write_text(text)
     assert page.read_text() == text, "run `make docs`"
+
+
+def test_every_objection_of_a_builtin_kernel_has_an_id():
+    calls = [
+        (path.name, call)
+        for path in Path(inspect.getfile(Node)).parents[1].rglob("*.py")
+        for call in ast.walk(ast.parse(path.read_text()))
+        if isinstance(call, ast.Call)
+        and getattr(call.func, "attr", "") in ("tflm_refuses", "tflm_misbehaves")
+    ]
+    assert len(calls) > 50
+    assert not [
+        (name, c.lineno) for name, c in calls if "defect" not in {k.arg for k in c.keywords}
+    ]

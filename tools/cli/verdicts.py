@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from microtwin.interpreter import Finding
+from microtwin.interpreter import Cause, Finding
 from microtwin.tools.cli.terminal import warn
 from microtwin.tools.common.names import short_name
 from microtwin.tools.common.on_device import OnDevice
@@ -37,8 +37,10 @@ def summarize_findings(findings: Sequence[Finding]) -> Iterator[str]:
 def _by_fault(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups = defaultdict(list)
     for finding in findings:
-        wording = finding.location.opcode, _FIGURES.sub("", finding.message)
-        groups[finding.defect or wording, finding.doubt].append(finding)
+        same_for_any_operator = finding.cause in (Cause.ENCODING, Cause.DEVICE)
+        operator = None if same_for_any_operator else finding.location.opcode
+        wording = _FIGURES.sub("", finding.message)
+        groups[finding.defect, operator, wording, finding.doubt].append(finding)
     return list(groups.values())
 
 

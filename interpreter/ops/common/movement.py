@@ -76,7 +76,9 @@ def set_checked_shape(node: Node, shape: Iterable[int]) -> None:
 def note_rank_limit(node: Node, tensor: Tensor, highest: int) -> None:
     if len(tensor.shape) > highest:
         message = f"has rank {len(tensor.shape)}, but TFLM allows at most {highest}"
-        node.tflm_refuses(message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE)
+        node.tflm_refuses(
+            message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE, defect="rank-limit"
+        )
 
 
 def limit_working_memory(node: Node, nbytes: int) -> None:

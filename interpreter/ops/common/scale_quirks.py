@@ -29,16 +29,19 @@ def report_overflow(node: Node, multiplier: Multiplier, largest: float) -> None:
     enlarges = f"its scales multiply by about {2.0**shift:g}"
     if shift > _LARGEST_SHIFT[multiplier.rounding]:
         message = f"{enlarges}, more than TFLM's fixed point holds"
-        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt=None)
+        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt=None, defect="multiplier-overflow")
     elif wide and shift > _LARGEST_ASSERTED_WIDE_SHIFT:
         message = f"{enlarges}, which fails one of TFLM's assertions"
-        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt=WITHOUT_ASSERTIONS)
+        node.tflm_misbehaves(
+            message, fix=LIVE_RANGE, doubt=WITHOUT_ASSERTIONS, defect="multiplier-assertion"
+        )
     elif not wide and largest * 2.0**shift > 2**31:
         node.tflm_misbehaves(
             f"{enlarges}, so that large values wrap in TFLM",
             fix=LIVE_RANGE,
             doubt="only values far beyond the output's range do",
             reproduced=True,
+            defect="multiplier-wraps",
         )
 
 
@@ -55,7 +58,7 @@ def report_assumed_scale(
     written: tuple[int, int] | None = None,
     *,
     doubt: str | None = None,
-    defect: str | None = None,
+    defect: str = "assumed-scale",
 ) -> None:
     """For a kernel that writes values with this scale and zero point, whatever its output's.
 
@@ -88,4 +91,4 @@ def report_copied_scale(node: Node) -> None:
     sources = (tensor.quantization for tensor in node.inputs if tensor.type == node.output.type)
     for scaling in dict.fromkeys((found.scale, found.zero_point) for found in sources if found):
         doubt = "LiteRT copies the stored values too, so the model may count on that"
-        report_assumed_scale(node, scaling, doubt=doubt)
+        report_assumed_scale(node, scaling, doubt=doubt, defect="copied-scale")

@@ -15,7 +15,9 @@ class Settings:
         expected, found = positional.split(), sorted(self._values)
         if found and found[: len(expected)] != expected:
             message = f"has the options {found[:16]}, but TFLM reads them by position as {expected}"
-            node.tflm_misbehaves(message, fix="Store exactly those options", doubt=None)
+            node.tflm_misbehaves(
+                message, fix="Store exactly those options", doubt=None, defect="positional-options"
+            )
 
     def real(self, name: str, default: float | None = None) -> float:
         value = self._values.get(name, default)

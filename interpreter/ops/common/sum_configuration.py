@@ -71,8 +71,6 @@ def read_sum_operands(
     if operands.bias is not None and operands.bias.size != operands.channels:
         message = f"has {operands.bias.size} values for {operands.channels} channels"
         raise node.error(message, operands.bias)
-    if operands.weights.type == "int4":
-        node.request_scratch(operands.weights.size)
     return operands
 
 
@@ -101,7 +99,9 @@ def channel_quantization(node: Node, weights: Tensor, axis: int) -> tuple[Array,
     if found.per_channel and found.axis != axis and np.ptp(found.scales):
         message = f"has its scales along axis {found.axis}; TFLM, like microtwin, takes axis {axis}"
         fix = "Quantise the weights per output channel"
-        node.tflm_misbehaves(message, weights, fix, doubt=None, reproduced=True)
+        node.tflm_misbehaves(
+            message, weights, fix, doubt=None, reproduced=True, defect="scale-axis"
+        )
     usable = all(0 <= scale < inf for scale in found.scales.tolist())
     node.require(usable, "has a scale that is negative or not finite", weights)
     (least, most), zero_points = integer_range(weights.dtype), found.zero_points.tolist()
@@ -181,6 +181,7 @@ def _report_bias_scale(node: Node, operands: SumOperands, factors: Array) -> Non
             "Quantise the bias with that scale",
             doubt="the values may be right, and only the stored scale wrong",
             reproduced=True,
+            defect="ignored-bias-scale",
         )
 
 

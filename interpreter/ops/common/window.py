@@ -98,7 +98,9 @@ def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> A
         message = "has a stride, dilation or padding that overflows TFLM's 16 bits"
         taken = max(before, stride * (output > 1), dilation * (taps > 1)) > _INT16_MAX
         doubt = None if taken else "that step is never taken"
-        node.tflm_misbehaves(message, fix="Use a window that fits the input", doubt=doubt)
+        node.tflm_misbehaves(
+            message, fix="Use a window that fits the input", doubt=doubt, defect="window-overflow"
+        )
     # A step that is never taken must not enter any address.
     return Axis(
         size, output, taps, stride if output > 1 else 1, dilation if taps > 1 else 1, before

@@ -83,7 +83,10 @@ class _Fft(Kernel):
         if not (stages := radices(self.length)):
             message = f"TFLM crashes on an fft_length of {self.length}"
             node.tflm_misbehaves(
-                message, fix="Use 4 or more, with no prime factor over 5", doubt=None
+                message,
+                fix="Use 4 or more, with no prime factor over 5",
+                doubt=None,
+                defect="fft-length",
             )
         elif node.output.dtype.kind == "i":
             self.integer_fft = IntegerFft(stages, node.output.dtype, inverse)
@@ -104,7 +107,6 @@ class Rfft(_Fft):
         message = f"has frames of {samples} samples, more than the fft_length {self.length}"
         node.require(samples <= self.length, message, node.input(0))
         node.set_output_shape([*outer, self.length + 2])
-        node.request_scratch(self.length * node.output.dtype.itemsize)
 
     def execute(self, io: Operands) -> None:
         frames = np.zeros((self.rows, self.length), io.output.dtype)
