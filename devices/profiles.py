@@ -20,7 +20,7 @@ from microtwin.devices.rules import Change, Rule, amend, layered_rules, split_na
 from microtwin.devices.timing import Timing
 from microtwin.devices.vocabulary import CONDITIONS, FORMULAS, written_for
 from microtwin.interpreter import ARITHMETICS, Verdict
-from microtwin.schema import InputError, Location, Op, UsageError
+from microtwin.schema import InputError, Location, Op, UsageError, decode_text
 
 _LIBRARIES = {
     "reference": REFERENCE,
@@ -61,11 +61,9 @@ _QUIRK_FIELDS = {
 
 def read_profile(path: Path) -> Device:
     try:
-        return parse_profile(path.read_text("utf-8-sig"), path)
+        return parse_profile(decode_text(path.read_bytes(), Location(str(path))), path)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", Location(str(path))) from None
-    except UnicodeError as error:
-        raise InputError(f"is no TOML file: {error}", Location(str(path))) from None
 
 
 def parse_profile(text: str, path: Path) -> Device:

@@ -7,6 +7,7 @@ from microtwin import load_on_use
 
 if TYPE_CHECKING:
     from microtwin.schema.archives import naming_damage, open_member
+    from microtwin.schema.arguments import names_wrong_arguments
     from microtwin.schema.attributes import decode_attributes
     from microtwin.schema.c_array import array_code, parse_integer
     from microtwin.schema.c_declaration import declaration_before
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from microtwin.schema.reader import read_model
     from microtwin.schema.sparsity import dense_values
     from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, is_per_channel, squeezed
+    from microtwin.schema.text import decode_text
     from microtwin.schema.validation import MAX_RANK, shape_fault
     from microtwin.schema.writer import write_model
 else:

@@ -13,6 +13,7 @@ from microtwin.schema.c_declaration import CDeclaration, declaration_before
 from microtwin.schema.choice import choose_model
 from microtwin.schema.errors import Location, ModelError
 from microtwin.schema.reader import FORMATS
+from microtwin.schema.text import UTF_16_MARKS
 
 # Literals go with the comments, since each may hold what would open the other.
 _NOT_CODE = re.compile(
@@ -59,6 +60,8 @@ def parse_integer(text: bytes) -> int | None:
 
 def array_code(text: bytes) -> bytes:
     """Without comments and strings. A bare list, as `xxd -i` prints from a pipe, gets braces."""
+    if text.startswith(UTF_16_MARKS):  # In the other encodings, the code itself is ASCII.
+        text = text.decode("utf-16", errors="replace").encode()
     code = _NOT_CODE.sub(b" ", text.removeprefix(b"\xef\xbb\xbf"))
     return code if b"{" in code else b"{%s}" % code
 

@@ -9,6 +9,7 @@ from microtwin.schema.errors import Location, ModelError, UsageError
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model
 from microtwin.schema.reader import FORMATS, read_model
+from microtwin.schema.text import UTF_16_MARKS
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
 """A path to a model in any form that `load_model` reads, its content, or the model itself."""
@@ -60,7 +61,7 @@ def _from_bytes(data: bytes, source: str | None, choice: str | None, limits: Lim
         from microtwin.schema.nnpackage import read_zip
 
         data = read_zip(data, choice, limits, where)
-    elif b"\0" not in data[:8]:  # A flatbuffer starts with a small 32-bit offset.
+    elif b"\0" not in data[:8] or data.startswith(UTF_16_MARKS):  # A flatbuffer has an offset here.
         from microtwin.schema.c_array import read_c_array
 
         data, declaration = read_c_array(data, choice, where) or (data, None)

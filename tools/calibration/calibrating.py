@@ -20,12 +20,18 @@ from microtwin.devices import (
     shipped_name,
 )
 from microtwin.devices.latency import check_positive, fit_timing
-from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, UsageError
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    InputError,
+    Limits,
+    Location,
+    UsageError,
+    names_wrong_arguments,
+)
 from microtwin.tools.calibration.matching import Departure, Figure, departures, known_builds
 from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
 from microtwin.tools.calibration.speed import best_timed, timed_runs
-from microtwin.tools.common.arguments import names_wrong_arguments
-from microtwin.tools.common.files import PathLike, read_file
+from microtwin.tools.io.files import PathLike, read_file
 
 _UNIDENTIFIED = "unidentified"
 _SHAPE_DEPENDENT = ("prepare", "scratch")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from microtwin.devices import SPARE_REQUESTS, WORD, Allocations, Sizes, count_resource_variables
 from microtwin.interpreter import Graph
 from microtwin.schema import InputError, Limits, Location, ModelError
-from microtwin.tools.common.log_lines import Line, Session, read_sessions
 from microtwin.tools.common.model_outline import unpack_outline
+from microtwin.tools.io.log_lines import Line, Session, read_sessions
 
 _CAPTURE_AGAIN = "Capture the log again, at a lower baud rate if need be"
 

@@ -18,11 +18,18 @@ from microtwin.devices import (
 from microtwin.devices.latency import Milliseconds, estimate_latency
 from microtwin.interpreter import Cause, Finding, Verdict
 from microtwin.passes.repair import fix_flags
-from microtwin.schema import DEFAULT_LIMITS, Limits, Location, Model, ModelError, ModelSource
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Limits,
+    Location,
+    Model,
+    ModelError,
+    ModelSource,
+    names_wrong_arguments,
+)
 from microtwin.tools.check.budgets import arena_findings, flash_findings, unknown_fit
 from microtwin.tools.check.c_source import array_findings
 from microtwin.tools.check.time_budget import time_findings
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import gather_findings
 

@@ -13,9 +13,9 @@ from microtwin.schema import (
     ModelError,
     ModelSource,
     UsageError,
+    names_wrong_arguments,
 )
 from microtwin.tools.check.checking import CheckReport, SizeChange, check_model
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.baselines import (
     SAVE_AGAIN,
     Entry,
@@ -24,7 +24,7 @@ from microtwin.tools.common.baselines import (
     require_device,
     shared_ending,
 )
-from microtwin.tools.common.files import PathLike
+from microtwin.tools.io.files import PathLike
 
 
 @dataclass(frozen=True, slots=True)

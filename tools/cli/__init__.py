@@ -5,7 +5,6 @@ import gc
 from collections.abc import Sequence
 
 from microtwin.tools.cli.endings import exit_status
-from microtwin.tools.cli.interrupts import insistent_interrupts
 
 __all__ = ["main"]
 
@@ -13,7 +12,6 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status 0 is success, 1 a negative answer, and 2 any failure to give an answer."""
 
-    @insistent_interrupts()
     def run() -> int:
         from microtwin.tools.cli.app import run_command  # Ctrl-C may come while NumPy loads.
 

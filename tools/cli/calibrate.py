@@ -7,7 +7,7 @@ import typer
 from microtwin.tools.calibration import calibrate as calibrate_logs
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, say
-from microtwin.tools.common.files import refuse_overwrite, write_files
+from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from microtwin.devices.latency import rounded_time
 from microtwin.tools.check import CheckReport, CheckSurvey
-from microtwin.tools.cli.terminal import plain, print_table, say
+from microtwin.tools.cli.terminal import print_table, say
 from microtwin.tools.cli.verdicts import describe_findings, summarize_findings
+from microtwin.tools.io.text import one_line
 
 _HEADERS = ("model", "verdict", "runs", "fits", "arena", "flash", "ms")
 _FIRST_FIGURE = _HEADERS.index("arena")
@@ -53,8 +54,7 @@ def print_markdown(survey: CheckSurvey, compared: bool) -> None:
 
 def _escaped(text: str) -> str:
     """An underscore inside a word is no markup, and stays bare."""
-    one_line = html.escape(plain(text).replace("\n", "\\n"), quote=False)
-    return _MARKUP.sub(r"\\\g<0>", one_line)
+    return _MARKUP.sub(r"\\\g<0>", html.escape(one_line(text), quote=False))
 
 
 def _table(survey: CheckSurvey, compared: bool) -> Iterator[Sequence[str]]:

@@ -10,9 +10,9 @@ from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, say, warn
 from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
-from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.export.firmware import prepare_export
 from microtwin.tools.golden import Tolerance
+from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 

@@ -12,10 +12,10 @@ from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.cli.verdicts import describe_findings
-from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.fix import AppliedRepair, FixReport, fix_model
 from microtwin.tools.inputs import InputOptions, random_inputs
+from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 

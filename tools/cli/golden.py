@@ -12,7 +12,6 @@ from microtwin.tools.cli.terminal import print_json, say, warn
 from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
-from microtwin.tools.common.files import refuse_overwrite
 from microtwin.tools.common.on_device import OnDevice, arithmetic_for
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.golden import (
@@ -24,6 +23,7 @@ from microtwin.tools.golden import (
     save_golden,
 )
 from microtwin.tools.inputs import InputOptions
+from microtwin.tools.io.files import refuse_overwrite
 
 app = typer.Typer(
     name="golden", help="Record outputs, and check against them.", no_args_is_help=True

@@ -8,7 +8,7 @@ import typer
 
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.common.files import refuse_overwrite, write_files
+from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.memory import (
     MemoryReport,
     SharedArena,

@@ -19,8 +19,8 @@ from microtwin.tools.cli.options import (
     parse_limits,
 )
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.common.outputs import refuse_misleading_name
+from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.memory import measure_memory, render_page
 from microtwin.tools.optimize import OptimizeReport, optimize_model
 

@@ -9,9 +9,9 @@ from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import as_fields, print_json_rows, print_table, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
-from microtwin.tools.common.files import refuse_overwrite
 from microtwin.tools.common.names import short_name
 from microtwin.tools.inputs import InputOptions
+from microtwin.tools.io.files import refuse_overwrite
 from microtwin.tools.run import Run, RunReport, run_model
 
 app = typer.Typer()

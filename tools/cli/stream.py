@@ -16,9 +16,9 @@ from microtwin.tools.cli.terminal import (
     warn,
 )
 from microtwin.tools.cli.verdicts import warn_about_device
-from microtwin.tools.common.files import refuse_overwrite, write_files
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.inputs import InputOptions
+from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.stream import StreamReport, stream_recordings
 from microtwin.tools.stream.durations import describe_seconds
 from microtwin.tools.stream.manifest import read_manifest

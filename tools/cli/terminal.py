@@ -1,7 +1,6 @@
 """Printing. Names from a model stay text: no markup, and no control characters."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def plain(text: object) -> str:
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+from microtwin.tools.io.text import one_line, plain
 
 
 def say(text: object = "") -> None:
@@ -65,7 +60,7 @@ def _cell(value: object) -> str:
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
-    return "" if value is None else plain(value).replace("\n", "\\n")
+    return "" if value is None else one_line(value)
 
 
 def print_json(value: object) -> None:

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from microtwin.schema import InputError, Location
-from microtwin.tools.common.files import PathLike, read_json
+from microtwin.tools.io.files import PathLike, read_json
 
 Entry = dict[str, Any]
 

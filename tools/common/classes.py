@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from microtwin.schema import InputError
 from microtwin.tools import inputs
-from microtwin.tools.common.files import PathLike
+from microtwin.tools.io.files import PathLike
 
 Labels = PathLike | Sequence[str]
 

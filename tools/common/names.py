@@ -8,7 +8,6 @@ from microtwin.schema import ABSENT, Model, Tensor
 
 _LONGEST = 48
 _GAP = "..."
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _WEIGHTED = re.compile(r"/(Conv2D|convolution|depthwise|MatMul|conv2d_transpose)\d*$")
 """Among the names of fused operations, that which holds the weights comes last."""
 _CONTAINER = re.compile(r"(sequential|functional|model)(_\d+)*")
@@ -45,11 +44,6 @@ def layer_of(model: Model, subgraph: int, operator: int) -> str | None:
     names = [tensors[index].name for index in op.outputs]
     names += [tensors[index].name for index in constants if tensors[index].type != "int32"]
     return next(filter(None, map(keras_layer, names)), None)
-
-
-def spreadsheet_text(text: str) -> str:
-    """For a CSV cell that must not run as a formula."""
-    return f"'{text}" if text.startswith(_STARTS_A_FORMULA) else text
 
 
 def positions_called(name: str, role: str, tensors: Sequence[Tensor]) -> list[int]:

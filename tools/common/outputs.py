@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import Array, Location, Tensor, UsageError, squeezed
-from microtwin.tools.common.files import PathLike, atomic_file, write_arrays, write_files
 from microtwin.tools.inputs.kinds import C_SOURCES, SUFFIXES
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
 from microtwin.tools.inputs.quantization import dequantize
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.inputs.samples import picture_frame
+from microtwin.tools.io.files import PathLike, atomic_file, write_arrays, write_files
 
 _FORMATS = (".npz", ".npy", ".bin", ".csv", ".png", ".wav")
 _OTHER_FORMATS = (".tflite", ".circle", *C_SOURCES, ".json", ".html")

@@ -12,12 +12,12 @@ import numpy as np
 from microtwin.interpreter import Interpreter, match_inputs
 from microtwin.schema import Array, Location, Model, Tensor, UsageError
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.common.running import Subject
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.generation import draw_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify, common_count, piece_length, read_pieces
+from microtwin.tools.io.files import PathLike
 
 _MOST_RUNS = 4096
 _PIECES_AHEAD = 32

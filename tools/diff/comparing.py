@@ -9,8 +9,7 @@ import numpy as np
 
 from microtwin.devices import DeviceSource, load_device
 from microtwin.interpreter import Interpreter
-from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Tensor
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Tensor, names_wrong_arguments
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Layer, outline_of

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.schema import InputError, Location, Tensor, UsageError, split_choice
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.evaluation.folders import open_folder
 from microtwin.tools.evaluation.labelled_tables import labelled_stack
 from microtwin.tools.evaluation.shards import MOST_SAMPLES, Dataset, Shard
@@ -23,6 +22,7 @@ from microtwin.tools.inputs.reading import common_count, file_stacks, piece_leng
 from microtwin.tools.inputs.samples import Stack
 from microtwin.tools.inputs.sources import InputFile, rereadable, text_lines
 from microtwin.tools.inputs.text_table import open_table
+from microtwin.tools.io.files import PathLike
 
 Data = PathLike | ArrayLike | Mapping[str, ArrayLike]
 

@@ -16,10 +16,9 @@ from microtwin.schema import (
     ModelSource,
     UsageError,
     load_model,
+    names_wrong_arguments,
 )
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.classes import Labels, class_names
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.common.on_device import arithmetic_for, on_device
 from microtwin.tools.common.workers import map_in_order
 from microtwin.tools.evaluation.classes import Classes, TruthAs
@@ -45,6 +44,7 @@ from microtwin.tools.evaluation.task import (
 from microtwin.tools.evaluation.truth import Question, TruthOrder
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.io.files import PathLike
 
 _ANOMALY_NAMES = ("normal", "anomaly")
 _MOST_CLASSES_OF_INPUT_SIZE = 32

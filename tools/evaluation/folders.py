@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import Array, InputError, Location, UsageError
-from microtwin.tools.common.files import PathLike, read_file
 from microtwin.tools.evaluation.shards import Dataset, Shard
 from microtwin.tools.evaluation.truth import (
     Answers,
@@ -20,6 +19,7 @@ from microtwin.tools.evaluation.truth_tables import truth_by_file
 from microtwin.tools.inputs.arrays import HeldArray, open_array
 from microtwin.tools.inputs.kinds import C_SOURCES, CLIPS, PICTURES, RAW, TABLES
 from microtwin.tools.inputs.sources import HeldFile, open_file, rereadable
+from microtwin.tools.io.files import PathLike, read_file
 
 # The first group that a folder has is its samples. Text beside pictures is about them.
 _SAMPLE_SUFFIXES = (

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.schema import Array, InputError, Location
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.evaluation.classes import BOOLEANS, Classes
 from microtwin.tools.evaluation.sums import UNKNOWN
 from microtwin.tools.evaluation.task import Task
@@ -19,6 +18,7 @@ from microtwin.tools.inputs.delimited import parse_numbers
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.samples import count_samples
+from microtwin.tools.io.files import PathLike
 
 Answers = Callable[[int], Iterator[Array]]
 """Gives the truth from the start, so many samples at a time."""

@@ -27,18 +27,18 @@ from microtwin.schema import (
     Op,
     UsageError,
     load_model,
+    names_wrong_arguments,
     sentence,
 )
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.common.model_outline import pack_outline
-from microtwin.tools.common.templates import render
 from microtwin.tools.export import c_text
 from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
 from microtwin.tools.export.resolver import method_name, resolver_method
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Tolerance, load_golden
 from microtwin.tools.golden.storage import GoldenSource
+from microtwin.tools.io.templates import render
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,16 @@ from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import Cause, Finding, Graph, Interpreter, Verdict
 from microtwin.passes import Rewrite, compare
 from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
-from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, load_model
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Limits,
+    Model,
+    ModelSource,
+    load_model,
+    names_wrong_arguments,
+)
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
 from microtwin.tools.check import check_model
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.on_device import arithmetic_for, gather_findings
 from microtwin.tools.common.running import match_runs
 from microtwin.tools.fix.accounting import AppliedRepair, account_for, arena_of, in_original

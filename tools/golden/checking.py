@@ -4,8 +4,15 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from microtwin.devices import DeviceSource, measure_arena
-from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Location, Model
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Array,
+    InputError,
+    Limits,
+    Location,
+    Model,
+    names_wrong_arguments,
+)
 from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,

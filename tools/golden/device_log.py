@@ -7,8 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, ModelSource, load_model
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    InputError,
+    Limits,
+    Location,
+    ModelSource,
+    load_model,
+    names_wrong_arguments,
+)
 from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,
@@ -17,9 +24,7 @@ from microtwin.tools.common.comparison import (
     compare,
     difference_at,
 )
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.common.layers import match_layers, outline_of_model
-from microtwin.tools.common.log_lines import Line, Session, read_sessions
 from microtwin.tools.golden.checking import (
     NO_LAYERS,
     model_changed,
@@ -29,6 +34,8 @@ from microtwin.tools.golden.checking import (
 from microtwin.tools.golden.checksums import checksum_passes, is_judged
 from microtwin.tools.golden.report import GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
+from microtwin.tools.io.files import PathLike
+from microtwin.tools.io.log_lines import Line, Session, read_sessions
 
 _FAILED_STEPS = {
     "reset": "could not set up the model; its arena may be too small",

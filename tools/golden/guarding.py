@@ -10,7 +10,6 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, MicrotwinError, load_model
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.feeding import Feeder, Feeds, find_feeds
-from microtwin.tools.common.files import refuse_overwrite
 from microtwin.tools.common.on_device import OnDevice, arithmetic_for
 from microtwin.tools.common.pieces import Runs, is_file
 from microtwin.tools.common.running import Subject
@@ -19,6 +18,7 @@ from microtwin.tools.golden.recording import portable_target, record_golden
 from microtwin.tools.golden.storage import Golden, load_golden, save_golden
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.io.files import refuse_overwrite
 
 _HOW_TO_UPDATE = "If that is intended, run pytest --microtwin-update"
 _DEFAULT_RUNS = 4

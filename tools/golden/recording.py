@@ -20,8 +20,8 @@ from microtwin.schema import (
     Model,
     UsageError,
     load_model,
+    names_wrong_arguments,
 )
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
 from microtwin.tools.common.on_device import arithmetic_for, on_device

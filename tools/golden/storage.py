@@ -23,10 +23,10 @@ from microtwin.schema import (
     open_member,
 )
 from microtwin.tools.common.feeding import Feed
-from microtwin.tools.common.files import PathLike, read_file, write_arrays
 from microtwin.tools.common.layers import Layer, Outline
 from microtwin.tools.common.npy import read_npy_header
 from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.io.files import PathLike, read_file, write_arrays
 
 FORMAT = "microtwin-golden"
 VERSION = 1

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import InputError, Location
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.inputs.delimited import NO_SEPARATOR, is_number, parse_numbers, split_cells
 from microtwin.tools.inputs.sources import text_lines
+from microtwin.tools.io.files import PathLike
 
 _HEADING = re.compile(
     r"#.*|(class[ _]|display[ _])?names?|labels?|class(es)?|category|target|truth", re.IGNORECASE

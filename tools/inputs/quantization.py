@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.schema import Array, InputError, Model, Op, Tensor
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import Array, InputError, Model, Op, Tensor, names_wrong_arguments
 
 
 def is_quantized(tensor: Tensor) -> bool:

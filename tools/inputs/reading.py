@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.inputs.conversion import convert, describe_clipping, describe_coarseness
 from microtwin.tools.inputs.kinds import kind_of
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
 from microtwin.tools.inputs.quantization import first_quantized
 from microtwin.tools.inputs.samples import Stack
 from microtwin.tools.inputs.sources import InputFile, open_file, rereadable
+from microtwin.tools.io.files import PathLike
 
 Notify = Callable[[str], object]
 

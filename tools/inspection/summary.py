@@ -4,8 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from microtwin.interpreter import NATIVE, Finding, Graph, TargetChoice, TargetSelector, Verdict
-from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource, Tensor, load_model
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Limits,
+    ModelSource,
+    Tensor,
+    load_model,
+    names_wrong_arguments,
+)
 from microtwin.tools.common.feeding import likely_feeds
 from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 

@@ -7,8 +7,7 @@ from typing import Any
 from microtwin.devices import DeviceSource, as_graph, load_device
 from microtwin.devices.latency import Latency, estimate_latency
 from microtwin.interpreter import match_inputs
-from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource, names_wrong_arguments
 from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
 from microtwin.tools.latency.advice import advise
 

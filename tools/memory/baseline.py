@@ -12,7 +12,7 @@ from microtwin.tools.common.baselines import (
     read_baseline,
     require_device,
 )
-from microtwin.tools.common.files import PathLike
+from microtwin.tools.io.files import PathLike
 from microtwin.tools.memory.report import MemoryReport
 
 

@@ -14,7 +14,14 @@ from microtwin.devices import (
 )
 from microtwin.interpreter import Graph
 from microtwin.passes.planning import recorded_origins
-from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, UsageError
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Limits,
+    Model,
+    ModelSource,
+    UsageError,
+    names_wrong_arguments,
+)
 from microtwin.static_alloc import (
     Buffer,
     Plan,
@@ -27,7 +34,6 @@ from microtwin.static_alloc import (
     plan_greedy,
     plan_shared,
 )
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.memory.report import (
     BufferKind,
     Flash,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import log10
 
-from microtwin.tools.common.templates import render
+from microtwin.tools.io.templates import render
 from microtwin.tools.memory import tables
 from microtwin.tools.memory.report import MemoryReport
 

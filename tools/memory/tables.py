@@ -5,7 +5,8 @@ import io
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from microtwin.tools.common.names import short_name, spreadsheet_text
+from microtwin.tools.common.names import short_name
+from microtwin.tools.io.text import spreadsheet_text
 from microtwin.tools.memory.report import MemoryReport
 
 _TAIL_PARTS = {

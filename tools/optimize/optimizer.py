@@ -27,9 +27,9 @@ from microtwin.schema import (
     ModelSource,
     UsageError,
     load_model,
+    names_wrong_arguments,
 )
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.on_device import gather_findings, judge_findings
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import Pipeline, Result

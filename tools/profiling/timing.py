@@ -7,8 +7,7 @@ from statistics import median
 from time import perf_counter
 
 from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
-from microtwin.schema import Array, UsageError
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import Array, UsageError, names_wrong_arguments
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,9 @@ from typing import Any
 
 from microtwin.devices import DeviceSource, load_device, measure_arena
 from microtwin.interpreter import Allocator, TargetChoice
-from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError, names_wrong_arguments
 from microtwin.tools.common.classes import Labels
 from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
-from microtwin.tools.common.files import PathLike, refuse_overwrite
 from microtwin.tools.common.on_device import OnDevice, arithmetic_for, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
@@ -21,6 +19,7 @@ from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify
+from microtwin.tools.io.files import PathLike, refuse_overwrite
 from microtwin.tools.run.meaning import find_meaning
 from microtwin.tools.run.results import Results, Run
 

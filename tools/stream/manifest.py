@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from microtwin.schema import InputError, Location, ModelSource
-from microtwin.tools.common.files import read_json
+from microtwin.tools.io.files import read_json
 
 _FRAMES_IGNORED = 100
 """By ESPHome, after a detection."""

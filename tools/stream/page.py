@@ -3,7 +3,7 @@
 import numpy as np
 
 from microtwin.schema import Array
-from microtwin.tools.common.templates import render
+from microtwin.tools.io.templates import render
 from microtwin.tools.stream.durations import describe_seconds
 from microtwin.tools.stream.report import Event, StreamReport
 

@@ -12,7 +12,6 @@ from typing import cast
 import numpy as np
 
 from microtwin.schema import Array, InputError, Location, Tensor, UsageError, split_choice, squeezed
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.array_names import input_names
 from microtwin.tools.inputs.arrays import array_names, open_array
@@ -22,6 +21,7 @@ from microtwin.tools.inputs.reading import file_stacks, piece_length
 from microtwin.tools.inputs.samples import Samples
 from microtwin.tools.inputs.sources import HeldFile, InputFile, open_file, rereadable
 from microtwin.tools.inputs.tables import data_width
+from microtwin.tools.io.files import PathLike
 
 _SOUNDS = (*CLIPS, ".ogg", ".mp3", ".pcm")
 _SUFFIXES = (*_SOUNDS, *TABLES, ".npy", ".npz")

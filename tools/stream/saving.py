@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import Location, UsageError
-from microtwin.tools.common.files import PathLike, atomic_file, write_arrays
-from microtwin.tools.common.names import spreadsheet_text
+from microtwin.tools.io.files import PathLike, atomic_file, write_arrays
+from microtwin.tools.io.text import spreadsheet_text
 from microtwin.tools.stream.report import StreamReport
 
 

@@ -21,8 +21,8 @@ from microtwin.schema import (
     ModelSource,
     UsageError,
     load_model,
+    names_wrong_arguments,
 )
-from microtwin.tools.common.arguments import names_wrong_arguments
 from microtwin.tools.common.classes import Labels
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.on_device import Outcome, arithmetic_for, on_device

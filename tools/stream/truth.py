@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import InputError, Location
-from microtwin.tools.common.files import PathLike
 from microtwin.tools.inputs.delimited import is_number, parse_numbers, split_cells
 from microtwin.tools.inputs.sources import text_lines
+from microtwin.tools.io.files import PathLike
 from microtwin.tools.stream.scoring import Scoring
 
 TruthSource = PathLike | Iterable[float | Sequence[float | str]]

@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -57,28 +56,6 @@ def test_ctrl_c_while_writing(old_file, monkeypatch, interruptible, writer):
     assert microtwin(*WRITERS[writer], old_file).status == 130
 
 
-@pytest.mark.parametrize("freed_during", ["first", "second"])
-def test_ctrl_c_spares_the_next_command(monkeypatch, interruptible, freed_during):
-    kept = []  # As a reference cycle keeps an exception until the collector comes.
-
-    def first(*_):
-        try:
-            signal.raise_signal(signal.SIGINT)
-        except KeyboardInterrupt as interrupt:
-            if freed_during == "second":
-                kept.append(interrupt)
-        return 130
-
-    def second(*_):
-        kept.clear()
-        time.sleep(0.2)
-        return 0
-
-    for command, status in (first, 130), (second, 0):
-        monkeypatch.setattr("microtwin.tools.cli.app.run_command", command)
-        assert microtwin().status == status
-
-
 def test_ctrl_c_while_running(old_file):
     def allow_interrupt():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -102,23 +79,6 @@ def test_ctrl_c_while_running(old_file):
         assert (process.wait(), process.stderr.read().strip()) == (130, b"")
 
 
-def test_ctrl_c_that_a_module_swallows(old_file, tmp_path_factory):
-    plugin = tmp_path_factory.mktemp("plugin") / "swallows.py"
-    plugin.write_text("""
-import contextlib, signal, time
-with contextlib.suppress(BaseException):
-    signal.raise_signal(signal.SIGINT)
-for _ in range(500):
-    time.sleep(0.01)
-""")
-    result = subprocess.run(
-        [COMMAND, "run", INT8, "--plugin", plugin, "-o", old_file],
-        capture_output=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    assert (result.returncode, result.stderr.strip()) == (130, b"")
-
-
 @pytest.mark.parametrize(
     "arguments", [["memory", INT8], ["run", INT8, "--random", "999", "--json"]]
 )
@@ -131,18 +91,6 @@ def test_a_closed_pipe(arguments):
     )
     os.close(writer)
     assert (result.returncode, result.stderr) == (2, b"")
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_being_terminated_while_writing(old_file, number):
-    program = f"""
-import os, signal, sys
-from microtwin.tools.common.files import write_files
-signal.signal({number}, signal.SIG_DFL)
-os.fsync = lambda descriptor: signal.raise_signal({number})
-write_files({{sys.argv[1]: "new", sys.argv[1] + "2": "new"}})
-"""
-    assert subprocess.run([sys.executable, "-c", program, old_file]).returncode == -number
 
 
 def shell(line, *arguments, **environment):

@@ -1,8 +1,7 @@
 import pytest
 
 import microtwin
-from microtwin.schema import UsageError
-from microtwin.tools.common.arguments import names_wrong_arguments
+from microtwin.schema import UsageError, names_wrong_arguments
 from support.digits import DIGITS, INT8
 
 

@@ -9,9 +9,9 @@ import soundfile
 from PIL import Image
 
 from microtwin.schema import UsageError
-from microtwin.tools.common.files import write_files
 from microtwin.tools.common.outputs import write_outputs
 from microtwin.tools.inputs import read_inputs
+from microtwin.tools.io.files import write_files
 from support.cli import microtwin
 from support.digits import INT8
 from support.inputs import tensor

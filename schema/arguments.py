@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from microtwin.schema import UsageError
+from microtwin.schema.errors import UsageError
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -17,7 +17,7 @@ _NUMBERS: dict[type, type] = {int: Integral, float: Real}
 
 
 def names_wrong_arguments(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Annotations are consulted only after a failure, so whatever works keeps working."""
+    """Turn a TypeError into a UsageError if an argument does not match its annotation."""
 
     @wraps(function)
     def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -1,15 +1,13 @@
 """Reading users' files, and writing files so that nothing is lost."""
 
+import io
 import json
 import os
 import shutil
-import signal
 import sys
-import tempfile
-import threading
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,14 +20,11 @@ from microtwin.schema import (
     Limits,
     Location,
     UsageError,
+    decode_text,
     split_choice,
 )
 
 PathLike = str | os.PathLike[str]
-
-_MOST_LINKS = 40
-_ENDING_SIGNALS = [found for found in signal.Signals if found.name in ("SIGTERM", "SIGHUP")]
-_unfinished: set[Path] = set()
 
 
 def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
@@ -37,7 +32,7 @@ def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
     try:
         limits.enforce("file_bytes", path.stat().st_size, "its size in bytes", where)
         if not path.is_file():
-            raise InputError("is no regular file", where)
+            raise InputError("is not a regular file", where)
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", where) from None
@@ -45,9 +40,9 @@ def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
 
 def read_json(source: PathLike, fix: str | None = None) -> Any:
     try:
-        return json.loads(read_file(source))
+        return json.loads(decode_text(read_file(source), Location(str(source))))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"is no JSON: {error}", Location(str(source)), fix) from None
+        raise InputError(f"is not valid JSON: {error}", Location(str(source)), fix) from None
 
 
 def refuse_overwrite(
@@ -72,16 +67,16 @@ def refuse_overwrite(
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file whose content reaches `path` only once it is whole."""
+    """Open a file whose content reaches `path` only once it is complete."""
     try:
-        with _copied_into(path) if _is_stream(path) else _replacing(_destination(path)) as file:
+        with _written_into(path) if _is_stream(path) else _replacing(_destination(path)) as file:
             yield file
     except OSError as error:
         raise UsageError(f"cannot be written: {error.strerror}", Location(str(path))) from None
 
 
 def write_files(contents: Mapping[str, bytes | str]) -> None:
-    """None of them takes its place before all are written."""
+    """Write several files. None replaces its old version before all are written."""
     with ExitStack() as stack:
         for path, content in reversed(list(contents.items())):  # The stack ends the last first.
             file = stack.enter_context(atomic_file(path))
@@ -90,7 +85,7 @@ def write_files(contents: Mapping[str, bytes | str]) -> None:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
-    """A plain .npz with no pickle and no time stamps: the same arrays give the same bytes."""
+    """Write a .npz with no pickle and no time stamps, so equal arrays give equal bytes."""
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             entry = zipfile.ZipInfo(f"{name}.npy")
@@ -105,41 +100,33 @@ def _destination(path: PathLike) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _descriptor(path: PathLike) -> int | None:
-    """The open descriptor that a path such as /dev/stdout leads to."""
-    link = Path(path)
-    for _ in range(_MOST_LINKS):
-        if _destination(link.parent) == _destination("/dev/fd") and link.name.isdecimal():
-            return int(link.name)
-        if not link.is_symlink():
-            break
-        link = link.parent / link.readlink()
+def _standard_stream(path: PathLike) -> int | None:
+    """Return 1 or 2 if the path is our standard output or error, as /dev/stdout is."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), Path(path).stat()):
+                return descriptor
     return None
 
 
 def _is_stream(path: PathLike) -> bool:
-    """Such a thing is written into, where a regular file is replaced."""
-    target = _destination(path)
-    return _descriptor(path) is not None or (target.exists() and not target.is_file())
+    """Return whether the path is a pipe or the like, which is written into and not replaced."""
+    return bool(_standard_stream(path)) or (Path(path).exists() and not Path(path).is_file())
 
 
 @contextmanager
-def _copied_into(path: PathLike) -> Iterator[IO[bytes]]:
-    # Opened anew, a descriptor would lose its place in a file that the shell redirected it to.
-    descriptor = _descriptor(path)
-    opened = (
-        _destination(path).open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb")
-    )
-    with opened as stream, tempfile.TemporaryFile() as file:
-        yield file
-        sys.stdout.flush()
-        file.seek(0)
-        shutil.copyfileobj(file, stream)
+def _written_into(path: PathLike) -> Iterator[IO[bytes]]:
+    yield (content := io.BytesIO())
+    sys.stdout.flush()
+    descriptor = _standard_stream(path)  # Opened anew, a redirected log would be truncated.
+    with open(descriptor or path, "wb", closefd=not descriptor) as stream:
+        stream.write(content.getbuffer())
 
 
 @contextmanager
 def _replacing(target: Path) -> Iterator[IO[bytes]]:
-    with _temporary_beside(target) as temporary:
+    temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
         with temporary.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
@@ -147,28 +134,5 @@ def _replacing(target: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
-
-
-@contextmanager
-def _temporary_beside(target: Path) -> Iterator[Path]:
-    """It is removed however the program ends, short of SIGKILL."""
-    temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
-    may_catch = threading.current_thread() is threading.main_thread()
-    caught = [n for n in _ENDING_SIGNALS if may_catch and signal.getsignal(n) == signal.SIG_DFL]
-    _unfinished.add(temporary)
-    for number in caught:
-        signal.signal(number, _clean_up_and_end)
-    try:
-        yield temporary
     finally:
         temporary.unlink(missing_ok=True)
-        _unfinished.discard(temporary)
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
-
-
-def _clean_up_and_end(number: int, frame: object) -> None:
-    for temporary in list(_unfinished):
-        temporary.unlink(missing_ok=True)
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from microtwin.tools.io.text import plain
+
 
 def render(package: str, name: str, /, **values: Any) -> str:
-    """HTML is escaped here. Whoever renders C must pass only text that is safe in it."""
+    """Render a package's template. Values are escaped for HTML; for C, the caller escapes them."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -16,4 +18,5 @@ def render(package: str, name: str, /, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["grouped"] = "{:,}".format
-    return environment.get_template(f"{name}.jinja").render(values)
+    text = environment.get_template(f"{name}.jinja").render(values)
+    return plain(text) if name.endswith(".html") else text
