@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from microtwin.devices.rules import Changes
+from microtwin.schema import Op
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +66,12 @@ ESP_IDF = Abi(
     "ESP-IDF: 32-bit, four-byte enums, TF_LITE_STATIC_MEMORY",
     replace(ARM_EABI.sizes, view=40),
     {
-        "MUL, DIV, ARG_MAX, ARG_MIN, L2_NORMALIZATION, MIRROR_PAD, SHAPE": {"options": 4},
-        "ADD, SUB, CAST": {"options": 8},
-        "SVDF": {"options": 12},
-        "FULLY_CONNECTED": {"options": 16},
-        "TRANSPOSE_CONV": {"options": 20},
+        (Op.MUL, Op.DIV, Op.ARG_MAX, Op.ARG_MIN, Op.L2_NORMALIZATION, Op.MIRROR_PAD, Op.SHAPE): {
+            "options": 4
+        },
+        (Op.ADD, Op.SUB, Op.CAST): {"options": 8},
+        Op.SVDF: {"options": 12},
+        Op.FULLY_CONNECTED: {"options": 16},
+        Op.TRANSPOSE_CONV: {"options": 20},
     },
 )

@@ -11,7 +11,7 @@ from microtwin.devices.defects import Defect
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import Tflm
-from microtwin.devices.rules import Rule, layered_rules, split_names
+from microtwin.devices.rules import Rule, layered_rules, operator_names
 from microtwin.devices.timing import Timing
 from microtwin.interpreter import Node
 
@@ -56,7 +56,7 @@ class Build:
         if node.name in self.own_kernels:
             return _OWN_KERNELS
         operators = self.library.operators
-        return self.library if operators is None or node.name in operators else REFERENCE
+        return self.library if operators is None or node.operator.opcode in operators else REFERENCE
 
     def rule_of(self, node: Node) -> Rule | None:
         rule = self.rules.get(node.name)
@@ -70,7 +70,7 @@ class Build:
     def _defects(self) -> dict[str, list[Defect]]:
         by_operator = defaultdict(list)
         for defect in self.defects:
-            for operator in split_names(defect.operators):
+            for operator in operator_names(defect.operators):
                 by_operator[operator].append(defect)
         return dict(by_operator)
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from microtwin.devices.rules import scale_count
+from microtwin.devices.rules import Operators, scale_count
 from microtwin.interpreter import Cause, Finding, Node, Verdict, any_matches, has_zero_point
+from microtwin.schema import Op
 
 Condition = Callable[[Node], object]
 """Tests a configured node. Like a formula it is no lambda, so that a device can be pickled."""
@@ -18,8 +19,7 @@ def always(node: Node) -> bool:
 class Defect:
     name: str
     """Findings carry it, and repairs are tied to it. Builds with the same fault share it."""
-    operators: str
-    """Their names, joined by commas."""
+    operators: Operators
     message: str
     fix: str
     verdict: Verdict = Verdict.TFLM_MISBEHAVES
@@ -90,7 +90,7 @@ def _sums_narrow(node: Node) -> bool:
 
 DECLARED_ACCUMULATOR = Defect(
     "dense-declared-accumulator",
-    "FULLY_CONNECTED",
+    Op.FULLY_CONNECTED,
     "the library sums an int16 FULLY_CONNECTED with no bias in 64 bits where the file asks "
     "for 32, and so rounds otherwise",
     WIDE_BIAS,

@@ -1,13 +1,13 @@
 """What a kernel library states about itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from microtwin.devices.defects import Defect
 from microtwin.devices.rules import Changes
 from microtwin.devices.work import Cycles, Formulas
 from microtwin.interpreter import Node
-from microtwin.schema import Tensor
+from microtwin.schema import Op, Tensor
 
 
 def _never(*operands: object) -> bool:
@@ -36,7 +36,7 @@ class Library:
     """Kernels that take the place of some of TFLM's reference kernels."""
 
     name: str
-    operators: frozenset[str] | None = None
+    operators: Collection[Op] | None = None
     """Those that it has kernels for, or None for all. The reference kernels run the others."""
     variant: str = ""
     """Which of its implementations the chip gets, such as "helium"."""

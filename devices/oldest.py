@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from microtwin.devices.esp_builds import KNOWN_WRAPPERS, NAMED_VERSIONS, esp_build
 from microtwin.devices.reference.history import LIMITS, PINNED
-from microtwin.devices.rules import split_names
+from microtwin.devices.rules import operator_names
 from microtwin.devices.tail import configured_nodes
 from microtwin.interpreter import Graph, Node
 from microtwin.schema import Location
@@ -27,7 +27,7 @@ def oldest_tflm(graph: Graph) -> OldestTflm | None:
     """None if the history shows no limit."""
     nodes = configured_nodes(graph)
     for limit in sorted(LIMITS, key=lambda limit: limit.fixed, reverse=True):
-        operators = split_names(limit.defect.operators)
+        operators = operator_names(limit.defect.operators)
         for node in nodes:
             if node.name in operators and limit.defect.spoils(node):
                 port = None if limit.fixed == PINNED else _oldest_port(nodes)

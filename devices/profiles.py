@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from microtwin.devices.abi import Abi, Sizes
 from microtwin.devices.budgets import parse_size
@@ -16,7 +16,7 @@ from microtwin.devices.defects import Defect
 from microtwin.devices.library import Aliasing, Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import MEASURED_TFLM, PINNED, Tflm
-from microtwin.devices.rules import Change, Rule, amend, layered_rules, split_names
+from microtwin.devices.rules import Rule, amend, layered_rules, operator_names
 from microtwin.devices.timing import Timing
 from microtwin.devices.vocabulary import CONDITIONS, FORMULAS, written_for
 from microtwin.interpreter import ARITHMETICS, Verdict
@@ -79,8 +79,8 @@ def _is_count(value: object) -> bool:
 
 
 def _without(defect: Defect, operators: Collection[str]) -> Defect:
-    left = (name for name in split_names(defect.operators) if name not in operators)
-    return replace(defect, operators=", ".join(left))
+    left = (name for name in operator_names(defect.operators) if name not in operators)
+    return replace(defect, operators=tuple(left))
 
 
 class _ProfileFile:
@@ -184,7 +184,7 @@ class _ProfileFile:
 
     def _operators(self, text: str) -> list[str]:
         """Any name may be a custom operator's, so one that is nearly TFLM's gets a warning only."""
-        names = [name for name in split_names(text) if name]
+        names = text.replace(",", " ").split()
         for name in names:
             if name not in self._tflm_operators and (meant := self._nearest(name)):
                 message = f"{name} is no operator of TFLM, and is taken for a custom one"
@@ -210,7 +210,7 @@ class _ProfileFile:
                 rule = amend(rules.get(name, Rule()), self._change(name, entry))
                 for output_type in entry.keys() & _TYPES:
                     self._check(f"{name}.{output_type}", entry[output_type], _RULE_FIELDS)
-                    rule = amend(rule, self._change(name, entry[output_type]), output_type)
+                    rule = amend(rule, {output_type: self._change(name, entry[output_type])})
                 layers = entry.get("layers", {})
                 for form, own in layers.items():
                     self._check(f"{name}'s layer {form!r}", own, _RULE_FIELDS)
@@ -218,7 +218,7 @@ class _ProfileFile:
                 rules[name] = replace(rule, measured=measured, layers=probed)
         return rules
 
-    def _change(self, operator: str, entry: dict[str, Any]) -> Change:
+    def _change(self, operator: str, entry: dict[str, Any]) -> dict[str, Any]:
         change = {key: entry[key] for key in entry.keys() & _RULE_FIELDS}
         for key, value in change.items():
             if isinstance(value, list):
@@ -227,7 +227,7 @@ class _ProfileFile:
                     allowed = ", ".join(named)
                     raise self._error(f"{operator}.{key} may list only numbers and: {allowed}")
                 change[key] = tuple(named.get(item, item) for item in value)
-        return cast(Change, change)
+        return change
 
     def _quirk(self, entry: Any) -> Defect:
         self._check("a quirk", entry, _QUIRK_FIELDS, ("operators", "verdict", "message", "fix"))
@@ -237,7 +237,7 @@ class _ProfileFile:
         certain = entry.get("certain", verdict == Verdict.TFLM_REFUSES)
         return Defect(
             entry.get("defect", "profile"),
-            entry["operators"],
+            tuple(entry["operators"].replace(",", " ").split()),
             entry["message"],
             entry["fix"],
             verdict,

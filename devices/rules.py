@@ -3,10 +3,10 @@
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from microtwin.interpreter import Node
-from microtwin.schema import Tensor
+from microtwin.schema import Op, Tensor
 
 WORD = 4
 """An int, a pointer and an int32."""
@@ -20,7 +20,7 @@ Views = tuple[int | str, ...]
 
 
 class Change(TypedDict, total=False):
-    """Some fields of a `Rule`."""
+    """Some fields of a `Rule`. Those under a type hold only if the first output has that type."""
 
     options: int
     init: Requests
@@ -30,10 +30,14 @@ class Change(TypedDict, total=False):
     overrun: int
     spill: int
     view_bytes: int | None
+    int8: "Change"
+    int16: "Change"
+    float32: "Change"
 
 
-Changes = Mapping[str, Change]
-"""By operators, as "ADD, SUB". "ADD, SUB: int8" holds only for that type of the first output."""
+Operators = Op | str | tuple[Op | str, ...]
+"""One operator or several. A string is the name of a custom operator, or comes from a user."""
+Changes = Mapping[Operators, Change]
 
 
 def requested(node: Node) -> list[int]:
@@ -56,15 +60,15 @@ class Rule:
     view_bytes: int | None = None
     """What Prepare borrows, where that was measured and `views` does not give it."""
     measured: bool = False
-    variants: Mapping[str, Change] = field(default_factory=dict)
+    variants: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """The fields that differ, by the type of the first output."""
-    layers: Mapping[str, Change] = field(default_factory=dict)
+    layers: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """The layers that a probe saw, by `layer_form`, with the fields that differ for each."""
 
     def for_node(self, node: Node) -> "Rule":
         change = self.variants.get(node.output.type) if self.variants and node.outputs else None
         if self.layers:
-            change = (change or Change()) | self.layers.get(layer_form(node), Change())
+            change = (change or {}) | self.layers.get(layer_form(node), {})
         return replace(self, **change) if change else self
 
 
@@ -82,24 +86,28 @@ def layer_form(node: Node) -> str:
     return " ".join([takes, "->", ", ".join(map(operand, node.outputs)), *options])
 
 
-def split_names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+def operator_names(operators: Operators) -> list[str]:
+    listed = operators if isinstance(operators, tuple) else (operators,)
+    return [operator.name if isinstance(operator, Op) else operator for operator in listed]
 
 
-def amend(rule: Rule, change: Change, output_type: str | None = None) -> Rule:
-    if output_type is None:
-        return replace(rule, **change)
-    variant = rule.variants.get(output_type, Change()) | change
-    return replace(rule, variants={**rule.variants, output_type: variant})
+def amend(rule: Rule, change: Mapping[str, Any]) -> Rule:
+    """Return the rule with a `Change` laid over it."""
+    fields, variants = {}, dict(rule.variants)
+    for key, value in change.items():
+        if not isinstance(value, dict):
+            fields[key] = value
+        elif value:
+            variants[key] = variants.get(key, {}) | value
+    return replace(rule, variants=variants, **fields)
 
 
 def layered_rules(*layers: Changes) -> dict[str, Rule]:
     """Each operator's measured rule, with every layer's changes laid over those before it."""
     rules: dict[str, Rule] = {}
-    for key, change in (entry for layer in layers for entry in layer.items()):
-        names, _, output_type = key.partition(": ")
-        for name in split_names(names):
-            rules[name] = amend(rules.get(name, Rule(measured=True)), change, output_type or None)
+    for operators, change in (entry for layer in layers for entry in layer.items()):
+        for name in operator_names(operators):
+            rules[name] = amend(rules.get(name, Rule(measured=True)), change)
     return rules
 
 

@@ -7,15 +7,16 @@ from microtwin.devices import defects
 from microtwin.devices.cmsis_nn import allocations as cmsis
 from microtwin.devices.cmsis_nn.defects import identity_of_matrix
 from microtwin.devices.cmsis_nn.paths import transposed_runs_as_convolution
-from microtwin.devices.reference import formulas, signal
-from microtwin.devices.rules import Formula, requested
+from microtwin.devices.reference import allocations as reference
+from microtwin.devices.rules import Formula, Operators, operator_names, requested
 from microtwin.interpreter import Node
+from microtwin.schema import Op
 
 T = TypeVar("T")
-Vocabulary = Mapping[str, tuple[T, str]]
+Vocabulary = Mapping[str, tuple[T, Operators]]
 """{name: (the function, the operators that it is written for, or none for any)}"""
 
-_CONVOLUTIONS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV"
+_CONVOLUTIONS = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV)
 
 
 def _uneven_upsampling(node: Node) -> bool:
@@ -27,42 +28,42 @@ def _uneven_upsampling(node: Node) -> bool:
 
 
 FORMULAS: Vocabulary[Formula] = {
-    "reference": (requested, ""),
-    "output_shape": (formulas.output_shape, ""),
-    "input_pointers": (formulas.input_pointers, ""),
-    "open_output_shape": (formulas.open_output_shape, "RESHAPE"),
-    "channel_rescales": (formulas.channel_rescales, _CONVOLUTIONS),
-    "scale_rescales": (formulas.scale_rescales, "FULLY_CONNECTED"),
-    "softmax_tables": (formulas.softmax_tables, "SOFTMAX"),
-    "transposed_operands": (formulas.transposed_operands, "BATCH_MATMUL"),
-    "variable_storage": (formulas.variable_storage, "ASSIGN_VARIABLE"),
-    "decoders": (formulas.decoders, "TFLM_DECODE"),
-    "fft_state": (signal.fft_state, "SignalRfft SignalIrfft"),
-    "filter_bank_sums": (signal.filter_bank_sums, "SignalFilterBank"),
-    "noise_estimate": (signal.noise_estimate, "SignalFilterBankSpectralSubtraction"),
-    "stacker_ring": (signal.stacker_ring, "SignalStacker"),
-    "delay_rings": (signal.delay_rings, "SignalDelay"),
-    "framer_rings": (signal.framer_rings, "SignalFramer"),
-    "overlap_frames": (signal.overlap_frames, "SignalOverlapAdd"),
-    "cmsis_conv": (cmsis.conv_columns, "CONV_2D"),
-    "cmsis_depthwise": (cmsis.depthwise_column, "DEPTHWISE_CONV_2D"),
-    "cmsis_pool_sums": (cmsis.pool_sums, "AVERAGE_POOL_2D"),
-    "cmsis_pointwise_rescales": (cmsis.pointwise_rescales, "FULLY_CONNECTED"),
-    "cmsis_transpose_conv": (cmsis.transposed_rows, "TRANSPOSE_CONV"),
-    "cmsis_lstm_sums": (cmsis.lstm_sums, "UNIDIRECTIONAL_SEQUENCE_LSTM"),
-    "cmsis_lstm_gates": (cmsis.lstm_gates, "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    "reference": (requested, ()),
+    "output_shape": (reference.output_shape, ()),
+    "input_pointers": (reference.input_pointers, ()),
+    "open_output_shape": (reference.open_output_shape, Op.RESHAPE),
+    "channel_rescales": (reference.channel_rescales, _CONVOLUTIONS),
+    "scale_rescales": (reference.scale_rescales, Op.FULLY_CONNECTED),
+    "softmax_tables": (reference.softmax_tables, Op.SOFTMAX),
+    "transposed_operands": (reference.transposed_operands, Op.BATCH_MATMUL),
+    "variable_storage": (reference.variable_storage, Op.ASSIGN_VARIABLE),
+    "decoders": (reference.decoders, "TFLM_DECODE"),
+    "fft_state": (reference.fft_state, ("SignalRfft", "SignalIrfft")),
+    "filter_bank_sums": (reference.filter_bank_sums, "SignalFilterBank"),
+    "noise_estimate": (reference.noise_estimate, "SignalFilterBankSpectralSubtraction"),
+    "stacker_ring": (reference.stacker_ring, "SignalStacker"),
+    "delay_rings": (reference.delay_rings, "SignalDelay"),
+    "framer_rings": (reference.framer_rings, "SignalFramer"),
+    "overlap_frames": (reference.overlap_frames, "SignalOverlapAdd"),
+    "cmsis_conv": (cmsis.conv_columns, Op.CONV_2D),
+    "cmsis_depthwise": (cmsis.depthwise_column, Op.DEPTHWISE_CONV_2D),
+    "cmsis_pool_sums": (cmsis.pool_sums, Op.AVERAGE_POOL_2D),
+    "cmsis_pointwise_rescales": (cmsis.pointwise_rescales, Op.FULLY_CONNECTED),
+    "cmsis_transpose_conv": (cmsis.transposed_rows, Op.TRANSPOSE_CONV),
+    "cmsis_lstm_sums": (cmsis.lstm_sums, Op.UNIDIRECTIONAL_SEQUENCE_LSTM),
+    "cmsis_lstm_gates": (cmsis.lstm_gates, Op.UNIDIRECTIONAL_SEQUENCE_LSTM),
 }
 
 CONDITIONS: Vocabulary[defects.Condition] = {
-    "always": (defects.always, ""),
-    "rank_above_4": (defects.rank_above_4, ""),
-    "fused_activation": (defects.fused_activation, ""),
-    "zero_point": (defects.zero_point, ""),
-    "per_channel": (defects.per_channel, f"{_CONVOLUTIONS} FULLY_CONNECTED"),
-    "grouped": (defects.grouped, "CONV_2D"),
-    "uneven_upsampling": (_uneven_upsampling, "TRANSPOSE_CONV"),
-    "identity_of_matrix": (identity_of_matrix, "TRANSPOSE"),
-    "runs_as_convolution": (cmsis.pointwise_rescales, "FULLY_CONNECTED"),
+    "always": (defects.always, ()),
+    "rank_above_4": (defects.rank_above_4, ()),
+    "fused_activation": (defects.fused_activation, ()),
+    "zero_point": (defects.zero_point, ()),
+    "per_channel": (defects.per_channel, (*_CONVOLUTIONS, Op.FULLY_CONNECTED)),
+    "grouped": (defects.grouped, Op.CONV_2D),
+    "uneven_upsampling": (_uneven_upsampling, Op.TRANSPOSE_CONV),
+    "identity_of_matrix": (identity_of_matrix, Op.TRANSPOSE),
+    "runs_as_convolution": (cmsis.pointwise_rescales, Op.FULLY_CONNECTED),
 }
 
 
@@ -71,5 +72,5 @@ def written_for(vocabulary: Vocabulary[T], operators: Collection[str]) -> dict[s
     return {
         name: function
         for name, (function, known) in vocabulary.items()
-        if not known or set(operators) <= set(known.split())
+        if known == () or set(operators) <= set(operator_names(known))
     }

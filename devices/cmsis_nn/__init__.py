@@ -10,14 +10,13 @@ from microtwin.devices.cmsis_nn.overlap import aliasing
 from microtwin.devices.cmsis_nn.paths import Variant
 from microtwin.devices.library import Library
 from microtwin.devices.work import Formulas
+from microtwin.schema import Op
 
 _COEFFICIENTS = Path(__file__).with_name("instructions.json")
-_OPERATORS = frozenset(
-    (
-        *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
-        *("SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "AVERAGE_POOL_2D", "MAX_POOL_2D", "SOFTMAX"),
-        *("ADD", "MUL", "MAXIMUM", "MINIMUM", "PAD", "PADV2", "TRANSPOSE"),
-    )
+_OPERATORS = (
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED, Op.BATCH_MATMUL),
+    *(Op.SVDF, Op.UNIDIRECTIONAL_SEQUENCE_LSTM, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.SOFTMAX),
+    *(Op.ADD, Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.PAD, Op.PADV2, Op.TRANSPOSE),
 )
 
 

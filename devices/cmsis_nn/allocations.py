@@ -13,9 +13,14 @@ from microtwin.devices.cmsis_nn.paths import (
     depthwise_path,
     transposed_runs_as_convolution,
 )
-from microtwin.devices.reference.formulas import output_shape, scale_rescales, transposed_operands
+from microtwin.devices.reference.allocations import (
+    output_shape,
+    scale_rescales,
+    transposed_operands,
+)
 from microtwin.devices.rules import WORD, Changes, requested, scale_count
 from microtwin.interpreter import Node
+from microtwin.schema import Op
 from microtwin.static_alloc import align
 
 
@@ -147,42 +152,41 @@ def lstm_gates(node: Node) -> list[int]:
 
 
 RULES: Changes = {
-    "CONV_2D": {"init": (60,), "scratch": (conv_columns,)},
-    "DEPTHWISE_CONV_2D": {"init": (60,), "scratch": (depthwise_column,)},
-    "CONV_2D, DEPTHWISE_CONV_2D: float32": {"prepare": ()},
-    "TRANSPOSE_CONV": {"init": (76,)},
-    "TRANSPOSE_CONV: int8": {"scratch": (transposed_rows,)},
-    "FULLY_CONNECTED": {"init": (72,), "scratch": (pointwise_rescales,)},
-    "BATCH_MATMUL": {"init": (36,), "prepare": (transposed_operands, output_shape, 28)},
-    "MAX_POOL_2D, AVERAGE_POOL_2D": {"init": (36,)},
-    "AVERAGE_POOL_2D": {"scratch": (pool_sums,), "views": ("inputs", "outputs") * 2},
-    "SOFTMAX": {"init": (64,)},
-    "SVDF": {"init": (40,)},
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": {
+    Op.CONV_2D: {"init": (60,), "scratch": (conv_columns,)},
+    Op.DEPTHWISE_CONV_2D: {"init": (60,), "scratch": (depthwise_column,)},
+    (Op.CONV_2D, Op.DEPTHWISE_CONV_2D): {"float32": {"prepare": ()}},
+    Op.TRANSPOSE_CONV: {"init": (76,), "int8": {"scratch": (transposed_rows,)}},
+    Op.FULLY_CONNECTED: {"init": (72,), "scratch": (pointwise_rescales,)},
+    Op.BATCH_MATMUL: {"init": (36,), "prepare": (transposed_operands, output_shape, 28)},
+    (Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D): {"init": (36,)},
+    Op.AVERAGE_POOL_2D: {"scratch": (pool_sums,), "views": ("inputs", "outputs") * 2},
+    Op.SOFTMAX: {"init": (64,)},
+    Op.SVDF: {"init": (40,)},
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: {
         "init": (912,),
         "prepare": (lstm_sums,),
         "scratch": (lstm_gates,),
+        "float32": {"prepare": (), "scratch": (requested,)},
     },
-    "UNIDIRECTIONAL_SEQUENCE_LSTM: float32": {"prepare": (), "scratch": (requested,)},
 }
 """With the DSP instructions."""
 
 VARIANT_RULES: dict[Variant, Changes] = {
     "dsp": {},
     "plain": {
-        "DEPTHWISE_CONV_2D": {"scratch": (plain_depthwise_column,)},
-        "AVERAGE_POOL_2D": {"scratch": ()},
+        Op.DEPTHWISE_CONV_2D: {"scratch": (plain_depthwise_column,)},
+        Op.AVERAGE_POOL_2D: {"scratch": ()},
     },
     "helium": {
-        "CONV_2D": {"scratch": (helium_conv_columns,)},
-        "DEPTHWISE_CONV_2D": {"scratch": (helium_depthwise_columns,)},
-        "TRANSPOSE_CONV: int8": {"scratch": (helium_transposed_rows,)},
-        "FULLY_CONNECTED": {
+        Op.CONV_2D: {"scratch": (helium_conv_columns,)},
+        Op.DEPTHWISE_CONV_2D: {"scratch": (helium_depthwise_columns,)},
+        Op.TRANSPOSE_CONV: {"int8": {"scratch": (helium_transposed_rows,)}},
+        Op.FULLY_CONNECTED: {
             "prepare": (scale_rescales, kept_weight_sums),
             "scratch": (pointwise_rescales, fresh_weight_sums),
         },
-        "BATCH_MATMUL: int8": {"scratch": (matmul_sums,)},
-        "SVDF: int8": {"prepare": (svdf_sums,)},
-        "AVERAGE_POOL_2D": {"scratch": ()},
+        Op.BATCH_MATMUL: {"int8": {"scratch": (matmul_sums,)}},
+        Op.SVDF: {"int8": {"prepare": (svdf_sums,)}},
+        Op.AVERAGE_POOL_2D: {"scratch": ()},
     },
 }

@@ -29,6 +29,7 @@ from microtwin.devices.defects import (
     zero_point,
 )
 from microtwin.interpreter import Axis, Node, Verdict, has_zero_point
+from microtwin.schema import Op
 
 _OR_REFERENCE = ", or build this operator with its reference kernel"
 _MERGE_AXES = "Merge axes so that the rank is at most 4" + _OR_REFERENCE
@@ -73,153 +74,76 @@ def _overruns_transposed(node: Node) -> bool:
     return (too_short or _writes_extra_rows(rows)) and not transposed_runs_as_convolution(node)
 
 
+# fmt: off
 DEFECTS = (
-    Defect(
-        "lstm-no-state",
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        "CMSIS-NN's quantised LSTM keeps no state: each Invoke starts from zero",
-        "Pass the whole sequence in one Invoke" + _OR_REFERENCE,
-        types=("any?... -> int8|int16",),
-        doubt="it matters only if the firmware carries the state from one Invoke to the next",
-    ),
-    Defect(
-        "transpose-rank",
-        "TRANSPOSE",
-        "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, "
-        "and Invoke still succeeds",
-        _MERGE_AXES,
-        types=("int8, any -> int8",),
-        when=rank_above_4,
-    ),
-    Defect(
-        "transpose-identity",
-        "TRANSPOSE",
-        "CMSIS-NN transposes an int8 matrix even if the permutation is [0, 1]",
-        "Remove this operator, which does nothing",
-        types=("int8, any -> int8",),
-        when=identity_of_matrix,
-    ),
-    Defect(
-        "pad-rank",
-        "PAD, PADV2",
-        "CMSIS-NN pads only the last four axes of an int8 tensor, and leaves the rest unwritten",
-        _MERGE_AXES,
-        types=("any?... -> int8",),
-        when=_has_outer_axes,
-    ),
-    Defect(
-        "matmul-rank",
-        "BATCH_MATMUL",
-        "CMSIS-NN's BATCH_MATMUL takes at most rank 4",
-        "Merge the batch axes with a reshape",
-        Verdict.TFLM_REFUSES,
-        when=rank_above_4,
-    ),
-    Defect(
-        "dense-per-channel-int16",
-        "FULLY_CONNECTED",
-        "CMSIS-NN has per-channel FULLY_CONNECTED only for int8 activations and weights",
-        PER_TENSOR_DENSE,
-        Verdict.TFLM_REFUSES,
-        types=("int16, any?... -> int16", "int8, int4, any? -> int8"),
-        when=per_channel,
-    ),
-    Defect(
-        "dense-narrow-bias",
-        "FULLY_CONNECTED",
-        "CMSIS-NN reads the int32 bias of an int16 FULLY_CONNECTED as int64",
-        WIDE_BIAS,
-        types=("int16, int8, int32 -> int16",),
-    ),
-    Defect(
-        "dense-zero-point",
-        "FULLY_CONNECTED",
-        "CMSIS-NN needs zero points of 0 for int16",
-        "Quantise int16 tensors symmetrically",
-        Verdict.TFLM_REFUSES,
-        types=("int16, any?... -> int16",),
-        when=zero_point,
-    ),
-    Defect(
-        "conv-grouped",
-        "CONV_2D",
-        "CMSIS-NN has grouped convolution only for int8 with a bias, "
-        "and otherwise miscomputes or crashes",
-        SPLIT_GROUPS + _OR_REFERENCE,
-        types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
-        when=grouped,
-    ),
-    Defect(
-        "conv-no-bias-int16",
-        "CONV_2D",
-        "CMSIS-NN rounds an int16 CONV_2D with no bias otherwise than the reference kernel",
-        ZERO_BIAS,
-        types=("int16, int8 -> int16",),
-        when=sums_wide,
-        doubt=ONE_STEP,
-    ),
+    Defect("lstm-no-state", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
+           "CMSIS-NN's quantised LSTM keeps no state: each Invoke starts from zero",
+           "Pass the whole sequence in one Invoke" + _OR_REFERENCE,
+           types=("any?... -> int8|int16",),
+           doubt="it matters only if the firmware carries the state from one Invoke to the next"),
+    Defect("transpose-rank", Op.TRANSPOSE,
+           "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, and Invoke "
+           "still succeeds", _MERGE_AXES, types=("int8, any -> int8",), when=rank_above_4),
+    Defect("transpose-identity", Op.TRANSPOSE,
+           "CMSIS-NN transposes an int8 matrix even if the permutation is [0, 1]",
+           "Remove this operator, which does nothing", types=("int8, any -> int8",),
+           when=identity_of_matrix),
+    Defect("pad-rank", (Op.PAD, Op.PADV2),
+           "CMSIS-NN pads only the last four axes of an int8 tensor, and leaves the rest "
+           "unwritten", _MERGE_AXES, types=("any?... -> int8",), when=_has_outer_axes),
+    Defect("matmul-rank", Op.BATCH_MATMUL,
+           "CMSIS-NN's BATCH_MATMUL takes at most rank 4", "Merge the batch axes with a reshape",
+           Verdict.TFLM_REFUSES, when=rank_above_4),
+    Defect("dense-per-channel-int16", Op.FULLY_CONNECTED,
+           "CMSIS-NN has per-channel FULLY_CONNECTED only for int8 activations and weights",
+           PER_TENSOR_DENSE, Verdict.TFLM_REFUSES,
+           types=("int16, any?... -> int16", "int8, int4, any? -> int8"), when=per_channel),
+    Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
+           "CMSIS-NN reads the int32 bias of an int16 FULLY_CONNECTED as int64", WIDE_BIAS,
+           types=("int16, int8, int32 -> int16",)),
+    Defect("dense-zero-point", Op.FULLY_CONNECTED,
+           "CMSIS-NN needs zero points of 0 for int16", "Quantise int16 tensors symmetrically",
+           Verdict.TFLM_REFUSES, types=("int16, any?... -> int16",), when=zero_point),
+    Defect("conv-grouped", Op.CONV_2D,
+           "CMSIS-NN has grouped convolution only for int8 with a bias, and otherwise miscomputes"
+           " or crashes", SPLIT_GROUPS + _OR_REFERENCE,
+           types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
+           when=grouped),
+    Defect("conv-no-bias-int16", Op.CONV_2D,
+           "CMSIS-NN rounds an int16 CONV_2D with no bias otherwise than the reference kernel",
+           ZERO_BIAS, types=("int16, int8 -> int16",), when=sums_wide, doubt=ONE_STEP),
     DECLARED_ACCUMULATOR,
-    Defect(
-        "conv-int4",
-        "CONV_2D, DEPTHWISE_CONV_2D",
-        "CMSIS-NN's int4 convolutions miscompute or crash for some shapes, such as several batches",
-        "Run a golden self-test on the device, or use int8 weights",
-        types=("int8, int4, any? -> int8",),
-        doubt="not every shape goes wrong",
-    ),
-    Defect(
-        "transposed-no-bias",
-        "TRANSPOSE_CONV",
-        "under CMSIS-NN, an int16 TRANSPOSE_CONV with no bias makes AllocateTensors fail",
-        ZERO_BIAS + _OR_REFERENCE,
-        Verdict.TFLM_REFUSES,
-        types=("any, any, int16 -> int16",),
-    ),
-    Defect(
-        "transposed-shape",
-        "TRANSPOSE_CONV",
-        "CMSIS-NN's int8 TRANSPOSE_CONV misplaces the rows of this shape; square filters "
-        "at most one larger than the stride, with SAME padding, are sound",
-        "Use VALID padding and crop the result" + _OR_REFERENCE,
-        types=("any?... -> int8",),
-        when=_misplaces_transposed_rows,
-    ),
-    Defect(
-        "transposed-overrun",
-        "TRANSPOSE_CONV",
-        "CMSIS-NN's int8 TRANSPOSE_CONV writes past its output or its scratch for this shape",
-        "Make the filter at least as large as its stride, and the output a multiple of it"
-        + _OR_REFERENCE,
-        types=("any?... -> int8",),
-        when=_overruns_transposed,
-        doubt="it spoils the result only if the plan puts a live buffer behind them",
-    ),
-    Defect(
-        "transposed-activation",
-        "TRANSPOSE_CONV",
-        "CMSIS-NN's build ignores the fused activation of an int16 TRANSPOSE_CONV",
-        "Make the activation a layer of its own",
-        types=("any?... -> int16",),
-        when=fused_activation,
-    ),
-    Defect(
-        "svdf-wraps",
-        "SVDF",
-        "CMSIS-NN wraps an int8 SVDF state where it should saturate",
-        "Keep the state in int16",
-        types=("int8, int8, int8, any?, int8 -> int8",),
-        doubt="only inputs that saturate the state are affected",
-    ),
-    Defect(
-        "svdf-zero-point",
-        "SVDF",
-        "CMSIS-NN ignores the zero point of an SVDF's state",
-        "Quantise the state symmetrically",
-        types=("int8, int8, any?... -> int8",),
-        when=_has_shifted_state,
-        doubt="a zero point that is small beside the state's range moves few values",
-    ),
+    Defect("conv-int4", (Op.CONV_2D, Op.DEPTHWISE_CONV_2D),
+           "CMSIS-NN's int4 convolutions miscompute or crash for some shapes, such as several "
+           "batches", "Run a golden self-test on the device, or use int8 weights",
+           types=("int8, int4, any? -> int8",), doubt="not every shape goes wrong"),
+    Defect("transposed-no-bias", Op.TRANSPOSE_CONV,
+           "under CMSIS-NN, an int16 TRANSPOSE_CONV with no bias makes AllocateTensors fail",
+           ZERO_BIAS + _OR_REFERENCE, Verdict.TFLM_REFUSES, types=("any, any, int16 -> int16",)),
+    Defect("transposed-shape", Op.TRANSPOSE_CONV,
+           "CMSIS-NN's int8 TRANSPOSE_CONV misplaces the rows of this shape; square filters at "
+           "most one larger than the stride, with SAME padding, are sound",
+           "Use VALID padding and crop the result" + _OR_REFERENCE, types=("any?... -> int8",),
+           when=_misplaces_transposed_rows),
+    Defect("transposed-overrun", Op.TRANSPOSE_CONV,
+           "CMSIS-NN's int8 TRANSPOSE_CONV writes past its output or its scratch for this shape",
+           "Make the filter at least as large as its stride, and the output a multiple of it"
+           + _OR_REFERENCE, types=("any?... -> int8",), when=_overruns_transposed,
+           doubt="it spoils the result only if the plan puts a live buffer behind them"),
+    Defect("transposed-activation", Op.TRANSPOSE_CONV,
+           "CMSIS-NN's build ignores the fused activation of an int16 TRANSPOSE_CONV",
+           "Make the activation a layer of its own", types=("any?... -> int16",),
+           when=fused_activation),
+    Defect("svdf-wraps", Op.SVDF,
+           "CMSIS-NN wraps an int8 SVDF state where it should saturate", "Keep the state in int16",
+           types=("int8, int8, int8, any?, int8 -> int8",),
+           doubt="only inputs that saturate the state are affected"),
+    Defect("svdf-zero-point", Op.SVDF,
+           "CMSIS-NN ignores the zero point of an SVDF's state", "Quantise the state symmetrically",
+           types=("int8, int8, any?... -> int8",), when=_has_shifted_state,
+           doubt="a zero point that is small beside the state's range moves few values"),
 )
+# fmt: on
 
 
 def _misplaces_row_end(node: Node) -> bool:
@@ -239,34 +163,21 @@ def _has_several_passes(node: Node) -> bool:
     return optimised and node.output.shape[3] > HELIUM_CHANNEL_BLOCK
 
 
+# fmt: off
 HELIUM_DEFECTS = (
-    Defect(
-        "conv-strided-row",
-        "CONV_2D",
-        "CMSIS-NN on Helium gets the end of this strided one-row convolution wrong, "
-        "or leaves its output unwritten, and Invoke still succeeds",
-        "Pad or crop the row so that a VALID convolution uses all of it",
-        types=("int8, int8, any? -> int8",),
-        when=_misplaces_row_end,
-    ),
-    Defect(
-        "depthwise-one-channel-row",
-        "DEPTHWISE_CONV_2D",
-        "CMSIS-NN on Helium asks for too little scratch for a one-row depthwise layer "
-        "on one channel, and writes past it",
-        "Use an ordinary convolution, which is the same on one channel",
-        when=sizes_row_with_unset_stride,
-        doubt=OVERRUN,
-        hides_scratch=True,
-    ),
-    Defect(
-        "depthwise-no-bias",
-        "DEPTHWISE_CONV_2D",
-        f"CMSIS-NN on Helium reads the absent bias of channels past {HELIUM_CHANNEL_BLOCK} "
-        "from just above address 0",
-        ZERO_BIAS,
-        types=("int8, int8 -> int8",),
-        when=_has_several_passes,
-        doubt="it depends on what the chip has at that address",
-    ),
+    Defect("conv-strided-row", Op.CONV_2D,
+           "CMSIS-NN on Helium gets the end of this strided one-row convolution wrong, or leaves "
+           "its output unwritten, and Invoke still succeeds",
+           "Pad or crop the row so that a VALID convolution uses all of it",
+           types=("int8, int8, any? -> int8",), when=_misplaces_row_end),
+    Defect("depthwise-one-channel-row", Op.DEPTHWISE_CONV_2D,
+           "CMSIS-NN on Helium asks for too little scratch for a one-row depthwise layer on one "
+           "channel, and writes past it",
+           "Use an ordinary convolution, which is the same on one channel",
+           when=sizes_row_with_unset_stride, doubt=OVERRUN, hides_scratch=True),
+    Defect("depthwise-no-bias", Op.DEPTHWISE_CONV_2D,
+           f"CMSIS-NN on Helium reads the absent bias of channels past {HELIUM_CHANNEL_BLOCK} "
+           "from just above address 0", ZERO_BIAS, types=("int8, int8 -> int8",),
+           when=_has_several_passes, doubt="it depends on what the chip has at that address"),
 )
+# fmt: on

@@ -39,16 +39,16 @@ from microtwin.devices.work import (
     words,
 )
 from microtwin.interpreter import Node
-from microtwin.schema import is_per_channel
+from microtwin.schema import Op, is_per_channel
 
 _NARROW_PRODUCTS = 512
 
 
 def cmsis_nn_work(variant: Variant, node: Node) -> Work:
     data = data_of(node)
-    if data is None or data.type not in ("int8", "int16") or node.name not in _WORK:
+    if data is None or data.type not in ("int8", "int16") or node.operator.opcode not in _WORK:
         return reference_work(node)
-    return _WORK[node.name](node, variant)
+    return _WORK[node.operator.opcode](node, variant)
 
 
 def _vectors(name: str, count: int, variant: Variant) -> Counts:
@@ -264,19 +264,19 @@ def _transpose(node: Node, variant: Variant) -> Work:
     return Work(nests, "of matrices" if rank > 1 else "copy")
 
 
-_WORK: dict[str, Callable[[Node, Variant], Work]] = {
-    "CONV_2D": _convolution,
-    "DEPTHWISE_CONV_2D": _depthwise,
-    "TRANSPOSE_CONV": _transposed_convolution,
-    "FULLY_CONNECTED": _dense,
-    "BATCH_MATMUL": _matrix_product,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
-    "SVDF": _svdf,
-    "AVERAGE_POOL_2D": _pool,
-    "MAX_POOL_2D": _pool,
-    "ADD": _arithmetic,
-    "MUL": _arithmetic,
-    "PAD": _pad,
-    "PADV2": _pad,
-    "TRANSPOSE": _transpose,
+_WORK: dict[int, Callable[[Node, Variant], Work]] = {
+    Op.CONV_2D: _convolution,
+    Op.DEPTHWISE_CONV_2D: _depthwise,
+    Op.TRANSPOSE_CONV: _transposed_convolution,
+    Op.FULLY_CONNECTED: _dense,
+    Op.BATCH_MATMUL: _matrix_product,
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: _lstm,
+    Op.SVDF: _svdf,
+    Op.AVERAGE_POOL_2D: _pool,
+    Op.MAX_POOL_2D: _pool,
+    Op.ADD: _arithmetic,
+    Op.MUL: _arithmetic,
+    Op.PAD: _pad,
+    Op.PADV2: _pad,
+    Op.TRANSPOSE: _transpose,
 }

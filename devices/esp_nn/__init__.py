@@ -14,12 +14,11 @@ from microtwin.devices.esp_nn.vector_defects import (
 )
 from microtwin.devices.library import Aliasing, Library
 from microtwin.devices.reference.access_order import is_same_address_safe
+from microtwin.schema import Op
 
-_OPERATORS = frozenset(
-    (
-        *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
-        *("SOFTMAX", "ADD", "MUL"),
-    )
+_OPERATORS = (
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D),
+    *(Op.SOFTMAX, Op.ADD, Op.MUL),
 )
 
 

@@ -21,6 +21,7 @@ from microtwin.devices.esp_nn.paths import (
 )
 from microtwin.devices.rules import WORD, Change, Changes, requested
 from microtwin.interpreter import Node
+from microtwin.schema import Op
 from microtwin.static_alloc import align
 
 _P4_CACHE_BYTES = 32 * 1024
@@ -115,17 +116,15 @@ def _s3_depthwise(version: Version, node: Node) -> list[int]:
 
 def allocation_rules(variant: Variant, version: Version, wrappers: Version) -> Changes:
     """`wrappers` is the version of esp-tflite-micro, whose kernels call ESP-NN."""
-    rules: dict[str, Change] = {
-        "CONV_2D": {"init": (60 if wrappers >= (1, 3, 4) else 56,)},
-        "CONV_2D: int8": {"spill": 0 if wrappers >= (1, 3, 4) else 4},
-        "DEPTHWISE_CONV_2D": {"init": (60,)},
-        "SOFTMAX": {"init": (64,)},
-    }
-    if variant != "ansi":
-        rules["SOFTMAX: int8"] = {"scratch": (softmax_row,)}
+    conv: Change = {"spill": 0 if wrappers >= (1, 3, 4) else 4}
+    depthwise: Change = {}
+    softmax: Change = {} if variant == "ansi" else {"scratch": (softmax_row,)}
     if variant in ("s3", "p4"):
-        conv = partial(_s3_conv if variant == "s3" else _p4_conv, version)
-        rules["CONV_2D: int8"]["scratch"] = (requested, conv)
+        conv["scratch"] = requested, partial(_s3_conv if variant == "s3" else _p4_conv, version)
     if variant == "s3":
-        rules["DEPTHWISE_CONV_2D: int8"] = {"scratch": (requested, partial(_s3_depthwise, version))}
-    return rules
+        depthwise["scratch"] = requested, partial(_s3_depthwise, version)
+    return {
+        Op.CONV_2D: {"init": (60 if wrappers >= (1, 3, 4) else 56,), "int8": conv},
+        Op.DEPTHWISE_CONV_2D: {"init": (60,), "int8": depthwise},
+        Op.SOFTMAX: {"init": (64,), "int8": softmax},
+    }

@@ -19,6 +19,7 @@ from microtwin.devices.esp_nn.allocations import softmax_row
 from microtwin.devices.esp_nn.paths import Variant, Version
 from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node
+from microtwin.schema import Op
 from microtwin.static_alloc import align
 
 INT8_LAYER = ("int8, int8, any? -> int8",)
@@ -50,7 +51,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
     if variant != "ansi":
         yield Defect(
             "softmax-axis",
-            "SOFTMAX",
+            Op.SOFTMAX,
             "ESP-NN sizes SOFTMAX's scratch by the second axis but fills it by the last, "
             "and writes past it",
             _TWO_AXES,
@@ -60,7 +61,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
         )
         yield Defect(
             "softmax-axis",
-            "SOFTMAX",
+            Op.SOFTMAX,
             "ESP-NN sizes SOFTMAX's scratch by a second axis that this input lacks, "
             "and may write past it",
             _TWO_AXES,
@@ -72,7 +73,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
     if (1, 3, 2) <= wrappers < (1, 3, 4):
         yield Defect(
             "dense-per-channel",
-            "FULLY_CONNECTED",
+            Op.FULLY_CONNECTED,
             "this esp-tflite-micro loads a per-channel FULLY_CONNECTED and miscomputes it",
             f"{PER_TENSOR_DENSE}, or update esp-tflite-micro to 1.3.4",
             types=INT8_LAYER,
@@ -81,7 +82,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
     if wrappers >= (1, 3, 4):
         yield Defect(
             "dense-per-channel-int16",
-            "FULLY_CONNECTED",
+            Op.FULLY_CONNECTED,
             "esp-tflite-micro loads a per-channel int16 FULLY_CONNECTED and miscomputes it",
             PER_TENSOR_DENSE,
             types=("int16, int8, any? -> int16",),
@@ -89,7 +90,7 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
         )
     yield Defect(
         "dense-depth",
-        "FULLY_CONNECTED",
+        Op.FULLY_CONNECTED,
         f"ESP-NN miscomputes a FULLY_CONNECTED with more than {LONGEST_DENSE_ROW:,} inputs",
         "Pool before this layer, or make it a convolution over its whole input",
         types=INT8_LAYER,
@@ -97,30 +98,30 @@ def common_defects(variant: Variant, wrappers: Version) -> Iterator[Defect]:
     )
     yield Defect(
         "dense-narrow-bias",
-        "FULLY_CONNECTED",
+        Op.FULLY_CONNECTED,
         "esp-tflite-micro reads the int32 bias of an int16 FULLY_CONNECTED as int64",
         WIDE_BIAS,
         types=("int16, int8, int32 -> int16",),
     )
     yield Defect(
         "conv-grouped",
-        "CONV_2D",
+        Op.CONV_2D,
         "esp-tflite-micro aborts on a grouped convolution, or miscomputes it without assertions",
         SPLIT_GROUPS,
         types=INT8_LAYER,
         when=_is_grouped,
     )
-    for name, operator in (("conv", "CONV_2D"), ("depthwise", "DEPTHWISE_CONV_2D")):
+    for name, operator in (("conv", Op.CONV_2D), ("depthwise", Op.DEPTHWISE_CONV_2D)):
         yield Defect(
             f"{name}-no-bias",
             operator,
-            f"esp-tflite-micro aborts on an int8 {operator} with no bias",
+            f"esp-tflite-micro aborts on an int8 {operator.name} with no bias",
             ZERO_BIAS,
             types=("int8, int8 -> int8",),
         )
     yield Defect(
         "conv-no-bias-int16",
-        "CONV_2D",
+        Op.CONV_2D,
         "esp-tflite-micro sums an int16 CONV_2D with no bias in 32 bits, and so rounds otherwise",
         ZERO_BIAS,
         types=("int16, int8 -> int16",),

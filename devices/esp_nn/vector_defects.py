@@ -23,6 +23,7 @@ from microtwin.devices.esp_nn.paths import (
 )
 from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node, has_zero_point
+from microtwin.schema import Op
 from microtwin.static_alloc import align
 
 _EMULATED = "it rests on an emulation of the S3's instructions alone"
@@ -132,7 +133,7 @@ def _depthwise_fills_stack(layer: Layer, version: Version) -> bool:
 
 
 def s3_conv_defects(version: Version) -> Iterator[Defect]:
-    conv = partial(Defect, operators="CONV_2D", types=INT8_LAYER)
+    conv = partial(Defect, operators=Op.CONV_2D, types=INT8_LAYER)
     uneven = (
         "ESP-NN on the S3 gets the last row or column wrong where SAME pads more at the end "
         "than at the start"
@@ -153,7 +154,7 @@ def s3_conv_defects(version: Version) -> Iterator[Defect]:
 
 
 def s3_depthwise_defects(version: Version) -> Iterator[Defect]:
-    depthwise = partial(Defect, operators="DEPTHWISE_CONV_2D", types=INT8_LAYER)
+    depthwise = partial(Defect, operators=Op.DEPTHWISE_CONV_2D, types=INT8_LAYER)
     overruns = "ESP-NN on the S3 writes past the scratch of"
     yield depthwise(
         "depthwise-one-axis-padded",
@@ -198,7 +199,7 @@ def s3_depthwise_defects(version: Version) -> Iterator[Defect]:
 def s3_other_defects(version: Version) -> Iterator[Defect]:
     yield Defect(
         "dense-rows",
-        "FULLY_CONNECTED",
+        Op.FULLY_CONNECTED,
         "ESP-NN on the S3 miscomputes a FULLY_CONNECTED of several rows "
         "whose depth is no multiple of 8",
         "Make the depth a multiple of 8",
@@ -207,7 +208,7 @@ def s3_other_defects(version: Version) -> Iterator[Defect]:
     )
     yield Defect(
         "average-pool-oblong",
-        "AVERAGE_POOL_2D",
+        Op.AVERAGE_POOL_2D,
         "ESP-NN on the S3 miscomputes an average pool whose output is not square, "
         "and writes past one that is taller than wide",
         "Pool to a square or to one row, or make the channels no multiple of 4",
@@ -217,7 +218,7 @@ def s3_other_defects(version: Version) -> Iterator[Defect]:
     )
     yield Defect(
         "mul-remainder",
-        "MUL",
+        Op.MUL,
         "ESP-NN on the S3 rounds otherwise in the elements that MUL's vector loop leaves: "
         "the last few, or all if a constant is not aligned to 16 bytes",
         "Make the number of elements a multiple of 8, or allow one step in a self-test",
@@ -227,8 +228,8 @@ def s3_other_defects(version: Version) -> Iterator[Defect]:
     )
     if version >= _REWRITTEN:
         for operator, when, cost in (
-            ("FULLY_CONNECTED", _dense_fills_stack, WORD),
-            ("DEPTHWISE_CONV_2D", _on_layers(_depthwise_fills_stack, version), 3 * WORD),
+            (Op.FULLY_CONNECTED, _dense_fills_stack, WORD),
+            (Op.DEPTHWISE_CONV_2D, _on_layers(_depthwise_fills_stack, version), 3 * WORD),
         ):
             yield Defect(
                 "stack",
@@ -252,7 +253,7 @@ def _is_tiled(layer: Layer, version: Version) -> bool:
 
 
 def p4_conv_defects(version: Version) -> Iterator[Defect]:
-    conv = partial(Defect, operators="CONV_2D", fix=_PAD_FIRST, types=INT8_LAYER)
+    conv = partial(Defect, operators=Op.CONV_2D, fix=_PAD_FIRST, types=INT8_LAYER)
     yield conv(
         "conv-uneven",
         message="ESP-NN on the P4 gets the last row wrong where SAME pads below and not above",

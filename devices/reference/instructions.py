@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import frexp, ldexp, prod
 
+from microtwin.devices.rules import operator_names
 from microtwin.devices.work import (
     Counts,
     Nest,
@@ -16,7 +17,7 @@ from microtwin.devices.work import (
     words,
 )
 from microtwin.interpreter import ByteLogSoftmax, ByteSoftmax, Node
-from microtwin.schema import Tensor, is_per_channel
+from microtwin.schema import Op, Tensor, is_per_channel
 
 WorkOf = Callable[[Node], Work]
 _WORK: dict[str, WorkOf] = {}
@@ -26,9 +27,9 @@ def reference_work(node: Node) -> Work:
     return _WORK.get(node.name, element_work)(node)
 
 
-def _work_of(operators: str) -> Callable[[WorkOf], WorkOf]:
+def _work_of(*operators: Op | str) -> Callable[[WorkOf], WorkOf]:
     def register(function: WorkOf) -> WorkOf:
-        _WORK.update(dict.fromkeys(operators.split(), function))
+        _WORK.update(dict.fromkeys(operator_names(operators), function))
         return function
 
     return register
@@ -55,14 +56,14 @@ def weighted_path(node: Node) -> str:
     return words(node.input(1).type == "int4" and "int4 weights", narrow and "int32 bias")
 
 
-@_work_of("CONV_2D")
+@_work_of(Op.CONV_2D)
 def _convolution(node: Node) -> Work:
     channels, *_, depth = node.input(1).shape
     nest = window_loops(node), {"channels": channels}, {"depth": depth}, sparsity(node)
     return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
 
 
-@_work_of("DEPTHWISE_CONV_2D AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D")
+@_work_of(Op.DEPTHWISE_CONV_2D, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D)
 def _channel_window(node: Node) -> Work:
     channels = {"channels": node.output.shape[3], "depth": node.input(0).shape[3]}
     nest = window_loops(node), channels, sparsity(node)
@@ -71,7 +72,7 @@ def _channel_window(node: Node) -> Work:
     return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
 
 
-@_work_of("TRANSPOSE_CONV")
+@_work_of(Op.TRANSPOSE_CONV)
 def _transposed_convolution(node: Node) -> Work:
     channels, *_, depth = node.input(1).shape
     nest = window_loops(node), {"depth": depth}, {"channels": channels}, sparsity(node)
@@ -85,7 +86,7 @@ def dense_shape(node: Node) -> tuple[int, int, int]:
     return outputs // max(columns, 1), columns, node.multiply_adds // outputs
 
 
-@_work_of("FULLY_CONNECTED")
+@_work_of(Op.FULLY_CONNECTED)
 def _dense(node: Node) -> Work:
     rows, columns, depth = dense_shape(node)
     nest = {"rows": rows}, {"columns": columns}, {"depth": depth}, sparsity(node)
@@ -110,7 +111,7 @@ def matrix_transposes(node: Node) -> Nest:
     )
 
 
-@_work_of("BATCH_MATMUL")
+@_work_of(Op.BATCH_MATMUL)
 def _matrix_product(node: Node) -> Work:
     rows, columns, depth = dense_shape(node)
     nest = {"rows": rows}, {"columns": columns}, {"depth": depth}
@@ -125,7 +126,7 @@ def lstm_loops(node: Node) -> Counts:
     }
 
 
-@_work_of("UNIDIRECTIONAL_SEQUENCE_LSTM")
+@_work_of(Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
 def _lstm(node: Node) -> Work:
     cells, depth = node.input(2).shape
     return Work(((lstm_loops(node), {"cells": cells}, {"depth": depth, "units": cells}),))
@@ -140,7 +141,7 @@ def svdf_loops(node: Node) -> Nest:
     )
 
 
-@_work_of("SVDF")
+@_work_of(Op.SVDF)
 def _svdf(node: Node) -> Work:
     return Work((svdf_loops(node),), words(node.input(2).type == "int16" and "int16 state"))
 
@@ -148,10 +149,9 @@ def _svdf(node: Node) -> Work:
 # Element by element.
 
 
-@_work_of(
-    "ADD SUB MUL DIV SQUARED_DIFFERENCE FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM PRELU SELECT_V2 "
-    "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR"
-)
+@_work_of(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQUARED_DIFFERENCE, Op.FLOOR_DIV, Op.FLOOR_MOD)
+@_work_of(Op.MAXIMUM, Op.MINIMUM, Op.PRELU, Op.SELECT_V2, Op.LOGICAL_AND, Op.LOGICAL_OR)
+@_work_of(Op.EQUAL, Op.NOT_EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL)
 def broadcast_work(node: Node) -> Work:
     """Neighbouring axes along which the same operands repeat are one loop."""
     shape = node.output.shape
@@ -171,7 +171,7 @@ def broadcast_work(node: Node) -> Work:
     return Work(((loops | {name: size * flag for name, flag in inner.items()},),), "broadcast")
 
 
-@_work_of("LOGISTIC TANH")
+@_work_of(Op.LOGISTIC, Op.TANH)
 def _sigmoid(node: Node) -> Work:
     """The int8 kernel skips what saturates. All input values are taken to be equally likely."""
     data = node.input(0)
@@ -183,7 +183,7 @@ def _sigmoid(node: Node) -> Work:
     return _unsaturated({"elements": round(data.size * inside / 256)}, inside / 256)
 
 
-@_work_of("SOFTMAX LOG_SOFTMAX")
+@_work_of(Op.SOFTMAX, Op.LOG_SOFTMAX)
 def _softmax(node: Node) -> Work:
     """The int8 kernel skips what lies far below its row's largest value.
 
@@ -207,12 +207,12 @@ def _unsaturated(loops: Counts, share: float) -> Work:
     return Work(((loops,),), rough=rough if share < 0.75 else None)
 
 
-@_work_of("ADD_N")
+@_work_of(Op.ADD_N)
 def _sum_of_many(node: Node) -> Work:
     return Work((({"elements": node.output.size}, {"operands": len(node.inputs)}),))
 
 
-@_work_of("QUANTIZE")
+@_work_of(Op.QUANTIZE)
 def _quantize(node: Node) -> Work:
     source, target = node.input(0), node.output
     flips_sign = (
@@ -223,7 +223,7 @@ def _quantize(node: Node) -> Work:
     return Work((_element_loops(node),), words(flips_sign and "same scale"))
 
 
-@_work_of("ABS")
+@_work_of(Op.ABS)
 def _magnitude(node: Node) -> Work:
     scales = {
         tensor.quantization.scale for tensor in (*node.inputs, node.output) if tensor.quantization
@@ -234,7 +234,7 @@ def _magnitude(node: Node) -> Work:
     )
 
 
-@_work_of("MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL")
+@_work_of(Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN, Op.REDUCE_ALL)
 def _reduction(node: Node) -> Work:
     """The general kernel finds each element's place in the output from all of its indices."""
     data, known = node.input(0), node.known(1)
@@ -253,12 +253,12 @@ def _reduction(node: Node) -> Work:
     return Work(((axis_loops(data.shape, "input"), indexing), ({"outputs": node.output.size},)))
 
 
-@_work_of("MIRROR_PAD")
+@_work_of(Op.MIRROR_PAD)
 def _indexed(node: Node) -> Work:
     return Work((({"elements": node.output.size}, {"rank": len(node.output.shape)}),))
 
 
-@_work_of("CUMSUM")
+@_work_of(Op.CUMSUM)
 def _running_sum(node: Node) -> Work:
     axis = 0 if (known := node.known(1)) is None else int(known.flat[0])
     lines = node.output.size // max(node.output.shape[axis], 1)
@@ -276,13 +276,14 @@ def _in_pieces(tensor: Tensor, count: int) -> tuple[int, int]:
     return count, tensor.nbytes // max(count, 1)
 
 
-@_work_of("RESHAPE SQUEEZE EXPAND_DIMS ZEROS_LIKE READ_VARIABLE IF WHILE SignalStacker")
+@_work_of(Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS, Op.ZEROS_LIKE)
+@_work_of(Op.READ_VARIABLE, Op.IF, Op.WHILE, "SignalStacker")
 def _copy_of_outputs(node: Node) -> Work:
     """For WHILE, this is one turn."""
     return _moves(node, [(1, tensor.nbytes) for tensor in node.outputs])
 
 
-@_work_of("ASSIGN_VARIABLE DYNAMIC_UPDATE_SLICE")
+@_work_of(Op.ASSIGN_VARIABLE, Op.DYNAMIC_UPDATE_SLICE)
 def _update(node: Node) -> Work:
     update = node.input(1)
     pieces = [(1, tensor.nbytes) for tensor in node.outputs]
@@ -290,7 +291,7 @@ def _update(node: Node) -> Work:
     return Work(((copies(pieces),), (axis_loops(update.shape, "update"),)))
 
 
-@_work_of("CONCATENATION PACK UNPACK SPLIT SPLIT_V")
+@_work_of(Op.CONCATENATION, Op.PACK, Op.UNPACK, Op.SPLIT, Op.SPLIT_V)
 def _joining(node: Node) -> Work:
     joins = node.name in ("CONCATENATION", "PACK")
     parts, whole = (node.inputs, node.output) if joins else (node.outputs, data_of(node))
@@ -302,12 +303,12 @@ def _joining(node: Node) -> Work:
     return _moves(node, [_in_pieces(part, prod(whole.shape[:axis])) for part in parts])
 
 
-@_work_of("RESIZE_NEAREST_NEIGHBOR SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND")
+@_work_of(Op.RESIZE_NEAREST_NEIGHBOR, Op.SPACE_TO_BATCH_ND, Op.BATCH_TO_SPACE_ND)
 def _copy_of_rows(node: Node) -> Work:
     return _moves(node, [_in_pieces(node.output, prod(node.output.shape[:-1]))])
 
 
-@_work_of("STRIDED_SLICE")
+@_work_of(Op.STRIDED_SLICE)
 def _strided_slice(node: Node) -> Work:
     """Its loops follow the input's axes, so a last axis that is shrunk away is a row of one."""
     rank, strides = len(node.input(0).shape), node.known(3)
@@ -324,7 +325,7 @@ def _strided_slice(node: Node) -> Work:
     return Work((_element_loops(node), (copies([_in_pieces(node.output, rows)], aligned),)))
 
 
-@_work_of("GATHER GATHER_ND EMBEDDING_LOOKUP")
+@_work_of(Op.GATHER, Op.GATHER_ND, Op.EMBEDDING_LOOKUP)
 def _gather(node: Node) -> Work:
     if node.name == "GATHER":
         shape = node.input(0).shape
@@ -335,7 +336,7 @@ def _gather(node: Node) -> Work:
     return Work((*_moves(node, [_in_pieces(node.output, count)]).nests, (indices,)))
 
 
-@_work_of("REVERSE_V2")
+@_work_of(Op.REVERSE_V2)
 def _reverse(node: Node) -> Work:
     shape, axes = node.output.shape, node.known(1)
     last = len(shape) if axes is None else max((int(a) % len(shape) for a in axes.flat), default=0)
@@ -344,7 +345,7 @@ def _reverse(node: Node) -> Work:
     return _moves(node, [_in_pieces(node.output, prod(shape[: last + 1]))])
 
 
-@_work_of("BROADCAST_TO")
+@_work_of(Op.BROADCAST_TO)
 def _broadcast_to(node: Node) -> Work:
     """It copies the input's rows from the last repeated axis on, then repeats what it wrote."""
     shape = node.output.shape
@@ -361,7 +362,7 @@ def _broadcast_to(node: Node) -> Work:
 # TFLM's custom operators.
 
 
-@_work_of("SignalRfft SignalIrfft")
+@_work_of("SignalRfft", "SignalIrfft")
 def _fourier(node: Node) -> Work:
     """KISS FFT makes a pass for each factor of half the length."""
     length = int(node.attributes["fft_length"])

@@ -10,7 +10,7 @@ from microtwin.devices.build import Device, assemble
 from microtwin.devices.defects import Defect, fused_activation
 from microtwin.devices.library import Aliasing, Library
 from microtwin.devices.reference.history import MEASURED_TFLM
-from microtwin.schema import UsageError
+from microtwin.schema import Op, UsageError
 from support.builder import Builder
 
 SIZE = 4096
@@ -27,10 +27,10 @@ def is_add(node, position, output):
 
 TOY = Library(
     "toy",
-    operators=frozenset({"ADD", "MUL"}),
-    rules=({"MUL": {"init": (100,), "scratch": (one_row,)}},),
+    operators=(Op.ADD, Op.MUL),
+    rules=({Op.MUL: {"init": (100,), "scratch": (one_row,)}},),
     defects=(
-        Defect("toy-clamp", "ADD", "ignores its activation", "Unfuse it", when=fused_activation),
+        Defect("toy-clamp", Op.ADD, "ignores its activation", "Unfuse it", when=fused_activation),
     ),
     aliasing=Aliasing(same_address=is_add),
 )
