@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from microtwin.devices.esp_builds import measured_versions
     from microtwin.devices.findings import device_findings, node_defects
     from microtwin.devices.library import Aliasing
-    from microtwin.devices.loading import DeviceSource, load_device
+    from microtwin.devices.loading import PINNED_DEVICE, DeviceSource, load_device, pinned_device
     from microtwin.devices.oldest import OldestTflm, oldest_tflm
     from microtwin.devices.profiles import parse_profile
     from microtwin.devices.rules import WORD, is_undilated, layer_form, scale_count

@@ -1,13 +1,17 @@
 """From what a user passes as `--device` to a device."""
 
 import os
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from microtwin.devices.build import Device
+from microtwin.devices.build import Device, assemble
 from microtwin.devices.catalog import shipped_device, shipped_name, unknown_device
+from microtwin.devices.reference.history import PINNED, Tflm
 from microtwin.schema import UsageError
 
 DEFAULT_DEVICE = "cortex-m4"
+PINNED_DEVICE = "reference TFLM"
 DeviceSource = str | os.PathLike[str] | Device | None
 """A shipped name, the path of a profile or of a dependencies.lock, or None for the default."""
 
@@ -32,3 +36,11 @@ def load_device(source: DeviceSource = None) -> Device:
     from microtwin.devices.profiles import read_profile
 
     return read_lock(path) if is_lock else read_profile(path)
+
+
+@cache
+def pinned_device() -> Device:
+    """Return the TFLM that microtwin's own kernels reproduce, on the default device's core."""
+    default = load_device()
+    build = assemble(Tflm("pinned", PINNED), default.build.abi)
+    return replace(default, name=PINNED_DEVICE, build=build)

@@ -125,7 +125,9 @@ def test_the_page_in_a_browser(tmp_path):
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path}/profile", page.as_uri()]
     document = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     tips, foreign = json.loads(html.unescape(re.search("<title>(.*?)</title>", document)[1]))
-    assert [tip.split("\n")[0] for tip in tips] == list(HOSTILE_NAMES)
+    assert [tip.split("\n")[0] for tip in tips] == [
+        name.replace("\x1b", "\\x1b") for name in HOSTILE_NAMES
+    ]
     assert all("32 bytes at offset" in tip for tip in tips)
     assert foreign == 0
 

@@ -9,7 +9,6 @@ from microtwin.devices import (
     DeviceSource,
     OldestTflm,
     as_graph,
-    load_device,
     measure_arena,
     oldest_tflm,
     parse_size,
@@ -32,6 +31,7 @@ from microtwin.tools.check.c_source import array_findings
 from microtwin.tools.check.time_budget import time_findings
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import gather_findings
+from microtwin.tools.common.setup import Setup
 
 _CONVERT_AGAIN = "Convert the model again with a current converter, or replace this layer"
 _MOST_OPERATORS_TO_TRY = 200
@@ -102,11 +102,12 @@ def check_model(
     `max_ms` is one for a run's time, at the device's clock or at `mhz`. With `strict`, a warning
     fails the model too.
     """
-    graph, target = as_graph(model, limits), load_device(device)
+    setup = Setup.of(device, limits=limits)
+    graph, target = as_graph(model, limits), setup.device
     budgeted = ram is not None or (target.ram is not None and not target.whole_chip)
     ram = target.ram if ram is None else parse_size(ram)
     flash = target.flash if flash is None else parse_size(flash)
-    examine = partial(gather_findings, device=None if device is None else target)
+    examine = partial(gather_findings, device=target)
     findings = examine(graph)
     small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
     worth_a_try = any(finding.blocks or small for finding in findings)
@@ -135,7 +136,7 @@ def check_model(
     )
     return CheckReport(
         model=graph.model.source,
-        device=None if device is None else target.name,
+        device=setup.device_name,
         passed=not (findings if strict else blockers),
         blockers=blockers,
         warnings=tuple(finding for finding in findings if not finding.blocks),

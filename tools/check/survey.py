@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from microtwin.devices import DeviceSource, load_device
+from microtwin.devices import DeviceSource
 from microtwin.schema import (
     DEFAULT_LIMITS,
     InputError,
@@ -24,6 +24,7 @@ from microtwin.tools.common.baselines import (
     require_device,
     shared_ending,
 )
+from microtwin.tools.common.setup import Setup
 from microtwin.tools.io.files import PathLike
 
 
@@ -62,7 +63,7 @@ def check_models(
     """`check_model` for each. `baseline` is the saved JSON of `check` or of `memory`."""
     if isinstance(models, str | bytes) or not isinstance(models, Iterable):
         raise UsageError("models must be a list", fix="Use check_model for one")
-    target = load_device(device)
+    setup = Setup.of(device)
     entries = [] if baseline is None else read_baseline(baseline)
     reports, unreadable = [], []
     for model in models:
@@ -70,7 +71,7 @@ def check_models(
             reports.append(
                 check_model(
                     model,
-                    None if device is None else target,
+                    setup.device,
                     ram=ram,
                     flash=flash,
                     max_ms=max_ms,
@@ -86,7 +87,7 @@ def check_models(
     if baseline is None:
         return survey
     for entry in entries:
-        require_device(entry, target.name, baseline)
+        require_device(entry, setup.chip.name, baseline)
     return _compared(survey, entries, Location(str(baseline)))
 
 

@@ -15,6 +15,7 @@ _MOST_DIFFERENCES = 12
 
 
 @app.command()
+@options.with_flags
 def calibrate(
     logs: Annotated[
         list[str], typer.Argument(metavar="LOG", help="What `export --probe`'s code printed.")
@@ -23,18 +24,17 @@ def calibrate(
         str,
         typer.Option("--output", "-o", metavar="BOARD.toml", help="Where to write the profile."),
     ],
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The chip. By default, the one exported for.")
-    ] = None,
     mhz: Annotated[
         float | None, typer.Option("--mhz", metavar="MHZ", help="Its clock during the probe.")
     ] = None,
-    limit: options.LimitOption = None,
+    *,
+    setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Turn a probe's log into a profile of that chip, for --device."""
-    refuse_overwrite(output, [*logs, device])
-    found = calibrate_logs(logs, device, mhz=mhz, limits=options.parse_limits(limit))
+    refuse_overwrite(output, [*logs, *setup.files])
+    device = setup.device if setup.device_name else None
+    found = calibrate_logs(logs, device, mhz=mhz, limits=setup.limits)
     write_files({output: found.profile})
     if json:
         print_json(found)

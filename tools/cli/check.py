@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from microtwin.devices.latency import describe_time
-from microtwin.interpreter import load_plugin
-from microtwin.schema import UsageError, load_model
+from microtwin.schema import UsageError
 from microtwin.tools.check import CheckReport, check_models
 from microtwin.tools.cli import options
 from microtwin.tools.cli.check_table import print_markdown, print_survey
@@ -18,9 +17,9 @@ app = typer.Typer()
 
 
 @app.command()
+@options.with_flags
 def check(
     models: options.ModelsArgument,
-    device: options.DeviceOption = None,
     ram: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The budget for the arena, such as 256K.")
     ] = None,
@@ -38,26 +37,23 @@ def check(
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print a table for a pull request.")
     ] = False,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    *,
+    setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """List everything that keeps models from running or fitting. Exits 1 on a blocker."""
     if json and markdown:
         raise UsageError("--json and --markdown exclude each other")
-    for name in plugin or ():
-        load_plugin(name)
-    limits = options.parse_limits(limit)
     survey = check_models(
-        models if models[1:] else [load_model(models[0], limits=limits)],
-        device,
+        models if models[1:] else [setup.load(models[0])],
+        setup.device,
         baseline=baseline,
         ram=ram,
         flash=flash,
         max_ms=max_ms,
         mhz=mhz,
         strict=strict,
-        limits=limits,
+        limits=setup.limits,
     )
     alone = survey.models[0] if len(models) == len(survey.models) == 1 else None
     if json:

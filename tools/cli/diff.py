@@ -1,23 +1,21 @@
 """microtwin diff"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 from typing import Annotated
 
 import typer
 
-from microtwin.interpreter import Interpreter
 from microtwin.schema import UsageError, split_choice
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
+from microtwin.tools.cli.input_options import InputFlags
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
-from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
+from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.common.names import short_name
-from microtwin.tools.common.on_device import arithmetic_for
 from microtwin.tools.diff import DiffReport, ErrorFigures, LayerDiff, diff_models
 from microtwin.tools.diff.report import by_blame
-from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.kinds import SUFFIXES
 
 app = typer.Typer()
@@ -27,7 +25,7 @@ _MOST_LISTED = 3
 
 
 @app.command()
-@inputs.with_input_options
+@options.with_flags
 def diff(
     model: options.ModelArgument,
     others: Annotated[
@@ -38,47 +36,40 @@ def diff(
     random: inputs.RandomOption = None,
     seed: inputs.SeedOption = 0,
     feed: options.FeedOption = None,
-    device: options.DeviceOption = None,
-    target: options.TargetOption = None,
-    arithmetic: options.DeviceArithmeticOption = None,
     other_target: options.TargetOption = None,
     other_arithmetic: Annotated[str | None, typer.Option(help="By default, the first's.")] = None,
-    steps: StepsOption = DEFAULT_TOLERANCE.steps,
-    rtol: RtolOption = DEFAULT_TOLERANCE.rtol,
-    atol: AtolOption = DEFAULT_TOLERANCE.atol,
+    tolerance: ToleranceFlags,
     min_snr: Annotated[
         float | None, typer.Option(metavar="DB", help="Pass if every output has this ratio.")
     ] = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    setup: options.RunSetup,
     json: options.JsonOption = False,
-    input_options: InputOptions,
+    input_options: InputFlags,
 ) -> None:
     """Compare two models, targets or arithmetics, layer by layer. Exits 1 if they differ."""
-    files, limits = list(others or ()), options.parse_limits(limit)
+    files = list(others or ())
     has_other = files and split_choice(files[0])[0].suffix.lower() not in SUFFIXES
     if not (has_other or other_target or other_arithmetic):
         fix = "Give a second model, --other-target or --other-arithmetic"
         raise UsageError("there is nothing to compare with", fix=fix)
-
-    def interpreter(path: str, targets: Sequence[str] | None, rules: str | None) -> Interpreter:
-        loaded, chosen = options.open_model(path, plugin, limit), options.parse_targets(targets)
-        rules = arithmetic_for(device, rules)
-        return Interpreter(loaded, target=chosen, arithmetic=rules, limits=limits)
-
+    second = replace(
+        setup,
+        target=options.parse_targets(other_target) or setup.target,
+        arithmetic=other_arithmetic or setup.arithmetic,
+    )
     other = files.pop(0) if has_other else model
     if not (files or random):
         inputs.note(f"no input was given, so there are {_DEFAULT_RUNS} random runs (seed {seed})")
     report = diff_models(
-        interpreter(model, target, arithmetic),
-        interpreter(other, other_target or target, other_arithmetic or arithmetic),
+        setup.interpreter(model),
+        second.interpreter(other),
         files,
         random=random or (0 if files else _DEFAULT_RUNS),
         seed=seed,
         options=input_options,
         feeds=feed or (),
-        device=device,
-        tolerance=Tolerance(steps, rtol, atol),
+        device=setup.device,
+        tolerance=tolerance,
         note=inputs.note,
         warn=warn,
     )

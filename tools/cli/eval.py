@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import LabelsOption, note, with_input_options
+from microtwin.tools.cli.input_options import InputFlags, LabelsOption, note
 from microtwin.tools.cli.terminal import print_json, print_table, progress_bar, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.evaluation import Evaluation, evaluate
@@ -24,7 +24,7 @@ _MISTAKES_SHOWN = 20
 
 
 @app.command("eval")
-@with_input_options
+@options.with_flags
 def command(
     model: options.ModelArgument,
     data: Annotated[
@@ -79,7 +79,7 @@ def command(
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
-    input_options: InputOptions,
+    input_options: InputFlags,
 ) -> None:
     """Measure a model on a dataset with the device's arithmetic: accuracy, F1, AUC, MAE, IoU."""
     with progress_bar("samples") as progress:

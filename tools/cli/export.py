@@ -8,48 +8,42 @@ import typer
 from microtwin.schema import Location, UsageError
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, say, warn
-from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
-from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
+from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.export.firmware import prepare_export
-from microtwin.tools.golden import Tolerance
 from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 
 
 @app.command()
+@options.with_flags
 def export(
     models: options.ModelsArgument,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write the sources.")
     ] = Path("firmware"),
-    device: options.DeviceOption = None,
     name: Annotated[str | None, typer.Option(help="What the names in C start with.")] = None,
     golden: Annotated[
         str | None, typer.Option(metavar="G.npz", help="Also write this golden as a self-test.")
     ] = None,
-    steps: StepsOption = DEFAULT_TOLERANCE.steps,
-    rtol: RtolOption = DEFAULT_TOLERANCE.rtol,
-    atol: AtolOption = DEFAULT_TOLERANCE.atol,
+    *,
+    tolerance: ToleranceFlags,
     probe: Annotated[
         bool, typer.Option("--probe", help="Also write the probe whose log `calibrate` reads.")
     ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Write in spite of blockers, and list them there.")
     ] = False,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Write the model's C array, its arena size and its operator resolver."""
-    limits, tolerance = options.parse_limits(limit), Tolerance(steps, rtol, atol)
-    loaded = [options.open_model(model, plugin, limit) for model in models]
-    result = prepare_export(loaded, device, name, golden, tolerance, probe, force, limits)
+    result = prepare_export(models, setup, name, golden, tolerance, probe, force)
     for finding in (*result.blockers, *result.warnings):
         warn(finding, "blocker" if finding.blocks else "warning")
     files = {str(output / file): source for file, source in result.files.items()}
     if files:
-        refuse_overwrite(files, [*models, golden, device])
+        refuse_overwrite(files, [*models, golden, *setup.files])
         _make_folder(output)
         write_files(files)
     if json:

@@ -10,23 +10,23 @@ import typer
 from microtwin.schema import UsageError
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
+from microtwin.tools.cli.input_options import InputFlags
 from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.cli.verdicts import describe_findings
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.fix import AppliedRepair, FixReport, fix_model
-from microtwin.tools.inputs import InputOptions, random_inputs
+from microtwin.tools.inputs import random_inputs
 from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 
 
 @app.command()
-@inputs.with_input_options
+@options.with_flags
 def fix(
     model: options.ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")],
     files: inputs.InputsArgument = None,
-    device: options.DeviceOption = None,
     inexact: Annotated[
         bool,
         typer.Option(
@@ -41,30 +41,29 @@ def fix(
     ] = None,
     ram: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
     flash: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
-    json: options.JsonOption = False,
     *,
-    input_options: InputOptions,
+    setup: options.DeviceSetup,
+    json: options.JsonOption = False,
+    input_options: InputFlags,
 ) -> None:
     """Rewrite a model into stock operators until check passes. Exits 1 if a blocker remains."""
     if files and not inexact:
         raise UsageError("inputs serve to measure the error of --inexact", fix="Pass --inexact")
-    loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
+    loaded = setup.load(model)
     refuse_misleading_name(output, f".{loaded.format}")
-    refuse_overwrite(output, [model, loaded.source, device, *(files or ()), *(plugin or ())])
+    refuse_overwrite(output, [model, loaded.source, *(files or ()), *setup.files])
     tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
     runs = inputs.read_runs(files or (), loaded, input_options)
     runs += random_inputs(tensors, random, seed) if random else []
     fixed = fix_model(
         loaded,
-        device,
+        setup.device,
         inexact=inexact,
         inputs=runs,
         skip=skip or (),
         ram=ram,
         flash=flash,
-        limits=limits,
+        limits=setup.limits,
     )
     if fixed.data is not None:
         write_files({str(output): fixed.data})

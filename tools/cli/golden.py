@@ -4,25 +4,22 @@ from typing import Annotated
 
 import typer
 
-from microtwin.interpreter import Interpreter
 from microtwin.schema import UsageError
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
+from microtwin.tools.cli.input_options import InputFlags
 from microtwin.tools.cli.terminal import print_json, say, warn
-from microtwin.tools.cli.tolerance_options import AtolOption, RtolOption, StepsOption
+from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.cli.verdicts import warn_about_device
-from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
-from microtwin.tools.common.on_device import OnDevice, arithmetic_for
+from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.golden import (
-    Tolerance,
     check_golden,
     check_log,
     load_golden,
     record_golden,
     save_golden,
 )
-from microtwin.tools.inputs import InputOptions
 from microtwin.tools.io.files import refuse_overwrite
 
 app = typer.Typer(
@@ -31,7 +28,7 @@ app = typer.Typer(
 
 
 @app.command()
-@inputs.with_input_options
+@options.with_flags
 def record(
     model: options.ModelArgument,
     files: inputs.InputsArgument = None,
@@ -48,17 +45,13 @@ def record(
         int | None, typer.Option(metavar="N", min=1, help="Reset a stateful model every N runs.")
     ] = None,
     feed: options.FeedOption = None,
-    device: options.DeviceOption = None,
-    target: options.TargetOption = None,
-    arithmetic: options.DeviceArithmeticOption = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    setup: options.RunSetup,
     json: options.JsonOption = False,
-    input_options: InputOptions,
+    input_options: InputFlags,
 ) -> None:
     """Store a model's inputs and outputs."""
-    loaded, limits = options.open_model(model, plugin, limit), options.parse_limits(limit)
-    refuse_overwrite(output, [model, device, *(files or ()), *(plugin or ())])
+    loaded = setup.load(model)
+    refuse_overwrite(output, [model, *(files or ()), *setup.files])
     refuse_misleading_name(output, ".npz")
     golden = record_golden(
         loaded,
@@ -69,12 +62,9 @@ def record(
         random=random,
         seed=seed,
         options=input_options,
-        device=device,
-        arithmetic=arithmetic,
-        target=options.parse_targets(target),
-        limits=limits,
         note=inputs.note,
         warn=warn,
+        **setup.keywords,
     )
     warn_about_device(golden.on_device or OnDevice())
     save_golden(golden, output)
@@ -99,6 +89,7 @@ def record(
 
 
 @app.command()
+@options.with_flags
 def check(
     paths: Annotated[
         list[str], typer.Argument(metavar="MODEL G.npz", help="With --log, MODEL is optional.")
@@ -106,50 +97,35 @@ def check(
     log: Annotated[
         str | None, typer.Option(metavar="FILE", help="Judge what a device's self-test printed.")
     ] = None,
-    steps: StepsOption = DEFAULT_TOLERANCE.steps,
-    rtol: RtolOption = DEFAULT_TOLERANCE.rtol,
-    atol: AtolOption = DEFAULT_TOLERANCE.atol,
+    *,
+    tolerance: ToleranceFlags,
     max_arena_growth: Annotated[
         int | None, typer.Option(metavar="BYTES", min=0, help="Fail if the arena grew by more.")
     ] = None,
-    device: options.DeviceOption = None,
-    target: options.TargetOption = None,
-    arithmetic: Annotated[
-        str | None, typer.Option(help="By default the device's, or else the golden's.")
-    ] = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    setup: options.RunSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Compare a model or a device with a golden. Exits 1 on a difference."""
     if len(paths) not in ((1, 2) if log else (2,)):
         raise UsageError(f"got {len(paths)} files, but needs a model and a golden")
-    if log and (device or target or arithmetic or max_arena_growth is not None):
+    if log and (setup.arithmetic or setup.target or max_arena_growth is not None):
         raise UsageError(
-            "--device, --target, --arithmetic and --max-arena-growth do not suit a log"
+            "--device, --target, --arithmetic and --max-arena-growth cannot be used with --log"
         )
-    limits, tolerance = options.parse_limits(limit), Tolerance(steps, rtol, atol)
-    model = options.open_model(paths[0], plugin, limit) if paths[1:] else None
+    model, limits = setup.load(paths[0]) if paths[1:] else None, setup.limits
     golden = load_golden(paths[-1], limits=limits)
     if log:
         report = check_log(log, golden, model=model, tolerance=tolerance, limits=limits)
     else:
         assert model is not None
-        interpreter = Interpreter(
-            model,
-            target=options.parse_targets(target),
-            arithmetic=arithmetic_for(device, arithmetic)
-            if device
-            else arithmetic or golden.arithmetic,
-            limits=limits,
-            expected_runs=golden.runs,
-        )
+        arithmetic = setup.arithmetic or golden.arithmetic
+        interpreter = setup.interpreter(model, arithmetic=arithmetic, expected_runs=golden.runs)
         report = check_golden(
             interpreter,
             golden,
             tolerance=tolerance,
             max_arena_growth=max_arena_growth,
-            device=device,
+            device=setup.device,
         )
     warn_about_device(report.on_device or OnDevice())
     (print_json if json else say)(report)

@@ -1,13 +1,12 @@
 """The arguments of every command that feeds files to a model."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from microtwin.schema import Array, Model, UsageError
+from microtwin.tools.cli.options import Flags
 from microtwin.tools.cli.terminal import warn
 from microtwin.tools.inputs import InputOptions, read_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, Color, Filter, Meaning, Resize
@@ -80,20 +79,7 @@ def _numbers(flag: str, text: str | None) -> tuple[float, ...]:
         raise UsageError(f"{flag} is {text!r}, not numbers such as 127.5 or 124,116,104") from None
 
 
-def with_input_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads a command's keyword `input_options` into flags, as Typer has no option groups."""
-    flags = inspect.signature(_input_options).parameters
-
-    @functools.wraps(command)
-    def gathered(**arguments: Any) -> None:
-        options = _input_options(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, input_options=options)
-
-    own = inspect.signature(command, eval_str=True).parameters
-    parameters = [*(p for p in own.values() if p.name != "input_options"), *flags.values()]
-    vars(gathered)["__signature__"] = inspect.Signature(parameters)
-    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gathered
+InputFlags = Annotated[InputOptions, Flags(_input_options)]
 
 
 def read_runs(

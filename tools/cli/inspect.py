@@ -5,16 +5,7 @@ from collections.abc import Iterable
 import typer
 
 from microtwin.interpreter import Verdict
-from microtwin.tools.cli.options import (
-    JsonOption,
-    LimitOption,
-    ModelArgument,
-    PluginOption,
-    TargetOption,
-    open_model,
-    parse_limits,
-    parse_targets,
-)
+from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.common.names import short_name
 from microtwin.tools.inspection import Inspection, TensorSummary, inspect_model
@@ -25,17 +16,15 @@ _MOST_OPERANDS = 4
 
 
 @app.command()
+@options.with_flags
 def inspect(
-    model: ModelArgument,
-    target: TargetOption = None,
-    plugin: PluginOption = None,
-    limit: LimitOption = None,
-    json: JsonOption = False,
+    model: options.ModelArgument,
+    *,
+    setup: options.ModelSetup,
+    json: options.JsonOption = False,
 ) -> None:
     """List a model's inputs, outputs and operators."""
-    found = inspect_model(
-        open_model(model, plugin, limit), target=parse_targets(target), limits=parse_limits(limit)
-    )
+    found = inspect_model(model, target=setup.target, limits=setup.limits)
     if json:
         print_json(found)
     else:

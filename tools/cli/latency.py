@@ -15,21 +15,20 @@ app = typer.Typer()
 
 
 @app.command()
+@options.with_flags
 def latency(
     model: options.ModelArgument,
     inputs: given.InputsArgument = None,
-    device: options.DeviceOption = None,
     mhz: options.MhzOption = None,
     top: Annotated[int, typer.Option(metavar="N", min=0, help="How many layers to show.")] = 10,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    *,
+    setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Say how long one run takes on a device. An input only decides how often a WHILE turns."""
-    loaded = options.open_model(model, plugin, limit)
+    loaded = setup.load(model)
     first_run = given.read_runs(inputs, loaded)[0] if inputs else None
-    limits = options.parse_limits(limit)
-    report = predict_latency(loaded, device, mhz=mhz, inputs=first_run, limits=limits)
+    report = predict_latency(loaded, setup.chip, mhz=mhz, inputs=first_run, limits=setup.limits)
     warn_about_device(report.on_device)
     if json:
         print_json(report)

@@ -23,9 +23,9 @@ app = typer.Typer()
 
 
 @app.command()
+@options.with_flags
 def memory(
     models: options.ModelsArgument,
-    device: options.DeviceOption = None,
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a page with a map of the arena.")
     ] = None,
@@ -42,14 +42,14 @@ def memory(
     detail: Annotated[
         bool, typer.Option("--detail", help="Also the tail's parts, the peak and each operator.")
     ] = False,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    *,
+    setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Size the arena and the flash to the byte, or compare several models."""
-    limits = options.parse_limits(limit)
-    refuse_overwrite([html, csv], [*models, device, baseline, *(plugin or ())])
-    loaded = [options.open_model(model, plugin, limit) for model in models]
+    device, limits = setup.chip, setup.limits
+    refuse_overwrite([html, csv], [*models, baseline, *setup.files])
+    loaded = [setup.load(model) for model in models]
     reports = [measure_memory(model, device, limits=limits) for model in loaded]
     together = measure_shared_memory(loaded, device, limits=limits) if shared else None
     growth = compare_to_baseline(reports, baseline) if baseline else []

@@ -9,15 +9,7 @@ import typer
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, REWRITES
 from microtwin.schema import Location, UsageError, load_model
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT
-from microtwin.tools.cli.options import (
-    DeviceOption,
-    JsonOption,
-    LimitOption,
-    ModelArgument,
-    PluginOption,
-    open_model,
-    parse_limits,
-)
+from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.io.files import refuse_overwrite, write_files
@@ -30,8 +22,9 @@ _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp")
 
 
 @app.command()
+@options.with_flags
 def optimize(
-    model: ModelArgument,
+    model: options.ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")],
     inplace: Annotated[
         bool,
@@ -67,7 +60,6 @@ def optimize(
     strip: Annotated[
         bool, typer.Option("--strip", help="Shrink the file: drop what no firmware reads.")
     ] = False,
-    device: DeviceOption = None,
     keep_inputs: Annotated[
         bool, typer.Option("--keep-inputs", help="Leave the inputs intact after a run.")
     ] = False,
@@ -82,9 +74,9 @@ def optimize(
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the memory page, before and after.")
     ] = None,
-    as_json: JsonOption = False,
-    plugin: PluginOption = None,
-    limit: LimitOption = None,
+    as_json: options.JsonOption = False,
+    *,
+    setup: options.DeviceSetup,
 ) -> None:
     """Write the same network so that it needs a smaller arena."""
     if output.suffix.lower() in _SOURCE_SUFFIXES:
@@ -92,9 +84,9 @@ def optimize(
         raise UsageError("would not be C source", Location(str(output)), fix)
     if extra_work is not None and not split and ram is None:
         raise UsageError("--extra-work only bounds splitting", fix="Add --split")
-    loaded, limits = open_model(model, plugin, limit), parse_limits(limit)
+    loaded, limits = setup.load(model), setup.limits
     refuse_misleading_name(output, f".{loaded.format}")
-    refuse_overwrite([output, html], [model, loaded.source, device, *(plugin or ())])
+    refuse_overwrite([output, html], [model, loaded.source, *setup.files])
     optimized = optimize_model(
         loaded,
         inplace=inplace,
@@ -103,7 +95,7 @@ def optimize(
         extra_work=DEFAULT_EXTRA_WORK if extra_work is None else extra_work,
         ram=ram,
         strip=strip,
-        device=device,
+        device=setup.device,
         keep_inputs=keep_inputs,
         keep=keep or (),
         reorder=reorder,
@@ -114,7 +106,9 @@ def optimize(
     report, files = optimized.report, dict[str, bytes | str]({str(output): optimized.data})
     if html:
         written = replace(load_model(optimized.data, limits=limits), source=str(output))
-        memories = [measure_memory(version, device, limits=limits) for version in (loaded, written)]
+        memories = [
+            measure_memory(version, setup.chip, limits=limits) for version in (loaded, written)
+        ]
         files[html] = render_page(memories, same_scale=True)
     write_files(files)
     for warning in report.warnings:

@@ -1,13 +1,51 @@
-"""The arguments that several commands share, and opening a model with them."""
+"""The flags that several commands share, and the groups that turn them into one record."""
 
-from collections.abc import Sequence
-from dataclasses import fields
-from typing import Annotated, Literal
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
 import typer
 
 from microtwin.interpreter import load_plugin
 from microtwin.schema import Limits, Model, UsageError, load_model
+from microtwin.tools.common.setup import Setup
+
+
+@dataclass(frozen=True, slots=True)
+class Flags:
+    """Marks a command's parameter whose value `build` makes from its own keywords, as flags."""
+
+    build: Callable[..., object]
+    without: tuple[str, ...] = ()
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each parameter that is marked with `Flags` by its flags: Typer has no such groups."""
+    parameters, groups = [], {}
+    for parameter in inspect.signature(command, eval_str=True).parameters.values():
+        group = getattr(parameter.annotation, "__metadata__", [None])[0]
+        if isinstance(group, Flags):
+            flags = inspect.signature(group.build).parameters
+            names = [name for name in flags if name not in group.without]
+            groups[parameter.name] = group.build, names
+            parameters += [flags[name] for name in names]
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def gathered(**arguments: Any) -> None:
+        built = {
+            parameter: build(**{name: arguments.pop(name) for name in names})
+            for parameter, (build, names) in groups.items()
+        }
+        command(**arguments, **built)
+
+    vars(gathered)["__signature__"] = inspect.Signature(parameters)
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered
+
 
 ModelArgument = Annotated[
     str,
@@ -74,7 +112,7 @@ def parse_limits(settings: Sequence[str] | None) -> Limits:
         name, _, value = setting.partition("=")
         if name not in names or not value.isdecimal():
             raise UsageError(
-                f"bad limit {setting!r}", fix=f"Write NAME=N for one of: {', '.join(names)}"
+                f"invalid limit {setting!r}", fix=f"Write NAME=N for one of: {', '.join(names)}"
             )
         values[name] = int(value)
     return Limits(**values)
@@ -87,3 +125,36 @@ def open_model(
     for plugin in plugins or ():
         load_plugin(plugin)
     return load_model(path, limits=parse_limits(limits))
+
+
+def _setup(
+    *,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME_OR_FILE",
+            help="A name from `microtwin devices`, such as esp32-s3 or esp32-s3@1.3.3+1.1.2; "
+            "an ESP-IDF project's dependencies.lock; or a .toml profile.",
+        ),
+    ] = None,
+    target: TargetOption = None,
+    arithmetic: DeviceArithmeticOption = None,
+    plugin: PluginOption = None,
+    limit: LimitOption = None,
+) -> Setup:
+    names = list(dict.fromkeys(device or ()))
+    if len(names) > 1:
+        message = f"--device is given more than once: {', '.join(names)}"
+        raise UsageError(message, fix="Run this command once for each device")
+    name = names[0] if names else None
+    return Setup.of(name, arithmetic, parse_targets(target), plugin or (), parse_limits(limit))
+
+
+RunSetup = Annotated[Setup, Flags(_setup)]
+"""For a command that runs a model as a device would."""
+DeviceSetup = Annotated[Setup, Flags(_setup, without=("target", "arithmetic"))]
+"""For a command that judges a model for a device without running it."""
+HostSetup = Annotated[Setup, Flags(_setup, without=("device",))]
+"""For a command that runs a model on this computer alone."""
+ModelSetup = Annotated[Setup, Flags(_setup, without=("device", "arithmetic"))]
+"""For a command that only reads a model."""

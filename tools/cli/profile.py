@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from microtwin.interpreter import Interpreter
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.inputs import random_inputs
@@ -14,26 +13,18 @@ app = typer.Typer()
 
 
 @app.command("profile")
+@options.with_flags
 def command(
     model: options.ModelArgument,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to take the median of.")] = 20,
     allocator: options.AllocatorOption = "static",
     inplace: options.InplaceOption = False,
-    target: options.TargetOption = None,
-    arithmetic: options.ArithmeticOption = "tflm",
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    *,
+    setup: options.HostSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Show each operator's time on this computer, its multiply-adds and its variant."""
-    interpreter = Interpreter(
-        options.open_model(model, plugin, limit),
-        allocator=allocator,
-        inplace=inplace,
-        target=options.parse_targets(target),
-        arithmetic=arithmetic,
-        limits=options.parse_limits(limit),
-    )
+    interpreter = setup.interpreter(model, allocator=allocator, inplace=inplace)
     interpreter.prepare()
     found = profile(interpreter, random_inputs(interpreter.inputs, 1, 0)[0], runs)
     if json:

@@ -7,10 +7,10 @@ import typer
 from microtwin.schema import Array
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
+from microtwin.tools.cli.input_options import InputFlags
 from microtwin.tools.cli.terminal import as_fields, print_json_rows, print_table, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.names import short_name
-from microtwin.tools.inputs import InputOptions
 from microtwin.tools.io.files import refuse_overwrite
 from microtwin.tools.run import Run, RunReport, run_model
 
@@ -21,7 +21,7 @@ _MOST_VALUES_SHOWN = 64
 
 
 @app.command()
-@given.with_input_options
+@options.with_flags
 def run(
     model: options.ModelArgument,
     inputs: given.InputsArgument = None,
@@ -48,7 +48,7 @@ def run(
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
-    input_options: InputOptions,
+    input_options: InputFlags,
 ) -> None:
     """Run a model on files or random inputs."""
     loaded = options.open_model(model, plugin, limit)

@@ -6,7 +6,7 @@ import typer
 
 from microtwin.schema import UsageError
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import LabelsOption, note, with_input_options
+from microtwin.tools.cli.input_options import InputFlags, LabelsOption, note
 from microtwin.tools.cli.terminal import (
     as_fields,
     print_json_rows,
@@ -17,7 +17,6 @@ from microtwin.tools.cli.terminal import (
 )
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.outputs import refuse_misleading_name
-from microtwin.tools.inputs import InputOptions
 from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.stream import StreamReport, stream_recordings
 from microtwin.tools.stream.durations import describe_seconds
@@ -32,7 +31,7 @@ _MOST_CLASSES_SHOWN = 8
 
 
 @app.command()
-@with_input_options
+@options.with_flags
 def stream(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A model, or a microWakeWord .json manifest.")
@@ -95,7 +94,7 @@ def stream(
     plugin: options.PluginOption = None,
     limit: options.LimitOption = None,
     json: options.JsonOption = False,
-    input_options: InputOptions,
+    input_options: InputFlags,
 ) -> None:
     """Find timed events in long recordings."""
     if truth and no_events:

@@ -4,8 +4,23 @@ from typing import Annotated
 
 import typer
 
-StepsOption = Annotated[int, typer.Option(metavar="N", help="How far an integer may be off.")]
-RtolOption = Annotated[
-    float, typer.Option(help="How far a float may be off, as a share of its tensor's largest.")
-]
-AtolOption = Annotated[float, typer.Option(help="How much further a float may be off.")]
+from microtwin.tools.cli.options import Flags
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
+
+
+def _tolerance(
+    *,
+    steps: Annotated[
+        int, typer.Option(metavar="N", help="How many quantisation steps an integer may be off.")
+    ] = DEFAULT_TOLERANCE.steps,
+    rtol: Annotated[
+        float, typer.Option(help="How far a float may be off, as a share of its channel's largest.")
+    ] = DEFAULT_TOLERANCE.rtol,
+    atol: Annotated[
+        float, typer.Option(help="How much further a float may be off.")
+    ] = DEFAULT_TOLERANCE.atol,
+) -> Tolerance:
+    return Tolerance(steps, rtol, atol)
+
+
+ToleranceFlags = Annotated[Tolerance, Flags(_tolerance)]

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from microtwin.devices import SPARE_REQUESTS, Device, DeviceSource, device_findings, load_device
+from microtwin.devices import SPARE_REQUESTS, Device, DeviceSource, device_findings
 from microtwin.interpreter import Cause, Finding, Graph, Verdict
 from microtwin.passes import planning
 from microtwin.schema import Location
 from microtwin.static_alloc import OFFLINE_PLAN
+from microtwin.tools.common.setup import Setup
 
 
 class Outcome(StrEnum):
@@ -41,19 +42,16 @@ class OnDevice:
 
 
 def arithmetic_for(device: DeviceSource, arithmetic: str | None = None) -> str:
-    """The arithmetic that was asked for, or else the device's, or else the pinned TFLM's."""
-    if arithmetic is None and device is not None:
-        return load_device(device).build.arithmetic
-    return arithmetic or "tflm"
+    return Setup.of(device, arithmetic).arithmetic or "tflm"
 
 
 def on_device(graph: Graph, device: DeviceSource = None) -> OnDevice:
-    """Judge the numbers of an interpreter by its `graph`."""
-    if device is None:
-        return judge_findings(gather_findings(graph, None))
-    target = load_device(device)
-    findings = [*gather_findings(graph, target), *_other_arithmetic(graph, target)]
-    return judge_findings(findings, target.name)
+    """Return whether the device computes the numbers of the interpreter that has this graph."""
+    setup = Setup.of(device)
+    findings = gather_findings(graph, setup.device)
+    if setup.arithmetic not in (None, graph.arithmetic.name):
+        findings.append(_other_arithmetic(graph, setup.device.build.arithmetic))
+    return judge_findings(findings, setup.device_name)
 
 
 def judge_findings(findings: Sequence[Finding], device: str | None = None) -> OnDevice:
@@ -68,12 +66,12 @@ def judge_findings(findings: Sequence[Finding], device: str | None = None) -> On
     return OnDevice(device, _outcome(worst), warning, found)
 
 
-def gather_findings(graph: Graph, device: Device | None) -> list[Finding]:
-    """Everything that keeps a device with enough memory from computing what the model means."""
+def gather_findings(graph: Graph, device: Device) -> list[Finding]:
+    """Return all that keeps a device with enough memory from computing what the model means."""
     has_plan = OFFLINE_PLAN in graph.model.metadata  # Few have, and the audit is slow to load.
-    plan_faults = planning.audit_plan(graph, device or load_device(None)) if has_plan else []
-    findings = graph.findings if device is None else device_findings(graph, device)
-    return list(dict.fromkeys((*findings, *_too_much_scratch(graph), *plan_faults)))
+    plan_faults = planning.audit_plan(graph, device) if has_plan else []
+    findings = *device_findings(graph, device), *_too_much_scratch(graph), *plan_faults
+    return list(dict.fromkeys(findings))
 
 
 def _outcome(finding: Finding) -> Outcome:
@@ -84,17 +82,15 @@ def _outcome(finding: Finding) -> Outcome:
     return Outcome.REFUSES if finding.verdict == Verdict.TFLM_REFUSES else Outcome.DIFFERS
 
 
-def _other_arithmetic(graph: Graph, device: Device) -> Iterator[Finding]:
-    name = device.build.arithmetic
-    if graph.arithmetic.name != name:
-        yield Finding(
-            Verdict.TFLM_MISBEHAVES,
-            Cause.DEVICE,
-            Location(graph.model.source),
-            f"the device rounds by the arithmetic {name}, and this run by another",
-            f"Use the arithmetic {name}",
-            doubt="most values round alike",
-        )
+def _other_arithmetic(graph: Graph, name: str) -> Finding:
+    return Finding(
+        Verdict.TFLM_MISBEHAVES,
+        Cause.DEVICE,
+        Location(graph.model.source),
+        f"the device rounds with the arithmetic {name}, and this run with another",
+        f"Use the arithmetic {name}",
+        doubt="most values round alike",
+    )
 
 
 def _too_much_scratch(graph: Graph) -> Iterator[Finding]:

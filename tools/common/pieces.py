@@ -12,7 +12,7 @@ import numpy as np
 from microtwin.interpreter import Interpreter, match_inputs
 from microtwin.schema import Array, Location, Model, Tensor, UsageError
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.running import Subject
+from microtwin.tools.common.setup import Subject
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.generation import draw_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS

@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
-from microtwin.schema import Array, Limits, Location, ModelSource, Tensor, UsageError
+from microtwin.schema import Array, Location, Tensor, UsageError
 from microtwin.tools.inputs.quantization import dequantize, is_quantized, quantize
-
-Subject = ModelSource | Interpreter
-"""A model, or an interpreter that is already set up for one."""
-
-
-def interpreter_for(subject: Subject, limits: Limits, **settings: Any) -> Interpreter:
-    if isinstance(subject, Interpreter):
-        return subject
-    return Interpreter(subject, limits=limits, **settings)
 
 
 def match_runs(interpreter: Interpreter, runs: Iterable[Any]) -> list[list[Array]]:

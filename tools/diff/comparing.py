@@ -7,22 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.devices import DeviceSource, load_device
+from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Tensor, names_wrong_arguments
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Layer, outline_of
 from microtwin.tools.common.names import layer_of
-from microtwin.tools.common.on_device import arithmetic_for, judge_findings, on_device
+from microtwin.tools.common.on_device import judge_findings, on_device
 from microtwin.tools.common.pieces import Runs
-from microtwin.tools.common.running import (
-    Subject,
-    convert,
-    interpreter_for,
-    run_watched,
-    same_encoding,
-)
+from microtwin.tools.common.running import convert, run_watched, same_encoding
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.diff.effects import Effects, Sample
 from microtwin.tools.diff.errors import ClippingSum, ErrorFigures, ErrorSum, reals, stored
 from microtwin.tools.diff.pairing import Pair, pair_up
@@ -59,18 +54,15 @@ def diff_models(
     """`runs` are the reference's inputs, or files of them: one sequence from a reset, followed by
     `random` ones. The other model gets the same real values. Pass interpreters to choose targets
     or arithmetics; otherwise the arithmetic is the device's."""
-    device = None if device is None else load_device(device)
-    first, second = (
-        _apart(interpreter_for(model, limits, arithmetic=arithmetic_for(device)))
-        for model in (reference, other)
-    )
+    setup = Setup.of(device, limits=limits)
+    first, second = (_apart(setup.interpreter(model)) for model in (reference, other))
     comparison = _Comparison(first, second, feeds, tolerance)
     with np.errstate(all="ignore"):
         for given in comparison.inputs(Runs(runs, random, seed, options, note, warn)):
             comparison.add(given)
         layers = comparison.layers()
     ranked, earliest = by_blame(layers), comparison.first_difference()
-    findings = (f for side in (first, second) for f in on_device(side.graph, device).findings)
+    findings = (f for side in (first, second) for f in on_device(side.graph, setup.device).findings)
     return DiffReport(
         same=not any(layer.differs for layer in layers),
         runs=comparison.runs,
@@ -80,7 +72,7 @@ def diff_models(
         unmatched=comparison.pairing.unmatched,
         agreeing_runs=comparison.agreeing_runs,
         effect_runs=len(comparison.effects.samples),
-        on_device=judge_findings(list(dict.fromkeys(findings)), device.name if device else None),
+        on_device=judge_findings(list(dict.fromkeys(findings)), setup.device_name),
     )
 
 

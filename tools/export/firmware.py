@@ -13,7 +13,6 @@ from microtwin.devices import (
     DeviceSource,
     as_graph,
     count_resource_variables,
-    load_device,
     measure_arena,
     measure_shared_arena,
 )
@@ -26,12 +25,12 @@ from microtwin.schema import (
     ModelSource,
     Op,
     UsageError,
-    load_model,
     names_wrong_arguments,
     sentence,
 )
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.common.model_outline import pack_outline
+from microtwin.tools.common.setup import Setup
 from microtwin.tools.export import c_text
 from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
 from microtwin.tools.export.resolver import method_name, resolver_method
@@ -65,7 +64,9 @@ def export_firmware(
 
     Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
     """
-    export = prepare_export(models, device, name, golden, tolerance, probe, force, limits)
+    export = prepare_export(
+        models, Setup.of(device, limits=limits), name, golden, tolerance, probe, force
+    )
     if not export.files:
         raise unsupported_model(export.blockers[0].location.file, export.blockers)
     return export.files
@@ -73,22 +74,21 @@ def export_firmware(
 
 def prepare_export(
     models: Sequence[ModelSource],
-    device: DeviceSource,
+    setup: Setup,
     name: str | None,
     golden: GoldenSource | None,
     tolerance: Tolerance,
     probe: bool,
     force: bool,
-    limits: Limits,
 ) -> Export:
     if isinstance(models, str | os.PathLike | bytes | Model):
         models = [models]
-    loaded, target = [load_model(model, limits=limits) for model in models], load_device(device)
+    loaded, target, limits = [setup.load(model) for model in models], setup.chip, setup.limits
     if not loaded or (golden is not None and len(loaded) > 1):
         raise UsageError(f"got {len(loaded)} models, but needs one, or several and no golden")
     graphs = dict(zip(_names(loaded, name), (as_graph(m, limits) for m in loaded), strict=True))
     recorded = None if golden is None else load_golden(golden, limits=limits)
-    judge = None if device is None else target
+    judge = target if setup.device_name else None
     findings = {own: list(model_findings(g, judge, probe)) for own, g in graphs.items()}
     first, *others = graphs
     if recorded:

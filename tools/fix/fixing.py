@@ -6,9 +6,9 @@ from functools import partial, reduce
 from itertools import groupby, pairwise
 from typing import Any
 
-from microtwin.devices import Device, DeviceSource, load_device
+from microtwin.devices import Device, DeviceSource
 from microtwin.devices.latency import count_instructions
-from microtwin.interpreter import Cause, Finding, Graph, Interpreter, Verdict
+from microtwin.interpreter import Cause, Finding, Interpreter, Verdict
 from microtwin.passes import Rewrite, compare
 from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
 from microtwin.schema import (
@@ -21,8 +21,9 @@ from microtwin.schema import (
 )
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
 from microtwin.tools.check import check_model
-from microtwin.tools.common.on_device import arithmetic_for, gather_findings
+from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.running import match_runs
+from microtwin.tools.common.setup import Setup
 from microtwin.tools.fix.accounting import AppliedRepair, account_for, arena_of, in_original
 from microtwin.tools.fix.deviation import OutputError, measure_errors
 from microtwin.tools.inputs import random_inputs
@@ -93,15 +94,14 @@ def fix_model(
     The budgets are those of `check_model`.
     """
     repairs = allowed_repairs(inexact, [skip] if isinstance(skip, str) else list(skip))
-    original, target = load_model(model, limits=limits), load_device(device)
-    chosen = None if device is None else target
-    graph = Graph(original, arithmetic=arithmetic_for(chosen), limits=limits)
-    examine = partial(gather_findings, device=chosen)
+    setup = Setup.of(device, limits=limits)
+    graph, target = setup.graph(model), setup.device
+    original, examine = graph.stored_model, partial(gather_findings, device=target)
     stages = repair_model(graph, target, examine, repairs)
     last = stages[-1]
     # What is wrong with a C array's declaration is no fault of the file that we write.
     new = load_model(last.total.model.data, limits=limits)
-    checked = check_model(new, chosen, ram=ram, flash=flash, limits=limits)
+    checked = check_model(new, target, ram=ram, flash=flash, limits=limits)
 
     def restate(finding: Finding) -> Finding:
         where = in_original(original, last.total.trace(finding.location))

@@ -23,14 +23,9 @@ from microtwin.tools.common.comparison import (
 )
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.common.layers import Layer, Outline, match_layers, outline_of
-from microtwin.tools.common.on_device import arithmetic_for, on_device
-from microtwin.tools.common.running import (
-    Subject,
-    convert,
-    describe_encoding,
-    interpreter_for,
-    same_encoding,
-)
+from microtwin.tools.common.on_device import on_device
+from microtwin.tools.common.running import convert, describe_encoding, same_encoding
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.recording import ARENA_DEVICE
 from microtwin.tools.golden.report import ArenaChange, GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, load_golden
@@ -52,8 +47,9 @@ def check_golden(
     golden's, and an interpreter with its own. The arena may grow by `max_arena_growth` bytes; by
     default, by any number."""
     golden = load_golden(golden, limits=limits)
-    arithmetic = golden.arithmetic if device is None else arithmetic_for(device)
-    interpreter = interpreter_for(model, limits, arithmetic=arithmetic, expected_runs=golden.runs)
+    setup = Setup.of(device, limits=limits)
+    arithmetic = setup.arithmetic or golden.arithmetic
+    interpreter = setup.interpreter(model, arithmetic=arithmetic, expected_runs=golden.runs)
     outline, graph = outline_of(interpreter), interpreter.graph
     require_same_ports(golden, outline)
     matches = match_layers(golden._outline, outline)
@@ -79,7 +75,7 @@ def check_golden(
         model_changed=model_changed(golden, graph.model),
         arena=ArenaChange(golden.arena_minimum, current, growth, fits),
         notes=tuple(notes),
-        on_device=on_device(graph, device),
+        on_device=on_device(graph, setup.device),
     )
 
 

@@ -10,9 +10,9 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, MicrotwinError, load_model
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.feeding import Feeder, Feeds, find_feeds
-from microtwin.tools.common.on_device import OnDevice, arithmetic_for
+from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.common.pieces import Runs, is_file
-from microtwin.tools.common.running import Subject
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.checking import check_golden, given_inputs
 from microtwin.tools.golden.recording import portable_target, record_golden
 from microtwin.tools.golden.storage import Golden, load_golden, save_golden
@@ -53,7 +53,7 @@ def guard_model(
     device = folder / device if is_file(device) and (folder / device).is_file() else device
     try:
         old = load_golden(path) if path.exists() and not (update and given) else None
-        arithmetic = old.arithmetic if old and device is None else arithmetic_for(device)
+        arithmetic = Setup.of(device).arithmetic or (old.arithmetic if old else "tflm")
         if not isinstance(model, Interpreter):
             model = load_model(folder / model if is_file(model) else model)
             target, expected = portable_target(model), old.runs if old else len(given)

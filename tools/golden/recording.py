@@ -26,7 +26,7 @@ from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
 from microtwin.tools.common.on_device import arithmetic_for, on_device
 from microtwin.tools.common.pieces import Runs, Stacks
-from microtwin.tools.common.running import Subject
+from microtwin.tools.common.setup import Subject
 from microtwin.tools.golden.storage import Golden
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS

@@ -31,6 +31,7 @@ from microtwin.schema import (
 )
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
 from microtwin.tools.common.on_device import gather_findings, judge_findings
+from microtwin.tools.common.setup import Setup
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import Pipeline, Result
 from microtwin.tools.optimize.report import Costs, Optimized, OptimizeReport
@@ -71,7 +72,8 @@ def optimize_model(
     budget = None if ram is None else parse_size(ram)
     split = split or budget is not None
     level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
-    target = load_device(device)
+    setup = Setup.of(device, limits=limits)
+    target = setup.chip
     _check_request(level, target, time_limit, extra_work)
     graph = Graph(load_model(model, limits=limits), limits=limits)
     if unsupported := graph.findings_of(Verdict.UNSUPPORTED):
@@ -97,7 +99,7 @@ def optimize_model(
     warnings = [*_warnings(result, split), *filter(None, [judged.warning])]
     if not verified.runs:
         warnings.append("the model fails on random inputs, so its outputs were not compared")
-    if device is None and made.level != Level.OVERLAP:
+    if not setup.device_name and made.level != Level.OVERLAP:
         warnings += _cmsis_nn_warnings(graph, new)
     costs = _costs(graph, target), _costs(new, target)
     warnings += _slowdown(*costs)

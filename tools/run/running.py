@@ -14,7 +14,7 @@ from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
 from microtwin.tools.common.on_device import OnDevice, arithmetic_for, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
-from microtwin.tools.common.running import Subject
+from microtwin.tools.common.setup import Subject
 from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS

@@ -99,3 +99,11 @@ def test_the_shell_completes_commands_and_flags(monkeypatch):
         monkeypatch.setenv("COMP_WORDS", words)
         monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
         assert microtwin().out.split() == [expected]
+
+
+@pytest.mark.parametrize("command", ["export", "memory", "latency", "optimize", "fix"])
+def test_a_second_device_is_never_dropped(command, tmp_path):
+    output = [] if command in ("memory", "latency") else ["-o", tmp_path / "out"]
+    result = microtwin(command, INT8, *output, "--device", "esp32", "--device", "nrf52840")
+    assert (result.status, "more than once: esp32, nrf52840" in result.err) == (2, True)
+    assert not list(tmp_path.iterdir())

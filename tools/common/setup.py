@@ -1,0 +1,77 @@
+"""The settings that every job shares: device, arithmetic, kernel target, plugins and limits."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from microtwin.devices import PINNED_DEVICE, Device, DeviceSource, load_device, pinned_device
+from microtwin.interpreter import Graph, Interpreter, TargetChoice, load_plugin
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, load_model
+from microtwin.tools.io.files import PathLike
+
+Subject = ModelSource | Interpreter
+"""A model, or an interpreter that is already set up for one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What a job's models are loaded, run and judged with. Build one with `Setup.of`."""
+
+    device: Device
+    """The device whose findings hold. If the user named none, it is the pinned TFLM."""
+    arithmetic: str | None
+    """The one that was asked for, or else the named device's. None leaves the choice open."""
+    target: TargetChoice
+    plugins: tuple[str, ...]
+    limits: Limits
+    files: tuple[PathLike, ...]
+    """The plugins and the profile, which no output may overwrite."""
+
+    @classmethod
+    def of(
+        cls,
+        device: DeviceSource = None,
+        arithmetic: str | None = None,
+        target: TargetChoice = None,
+        plugins: Iterable[str] = (),
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> "Setup":
+        """Load the plugins and the device that a public function's keywords name."""
+        plugins = tuple(plugins)
+        for plugin in plugins:
+            load_plugin(plugin)
+        loaded = pinned_device() if device is None else load_device(device)
+        if loaded.name != PINNED_DEVICE:
+            arithmetic = arithmetic or loaded.build.arithmetic
+        profile = [device] if isinstance(device, str | os.PathLike) else []
+        return cls(loaded, arithmetic, target, plugins, limits, (*plugins, *profile))
+
+    @property
+    def device_name(self) -> str | None:
+        """The name that reports give. It is None if the user named no device."""
+        return None if self.device.name == PINNED_DEVICE else self.device.name
+
+    @property
+    def chip(self) -> Device:
+        """The device whose arena and time are reported: the named one, or else cortex-m4."""
+        return self.device if self.device_name else load_device()
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The keywords with which a public function that runs models builds this setup again."""
+        names = "device", "arithmetic", "target", "limits"
+        return {name: getattr(self, name) for name in names}
+
+    def load(self, model: ModelSource) -> Model:
+        return load_model(model, limits=self.limits)
+
+    def graph(self, model: ModelSource) -> Graph:
+        return Graph(self.load(model), arithmetic=self.arithmetic or "tflm", limits=self.limits)
+
+    def interpreter(self, model: Subject, **options: Any) -> Interpreter:
+        """Return an interpreter for the model. One that is passed in keeps its own settings."""
+        if isinstance(model, Interpreter):
+            return model
+        own: dict[str, Any] = {"arithmetic": self.arithmetic or "tflm", "target": self.target}
+        return Interpreter(model, limits=self.limits, **own | options)
