@@ -27,12 +27,13 @@ if TYPE_CHECKING:
     from microtwin.schema.limits import DEFAULT_LIMITS, Limits
     from microtwin.schema.loading import ModelSource, load_model
     from microtwin.schema.model import ABSENT, Model, Operator, Signature, Subgraph
+    from microtwin.schema.normalization import input_normalization
     from microtwin.schema.opcodes import Op
     from microtwin.schema.options import Activation, Options, Padding, make_options
     from microtwin.schema.reader import read_model
     from microtwin.schema.sparsity import dense_values
     from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, is_per_channel, squeezed
-    from microtwin.schema.text import decode_text
+    from microtwin.schema.text import decode_text, text_encoding
     from microtwin.schema.validation import MAX_RANK, shape_fault
     from microtwin.schema.writer import write_model
 else:

@@ -7,11 +7,18 @@ from microtwin.schema.errors import NOWHERE, InputError, Location
 UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def decode_text(data: bytes, where: Location = NOWHERE) -> str:
-    """Return UTF-8, UTF-16 or cp1252 bytes as text, without any byte order mark."""
+def text_encoding(data: bytes, where: Location = NOWHERE) -> str:
+    """Return the name of the codec that reads these bytes and drops any byte order mark."""
     from charset_normalizer import from_bytes  # Most commands read no text file.
 
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if match is None:
+    # The default threshold of "mess" refuses a short list of accented names.
+    matches = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100)
+    if not matches:
         raise InputError("is not text in UTF-8, UTF-16 or cp1252", where, "Save it as UTF-8")
-    return str(match)
+    is_utf_8 = any("utf_8" in match.could_be_from_charset for match in matches)
+    return "utf_8_sig" if is_utf_8 else matches[0].encoding
+
+
+def decode_text(data: bytes, where: Location = NOWHERE) -> str:
+    """Return UTF-8, UTF-16 or cp1252 bytes as text, without any byte order mark."""
+    return data.decode(text_encoding(data, where))
