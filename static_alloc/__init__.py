@@ -17,8 +17,6 @@ if TYPE_CHECKING:
         live_bytes,
         occupied_bytes,
     )
-    from microtwin.static_alloc.contents import Content, Contents, excerpt, joined
-    from microtwin.static_alloc.exact import has_or_tools
     from microtwin.static_alloc.greedy import plan_greedy
     from microtwin.static_alloc.inplace import (
         Planner,
@@ -29,16 +27,26 @@ if TYPE_CHECKING:
     )
     from microtwin.static_alloc.lifetimes import ScratchRequests, find_buffers, find_timeline
     from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
-    from microtwin.static_alloc.ordering import Task, find_order
+    from microtwin.static_alloc.ordering import OperatorTask, find_order
     from microtwin.static_alloc.packing import (
         DEFAULT_TIME_LIMIT,
         INSTALL_OR_TOOLS,
-        Packer,
+        ArenaPacker,
         Progress,
+        has_or_tools,
         plan_compact,
         plan_exact,
     )
-    from microtwin.static_alloc.problem import Overlap, Problem, shared_size, units
+    from microtwin.static_alloc.problem import (
+        Content,
+        Contents,
+        Overlap,
+        Problem,
+        excerpt,
+        joined,
+        shared_size,
+        units,
+    )
     from microtwin.static_alloc.scratch import reference_scratch
     from microtwin.static_alloc.validator import Conflict, find_conflicts
 else:

@@ -1,6 +1,6 @@
 """The plain records that planners work on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter
@@ -45,7 +45,7 @@ class Buffer:
 
     key: BufferKey
     size: int
-    """Before alignment."""
+    """The size in bytes, before alignment."""
     first: int
     last: int
     offset: int | None = None
@@ -61,25 +61,28 @@ class Plan:
 
     @property
     def size(self) -> int:
-        """The head: where the highest buffer ends."""
-        ends = (
-            at + align(buffer.size) for buffer, at in zip(self.buffers, self.offsets, strict=True)
-        )
-        return max(ends, default=0)
+        """The size of the arena's head, which ends with the highest buffer."""
+        placed = zip(self.buffers, self.offsets, strict=True)
+        return max((at + align(buffer.size) for buffer, at in placed), default=0)
 
 
-def live_bytes(buffers: Sequence[Buffer], alignment: int = ALIGNMENT) -> list[int]:
-    """The bytes in use at each step from 0. No plan without overlap is smaller than their peak."""
+def step_totals(spans: Iterable[tuple[int, int, int]], buffers: Sequence[Buffer]) -> list[int]:
+    """Add up (size, first step, last step) spans, for each step in which the buffers live."""
     changes = [0] * (max([0, *(buffer.last for buffer in buffers)]) + 2)
-    for buffer in buffers:
-        if buffer.last != NEVER:
-            changes[max(buffer.first, 0)] += align(buffer.size, alignment)
-            changes[buffer.last + 1] -= align(buffer.size, alignment)
+    for size, first, last in spans:
+        if last != NEVER and first <= last:
+            changes[max(first, 0)] += size
+            changes[last + 1] -= size
     return list(accumulate(changes[:-1]))
 
 
+def live_bytes(buffers: Sequence[Buffer], alignment: int = ALIGNMENT) -> list[int]:
+    """Return the bytes in use at each step. No plan without overlap is smaller than their peak."""
+    return step_totals(((align(b.size, alignment), b.first, b.last) for b in buffers), buffers)
+
+
 def occupied_bytes(plan: Plan) -> list[int]:
-    """As `live_bytes`, but what buffers share under this plan counts once."""
+    """Return the bytes in use at each step, counting once what buffers share under this plan."""
     steps: list[list[tuple[int, int]]] = [[] for _ in live_bytes(plan.buffers)]
     for start, buffer in sorted(zip(plan.offsets, plan.buffers, strict=True), key=itemgetter(0)):
         for step in steps[max(buffer.first, 0) : buffer.last + 1]:

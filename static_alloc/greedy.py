@@ -13,7 +13,7 @@ _FEW = 32
 
 
 def lowest_gap(starts: NDArray[np.int64], ends: NDArray[np.int64], size: int) -> int:
-    """The lowest offset at which `size` bytes avoid all of the given ranges."""
+    """Return the lowest offset at which `size` bytes avoid all of the given ranges."""
     if len(starts) <= _FEW:
         floor = 0
         for start, end in sorted(zip(starts.tolist(), ends.tolist(), strict=True)):
@@ -46,7 +46,7 @@ class _Neighbours:
             self._candidates.append(np.flatnonzero((self._firsts <= last) & (self._lasts >= first)))
 
     def before(self, index: int) -> NDArray[np.intp]:
-        """The buffers ahead of this one in the sequence that are live with it."""
+        """Return the buffers ahead of this one in the sequence that are live with it."""
         found = self._candidates[self._groups[index]]
         found = found[: found.searchsorted(index)]
         meets = self._firsts[found] <= self._lasts[index]
@@ -55,7 +55,7 @@ class _Neighbours:
 
 
 def plan_greedy(buffers: Sequence[Buffer]) -> Plan:
-    """Fixed buffers first, then the others by falling size, the later of two equal ones first."""
+    """Plan as TFLM does: fixed buffers first, then by falling size, later ones before earlier."""
     order = sorted(
         range(len(buffers)),
         key=lambda i: (buffers[i].offset is None, -align(buffers[i].size), -i),

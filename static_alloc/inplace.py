@@ -1,4 +1,4 @@
-"""Letting an operator's output take over the buffer of an input that dies there."""
+"""In-place operators, whose output is an alias of an input that dies there."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,13 +8,13 @@ from microtwin.static_alloc.buffers import Buffer, BufferKey, Plan, TensorKey
 
 Planner = Callable[[Sequence[Buffer]], Plan]
 Takeovers = Mapping[BufferKey, BufferKey]
-"""{output: the input whose buffer it takes over}, in execution order within each subgraph."""
+"""{output: the input that it overwrites}, in execution order within each subgraph."""
 
 
 def find_takeovers(
     model: Model, candidates: Mapping[tuple[int, int], Sequence[int]]
 ) -> dict[BufferKey, BufferKey]:
-    """The safe takeovers.
+    """Return the outputs that can safely overwrite an input.
 
     `candidates` gives, by (subgraph, operator), the positions of the inputs that the kernel can
     overwrite with its first output as it goes.
@@ -47,7 +47,7 @@ def find_takeovers(
 def merge_takeovers(
     buffers: Sequence[Buffer], takeovers: Takeovers
 ) -> tuple[list[Buffer], dict[BufferKey, BufferKey]]:
-    """One buffer for each chain of takeovers, and {member: the chain's first}.
+    """Return one buffer for each chain of aliases, and {member: the chain's first}.
 
     Buffers that an offline plan fixes stay as they are.
     """
@@ -64,7 +64,7 @@ def merge_takeovers(
 
 
 def plan_shared(buffers: Sequence[Buffer], takeovers: Takeovers, planner: Planner) -> Plan:
-    """A plan with these takeovers, unless the planner does worse with them than without."""
+    """Plan with these aliases, unless the planner does worse with them than without."""
     separate = planner(buffers)
     merged, owners = merge_takeovers(buffers, takeovers)
     if not owners:

@@ -22,7 +22,7 @@ class Timeline:
     """When each tensor and operator is first and last active."""
 
     first: dict[tuple[int, int], int] = field(default_factory=dict)
-    """By (subgraph, tensor), which equals a TensorKey."""
+    """The step of each (subgraph, tensor), a key that equals a TensorKey."""
     last: dict[tuple[int, int], int] = field(default_factory=dict)
     operators: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
     """{(subgraph, operator): (first step, last step)}"""
@@ -71,7 +71,7 @@ def find_buffers(
     entry: int = 0,
     then: Sequence[int] = (),
 ) -> list[Buffer]:
-    """Every buffer that TFLM plans, in its order: tensors by index, then scratch requests.
+    """List every buffer that TFLM plans, in its order: tensors by index, then scratch requests.
 
     With `offline`, the offsets in the model's own plan are fixed. The subgraphs in `then` are
     taken to run after the entry; TFLM gives no lifetimes to a subgraph that nothing calls.

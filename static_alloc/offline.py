@@ -20,7 +20,7 @@ def _keys(model: Model) -> list[TensorKey]:
 
 
 def read_offline_plan(model: Model) -> dict[BufferKey, int]:
-    """The offsets that the model fixes; none if it has no plan."""
+    """Return the offsets that the model fixes; none if it has no plan."""
     data = model.metadata.get(OFFLINE_PLAN)
     if data is None:
         return {}
@@ -41,8 +41,6 @@ def read_offline_plan(model: Model) -> dict[BufferKey, int]:
 
 
 def encode_offline_plan(model: Model, offsets: Mapping[BufferKey, int]) -> bytes:
-    """The metadata that fixes these tensors. Scratch buffers cannot be fixed."""
+    """Return the metadata that fixes these tensors. Scratch buffers cannot be fixed."""
     words = [offsets.get(key, _UNPLANNED) for key in _keys(model)]
-    return struct.pack(
-        f"<{_HEADER_WORDS + len(words)}i", 1, len(model.subgraphs), len(words), *words
-    )
+    return struct.pack(f"<3i{len(words)}i", 1, len(model.subgraphs), len(words), *words)

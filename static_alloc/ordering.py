@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _WORK = 400_000
-"""Trials of one task. Counting work, not time, keeps the result repeatable."""
+"""How many placements of a task to try. Counting work, not time, keeps the result repeatable."""
 _WIDEST_BEAM = 400
 _MOST_BRANCHES = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
-    """An operator. Tasks are named by their position in a valid order, and tensors by an index."""
+class OperatorTask:
+    """An operator to schedule, named by its position in a valid order. Tensors have an index."""
 
     reads: frozenset[int]
     writes: frozenset[int]
@@ -42,9 +42,12 @@ class _State(NamedTuple):
 
 
 def find_order(
-    tasks: Sequence[Task], sizes: Mapping[int, int], lasting: Collection[int], effort: float = 1
+    tasks: Sequence[OperatorTask],
+    sizes: Mapping[int, int],
+    lasting: Collection[int],
+    effort: float = 1,
 ) -> list[int]:
-    """An order with a lower peak than the given one has, or else that one.
+    """Return an order with a lower peak than the given one has, or else the given one.
 
     Tensors that `sizes` leaves out take no room. The `lasting` ones never die.
     """
@@ -76,12 +79,12 @@ def find_order(
 
 class _Schedule:
     def __init__(
-        self, tasks: Sequence[Task], sizes: Mapping[int, int], lasting: Collection[int]
+        self, tasks: Sequence[OperatorTask], sizes: Mapping[int, int], lasting: Collection[int]
     ) -> None:
         self._tasks, self._sizes = tasks, sizes
         self._followers: list[list[int]] = [[] for _ in tasks]
         self._readers: dict[int, list[int]] = {}
-        """Of the tensors that can die, latest first: the likeliest to be still waiting."""
+        """The readers of each tensor that can die, latest first, as that is likeliest to wait."""
         for index, task in reversed(list(enumerate(tasks))):
             for earlier in task.after:
                 self._followers[earlier].append(index)
@@ -112,7 +115,7 @@ class _Schedule:
         return peak
 
     def successors(self, state: _State, limit: int) -> list[_State]:
-        """The states one task further on whose peak stays under `limit`."""
+        """Return the states one task further on whose peak stays under `limit`."""
         moves = []
         for index in state.ready[:_MOST_BRANCHES]:
             done = state.done | 1 << index
@@ -137,7 +140,7 @@ class _Schedule:
         return _State(peak, live, done, ready, _Path(index, state.path))
 
     def _run(self, index: int, live: int, done: int) -> tuple[int, int]:
-        """The live bytes during a task and after it. `done` includes it."""
+        """Return the live bytes during a task and after it. `done` includes it."""
         dying = [
             tensor
             for tensor in self._tasks[index].reads

@@ -1,17 +1,77 @@
-"""Packing as arithmetic: sizes, and the distances that pairs of buffers must keep.
+"""The packing problem: sizes, and the distances that pairs of buffers must keep.
 
-Everything here counts in units of ALIGNMENT bytes, and names a buffer by its position.
+Everything here counts in units of ALIGNMENT bytes, and names a buffer by its position. Buffers
+that hold the same bytes may alias: each computed unit has a number, which its copies keep.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import pairwise
 from typing import NamedTuple
 
-from microtwin.static_alloc.buffers import ALIGNMENT, NEVER, Buffer, BufferKey, ScratchKey
-from microtwin.static_alloc.contents import Contents, coincidence, duplicates
+from microtwin.static_alloc.buffers import (
+    ALIGNMENT,
+    NEVER,
+    Buffer,
+    BufferKey,
+    ScratchKey,
+    step_totals,
+)
+
+Content = tuple[range, ...]
+"""The numbers of a buffer's units, in order."""
+Contents = Mapping[BufferKey, Content]
+
+
+def joined(runs: Iterable[range]) -> Content:
+    found: list[range] = []
+    for run in filter(None, runs):
+        if found and found[-1].stop == run.start:
+            run = range(found.pop().start, run.stop)
+        found.append(run)
+    return tuple(found)
+
+
+def excerpt(content: Content, start: int, stop: int) -> Content:
+    return joined(run[max(start - at, 0) : max(stop - at, 0)] for at, run in _placed(content))
+
+
+def _alias_offset(a: Content, b: Content) -> int | None:
+    """Return how far above `b` the buffer `a` must start for their shared bytes to agree."""
+    for at_a, run_a in _placed(a):
+        for at_b, run_b in _placed(b):
+            if run_a.start < run_b.stop and run_b.start < run_a.stop:
+                shift = (at_b - run_b.start) - (at_a - run_a.start)
+                start, stop = max(shift, 0), min(shift + sum(map(len, a)), sum(map(len, b)))
+                if excerpt(a, start - shift, stop - shift) == excerpt(b, start, stop):
+                    return shift
+    return None
+
+
+def _duplicates(buffers: Sequence[Buffer], contents: Contents) -> Iterator[tuple[int, int, int]]:
+    """Yield (-units, first step, last step) for each stretch that is live more than once."""
+    starting: dict[int, list[tuple[int, int, int]]] = {}
+    for buffer in buffers:
+        for run in contents.get(buffer.key, ()):
+            starting.setdefault(run.start, []).append((buffer.first, buffer.last, run.stop))
+            starting.setdefault(run.stop, [])
+    holders: list[tuple[int, int, int]] = []
+    for start, stop in pairwise(sorted(starting)):
+        holders = sorted([holder for holder in holders if holder[2] > start] + starting[start])
+        held_until = -1
+        for first, last, _ in holders:
+            yield start - stop, first, min(last, held_until)
+            held_until = max(held_until, last)
+
+
+def _placed(content: Content) -> Iterator[tuple[int, range]]:
+    at = 0
+    for run in content:
+        yield at, run
+        at += len(run)
+
 
 Offsets = list[int]
 
@@ -40,7 +100,7 @@ def units(nbytes: int) -> int:
 
 
 class Problem:
-    """`guarded` buffers must lie above every scratch buffer that is live with them."""
+    """Buffers to pack. The `guarded` ones must lie above every scratch buffer live with them."""
 
     def __init__(
         self,
@@ -66,57 +126,49 @@ class Problem:
 
     @cached_property
     def loads(self) -> list[int]:
-        """At each step, the least room that the live buffers can take."""
-        changes = [0] * (max((buffer.last for buffer in self.buffers), default=0) + 2)
-
-        def add(size: int, first: int, last: int) -> None:
-            if last != NEVER and first <= last:
-                changes[max(first, 0)] += size
-                changes[last + 1] -= size
-
-        for buffer, size in zip(self.buffers, self.sizes, strict=True):
-            add(size, buffer.first, buffer.last)
-        for size, first, last in duplicates(self.buffers, self._contents):
-            add(-size, first, last)
+        """The least room that the live buffers can take, at each step."""
+        spans = [(size, b.first, b.last) for b, size in zip(self.buffers, self.sizes, strict=True)]
+        spans += _duplicates(self.buffers, self._contents)
         unshared = list(self.sizes)
         for (source, output), lead in self._leads.items():
-            if self._coincidence(source, output) is not None:
+            if self._alias_offset(source, output) is not None:
                 continue
             most = shared_size(self.sizes[output], self.sizes[source], lead)
             shared = min(most, unshared[output])
             unshared[output] -= shared
             last = min(self.buffers[source].last, self.buffers[output].last)
-            add(-shared, self.buffers[output].first, last)
-        return list(accumulate(changes[:-1]))
+            spans.append((-shared, self.buffers[output].first, last))
+        return step_totals(spans, self.buffers)
 
     @property
     def peak(self) -> int:
-        """No plan is lower than this."""
+        """The lower bound on the height of any plan."""
         return max(self.loads + self.sizes)
 
     @cached_property
     def pair_count(self) -> int:
         """How many pairs are live together, counted without listing them."""
-        starting: dict[int, int] = defaultdict(int)
-        ending: dict[int, int] = defaultdict(int)
-        for buffer in self.buffers:
-            if buffer.last != NEVER:
-                starting[buffer.first] += 1
-                ending[buffer.last] += 1
-        live = pairs = 0
-        for step in sorted({*starting, *ending}):
-            pairs += starting[step] * live + starting[step] * (starting[step] - 1) // 2
-            live += starting[step] - ending[step]
-        return pairs
+        used = [buffer for buffer in self.buffers if buffer.last != NEVER]
+        firsts, lasts = sorted(b.first for b in used), sorted(b.last for b in used)
+        return sum(earlier - bisect_left(lasts, first) for earlier, first in enumerate(firsts))
+
+    @cached_property
+    def barred(self) -> list[list[tuple[int, int, int]]]:
+        """For each buffer, the others, each with the open range of distances that it forbids."""
+        barred: list[list[tuple[int, int, int]]] = [[] for _ in self.sizes]
+        for a, b, a_above, b_above in self.separations:
+            barred[a].append((b, -b_above, a_above))
+            barred[b].append((a, -a_above, b_above))
+        return barred
 
     @cached_property
     def separations(self) -> list[Separation]:
         return [found for pair in self._live_pairs() for found in self._separate(*pair)]
 
     @cached_property
-    def coincidences(self) -> dict[tuple[int, int], int]:
-        """{(earlier, later): how far above the later one the earlier starts if they share}"""
-        shifts = ((pair, self._coincidence(*pair)) for pair in self._live_pairs())
+    def alias_offsets(self) -> dict[tuple[int, int], int]:
+        """For each (earlier, later) pair that may alias, how far above the earlier one starts."""
+        shifts = ((pair, self._alias_offset(*pair)) for pair in self._live_pairs())
         in_place = {pair: 0 for pair, lead in self._leads.items() if lead is None}
         return in_place | {pair: shift for pair, shift in shifts if shift is not None}
 
@@ -129,9 +181,9 @@ class Problem:
             yield from ((earlier, later) for earlier in live)
             live.append(later)
 
-    def _coincidence(self, a: int, b: int) -> int | None:
+    def _alias_offset(self, a: int, b: int) -> int | None:
         first, second = (self._contents.get(self.buffers[i].key) for i in (a, b))
-        return coincidence(first, second) if first and second else None
+        return _alias_offset(first, second) if first and second else None
 
     def _separate(self, a: int, b: int) -> Iterator[Separation]:
         a_above, b_above = self.sizes[b], self.sizes[a]
@@ -139,7 +191,7 @@ class Problem:
             b_above = self._unreachable
         if b in self.guarded and isinstance(self.buffers[a].key, ScratchKey):
             a_above = self._unreachable
-        shift = self.coincidences.get((a, b))
+        shift = self.alias_offsets.get((a, b))
         if shift is None:
             lead = self._leads.get((a, b), a_above)
             yield Separation(a, b, min(lead or 0, a_above), b_above)
@@ -149,5 +201,5 @@ class Problem:
 
 
 def shared_size(output: int, source: int, lead: int | None) -> int:
-    """The most that an output and its input, of these sizes, can have in common."""
+    """Return the most that an output and its input, of these sizes, can have in common."""
     return max(min(output - (lead or 0), source, output), 0)

@@ -24,8 +24,8 @@ class NoPlan(Enum):
     GAVE_UP = "out of work"
 
 
-class Search:
-    """A choice is 2 * separation + side; it puts `upper` at least `gap` above `lower`."""
+class BacktrackingSearch:
+    """Each choice, numbered 2 * separation + side, puts `upper` at least `gap` above `lower`."""
 
     def __init__(self, problem: Problem) -> None:
         self._sizes = problem.sizes
@@ -41,9 +41,9 @@ class Search:
             self._as_upper[upper].append((choice, lower, gap))
             self._as_lower[lower].append((choice, upper, gap))
         self._failures = np.ones(len(self._sizes))
-        """By buffer. Those that caused dead ends are decided first, also at the next height."""
+        """Each buffer's dead ends. Those with many are decided first, also at the next height."""
         self.work = 0
-        """Steps so far. Counting them, not time, keeps the result repeatable."""
+        """The steps so far. Counting them, not time, keeps the result repeatable."""
         self._low: list[int] = []
         self._high: list[int] = []
         self._decided: list[int] = []
@@ -82,7 +82,7 @@ class Search:
         return self._high[upper] - self._low[lower] - gap
 
     def _next_choice(self) -> int | None:
-        """The roomier side of the tightest separation that the lowest offsets break."""
+        """Return the roomier side of the tightest separation that the lowest offsets break."""
         a, b, a_above, b_above = self._columns
         self.work += 40 + (len(a) + 2 * len(self._low)) // _SEPARATIONS_PER_WORK
         low = np.array(self._low)
@@ -98,7 +98,7 @@ class Search:
         return max(choice, choice + 1, key=self._slack)
 
     def _decide(self, pending: list[int]) -> bool:
-        """Make these choices and all that they force. False at a dead end."""
+        """Make these choices and all that they force. Return False at a dead end."""
         while pending:
             choice = pending.pop()
             if self._decided[choice >> 1] == choice:

@@ -22,7 +22,7 @@ class Conflict:
 def find_conflicts(
     plan: Plan, excused: Callable[[Conflict], bool] = lambda conflict: False
 ) -> Iterator[Conflict]:
-    """The plan's conflicts in time order, less those that `excused` proves harmless."""
+    """Yield the plan's conflicts in time order, less those that `excused` proves harmless."""
     live: list[tuple[Buffer, int]] = []
     placed = zip(plan.buffers, plan.offsets, strict=True)
     for buffer, start in sorted(placed, key=lambda pair: pair[0].first):

@@ -48,14 +48,14 @@ PROGRAM = """
 import random, microtwin
 from distributed import LocalCluster
 from microtwin.static_alloc import Buffer, TensorKey
-from microtwin.static_alloc.packing import Packer
+from microtwin.static_alloc.packing import ArenaPacker
 from microtwin.tools.cli.app import COMMANDS
 
 rng = random.Random(2)
 spans = [sorted(rng.sample(range(30), 2)) for _ in range(40)]
 sizes = [16 * rng.randint(1, 999) for _ in spans]
 buffers = [Buffer(TensorKey(0, i), sizes[i], a, min(z, a + 8)) for i, (a, z) in enumerate(spans)]
-packer = Packer(buffers)
+packer = ArenaPacker(buffers).search()
 packer.solve(0.001)
 assert not packer.is_optimal, "the solver did not run out of time"
 with LocalCluster(n_workers=1, processes=False, protocol="tcp", dashboard_address=None) as cluster:

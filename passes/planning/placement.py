@@ -12,9 +12,9 @@ from microtwin.passes.planning.protection import protect
 from microtwin.passes.planning.sharing import Needs
 from microtwin.schema import Model
 from microtwin.static_alloc import (
+    ArenaPacker,
     Buffer,
     BufferKey,
-    Packer,
     Plan,
     Progress,
     ScratchKey,
@@ -31,7 +31,7 @@ class Placement:
         pairs = zip(self._protected, self._buffers, strict=True)
         self._guarded = {ours.key: ours for ours, theirs in pairs if ours != theirs}
         self._overlaps = needs.overlaps(model)
-        self._free = Packer(self._protected, self._overlaps, (), self._contents, effort)
+        self._free = ArenaPacker(self._protected, self._overlaps, (), self._contents).search(effort)
         self._plan = self._as_tflm_places(self._free.plan)
         self.stopped_by_clock = False
         if not self._is_faithful:
@@ -65,7 +65,7 @@ class Placement:
             self.stopped_by_clock |= packer.stopped_by_clock
             self._offer(packer)
 
-    def _unfinished(self) -> list[Packer]:
+    def _unfinished(self) -> list[ArenaPacker]:
         packers = [self._free] if self._is_faithful else [self._free, self._cautious]
         return [packer for packer in packers if not packer.is_optimal]
 
@@ -80,16 +80,18 @@ class Placement:
         return self._plan is not None and self._plan.size <= self._free.plan.size
 
     @cached_property
-    def _cautious(self) -> Packer:
+    def _cautious(self) -> ArenaPacker:
         """Stricter, so that TFLM's placing can do no harm.
 
         Each operator's scratch is one block, which holds its buffers in any order. Tensors that
         TFLM takes for dead lie above those blocks, where the lowest gap never is.
         """
         buffers = _with_merged_scratch(self._protected)
-        return Packer(buffers, self._overlaps, self._guarded, self._contents, self._effort)
+        return ArenaPacker(buffers, self._overlaps, self._guarded, self._contents).search(
+            self._effort
+        )
 
-    def _offer(self, packer: Packer) -> None:
+    def _offer(self, packer: ArenaPacker) -> None:
         plan = self._as_tflm_places(packer.plan)
         if plan is not None and (self._plan is None or plan.size < self._plan.size):
             self._plan = plan

@@ -6,7 +6,14 @@ from dataclasses import replace
 from microtwin.interpreter import CONFIGURE, Graph, Node
 from microtwin.passes.planning.sharing import Needs
 from microtwin.schema import ABSENT, OPERATOR_METADATA, Model, Op
-from microtwin.static_alloc import Task, TensorKey, align, find_buffers, find_order, shared_size
+from microtwin.static_alloc import (
+    OperatorTask,
+    TensorKey,
+    align,
+    find_buffers,
+    find_order,
+    shared_size,
+)
 
 Orders = Mapping[int, Sequence[int]]
 """For the subgraphs that change: their operators' indices in the new order."""
@@ -47,14 +54,16 @@ def reordered(model: Model, orders: Orders) -> Model:
     return replace(model, subgraphs=tuple(subgraphs))
 
 
-def _task(node: Node, after: frozenset[int], sizes: Mapping[int, int], needs: Needs) -> Task:
+def _task(
+    node: Node, after: frozenset[int], sizes: Mapping[int, int], needs: Needs
+) -> OperatorTask:
     place = node.subgraph, node.operator.index
     savings: dict[int, int] = {}
     for overlap in needs.candidates.get(place, ()):
         output, source = overlap.output[1], overlap.source[1]
         shared = shared_size(sizes[output], sizes[source], align(overlap.lead or 0))
         savings[source] = min(savings.get(source, 0) + shared, sizes[source])
-    return Task(
+    return OperatorTask(
         reads=frozenset(node.operator.inputs) - {ABSENT},
         writes=frozenset(node.operator.outputs),
         after=after,

@@ -1,24 +1,81 @@
-"""Deciding beforehand which buffers lie on each other, so that each such group moves as one."""
+"""Quick plans: first fit in several orders, and tying aliases into groups that move as one."""
 
+import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from microtwin.static_alloc.buffers import ALIGNMENT
 from microtwin.static_alloc.problem import Offsets, Problem, Separation
 
+_WORK = 600_000
+"""Separations looked at while promoting buffers. Counting work, not time, keeps it repeatable."""
+_ROUNDS = 150
+
+
+def first_fit_plans(problem: Problem, target: int, effort: float) -> Iterator[Offsets]:
+    """Yield plans from several orders, then from promoting the buffers that end above `target`."""
+    sizes, draw = problem.sizes, random.Random(0).random
+
+    def overshoot(offsets: Offsets) -> int:
+        return sum(max(at + size - target, 0) for at, size in zip(offsets, sizes, strict=True))
+
+    tried = []
+    for order in _orders(problem):
+        yield (offsets := _first_fit(problem, order))
+        tried.append((overshoot(offsets), order, offsets))
+    excess, order, offsets = min(tried)
+    rounds = min(_ROUNDS, _WORK // (len(problem.separations) + len(sizes)))
+    for _ in range(int(rounds * effort)):
+        rank = {
+            index: place * (draw() if offsets[index] + sizes[index] > target else 1)
+            for place, index in enumerate(order)
+        }
+        promoted = sorted(order, key=rank.__getitem__)
+        yield (placed := _first_fit(problem, promoted))
+        # Taking a worse order now and then is the way out of a local minimum.
+        if (found := overshoot(placed)) <= excess or draw() < 0.2:
+            excess, order, offsets = found, promoted, placed
+
+
+def _first_fit(problem: Problem, order: Sequence[int]) -> Offsets:
+    """Give each buffer in turn the lowest offset that the placed ones allow."""
+    offsets = [-1] * len(order)
+    for index in order:
+        barred, offset = problem.barred[index], 0
+        ranges = [(at + low, at + high) for i, low, high in barred if (at := offsets[i]) >= 0]
+        for low, high in sorted(ranges):
+            if offset <= low:
+                break
+            if high > offset:
+                offset = high
+        offsets[index] = offset
+    return offsets
+
+
+def _orders(problem: Problem) -> Iterator[list[int]]:
+    keys = [
+        ((-size, b.first), (-b.last, -size), (-span, -size), (-span * size,), (b.first, -size))
+        for b, size in zip(problem.buffers, problem.sizes, strict=True)
+        for span in [b.last - b.first + 1]
+    ]
+    for column in zip(*keys, strict=True):
+        order = sorted(range(len(keys)), key=column.__getitem__)
+        yield sorted(order, key=problem.guarded.__contains__)
+
+
 _LEAST_RATIO = 2.5
-"""Of a host's size to its guest's."""
+"""How many times larger than its guest a host must be."""
 _LEAST_SHARE = 0.2
-"""Of the peak, for a host."""
+"""The share of the peak that a host must take."""
 
 
 class TiedProblem(Problem):
-    """Its buffers are the groups. A plan for it is one for the loose problem, but not vice versa.
+    """A problem whose buffers are groups of aliases. Its plans also solve the loose problem.
 
-    Only small pieces are tied into large hosts. A search is slow to find that for each of many
-    pieces, but it chooses better than any rule whether a few large ones should be copied.
+    Only small guests are tied into large hosts. A search is slow to find that for each of many
+    guests, but it chooses better than any rule whether a few large ones should be copied.
     """
 
     def __init__(self, loose: Problem) -> None:
@@ -26,14 +83,10 @@ class TiedProblem(Problem):
         count = len(loose.sizes)
         self._leader, self._offset = list(range(count)), [0] * count
         self._members = {index: [index] for index in range(count)}
-        self._barred: list[list[tuple[int, int, int]]] = [[] for _ in range(count)]
-        for a, b, a_above, b_above in loose.separations:
-            self._barred[a].append((b, -b_above, a_above))
-            self._barred[b].append((a, -a_above, b_above))
         sizes, least_host = loose.sizes, _LEAST_SHARE * loose.peak
         ties = [
             (guest, host, shift)
-            for (a, b), a_above in loose.coincidences.items()
+            for (a, b), a_above in loose.alias_offsets.items()
             for guest, host, shift in ((a, b, a_above), (b, a, -a_above))
             if sizes[host] >= max(_LEAST_RATIO * sizes[guest], least_host)
         ]
@@ -60,7 +113,7 @@ class TiedProblem(Problem):
     @cached_property
     def separations(self) -> list[Separation]:
         barred = defaultdict(list)
-        for a, ranges in enumerate(self._barred):
+        for a, ranges in enumerate(self._loose.barred):
             for b, low, high in ranges:
                 groups = self._group[self._leader[a]], self._group[self._leader[b]]
                 if groups[0] < groups[1]:
@@ -81,7 +134,7 @@ class TiedProblem(Problem):
         if any(
             low < start + self._offset[member] - self._offset[other] < high
             for member in self._members[joining]
-            for other, low, high in self._barred[member]
+            for other, low, high in self._loose.barred[member]
             if self._leader[other] == leader
         ):
             return
@@ -92,7 +145,7 @@ class TiedProblem(Problem):
 
 
 def _merged(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Open ranges: two that only touch leave the point between them free."""
+    """Merge open ranges. Two that only touch leave the point between them free."""
     (low, high), *others = sorted(ranges)
     for start, stop in others:
         if start >= high:
