@@ -88,7 +88,13 @@ class SubgraphEditor:
         """A stored tensor; equal ones are the same. Python's integers become int32."""
         array = values if isinstance(values, np.ndarray) else np.array(values, np.int32)
         content, kind = array.tobytes(), array.dtype.name
-        key = content, kind, array.shape, quantization
+        q = quantization
+        key = (
+            content,
+            kind,
+            array.shape,
+            q and (q.scales.tobytes(), q.zero_points.tobytes(), q.axis),
+        )
         if key not in self._constants:
             like = Tensor(0, "", array.shape, kind, quantization)
             self._constants[key] = self.tensor(like, data=memoryview(content))

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from microtwin.interpreter import BIASES, CONFIGURE, Finding, Node, is_quantized
-from microtwin.passes.repair.editing import Round
+from microtwin.passes.builder import GraphBuilder, Result, as_int8, real_values
+from microtwin.passes.repair.editing import RepairEdit, at_each_node
 from microtwin.passes.repair.layers import SUM_OPERANDS, bias_quantization
-from microtwin.passes.repair.site import Result, Site, as_int8, at_each_node, real_values
 from microtwin.schema import Op, Quantization, Tensor, is_per_channel
 
 _INT64_TYPE_CODE = 4
@@ -17,49 +17,49 @@ _KEEP_UINT8 = (Op.CAST, Op.CUSTOM, Op.IF, Op.WHILE, Op.ASSIGN_VARIABLE, Op.READ_
 
 
 @at_each_node
-def dequantize_weights(site: Site) -> Result:
-    operands = site.operands
+def dequantize_weights(b: GraphBuilder) -> Result:
+    operands = b.operands
     for position, tensor in enumerate(operands):
         if tensor and tensor.quantization and tensor.type in ("int8", "uint8", "int4", "int16"):
-            values = site.node.known(position)
+            values = b.node.known(position)
             if values is None:
                 return None
-            if site.round.graph.model.format == "tflite":  # They are symmetric int8 in any case.
+            if b.edit.graph.model.format == "tflite":  # They are symmetric int8 in any case.
                 zeros = np.zeros_like(tensor.quantization.zero_points)
                 tensor = replace(
                     tensor, quantization=replace(tensor.quantization, zero_points=zeros)
                 )
                 values = values.view(np.int8)
-            operands[position] = site.constant(real_values(values, tensor))
-    return site.again(operands)
+            operands[position] = b.constant(real_values(values, tensor))
+    return b.clone_op(operands)
 
 
 @at_each_node
-def widen_biases(site: Site) -> Result:
-    node, operands = site.node, site.operands
+def widen_biases(b: GraphBuilder) -> Result:
+    node, operands = b.node, b.operands
     opcode = node.operator.opcode
     for position in SUM_OPERANDS[opcode][2:] if opcode in SUM_OPERANDS else BIASES:
         if bias := operands[position]:
             if (values := node.known(position)) is None:
                 return None
-            operands[position] = site.constant(values.astype(np.int64), bias.quantization)
+            operands[position] = b.constant(values.astype(np.int64), bias.quantization)
     if "quantized_bias_type" in node.options:
-        return site.again(operands, quantized_bias_type=_INT64_TYPE_CODE)
-    return site.again(operands)
+        return b.clone_op(operands, quantized_bias_type=_INT64_TYPE_CODE)
+    return b.clone_op(operands)
 
 
 @at_each_node
-def center_weights(site: Site) -> Result:
+def center_weights(b: GraphBuilder) -> Result:
     """Weights with a zero point, which TFLM's kernels do not subtract."""
-    node, operands = site.node, site.operands
+    node, operands = b.node, b.operands
     if node.operator.opcode not in SUM_OPERANDS or node.operator.opcode == Op.SVDF:
         return None
-    return site.again(operands) if _make_symmetric(site, operands) else None
+    return b.clone_op(operands) if _make_symmetric(b, operands) else None
 
 
-def _make_symmetric(site: Site, operands: list[Tensor | None]) -> bool:
+def _make_symmetric(b: GraphBuilder, operands: list[Tensor | None]) -> bool:
     """Requantise a layer's weights to symmetric int8. A channel that fits keeps its values."""
-    node = site.node
+    node = b.node
     data_at, weights_at, bias_at = SUM_OPERANDS[node.operator.opcode]
     weights, bias = node.input(weights_at), node.optional_input(bias_at)
     values, found = node.known(weights_at), weights.quantization
@@ -72,35 +72,31 @@ def _make_symmetric(site: Site, operands: list[Tensor | None]) -> bool:
     scales = (found.scales * stretch).astype(np.float32)
     symmetric = Quantization(scales, np.zeros(len(scales), np.int64), axis * (len(scales) > 1))
     steps = np.moveaxis(np.rint(channels / stretch), -1, axis).astype(np.int8)
-    operands[weights_at] = new_weights = site.constant(steps, symmetric)
+    operands[weights_at] = new_weights = b.constant(steps, symmetric)
     if bias:
         shrunk = np.rint(np.asarray(node.known(bias_at)).ravel() / stretch).astype(bias.dtype)
-        operands[bias_at] = site.constant(
-            shrunk, bias_quantization(node.input(data_at), new_weights)
-        )
+        operands[bias_at] = b.constant(shrunk, bias_quantization(node.input(data_at), new_weights))
     return True
 
 
-def convert_uint8(round: Round, findings: Sequence[Finding]) -> list[Finding]:
+def convert_uint8(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Activations move down by 128, which changes nothing. Inputs and outputs stay uint8."""
-    nodes = [
-        node for node in round.graph.all_nodes if node not in round.taken and _can_be_int8(node)
-    ]
+    nodes = [node for node in edit.graph.all_nodes if node not in edit.taken and _can_be_int8(node)]
     converted = set(nodes)
-    done = [finding for finding in findings if round.node_of(finding) in converted]
+    done = [finding for finding in findings if edit.node_of(finding) in converted]
     twins: dict[tuple[int, int], Tensor] = {}
     for node in nodes if done else ():
-        editor, site = round.editor.subgraphs[node.subgraph], Site(round, node)
-        operands = site.operands
+        editor, b = edit.editor.subgraphs[node.subgraph], GraphBuilder(edit, node)
+        operands = b.operands
         if node.operator.opcode in SUM_OPERANDS and node.input(1).type == "uint8":
-            _make_symmetric(site, operands)
+            _make_symmetric(b, operands)
         with editor.replacing(node.operator):
             for position, tensor in enumerate(operands):
                 if tensor is None or not _is_legacy(tensor):
                     continue
                 key = node.subgraph, tensor.index
                 if tensor.data is not None:
-                    twins[key] = site.signed(tensor)
+                    twins[key] = b.signed(tensor)
                 elif key not in twins:
                     twins[key] = editor.tensor(as_int8(tensor))
                     editor.add(Op.QUANTIZE, [tensor], [twins[key]])
@@ -109,7 +105,7 @@ def convert_uint8(round: Round, findings: Sequence[Finding]) -> list[Finding]:
             for position, tensor in enumerate(outputs):
                 if _is_legacy(tensor):
                     key = node.subgraph, tensor.index
-                    if tensor.index in editor.outputs or not converted >= {*round.readers[key]}:
+                    if tensor.index in editor.outputs or not converted >= {*b.readers(tensor)}:
                         twins[key] = editor.tensor(as_int8(tensor))
                         kept.append(tensor)
                     else:
@@ -119,7 +115,7 @@ def convert_uint8(round: Round, findings: Sequence[Finding]) -> list[Finding]:
             editor.copy(node.operator, operands, outputs)
             for tensor in kept:
                 editor.add(Op.QUANTIZE, [twins[node.subgraph, tensor.index]], [tensor])
-        round.taken.add(node)
+        edit.taken.add(node)
     return done
 
 
@@ -134,9 +130,9 @@ def _can_be_int8(node: Node) -> bool:
 
 
 @at_each_node
-def compute_in_float(site: Site) -> Result:
+def compute_in_float(b: GraphBuilder) -> Result:
     """The last resort for a quantised operator that TFLM lacks or gets wrong."""
-    node, opcode = site.node, site.node.operator.opcode
+    node, opcode = b.node, b.node.operator.opcode
     tensors = *node.inputs, *node.outputs
     if opcode not in CONFIGURE or not CONFIGURE[opcode].pure:
         return None
@@ -146,15 +142,15 @@ def compute_in_float(site: Site) -> Result:
         return None
     bias = node.optional_input(SUM_OPERANDS[opcode][2]) if opcode in SUM_OPERANDS else None
     operands = [
-        site.dequantized(t) if t and (is_quantized(t) or t.type == "int4" or t is bias) else t
-        for t in site.operands
+        b.dequantized(t) if t and (is_quantized(t) or t.type == "int4" or t is bias) else t
+        for t in b.operands
     ]
     like = [
         replace(t, type="float32", quantization=None) if is_quantized(t) else t
         for t in node.outputs
     ]
-    results = site.emit_several(node.operator, operands, like)
+    results = b.emit_several(node.operator, operands, like)
     return [
-        site.quantized(result, output) if is_quantized(output) else result
+        b.quantized(result, output) if is_quantized(output) else result
         for result, output in zip(results, node.outputs, strict=True)
     ]

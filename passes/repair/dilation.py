@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from microtwin.interpreter import Node, affine
-from microtwin.passes.repair.editing import RESHAPES
-from microtwin.passes.repair.site import Margins, Result, Site, at_each_node, shaped
+from microtwin.passes.builder import RESHAPES, GraphBuilder, Result
+from microtwin.passes.calls import Pads, shaped
+from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Op, Padding, Shape, Tensor
 
 _CONVOLUTIONS = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
@@ -12,12 +13,12 @@ _NO_MARGINS = ((0, 0), (0, 0))
 
 
 @at_each_node
-def fuse_dilation(site: Site) -> Result:
+def fuse_dilation(b: GraphBuilder) -> Result:
     """SPACE_TO_BATCH_ND, VALID convolutions and BATCH_TO_SPACE_ND, with reshapes between."""
-    start = site.node
-    chain = list(site.followers((*RESHAPES, *_CONVOLUTIONS)))
+    start = b.node
+    chain = list(b.followers(lambda n: n.operator.opcode in (*RESHAPES, *_CONVOLUTIONS)))
     convolutions = [node for node in chain if node.operator.opcode in _CONVOLUTIONS]
-    end = next(site.followers([Op.BATCH_TO_SPACE_ND], (start, *chain)[-1]), None)
+    end = next(b.followers(lambda n: n.name == "BATCH_TO_SPACE_ND", (start, *chain)[-1]), None)
     if end is None or not convolutions or not all(map(_is_plain, convolutions)):
         return None
     block, margins, end_block, crops = (n.known(i) for n in (start, end) for i in (1, 2))
@@ -39,13 +40,13 @@ def fuse_dilation(site: Site) -> Result:
     net = margins.reshape(-1, 2) - crops.reshape(-1, 2)
     for axis, factor, pair in zip(axes, block.reshape(-1).tolist(), net.tolist(), strict=True):
         dilation[axis], sides[axis] = factor, tuple(pair)
-    result = site.reshaped(start.input(0), _picture(start.input(0).shape, axes))
+    result = b.reshaped(start.input(0), _picture(start.input(0).shape, axes))
     for node in convolutions:
         if affine(result) != affine(node.input(0)):
-            result = site.copied(result, shaped(node.input(0), result.shape))
+            result = b.copied(result, shaped(node.input(0), result.shape))
         first = node is convolutions[0]
-        result = _dilated(site, node, result, dilation, sides if first else _NO_MARGINS)
-    site.absorbed = [*chain, end]
+        result = _dilated(b, node, result, dilation, sides if first else _NO_MARGINS)
+    b.absorbed = [*chain, end]
     return result
 
 
@@ -65,7 +66,7 @@ def _picture(shape: Shape, axes: Sequence[int]) -> Shape:
 
 
 def _dilated(
-    site: Site, node: Node, data: Tensor, dilation: Sequence[int], sides: Margins
+    b: GraphBuilder, node: Node, data: Tensor, dilation: Sequence[int], sides: Pads
 ) -> Tensor:
     """`sides` are negative where input is left out."""
     taps = node.input(1).shape[1:3]
@@ -73,13 +74,13 @@ def _dilated(
     batches, *extents, _ = data.shape
     same = any(reaches) and list(sides) == [(n // 2, n - n // 2) for n in reaches]
     if not same:
-        data = site.padded(data, [(0, 0), *((max(a, 0), max(b, 0)) for a, b in sides), (0, 0)])
+        data = b.padded(data, [(0, 0), *((max(a, 0), max(b, 0)) for a, b in sides), (0, 0)])
         extents = [extent + sum(pair) for extent, pair in zip(extents, sides, strict=True)]
         starts = [0, *(max(-before, 0) for before, _ in sides), 0]
-        data = site.cropped(data, starts, (batches, *extents, data.shape[3]))
+        data = b.cropped(data, starts, (batches, *extents, data.shape[3]))
         extents = [extent - reach for extent, reach in zip(extents, reaches, strict=True)]
     rest = (node.optional_input(position) for position in range(1, len(node.operator.inputs)))
-    return site.emit(
+    return b.emit(
         node.operator,
         [data, *rest],
         shaped(node.output, (batches, *extents, node.output.shape[3])),

@@ -8,7 +8,9 @@ import numpy as np
 
 from microtwin.devices.esp_nn import LONGEST_DENSE_ROW, TILED_PADDED_BYTES
 from microtwin.interpreter import Axis, with_extent
-from microtwin.passes.repair.site import Margins, Result, Site, at_each_node, per_tensor, shaped
+from microtwin.passes.builder import GraphBuilder, Result, per_tensor
+from microtwin.passes.calls import Pads, shaped, take
+from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Op, Padding, Quantization, Tensor
 
 _VECTOR = 8
@@ -31,105 +33,98 @@ def bias_quantization(data: Tensor, weights: Tensor) -> Quantization | None:
     return Quantization(scales, np.zeros(len(scales), np.int64))
 
 
-def _zero_bias(site: Site) -> Tensor:
-    node = site.node
+def _zero_bias(b: GraphBuilder) -> Tensor:
+    node = b.node
     data, weights, _ = (node.optional_input(i) for i in SUM_OPERANDS[node.operator.opcode])
     assert data and weights
     kind = "float32" if data.type == "float32" else "int32"
     if node.output.type == "int16" and getattr(node.params, "sum", node.params).wide:
         kind = "int64"  # The bias's type decides how the sum is rounded.
-    return site.constant(np.zeros(node.output.shape[-1], kind), bias_quantization(data, weights))
+    return b.constant(np.zeros(node.output.shape[-1], kind), bias_quantization(data, weights))
 
 
-def _bias(site: Site) -> Tensor:
-    bias = site.node.optional_input(2)
-    return _zero_bias(site) if bias is None else site.reshaped(bias, (bias.size,))
+def _bias(b: GraphBuilder) -> Tensor:
+    bias = b.node.optional_input(2)
+    return _zero_bias(b) if bias is None else b.reshaped(bias, (bias.size,))
 
 
 @at_each_node
-def add_zero_bias(site: Site) -> Result:
-    position = SUM_OPERANDS[site.node.operator.opcode][2]
-    return site.again([*site.operands[:position], _zero_bias(site)])
+def add_zero_bias(b: GraphBuilder) -> Result:
+    position = SUM_OPERANDS[b.node.operator.opcode][2]
+    return b.clone_op([*b.operands[:position], _zero_bias(b)])
 
 
 def _margins(axis: Axis) -> tuple[int, int]:
     return axis.before, max(axis.span - axis.before - axis.input, 0)
 
 
-def _padded_picture(site: Site, data: Tensor, sides: Margins) -> Tensor:
-    return site.padded(data, [(0, 0), *sides, (0, 0)])
+def _padded_picture(b: GraphBuilder, data: Tensor, sides: Pads) -> Tensor:
+    return b.padded(data, [(0, 0), *sides, (0, 0)])
 
 
 @at_each_node
-def pad_explicitly(site: Site) -> Result:
-    node, window = site.node, site.node.params.window
+def pad_explicitly(b: GraphBuilder) -> Result:
+    node, window = b.node, b.node.params.window
     sides = [_margins(window.rows), _margins(window.columns)]
     if not any(map(any, sides)):
         return None
-    return site.again([_padded_picture(site, node.input(0), sides)], padding=Padding.VALID)
+    return b.clone_op([_padded_picture(b, node.input(0), sides)], padding=Padding.VALID)
 
 
 @at_each_node
-def use_whole_row(site: Site) -> Result:
+def use_whole_row(b: GraphBuilder) -> Result:
     """Padding becomes a PAD, and input that no window reaches gets taps of zero."""
-    node, window = site.node, site.node.params.window
-    data = _padded_picture(site, node.input(0), [_margins(window.rows), _margins(window.columns)])
-    weights = site.extended(node.input(1), 2, data.shape[2] - window.columns.span)
+    node, window = b.node, b.node.params.window
+    data = _padded_picture(b, node.input(0), [_margins(window.rows), _margins(window.columns)])
+    weights = b.extended(node.input(1), 2, data.shape[2] - window.columns.span)
     if data is node.input(0) and weights is node.input(1):
         return None
-    return site.again([data, weights], padding=Padding.VALID)
+    return b.clone_op([data, weights], padding=Padding.VALID)
 
 
 @at_each_node
-def fill_input_channels(site: Site) -> Result:
-    data, weights = site.node.input(0), site.node.input(1)
+def fill_input_channels(b: GraphBuilder) -> Result:
+    data, weights = b.node.input(0), b.node.input(1)
     missing = -data.shape[3] % _VECTOR
-    return site.again([site.extended(tensor, 3, missing) for tensor in (data, weights)])
+    return b.clone_op([b.extended(tensor, 3, missing) for tensor in (data, weights)])
 
 
 @at_each_node
-def fill_dense_depth(site: Site) -> Result:
-    data, weights = site.node.input(0), site.node.input(1)
+def fill_dense_depth(b: GraphBuilder) -> Result:
+    data, weights = b.node.input(0), b.node.input(1)
     depth = weights.shape[1]
-    rows = data if data.shape[-1] == depth else site.reshaped(data, (data.size // depth, depth))
-    return site.again([site.extended(tensor, -1, -depth % _VECTOR) for tensor in (rows, weights)])
+    rows = data if data.shape[-1] == depth else b.reshaped(data, (data.size // depth, depth))
+    return b.clone_op([b.extended(tensor, -1, -depth % _VECTOR) for tensor in (rows, weights)])
 
 
 @at_each_node
-def raise_multiplier(site: Site) -> Result:
+def raise_multiplier(b: GraphBuilder) -> Result:
     """Each input channel gets one more output, which is then left out."""
-    node = site.node
-    data, weights, bias = node.input(0), node.input(1), _bias(site)
+    node = b.node
+    data, weights, bias = node.input(0), node.input(1), _bias(b)
     depth, channels = data.shape[3], weights.shape[3]
     multiplier = channels // depth
     if weights.data is None or bias.data is None:
         return None
     picks = np.arange(channels).reshape(depth, multiplier)[:, [*range(multiplier), -1]].ravel()
     shape = with_extent(node.output.shape, 3, len(picks))
-    operands = [data, *(_channels_taken(site, t, picks.tolist()) for t in (weights, bias))]
-    wide = site.again(operands, shape, depth_multiplier=multiplier + 1)
+    operands = [data, *(take(t, len(t.shape) - 1, picks.tolist()) for t in (weights, bias))]
+    wide = b.clone_op(operands, shape, depth_multiplier=multiplier + 1)
     if depth > 1:
-        wide = site.reshaped(wide, (wide.size // (multiplier + 1), multiplier + 1))
-    return site.sliced(wide, -1, 0, multiplier)
-
-
-def _channels_taken(site: Site, constant: Tensor, picks: Sequence[int]) -> Tensor:
-    found = constant.quantization
-    if found and found.per_channel:
-        found = replace(found, scales=found.scales[picks], zero_points=found.zero_points[picks])
-    return site.constant(np.asarray(constant.values()).take(picks, -1), found)
+        wide = b.reshaped(wide, (wide.size // (multiplier + 1), multiplier + 1))
+    return b.sliced(wide, -1, 0, multiplier)
 
 
 @at_each_node
-def correct_multiplier(site: Site) -> Result:
-    multiplier = site.node.input(1).shape[3] // site.node.input(0).shape[3]
-    wrong = site.node.options.depth_multiplier != multiplier
-    return site.again([], depth_multiplier=multiplier) if wrong else None
+def correct_multiplier(b: GraphBuilder) -> Result:
+    multiplier = b.node.input(1).shape[3] // b.node.input(0).shape[3]
+    wrong = b.node.options.depth_multiplier != multiplier
+    return b.clone_op([], depth_multiplier=multiplier) if wrong else None
 
 
 @at_each_node
-def convolve_in_stripes(site: Site) -> Result:
-    node, options = site.node, site.node.options
+def convolve_in_stripes(b: GraphBuilder) -> Result:
+    node, options = b.node, b.node.options
     data, rows, columns = node.input(0), node.params.window.rows, node.params.window.columns
     # The kernel copies a stride's worth of input for each output, and the filter's overhang.
     row_bytes = (columns.output * options.stride_w + columns.taps - 1) * data.shape[3]
@@ -140,63 +135,61 @@ def convolve_in_stripes(site: Site) -> Result:
     for outputs in np.array_split(range(rows.output), -(-rows.output // most)):
         start = int(outputs[0]) * rows.stride - rows.before
         end = int(outputs[-1]) * rows.stride - rows.before + rows.taps
-        part = site.sliced(data, 1, max(start, 0), min(end, rows.input) - max(start, 0))
+        part = b.sliced(data, 1, max(start, 0), min(end, rows.input) - max(start, 0))
         sides = [(max(-start, 0), max(end - rows.input, 0)), _margins(columns)]
         shape = with_extent(node.output.shape, 1, len(outputs))
-        stripes.append(
-            site.again([_padded_picture(site, part, sides)], shape, padding=Padding.VALID)
-        )
-    return site.concatenated(stripes, 1)
+        stripes.append(b.clone_op([_padded_picture(b, part, sides)], shape, padding=Padding.VALID))
+    return b.concatenated(stripes, 1)
 
 
 @at_each_node
-def convolve_each_sample(site: Site) -> Result:
-    data, shape = site.node.input(0), with_extent(site.node.output.shape, 0, 1)
-    samples = [site.again([site.sliced(data, 0, at, 1)], shape) for at in range(data.shape[0])]
-    return site.concatenated(samples, 0)
+def convolve_each_sample(b: GraphBuilder) -> Result:
+    data, shape = b.node.input(0), with_extent(b.node.output.shape, 0, 1)
+    samples = [b.clone_op([b.sliced(data, 0, at, 1)], shape) for at in range(data.shape[0])]
+    return b.concatenated(samples, 0)
 
 
 @at_each_node
-def convolve_each_group(site: Site) -> Result:
-    return in_channel_groups(site, site.node.params.groups, share_input=False)
+def convolve_each_group(b: GraphBuilder) -> Result:
+    return in_channel_groups(b, b.node.params.groups, share_input=False)
 
 
-def in_channel_groups(site: Site, count: int, *, share_input: bool) -> Tensor | None:
+def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tensor | None:
     """A convolution for each group of output channels."""
-    node = site.node
-    data, weights, bias = node.input(0), node.input(1), _bias(site)
+    node = b.node
+    data, weights, bias = node.input(0), node.input(1), _bias(b)
     if weights.data is None or bias.data is None:
         return None
     parts, depth = [], weights.shape[3]
     for group, channels in enumerate(np.array_split(range(weights.shape[0]), count)):
-        own = (site.sliced(t, 0, int(channels[0]), len(channels)) for t in (weights, bias))
-        seen = data if share_input else site.sliced(data, 3, group * depth, depth)
-        parts.append(site.again([seen, *own], with_extent(node.output.shape, 3, len(channels))))
-    return site.concatenated(parts, 3)
+        own = (b.sliced(t, 0, int(channels[0]), len(channels)) for t in (weights, bias))
+        seen = data if share_input else b.sliced(data, 3, group * depth, depth)
+        parts.append(b.clone_op([seen, *own], with_extent(node.output.shape, 3, len(channels))))
+    return b.concatenated(parts, 3)
 
 
-def _convolution(site: Site, operands: Sequence[Tensor], like: Tensor) -> Tensor:
+def _convolution(b: GraphBuilder, operands: Sequence[Tensor], like: Tensor) -> Tensor:
     """A CONV_2D with those of the node's options that it has too."""
-    options = {"padding": Padding.VALID, "stride_h": 1, "stride_w": 1, **site.node.options}
+    options = {"padding": Padding.VALID, "stride_h": 1, "stride_w": 1, **b.node.options}
     for name in ("depth_multiplier", "weights_format", "keep_num_dims"):
         options.pop(name, None)
     options.pop("asymmetric_quantize_inputs", None)
-    return site.emit(Op.CONV_2D, operands, like, **options)
+    return b.emit(Op.CONV_2D, operands, like, **options)
 
 
 @at_each_node
-def depthwise_as_convolution(site: Site) -> Result:
+def depthwise_as_convolution(b: GraphBuilder) -> Result:
     """On one input channel they are the same."""
-    data, weights = site.node.input(0), site.node.input(1)
+    data, weights = b.node.input(0), b.node.input(1)
     if (values := weights.values()) is None or weights.quantization is None:
         return None
-    filters = site.constant(values.transpose(3, 1, 2, 0), replace(weights.quantization, axis=0))
-    return _convolution(site, [data, filters, _bias(site)], site.node.output)
+    filters = b.constant(values.transpose(3, 1, 2, 0), replace(weights.quantization, axis=0))
+    return _convolution(b, [data, filters, _bias(b)], b.node.output)
 
 
 @at_each_node
-def dense_as_convolution(site: Site) -> Result:
-    node = site.node
+def dense_as_convolution(b: GraphBuilder) -> Result:
+    node = b.node
     data, weights, found = node.input(0), node.input(1), node.input(1).quantization
     values = weights.values()
     if values is None or found is None or found.zero_points.any() or node.options.weights_format:
@@ -207,58 +200,56 @@ def dense_as_convolution(site: Site) -> Result:
     height = -(-depth // (isqrt(depth) // 16 * 16)) if depth > LONGEST_DENSE_ROW else 1
     width = depth if height == 1 else isqrt(depth) // 16 * 16
     if missing := height * width - depth:
-        data = site.extended(site.reshaped(data, (rows, depth)), 1, missing)
+        data = b.extended(b.reshaped(data, (rows, depth)), 1, missing)
         values = np.pad(values, [(0, 0), (0, missing)])
-    picture = site.reshaped(data, (1, rows, 1, depth) if height == 1 else (rows, height, 1, width))
+    picture = b.reshaped(data, (1, rows, 1, depth) if height == 1 else (rows, height, 1, width))
     if not found.per_channel and node.arithmetic.precision is np.float32:
         # This TFLM multiplies a dense layer's scales in float32, and a convolution's in float64.
         scale, zero_point = node.quantization(data)
-        picture = site.relabelled(picture, per_tensor(1, zero_point))
+        picture = b.relabelled(picture, per_tensor(1, zero_point))
         found = replace(found, scales=np.float32(scale) * found.scales)
-    filters = site.constant(values.reshape(units, height, 1, width), found)
+    filters = b.constant(values.reshape(units, height, 1, width), found)
     output = shaped(node.output, (1, rows, 1, units) if height == 1 else (rows, 1, 1, units))
-    return _convolution(site, [picture, filters, _bias(site)], output)
+    return _convolution(b, [picture, filters, _bias(b)], output)
 
 
 @at_each_node
-def widen_int4_weights(site: Site) -> Result:
-    weights = site.node.input(1)
+def widen_int4_weights(b: GraphBuilder) -> Result:
+    weights = b.node.input(1)
     if weights.type != "int4" or (values := weights.values()) is None:
         return None
-    return site.again([site.node.input(0), site.constant(values, weights.quantization)])
+    return b.clone_op([b.node.input(0), b.constant(values, weights.quantization)])
 
 
 @at_each_node
-def unshuffle_weights(site: Site) -> Result:
-    node = site.node
+def unshuffle_weights(b: GraphBuilder) -> Result:
+    node = b.node
     if not node.options.weights_format:
         return None
-    plain = site.constant(node.params.weights, node.input(1).quantization)
-    return site.again([node.input(0), plain], weights_format=0)
+    plain = b.constant(node.params.weights, node.input(1).quantization)
+    return b.clone_op([node.input(0), plain], weights_format=0)
 
 
 @at_each_node
-def pool_one_more_channel(site: Site) -> Result:
-    shape = site.node.output.shape
-    data = site.extended(site.node.input(0), 3, 1)
-    return site.sliced(site.again([data], with_extent(shape, 3, shape[3] + 1)), 3, 0, shape[3])
+def pool_one_more_channel(b: GraphBuilder) -> Result:
+    shape = b.node.output.shape
+    data = b.extended(b.node.input(0), 3, 1)
+    return b.sliced(b.clone_op([data], with_extent(shape, 3, shape[3] + 1)), 3, 0, shape[3])
 
 
 @at_each_node
-def transpose_left_matrix(site: Site) -> Result:
-    left = site.node.input(0)
+def transpose_left_matrix(b: GraphBuilder) -> Result:
+    left = b.node.input(0)
     *batches, rows, columns = range(len(left.shape))
-    order = [*batches, columns, rows]
-    like = shaped(left, [left.shape[axis] for axis in order])
-    return site.again([site.emit(Op.TRANSPOSE, [left, site.constant(order)], like)], adj_x=False)
+    return b.clone_op([b.transposed(left, [*batches, columns, rows])], adj_x=False)
 
 
 @at_each_node
-def merge_matrix_batches(site: Site) -> Result:
-    node = site.node
+def merge_matrix_batches(b: GraphBuilder) -> Result:
+    node = b.node
     batches = node.output.shape[:-2]
     whole_or_none = all(prod(t.shape[:-2]) in (1, prod(batches)) for t in node.inputs)
     if max(len(t.shape) for t in (*node.inputs, node.output)) <= 4 or not whole_or_none:
         return None
-    merged = [site.reshaped(t, (prod(t.shape[:-2]), *t.shape[-2:])) for t in node.inputs]
-    return site.again(merged, (prod(batches), *node.output.shape[-2:]))
+    merged = [b.reshaped(t, (prod(t.shape[:-2]), *t.shape[-2:])) for t in node.inputs]
+    return b.clone_op(merged, (prod(batches), *node.output.shape[-2:]))

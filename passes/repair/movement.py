@@ -7,8 +7,9 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter import MOST_CONCATENATED, Node, affine, with_extent
-from microtwin.passes.repair.editing import RESHAPES
-from microtwin.passes.repair.site import Result, Site, at_each_node, shaped
+from microtwin.passes.builder import RESHAPES, GraphBuilder, Result
+from microtwin.passes.calls import shaped
+from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Array, Op, Shape, Tensor
 
 _RESIZED_TYPES = ("float32", "int8", "int16")
@@ -23,16 +24,16 @@ def _around(shape: Shape, axis: int) -> Shape:
 
 
 @at_each_node
-def replace_tile(site: Site) -> Result:
-    node = site.node
+def replace_tile(b: GraphBuilder) -> Result:
+    node = b.node
     if (copies := node.known(1)) is None or not node.output.size:
         return None
-    return _broadcast(site) or _upsampled(site) or _repeated(site, copies.reshape(-1).tolist())
+    return _broadcast(b) or _upsampled(b) or _repeated(b, copies.reshape(-1).tolist())
 
 
-def _broadcast(site: Site) -> Tensor | None:
+def _broadcast(b: GraphBuilder) -> Tensor | None:
     """Arithmetic repeats an axis of length 1 by itself."""
-    source, tiled, reader = site.node.input(0), site.node.output, site.sole_reader(site.node)
+    source, tiled, reader = b.node.input(0), b.node.output, b.sole_reader(b.node)
     if not reader or reader.operator.opcode not in _BROADCASTING or reader.folded:
         return None
     operands = [source if tensor.index == tiled.index else tensor for tensor in reader.inputs]
@@ -41,13 +42,16 @@ def _broadcast(site: Site) -> Tensor | None:
         return None
     if np.broadcast_shapes(*(tensor.shape for tensor in operands)) != reader.output.shape:
         return None
-    site.absorbed = [reader]
-    return site.emit(reader.operator, operands, reader.output)
+    b.absorbed = [reader]
+    return b.emit(reader.operator, operands, reader.output)
 
 
-def _upsampled(site: Site) -> Tensor | None:
+def _upsampled(b: GraphBuilder) -> Tensor | None:
     """Keras writes UpSampling2D as a TILE for each axis, between reshapes."""
-    source, chain = site.node.input(0), [site.node, *site.followers((Op.TILE, *RESHAPES))]
+    source, chain = (
+        b.node.input(0),
+        [b.node, *b.followers(lambda n: n.operator.opcode in (Op.TILE, *RESHAPES))],
+    )
     while chain and len(chain[-1].output.shape) != 4:
         chain.pop()
     if not chain or source.type not in _RESIZED_TYPES:
@@ -69,8 +73,8 @@ def _upsampled(site: Site) -> Tensor | None:
     resized = picture[:, _nearest(rows, height)][:, :, _nearest(columns, width)]
     if not np.array_equal(resized, taken):
         return None
-    site.absorbed = chain[1:]
-    return _resized(site, site.reshaped(source, picture.shape), height, width)
+    b.absorbed = chain[1:]
+    return _resized(b, b.reshaped(source, picture.shape), height, width)
 
 
 def _nearest(before: int, after: int) -> Array:
@@ -78,30 +82,30 @@ def _nearest(before: int, after: int) -> Array:
     return (np.arange(after, dtype=np.float32) * np.float32(before / after)).astype(int)
 
 
-def _resized(site: Site, picture: Tensor, height: int, width: int) -> Tensor:
+def _resized(b: GraphBuilder, picture: Tensor, height: int, width: int) -> Tensor:
     like = shaped(picture, (picture.shape[0], height, width, picture.shape[3]))
-    return site.emit(Op.RESIZE_NEAREST_NEIGHBOR, [picture, site.constant([height, width])], like)
+    return b.emit(Op.RESIZE_NEAREST_NEIGHBOR, [picture, b.constant([height, width])], like)
 
 
-def _repeated(site: Site, copies: Sequence[int]) -> Tensor:
-    result = site.node.input(0)
+def _repeated(b: GraphBuilder, copies: Sequence[int]) -> Tensor:
+    result = b.node.input(0)
     for axis, count in reversed(list(enumerate(copies))):
         shape = result.shape
         if count > MOST_CONCATENATED and result.type in _RESIZED_TYPES:
-            row = site.reshaped(result, (prod(shape[:axis]), 1, 1, prod(shape[axis:])))
-            result = _resized(site, row, count, 1)
+            row = b.reshaped(result, (prod(shape[:axis]), 1, 1, prod(shape[axis:])))
+            result = _resized(b, row, count, 1)
         elif len(shape) > _PLAIN_RANK and count > 1:
-            result = site.concatenated([site.reshaped(result, _around(shape, axis))] * count, 1)
+            result = b.concatenated([b.reshaped(result, _around(shape, axis))] * count, 1)
         else:
-            result = site.concatenated([result] * count, axis)
-        result = site.reshaped(result, with_extent(shape, axis, count * shape[axis]))
+            result = b.concatenated([result] * count, axis)
+        result = b.reshaped(result, with_extent(shape, axis, count * shape[axis]))
     return result
 
 
 @at_each_node
-def concatenate_in_steps(site: Site) -> Result:
+def concatenate_in_steps(b: GraphBuilder) -> Result:
     """Also for inputs of another scale than the output's, and for too high a rank."""
-    node = site.node
+    node = b.node
     parts, axis, tables = node.inputs, node.params.axis, node.params.tables
     rescales, too_high = bool(tables) and node.output.type == "int8", len(node.output.shape) > 6
     if len(parts) <= MOST_CONCATENATED and not rescales and not too_high:
@@ -109,15 +113,15 @@ def concatenate_in_steps(site: Site) -> Result:
     for position, table in enumerate(tables if rescales else ()):
         if table is not None:
             like = shaped(node.output, parts[position].shape)
-            parts[position] = site.looked_up(parts[position], table, like)
+            parts[position] = b.looked_up(parts[position], table, like)
     if too_high:
-        parts, axis = [site.reshaped(part, _around(part.shape, axis)) for part in parts], 1
-    return site.concatenated(parts, axis) if rescales or not tables else None
+        parts, axis = [b.reshaped(part, _around(part.shape, axis)) for part in parts], 1
+    return b.concatenated(parts, axis) if rescales or not tables else None
 
 
 @at_each_node
-def slice_plainly(site: Site) -> Result:
-    node, options = site.node, site.node.options
+def slice_plainly(b: GraphBuilder) -> Result:
+    node, options = b.node, b.node.options
     source = node.input(0)
     if any(node.known(position) is None for position in (1, 2, 3)) or not node.output.size:
         return None
@@ -127,18 +131,18 @@ def slice_plainly(site: Site) -> Result:
     window = node.params(None)  # It needs no operands, as they are known.
     taken = [range(extent)[part] for extent, part in zip(source.shape, window, strict=True)]
     if len(taken) <= _PLAIN_RANK:
-        return _strided(site, source, taken)
+        return _strided(b, source, taken)
     for axis, positions in enumerate(taken):
         shape = source.shape
         if positions != range(shape[axis]):
             outer, _, inner = _around(shape, axis)
-            flat = site.reshaped(source, _around(shape, axis))
-            part = _strided(site, flat, [range(outer), positions, range(inner)])
-            source = site.reshaped(part, with_extent(shape, axis, len(positions)))
+            flat = b.reshaped(source, _around(shape, axis))
+            part = _strided(b, flat, [range(outer), positions, range(inner)])
+            source = b.reshaped(part, with_extent(shape, axis, len(positions)))
     return source
 
 
-def _strided(site: Site, source: Tensor, taken: Sequence[range]) -> Tensor:
+def _strided(b: GraphBuilder, source: Tensor, taken: Sequence[range]) -> Tensor:
     if not taken:
         return source
     ends = [positions[-1] + (1 if positions.step > 0 else -1) for positions in taken]
@@ -146,15 +150,13 @@ def _strided(site: Site, source: Tensor, taken: Sequence[range]) -> Tensor:
     # An end of -1 would count from the back, so a mask says "down to the first".
     end_mask = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
     like = shaped(source, list(map(len, taken)))
-    return site.emit(
-        Op.STRIDED_SLICE, [source, *map(site.constant, bounds)], like, end_mask=end_mask
-    )
+    return b.emit(Op.STRIDED_SLICE, [source, *map(b.constant, bounds)], like, end_mask=end_mask)
 
 
 @at_each_node
-def transpose_in_steps(site: Site) -> Result:
+def transpose_in_steps(b: GraphBuilder) -> Result:
     """Axes that stay neighbours merge. If over four remain, each step brings one to its place."""
-    node = site.node
+    node = b.node
     if (stored := node.known(1)) is None:
         return None
     source, rank = node.input(0), stored.size
@@ -163,13 +165,13 @@ def transpose_in_steps(site: Site) -> Result:
         return None
     extents, order = _merged(source.shape, order)
     if len(order) <= _PLAIN_RANK:
-        return _transposed(site, source, extents, order) if len(order) > 1 else source
+        return b.transposed(b.reshaped(source, extents), order) if len(order) > 1 else source
     present = sorted(order)
     for place, axis in enumerate(order):
         if (at := present.index(axis)) != place:
             spans = present[:place], present[place:at], [axis], present[at + 1 :]
             sizes = [prod(extents[a] for a in span) for span in spans]
-            source = _transposed(site, source, sizes, [0, 2, 1, 3])
+            source = b.transposed(b.reshaped(source, sizes), [0, 2, 1, 3])
             present.insert(place, present.pop(at))
     return source
 
@@ -187,74 +189,69 @@ def _merged(shape: Shape, order: Sequence[int]) -> tuple[list[int], list[int]]:
     return extents, [stored.index(run) for run in runs]
 
 
-def _transposed(site: Site, source: Tensor, extents: Sequence[int], order: list[int]) -> Tensor:
-    like = shaped(source, [extents[axis] for axis in order])
-    return site.emit(Op.TRANSPOSE, [site.reshaped(source, extents), site.constant(order)], like)
-
-
 @at_each_node
-def pad_in_steps(site: Site) -> Result:
-    node = site.node
+def pad_in_steps(b: GraphBuilder) -> Result:
+    node = b.node
     result = node.input(0)
     if len(result.shape) <= _PLAIN_RANK or (margins := node.known(1)) is None:
         return None
     for axis, (before, after) in enumerate(margins.reshape(-1, 2).tolist()):
         if before or after:
             shape = with_extent(result.shape, axis, result.shape[axis] + before + after)
-            flat = site.reshaped(result, _around(result.shape, axis))
-            sides = site.constant([(0, 0), (before, after), (0, 0)])
-            result = site.reshaped(site.again([flat, sides], _around(shape, axis)), shape)
+            flat = b.reshaped(result, _around(result.shape, axis))
+            sides = b.constant([(0, 0), (before, after), (0, 0)])
+            result = b.reshaped(b.clone_op([flat, sides], _around(shape, axis)), shape)
     return result
 
 
 @at_each_node
-def pad_before_batching(site: Site) -> Result:
-    node = site.node
+def pad_before_batching(b: GraphBuilder) -> Result:
+    node = b.node
     margins = node.known(2)
     if margins is None or not margins.any() or affine(node.input(0)) != affine(node.output):
         return None
     sides = [(0, 0), *zip(*margins.reshape(-1, 2).T.tolist(), strict=True), (0, 0)]
-    padded = site.padded(node.input(0), sides)
-    return site.again([padded, node.input(1), site.constant(np.zeros_like(margins))])
+    padded = b.padded(node.input(0), sides)
+    return b.clone_op([padded, node.input(1), b.constant(np.zeros_like(margins))])
 
 
 @at_each_node
-def unpack_by_slices(site: Site) -> Result:
-    source, axis = site.node.input(0), site.node.options.axis
-    return [site.sliced(source, axis, at, 1) for at in range(len(site.node.outputs))]
+def unpack_by_slices(b: GraphBuilder) -> Result:
+    source, axis = b.node.input(0), b.node.options.axis
+    return [b.sliced(source, axis, at, 1) for at in range(len(b.node.outputs))]
 
 
 @at_each_node
-def pack_by_concatenation(site: Site) -> Result:
-    node = site.node
+def pack_by_concatenation(b: GraphBuilder) -> Result:
+    node = b.node
     axis = node.options.axis % len(node.output.shape)
     shape = with_extent(node.output.shape, axis, 1)
-    return site.concatenated([site.reshaped(part, shape) for part in node.inputs], axis)
+    return b.concatenated([b.reshaped(part, shape) for part in node.inputs], axis)
 
 
 @at_each_node
-def reshape_instead(site: Site) -> Result:
-    return site.node.input(0)
+def reshape_instead(b: GraphBuilder) -> Result:
+    return b.node.input(0)
 
 
 @at_each_node
-def use_builtin_broadcast(site: Site) -> Result:
-    return site.emit(Op.BROADCAST_TO, site.operands, site.node.output)
+def use_builtin_broadcast(b: GraphBuilder) -> Result:
+    return b.emit(Op.BROADCAST_TO, b.operands, b.node.output)
 
 
 @at_each_node
-def use_scalar_fill(site: Site) -> Result:
-    shape, value = site.node.inputs
-    return site.again([shape, site.reshaped(value, ())]) if value.shape else None
+def use_scalar_fill(b: GraphBuilder) -> Result:
+    shape, value = b.node.inputs
+    return b.clone_op([shape, b.reshaped(value, ())]) if value.shape else None
 
 
 @at_each_node
-def reverse_in_steps(site: Site) -> Result:
-    result, axes = site.node.input(0), site.node.known(1)
+def reverse_in_steps(b: GraphBuilder) -> Result:
+    result, axes = b.node.input(0), b.node.known(1)
     if axes is None or axes.size == 1:
         return None
     for axis in axes.reshape(-1).tolist():
-        result = site.again([result, site.constant([axis])])
+        result = b.clone_op([result, b.constant([axis])])
     return result
 
 
@@ -268,9 +265,9 @@ def moved_positions(node: Node) -> list[int]:
 
 
 @at_each_node
-def move_as_another_type(site: Site) -> Result:
+def move_as_another_type(b: GraphBuilder) -> Result:
     """uint8 travels as int8, and int16 or bool as float32, which holds every such value."""
-    node, operands = site.node, site.operands
+    node, operands = b.node, b.operands
     positions = moved_positions(node)
     sources = [node.input(position) for position in positions]
     kind = sources[0].type
@@ -282,13 +279,11 @@ def move_as_another_type(site: Site) -> Result:
         positions.append(2)
     for position in positions:
         source = node.input(position)
-        operands[position] = (
-            site.signed(source) if kind == "uint8" else site.cast(source, "float32")
-        )
+        operands[position] = b.signed(source) if kind == "uint8" else b.cast(source, "float32")
     carrier = operands[positions[0]]
     assert carrier is not None
     like = [shaped(carrier, output.shape) for output in node.outputs]
-    pairs = zip(site.emit_several(node.operator, operands, like), node.outputs, strict=True)
+    pairs = zip(b.emit_several(node.operator, operands, like), node.outputs, strict=True)
     if kind == "uint8":
-        return [site.unsigned(moved) for moved, _ in pairs]
-    return [site.emit(Op.CAST, [moved], output) for moved, output in pairs]
+        return [b.unsigned(moved) for moved, _ in pairs]
+    return [b.emit(Op.CAST, [moved], output) for moved, output in pairs]

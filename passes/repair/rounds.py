@@ -8,15 +8,10 @@ import numpy as np
 
 from microtwin.devices import Device, device_findings, device_scratch, measure_arena
 from microtwin.interpreter import Finding, Graph, Verdict
-from microtwin.passes.repair.catalog import (
-    SPARE_TENSOR,
-    STORE_SHAPES,
-    Fidelity,
-    Repair,
-)
-from microtwin.passes.repair.editing import Round
+from microtwin.passes.builder import GraphBuilder
+from microtwin.passes.repair.catalog import SPARE_TENSOR, STORE_SHAPES, Fidelity, Repair
+from microtwin.passes.repair.editing import RepairEdit
 from microtwin.passes.repair.layers import in_channel_groups
-from microtwin.passes.repair.site import Site
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.passes.verification import written
 from microtwin.schema import Op
@@ -86,28 +81,27 @@ def _first_stage(graph: Graph, examine: Examine) -> Stage:
 def _apply(stage: Stage, repairs: Sequence[Repair], examine: Examine) -> Iterator[Stage]:
     for _ in range(_MOST_ROUNDS):
         # A repair that declines leaves the round as it was.
-        rounds = cache(partial(Round, stage.graph, stage.findings))
+        edits = cache(partial(RepairEdit, stage.graph, stage.findings))
         for repair in repairs:
             offered = [finding for finding in stage.findings if repair.addresses(finding)]
-            if done := offered and repair.apply(round := rounds(repair.stores_shapes), offered):
+            if done := offered and repair.apply(edit := edits(repair.stores_shapes), offered):
                 break
         else:
             return
         changes = [
             Change(made.name, made.description, finding.location)
-            for made, findings in ((STORE_SHAPES, round.stale), (repair, done))
+            for made, findings in ((STORE_SHAPES, edit.stale), (repair, done))
             for finding in findings
         ]
-        stage = _next_stage(stage, round, changes, examine, repair.fidelity)
+        stage = _next_stage(stage, edit, changes, examine, repair.fidelity)
         yield stage
 
 
 def _next_stage(
-    stage: Stage, round: Round, changes: list[Change], examine: Examine, fidelity: Fidelity
+    stage: Stage, edit: RepairEdit, changes: list[Change], examine: Examine, fidelity: Fidelity
 ) -> Stage:
     old = stage.graph
-    round.drop_unread()
-    step = Rewrite.of(round.editor, changes)
+    step = edit.finish(changes)
     if not stage.dry:
         step = replace(step, model=written(step.model, old.limits))
     graph = Graph(step.model, arithmetic=old.arithmetic.name, limits=old.limits)
@@ -122,7 +116,7 @@ def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine
     }:
         return None
     allowed = max(measure_arena(first.graph, device).head // 2, _SMALL_SCRATCH)
-    round, changes = Round(last.graph, last.findings), []
+    edit, changes = RepairEdit(last.graph, last.findings), []
     for (subgraph, index), requests in device_scratch(last.graph, device).items():
         node, origin = (
             last.graph.nodes[subgraph][index],
@@ -131,9 +125,12 @@ def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine
         was = first.graph.nodes[subgraph][origin or 0].operator.opcode
         if (was, node.operator.opcode) != (Op.FULLY_CONNECTED, Op.CONV_2D):
             continue
-        site, groups = Site(round, node), min(-(-sum(requests) // allowed), node.output.shape[3])
-        if groups > 1 and (result := in_channel_groups(site, groups, share_input=True)):
-            site.commit(result)
+        b, groups = (
+            GraphBuilder(edit, node),
+            min(-(-sum(requests) // allowed), node.output.shape[3]),
+        )
+        if groups > 1 and (result := in_channel_groups(b, groups, share_input=True)):
+            b.commit(result)
             description = "split such a convolution by its outputs, so that it needs less scratch"
             changes.append(Change("less-scratch", description, node.location()))
-    return _next_stage(last, round, changes, examine, Fidelity.EXACT) if changes else None
+    return _next_stage(last, edit, changes, examine, Fidelity.EXACT) if changes else None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from microtwin.passes.splitting.calls import Call, can_cut, cut, join_call
+from microtwin.passes.calls import Call, can_take, join_call, take
 from microtwin.passes.splitting.layers import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -40,7 +40,7 @@ def makes_channels(layer: Layer) -> bool:
     if opcode not in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED):
         return False
     ungrouped = opcode == Op.FULLY_CONNECTED or node.params.groups == 1
-    return ungrouped and all(t.data is not None and can_cut(t) for t in node.inputs[1:])
+    return ungrouped and all(t.data is not None and can_take(t) for t in node.inputs[1:])
 
 
 def keeps_channels(layer: Layer, channels: int) -> bool:
@@ -55,7 +55,7 @@ def keeps_channels(layer: Layer, channels: int) -> bool:
     if opcode in REDUCTIONS:
         return len(node.input(0).shape) - 1 not in reduced_axes(node)
     apart = opcode in ELEMENTWISE or opcode in _RESIZES or opcode in WINDOWED - {Op.CONV_2D}
-    return apart and all(map(can_cut, node.inputs))
+    return apart and all(map(can_take, node.inputs))
 
 
 def group_program(layers: Sequence[Layer], recipe: Groups, pricer: Pricer) -> Program:
@@ -92,7 +92,7 @@ def _borders(channels: int, count: int) -> list[int]:
 
 def _narrowed(calls: Sequence[Call], start: int, stop: int, makes: bool) -> list[Call]:
     def narrow(tensor: Tensor, axis: int = -1) -> Tensor:
-        return cut(tensor, axis % len(tensor.shape), start, stop)
+        return take(tensor, axis % len(tensor.shape), range(start, stop))
 
     *pads, call = calls
     channels, options = call.result.shape[-1], {}

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from microtwin.interpreter import Node
-from microtwin.passes.splitting.calls import Call, call_of, can_cut, cut, integers, slice_call
+from microtwin.passes.calls import Call, call_of, can_take, integers, slice_call, take
 from microtwin.passes.splitting.orientation import Planar, height, row_axis
 from microtwin.schema import Op, Tensor
 
@@ -50,7 +50,7 @@ class Form(NamedTuple):
 
 
 def stripe(tensor: Tensor, rows: Rows) -> Tensor:
-    return cut(tensor, row_axis(tensor), *rows)
+    return take(tensor, row_axis(tensor), range(*rows))
 
 
 class Layer:
@@ -245,7 +245,7 @@ def plain_layer(node: Node) -> Layer:
         return Upsampled(node, position, *neighbours) if neighbours else Layer(node)
     positions = _ROW_BY_ROW[opcode](node, axis) if opcode in _ROW_BY_ROW else []
     operands = [node.input(position) for position in positions]
-    if operands and all(height(t) == height(output) and can_cut(t) for t in operands):
+    if operands and all(height(t) == height(output) and can_take(t) for t in operands):
         return RowByRow(node, positions)
     if opcode == Op.TRANSPOSE and node.input(1).data is not None and node.input(0).data is None:
         return Gathered(node, node.constant(1).tolist()[axis])

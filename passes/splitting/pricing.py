@@ -10,9 +10,9 @@ from microtwin.devices import Device, allocations_of, node_defects
 from microtwin.devices.esp_nn import stored_bytes
 from microtwin.devices.latency import layer_cost
 from microtwin.interpreter import Graph
+from microtwin.passes.calls import NEW, Call, call_of, join_call, resized, slice_call
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.sharing import overlaps_of
-from microtwin.passes.splitting.calls import NEW, Call, call_of, join_call, resized, slice_call
 from microtwin.passes.splitting.layers import Edges, Form, Layer, Rows
 from microtwin.passes.splitting.orientation import Planar, row_axis
 from microtwin.schema import ABSENT, Operator, Subgraph, Tensor, make_options

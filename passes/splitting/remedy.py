@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from microtwin.devices import Device, allocations_of, measure_arena
 from microtwin.interpreter import Graph
+from microtwin.passes.folding import store_shapes
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.planner import Planner, Request
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.splitting.floor import least_head
 from microtwin.passes.splitting.network import Network
-from microtwin.passes.splitting.shapes import store_shapes
 from microtwin.static_alloc import ALIGNMENT
 
 _EFFORT = 0.01

@@ -7,6 +7,7 @@ from math import inf
 from microtwin.devices import device_findings, measure_arena
 from microtwin.devices.latency import relative_cost
 from microtwin.interpreter import Graph
+from microtwin.passes.folding import store_shapes
 from microtwin.passes.planning.planner import Planned, Planner, Request
 from microtwin.passes.planning.schedule import find_orders
 from microtwin.passes.planning.sharing import find_needs
@@ -18,7 +19,6 @@ from microtwin.passes.splitting.network import Network
 from microtwin.passes.splitting.options import Option, StripeExplorer
 from microtwin.passes.splitting.pricing import Pricer
 from microtwin.passes.splitting.search import Choice, Goal, Search
-from microtwin.passes.splitting.shapes import store_shapes
 from microtwin.passes.splitting.stripes import Stripes
 from microtwin.passes.verification import added_findings
 from microtwin.schema import Limits

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from microtwin.passes.splitting.calls import Call
+from microtwin.passes.calls import Call
 from microtwin.passes.splitting.layers import Rows
 from microtwin.passes.splitting.orientation import height
 from microtwin.passes.splitting.pricing import Price

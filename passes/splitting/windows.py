@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.devices import is_undilated
 from microtwin.interpreter import Node, affine
-from microtwin.passes.splitting.calls import Call, call_of, pad_call, with_values
+from microtwin.passes.calls import Call, call_of, pad_call, padded_constant
 from microtwin.passes.splitting.layers import (
     CONVOLUTIONS,
     WINDOWED,
@@ -161,7 +161,7 @@ class Windowed(Layer):
     def _grow(self, growth: tuple[int, int]) -> Tensor:
         margins = [(0, 0), (0, growth[1]), (0, growth[1]), (0, 0)]
         margins[self._axis] = 0, growth[0]
-        return with_values(self.node.input(1), np.pad(self.node.constant(1), margins))
+        return padded_constant(self.node.input(1), margins)
 
     def _with_same(self, rows: Rows, read: Rows, growth: tuple[int, int]) -> Form | None:
         """With a stride, SAME's padding depends on the window's height: widen it until it suits."""

@@ -5,7 +5,7 @@ from microtwin.devices import load_device
 from microtwin.interpreter.core.graph import Graph
 from microtwin.passes.repair import catalog
 from microtwin.passes.repair.advice import fix_flags
-from microtwin.passes.repair.site import at_each_node
+from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import MicrotwinError, load_model
 from microtwin.tools.check import check_model
 from microtwin.tools.fix import fix_model
@@ -136,8 +136,8 @@ def test_a_repair_in_a_called_subgraph():
 
 
 def test_a_wrong_repair_is_never_returned(monkeypatch):
-    def twice_the_first_row(site):
-        return site.concatenated([site.sliced(site.node.input(0), 0, 0, 1)] * 4, 0)
+    def twice_the_first_row(b):
+        return b.concatenated([b.sliced(b.node.input(0), 0, 0, 1)] * 4, 0)
 
     wrong = catalog.Repair("tile", "", at_each_node(twice_the_first_row), operators="TILE")
     monkeypatch.setattr(catalog, "REPAIRS", (wrong,))

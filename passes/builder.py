@@ -1,0 +1,362 @@
+"""Rewriting a configured graph: one `GraphEdit`, and a `GraphBuilder` for each place changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from microtwin.interpreter import (
+    MOST_CONCATENATED,
+    Decline,
+    Graph,
+    Node,
+    Verdict,
+    affine,
+    with_extent,
+)
+from microtwin.passes.calls import (
+    NEW,
+    Call,
+    Pads,
+    join_call,
+    pad_call,
+    padded_constant,
+    shaped,
+    take,
+)
+from microtwin.passes.rewrite import Change, Rewrite
+from microtwin.schema import Array, Editor, Op, Operator, Quantization, Shape, Tensor, squeezed
+
+RESHAPES = (Op.RESHAPE, Op.EXPAND_DIMS, Op.SQUEEZE)
+
+Result = Tensor | Sequence[Tensor] | None
+"""What stands for the outputs of the last node replaced, or None if a rewrite does not apply."""
+
+
+class GraphEdit:
+    """One sweep over a graph, in which each node is replaced at most once."""
+
+    def __init__(self, graph: Graph, kept: Collection[int] = ()) -> None:
+        """`kept` lists tensors of the main subgraph that must survive, as outputs do."""
+        self.graph, self.editor = graph, Editor(graph.stored_model)
+        self.lasting = [set(subgraph.outputs) for subgraph in graph.model.subgraphs]
+        """By subgraph, the tensors that are read after it has run."""
+        self.lasting[0].update(kept)
+        for signature in graph.model.signatures:
+            self.lasting[signature.subgraph].update(signature.outputs.values())
+        places = (finding.location for finding in graph.findings_of(Verdict.UNSUPPORTED))
+        self.taken = {
+            graph.nodes[p.subgraph or 0][p.operator] for p in places if p.operator is not None
+        }
+        """The nodes to leave alone: those replaced, and those that microtwin cannot run."""
+        self.opcodes = {node.operator.opcode for node in graph.all_nodes}
+        self.readers: dict[tuple[int, int], list[Node]] = defaultdict(list)
+        for node in graph.all_nodes:
+            for tensor in node.inputs:
+                self.readers[node.subgraph, tensor.index].append(node)
+        self.reshaped_from = {
+            (node.subgraph, node.output.index): source
+            for node in graph.all_nodes
+            if node.operator.opcode in RESHAPES and node.outputs
+            # A variable may change before a later operator reads it.
+            if (source := node.optional_input(0)) and not source.is_variable
+        }
+        """The input of the reshape that writes each tensor."""
+
+    def rewrite(self, node: Node, rule: Callable[["GraphBuilder"], Result]) -> bool:
+        """Replace the node by what the rule builds. Return whether the rule applied."""
+        if node in self.taken:
+            return False
+        builder = GraphBuilder(self, node)
+        try:
+            result = rule(builder)
+        except Decline:
+            return False
+        if result is not None:
+            builder.commit(result)
+        return result is not None
+
+    def store_shapes(self, even: Collection[tuple[int | None, int | None]] = ()) -> None:
+        """Write the inferred shapes into the model.
+
+        An output keeps its axes of length 1, as the firmware knows them, unless `even` names it.
+        """
+        for subgraph, tensors in zip(self.editor.subgraphs, self.graph.tensors, strict=True):
+            for stored, inferred in zip(subgraph.old.tensors, tensors, strict=True):
+                stays = stored.shape == inferred.shape or (
+                    stored.index in subgraph.outputs
+                    and _is_alike(stored.shape, inferred.shape)
+                    and (subgraph.old.index, stored.index) not in even
+                )
+                if not stays:
+                    subgraph.update(stored, shape=inferred.shape, shape_signature=None)
+
+    def finish(self, changes: Iterable[Change] = ()) -> Rewrite:
+        """Drop the folded operators and reshapes that lost their readers, and return the model."""
+        for subgraph, nodes in zip(self.editor.subgraphs, self.graph.nodes, strict=True):
+            read, needed = set(self.lasting[subgraph.old.index]), set()
+            for op in reversed(subgraph.operators):
+                folded = nodes[op.index].folded and nodes[op.index] not in self.taken
+                if not (folded or op.opcode in RESHAPES) or not read.isdisjoint(op.outputs):
+                    needed.add(op)
+                    read.update(op.inputs)
+            subgraph.retain(needed)
+        return Rewrite.of(self.editor, changes)
+
+
+class GraphBuilder:
+    """Collects the operators that will replace a node. Each method returns the new tensor."""
+
+    def __init__(self, edit: GraphEdit, node: Node) -> None:
+        self.edit, self.node = edit, node
+        self.absorbed: list[Node] = []
+        """Other nodes that are replaced along with it. All run where the latest of them did."""
+        self._editor = edit.editor.subgraphs[node.subgraph]
+        self._calls: list[Call] = []
+
+    @property
+    def operands(self) -> list[Tensor | None]:
+        return [self.node.optional_input(i) for i in range(len(self.node.operator.inputs))]
+
+    def readers(self, tensor: Tensor) -> list[Node]:
+        return self.edit.readers[self.node.subgraph, tensor.index]
+
+    def sole_reader(self, node: Node) -> Node | None:
+        """Return the one node that needs a node's output, if nothing else does."""
+        readers = self.readers(node.output)
+        alone = len(readers) == 1 and node.output.index not in self.edit.lasting[node.subgraph]
+        return readers[0] if alone and readers[0] not in self.edit.taken else None
+
+    def followers(
+        self, wanted: Callable[[Node], object], node: Node | None = None
+    ) -> Iterator[Node]:
+        """Yield the chain of wanted nodes after `node`, each the sole reader of the one before."""
+        last = node or self.node
+        while (reader := self.sole_reader(last)) and wanted(reader):
+            if reader.operator.inputs[0] != last.output.index:
+                return
+            yield (last := reader)
+
+    def constant(self, values: Any, quantization: Quantization | None = None) -> Tensor:
+        return self._editor.constant(values, quantization)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        """Put a constant from `calls` into the model. Any other tensor is there already."""
+        return (
+            self.constant(tensor.values(), tensor.quantization) if tensor.index == NEW else tensor
+        )
+
+    def add(self, call: Call) -> Tensor:
+        operands = tuple(tensor and self.stored(tensor) for tensor in call.operands)
+        result, *others = map(self._editor.tensor, (call.result, *call.other_results))
+        self._calls.append(
+            Call(call.opcode, operands, result, call.options, call.original, tuple(others))
+        )
+        return result
+
+    def emit(
+        self, what: int | Operator, inputs: Sequence[Tensor | None], like: Tensor, **options: Any
+    ) -> Tensor:
+        """Add a builtin operator, or a copy of an old one, whose output is like `like`."""
+        return self.emit_several(what, inputs, [like], **options)[0]
+
+    def emit_several(
+        self,
+        what: int | Operator,
+        inputs: Sequence[Tensor | None],
+        like: Sequence[Tensor],
+        **options: Any,
+    ) -> list[Tensor]:
+        opcode, original = (what.opcode, what) if isinstance(what, Operator) else (what, None)
+        first = self.add(Call(opcode, tuple(inputs), like[0], options, original, tuple(like[1:])))
+        return [first, *self._calls[-1].other_results]
+
+    def clone_op(
+        self, inputs: Sequence[Tensor | None], shape: Shape | None = None, **options: Any
+    ) -> Tensor:
+        """Emit a copy of the node's operator, with its first inputs replaced."""
+        like = self.node.output if shape is None else shaped(self.node.output, shape)
+        operands = [*inputs, *self.operands[len(inputs) :]]
+        return self.emit(self.node.operator, operands, like, **options)
+
+    def copied(self, source: Tensor, like: Tensor) -> Tensor:
+        """Copy the bytes into a tensor with the shape and the quantisation of `like`."""
+        shape = self.constant(like.shape) if like.shape else None
+        return self.emit(Op.RESHAPE, [source, shape] if shape else [source], like)
+
+    def relabelled(self, source: Tensor, quantization: Quantization) -> Tensor:
+        """Give the same integers another scale, by way of none, so that `check` does not object."""
+        if source.quantization and affine(source) != (quantization.scale, quantization.zero_point):
+            source = self.copied(source, replace(source, quantization=None))
+        return self.copied(source, replace(source, quantization=quantization))
+
+    def reshaped(self, source: Tensor, shape: Sequence[int]) -> Tensor:
+        if tuple(shape) == source.shape:
+            return source
+        if (values := source.values()) is not None:
+            return self.constant(values.reshape(shape), source.quantization)
+        like, earlier = shaped(source, shape), self._unreshaped(source)
+        same = (earlier.shape, affine(earlier)) == (like.shape, affine(like))
+        return earlier if same else self.copied(earlier, like)
+
+    def _unreshaped(self, source: Tensor) -> Tensor:
+        """Return the input of the reshape that wrote `source`, or else `source` itself."""
+        if (
+            self._calls
+            and self._calls[-1].opcode == Op.RESHAPE
+            and source is self._calls[-1].result
+        ):
+            return self._calls[-1].operands[0] or source
+        # With other readers, both tensors would stay in the arena.
+        alone = len(self.readers(source)) == 1
+        return (
+            self.edit.reshaped_from.get((self.node.subgraph, source.index), source)
+            if alone
+            else source
+        )
+
+    def transposed(self, source: Tensor, order: Sequence[int]) -> Tensor:
+        like = shaped(source, [source.shape[axis] for axis in order])
+        return self.emit(Op.TRANSPOSE, [source, self.constant(order)], like)
+
+    def padded(self, source: Tensor, pads: Pads) -> Tensor:
+        """Pad with the zero point."""
+        if not any(map(any, pads)):
+            return source
+        if source.values() is not None:
+            return self.stored(padded_constant(source, pads))
+        return self.add(pad_call(source, pads))
+
+    def extended(self, source: Tensor, axis: int, count: int) -> Tensor:
+        """Pad the end of one axis with `count` zero points."""
+        axes = range(len(source.shape))
+        return self.padded(source, [(0, count if a == axes[axis] else 0) for a in axes])
+
+    def cropped(self, source: Tensor, starts: Sequence[int], shape: Sequence[int]) -> Tensor:
+        if tuple(shape) == source.shape:
+            return source
+        ends = [start + extent for start, extent in zip(starts, shape, strict=True)]
+        if source.values() is not None:
+            for axis, positions in enumerate(map(range, starts, ends)):
+                source = take(source, axis, positions)
+            return self.stored(source)
+        like, opcodes = shaped(source, shape), self.edit.opcodes
+        # A firmware's resolver may be fixed, so prefer what the model has already.
+        if len(shape) <= 4 and Op.STRIDED_SLICE in opcodes and Op.SLICE not in opcodes:
+            bounds = map(self.constant, (starts, ends, [1] * len(shape)))
+            return self.emit(Op.STRIDED_SLICE, [source, *bounds], like)
+        return self.emit(Op.SLICE, [source, self.constant(starts), self.constant(shape)], like)
+
+    def sliced(self, source: Tensor, axis: int, start: int, count: int) -> Tensor:
+        axis %= len(source.shape)
+        starts = with_extent((0,) * len(source.shape), axis, start)
+        return self.cropped(source, starts, with_extent(source.shape, axis, count))
+
+    def concatenated(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        """Concatenate, in several steps if TFLM does not take so many parts."""
+        if len(parts) > MOST_CONCATENATED:
+            starts = range(0, len(parts), MOST_CONCATENATED)
+            groups = [self.concatenated(parts[at : at + MOST_CONCATENATED], axis) for at in starts]
+            return self.concatenated(groups, axis)
+        return parts[0] if len(parts) == 1 else self.add(join_call(parts, axis))
+
+    def cast(self, source: Tensor, type: str) -> Tensor:
+        return self.emit(Op.CAST, [source], replace(source, type=type, quantization=None))
+
+    def signed(self, source: Tensor) -> Tensor:
+        """Convert uint8 to int8, by taking 128 off each value and off the zero point."""
+        like = as_int8(source)
+        if (values := source.values()) is not None:
+            return self.constant(np.asarray(values ^ 128).view(np.int8), like.quantization)
+        if source.quantization is None:
+            source = self.relabelled(source, per_tensor(1, 0))
+        return self.quantized(source, like)
+
+    def unsigned(self, source: Tensor) -> Tensor:
+        scale, zero_point = affine(source)
+        moved = per_tensor(scale, zero_point + 128)
+        return self.quantized(source, replace(source, type="uint8", quantization=moved))
+
+    def quantized(self, source: Tensor, like: Tensor) -> Tensor:
+        return self.emit(Op.QUANTIZE, [source], like)
+
+    def dequantized(self, source: Tensor) -> Tensor:
+        if source.type == "float32":
+            return source
+        if (values := source.values()) is not None:
+            return self.constant(real_values(values, source))
+        like = replace(source, type="float32", quantization=None)
+        return self.emit(Op.DEQUANTIZE, [source], like)
+
+    def looked_up(self, source: Tensor, table: Array, like: Tensor) -> Tensor:
+        """Gather from `table`, which has the result for each int8 value at its byte as uint8."""
+        wide = self.cast(source, "int32")
+        indices = self.emit(Op.ADD, [wide, self.constant(128)], wide)
+        ascending = self.constant(np.roll(table, 128), like.quantization)
+        return self.emit(Op.GATHER, [ascending, indices], like)
+
+    def clamped(self, source: Tensor, low: float | None, high: float | None) -> Tensor:
+        """Clamp between two values, which for a quantised tensor are integers."""
+        for opcode, bound in ((Op.MAXIMUM, low), (Op.MINIMUM, high)):
+            if bound is not None:
+                limit = self.constant(np.array(bound, source.dtype), source.quantization)
+                source = self.emit(opcode, [source, limit], source)
+        return source
+
+    def commit(self, result: Tensor | Sequence[Tensor], outputs: Sequence[Tensor] = ()) -> None:
+        """Replace the nodes, with `result` in `outputs`: by default those of the last node."""
+        nodes, subgraph = [self.node, *self.absorbed], self.node.subgraph
+        results = [result] if isinstance(result, Tensor) else result
+        renamed: dict[Tensor, Tensor] = {}
+        made = {tensor for call in self._calls for tensor in (call.result, *call.other_results)}
+        for tensor, inferred in zip(results, outputs or nodes[-1].outputs, strict=True):
+            stored = self._editor.tensors[inferred.index]
+            target = stored if _is_alike(stored.shape, inferred.shape) else inferred
+            fits = (tensor.shape, affine(tensor)) == (target.shape, affine(target))
+            if not fits or tensor not in made or tensor in renamed:
+                tensor = self.copied(self._unreshaped(tensor), target)
+            renamed[tensor] = target
+        self.edit.taken.update(nodes)
+        for target in renamed.values():
+            self.edit.reshaped_from.pop((subgraph, target.index), None)
+        with self._editor.replacing(*(node.operator for node in nodes)):
+            for call in self._calls:
+                inputs = [tensor and renamed.get(tensor, tensor) for tensor in call.operands]
+                written = [renamed.get(t, t) for t in (call.result, *call.other_results)]
+                if call.opcode == Op.RESHAPE and inputs[0]:
+                    self.edit.reshaped_from[subgraph, written[0].index] = inputs[0]
+                if call.original:
+                    self._editor.copy(call.original, inputs, written, **call.options)
+                else:
+                    origin = self.node.operator
+                    self._editor.add(call.opcode, inputs, written, origin=origin, **call.options)
+
+
+def _is_alike(stored: Shape, inferred: Shape) -> bool:
+    """Return whether a stored shape differs from the inferred one only in axes of length 1."""
+    return bool(stored) and squeezed(stored) == squeezed(inferred)
+
+
+def per_tensor(scale: float, zero_point: int) -> Quantization:
+    return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+
+def as_int8(tensor: Tensor) -> Tensor:
+    found = tensor.quantization or per_tensor(1, 0)
+    moved = replace(found, zero_points=found.zero_points - 128, has_zero_points=True)
+    return replace(tensor, type="int8", quantization=moved)
+
+
+def real_values(stored: Array, tensor: Tensor) -> Array:
+    found = tensor.quantization or per_tensor(1, 0)
+    along = [size if axis == found.axis else 1 for axis, size in enumerate(stored.shape)]
+    if found.per_channel and prod(along) != len(found.scales):
+        raise Decline
+    scales, zero_points = (
+        part.reshape(along if found.per_channel else ())
+        for part in (found.scales, found.zero_points)
+    )
+    return np.asarray((stored - zero_points) * scales.astype(np.float64), np.float32)
