@@ -1,7 +1,8 @@
 """The immutable model that both file formats are read into."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from microtwin.schema.c_declaration import CDeclaration
@@ -50,7 +51,7 @@ class Operator:
         return tuple(getattr(self.options, name) for name in names) if names else ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Subgraph:
     """Operators in the order in which they run, and their tensors."""
 
@@ -61,6 +62,33 @@ class Subgraph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     stored_at: int = field(default=0, repr=False)
+
+    def inputs_of(self, operator: Operator) -> list[Tensor | None]:
+        """Return an operator's inputs by position, with None for an absent one."""
+        return [None if index == ABSENT else self.tensors[index] for index in operator.inputs]
+
+    def outputs_of(self, operator: Operator) -> list[Tensor]:
+        return [self.tensors[index] for index in operator.outputs]
+
+    def readers(self, tensor: int) -> Sequence[Operator]:
+        """Return the operators that read the tensor with this index, each once and in order."""
+        return self._readers.get(tensor, ())
+
+    def writer(self, tensor: int) -> Operator | None:
+        """Return the last operator that writes the tensor with this index, if any does."""
+        return self._writers.get(tensor)
+
+    @cached_property
+    def _readers(self) -> dict[int, list[Operator]]:
+        readers: dict[int, list[Operator]] = {}
+        for operator in self.operators:
+            for index in set(operator.inputs) - {ABSENT}:
+                readers.setdefault(index, []).append(operator)
+        return readers
+
+    @cached_property
+    def _writers(self) -> dict[int, Operator]:
+        return {index: operator for operator in self.operators for index in operator.outputs}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

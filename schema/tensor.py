@@ -94,6 +94,11 @@ class Tensor:
         assign(self, "nbytes", size * dtype.itemsize)
 
     @property
+    def is_constant(self) -> bool:
+        """Whether the file stores its values."""
+        return self.data is not None
+
+    @property
     def stored_bytes(self) -> int:
         """Bytes that the plain values take in a file."""
         return (self.size + 1) // 2 if self.type == "int4" else self.nbytes
