@@ -74,6 +74,11 @@ class Multiplier:
     shift: Array
     rounding: Rounding
 
+    @property
+    def real(self) -> float:
+        """The value of a scalar multiplier."""
+        return math.ldexp(self.mantissa.item(), self.shift.item() - 31)
+
     def numbers(self) -> tuple[Any, Any]:
         """Mantissa and shift as flat arrays of one length or, as NumPy is slow on one, as ints."""
         mantissa, shift = self.mantissa, self.shift
@@ -145,6 +150,30 @@ class Multiplier:
         bits = np.maximum(31 - dropped - self.shift, 1)
         product = np.multiply(values, self.mantissa >> dropped, dtype=np.int64)
         return wrap_int32((product + (1 << (bits - 1))) >> bits)
+
+
+@dataclass(frozen=True, slots=True)
+class Requantization:
+    """The end of most kernels: multiply, add the zero point, and clamp to the activation's range.
+
+    Without a multiplier it only clamps.
+    """
+
+    low: float
+    high: float
+    multiplier: Multiplier | None = None
+    zero_point: int = 0
+
+    @property
+    def keeps_negatives(self) -> bool:
+        return self.low < self.zero_point
+
+    def apply(self, values: Array) -> Array:
+        if self.multiplier is None:
+            return np.asarray(np.minimum(np.maximum(values, self.low), self.high))
+        steps = self.multiplier.apply(values, self.keeps_negatives)
+        steps += self.zero_point
+        return np.asarray(np.minimum(np.maximum(steps, self.low, out=steps), self.high, out=steps))
 
 
 @lru_cache(maxsize=256)

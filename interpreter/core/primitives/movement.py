@@ -1,0 +1,113 @@
+"""The primitives that move or interpolate elements."""
+
+from dataclasses import dataclass
+
+from microtwin.interpreter.core.primitives.formulas import Primitive
+from microtwin.schema import Array, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Primitive):
+    """The output has the bytes of the first input, so it may be an alias of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Elements of a flat tensor: index i is at offset + sum(i * strides). Strides may be <= 0."""
+
+    position: int
+    """Of the tensor, among the inputs or among the outputs."""
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Transfer:
+    """target[i] = source[i] for every index i within the extents, none of which is 0."""
+
+    extents: Shape
+    source: View
+    target: View
+    table: Array | None = None
+    """If 8-bit values are requantised on the way: the new value of each byte, read as uint8."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Primitive):
+    """Strided copies from inputs to outputs, in order: slices, transposes, splits and the like."""
+
+    transfers: tuple[Transfer, ...]
+    fill: float | None = None
+    """The value of the output elements that no transfer writes."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pad(Copy):
+    """If the value is computed at run time, `fill` is None and a first transfer spreads it."""
+
+    padding: tuple[tuple[int, int], ...]
+    """Before and after each axis."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concatenation(Copy):
+    axis: int
+
+    @property
+    def requantizes(self) -> bool:
+        return any(transfer.table is not None for transfer in self.transfers)
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Primitive):
+    """output[i, j, ...] = input[indices[0][i], indices[1][j], ...]: a resize or a mirror pad."""
+
+    indices: tuple[Array | None, ...]
+    """For each axis of the first input. None stands for all of it, in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Primitive):
+    """output[b, o, n, i] = data[b, o, *indices[b, n], i]. An index outside fails the run."""
+
+    data: int
+    """The position of the input that is viewed as [batches, outer, *extents, inner]."""
+    indices: int
+    """The position of the input that is viewed as [batches, count, len(extents)]."""
+    batches: int
+    outer: int
+    extents: Shape
+    inner: int
+    scales: Array | None = None
+    """If integers become floats: the float32 factor for each index of the one extent."""
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateSlice(Primitive):
+    """Input 0, with input 1 written from the indices in input 2 on, clamped so that it fits."""
+
+
+FRACTION_BITS = 10
+"""Of a weight in integer interpolation."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Neighbours:
+    """Along one axis, each output pixel's two neighbours in the input, and their weights."""
+
+    indices: tuple[Array, Array]
+    weights: tuple[Array, Array]
+    """Integers with FRACTION_BITS for a signed integer tensor, and otherwise float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bilinear(Primitive):
+    """Sums x * row weight * column weight over the first column's two rows, then the second's.
+
+    An integer sum is shifted right with rounding. For uint8, 0.5 is added and the float truncated.
+    """
+
+    rows: Neighbours
+    columns: Neighbours
+    ties_upward: bool
+    """In integer interpolation. Otherwise ties go away from zero."""
