@@ -153,11 +153,11 @@ def window_loops(node: Node) -> Counts:
     return {
         "pixels": pixels,
         "lines": batches * rows.output,
-        "tap rows": pixels * rows.taps,
+        "tap rows": pixels * rows.kernel_size,
         "tap rows inside": batches * taps_inside(rows) * columns.output,
-        "taps": pixels * rows.taps * columns.taps,
+        "taps": pixels * rows.kernel_size * columns.kernel_size,
         "taps inside": inside,
-        "taps outside": pixels * rows.taps * columns.taps - inside,
+        "taps outside": pixels * rows.kernel_size * columns.kernel_size - inside,
     }
 
 

@@ -13,7 +13,17 @@ from microtwin.interpreter.core.fixed_point import ARITHMETICS
 from microtwin.interpreter.core.graph import Graph, NoCalls
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
+from microtwin.interpreter.core.primitives import Axis
+from microtwin.interpreter.core.registry import (
+    CONFIGURE,
+    EXECUTE,
+    FALLBACK,
+    NATIVE,
+    Decline,
+    roles_of,
+    traits_of,
+)
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import any_matches
 from microtwin.interpreter.extensions.c_kernel import load_c_kernel
 from microtwin.interpreter.extensions.custom import (
@@ -37,7 +47,6 @@ from microtwin.interpreter.ops.common.elementwise import ElementMap, every_byte
 from microtwin.interpreter.ops.common.movement import affine, with_extent
 from microtwin.interpreter.ops.common.output_stage import output_stage
 from microtwin.interpreter.ops.common.weight_quirks import has_zero_point
-from microtwin.interpreter.ops.common.window import Axis
 from microtwin.interpreter.ops.detection import DetectionPostProcess
 from microtwin.interpreter.ops.joining import MOST_CONCATENATED
 from microtwin.interpreter.ops.lstm_cells import BIASES, NORMS

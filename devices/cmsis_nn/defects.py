@@ -50,19 +50,19 @@ def _has_shifted_state(node: Node) -> bool:
 
 def _reach(axis: Axis) -> int:
     """Of a TRANSPOSE_CONV's sums. Its window's `output` is its input, and the other way round."""
-    return (axis.output - 1) * axis.stride + max(axis.taps, axis.stride)
+    return (axis.output - 1) * axis.stride + max(axis.kernel_size, axis.stride)
 
 
 def _writes_extra_rows(rows: Axis) -> bool:
-    return rows.output * rows.stride > rows.before + rows.input
+    return rows.output * rows.stride > rows.pad_before + rows.input
 
 
 def _misplaces_transposed_rows(node: Node) -> bool:
     """The kernel writes a stride of rows for each input row that starts below the top padding."""
     rows, columns = node.params.window.rows, node.params.window.columns
-    in_step = rows.before % rows.stride == 0 and rows.before <= rows.output * rows.stride
+    in_step = rows.pad_before % rows.stride == 0 and rows.pad_before <= rows.output * rows.stride
     shifts_samples = _writes_extra_rows(rows) and node.output.shape[0] > 1
-    covered = all(_reach(axis) >= axis.before + axis.input for axis in (rows, columns))
+    covered = all(_reach(axis) >= axis.pad_before + axis.input for axis in (rows, columns))
     sound = in_step and covered and not shifts_samples
     return not (sound or transposed_runs_as_convolution(node))
 
@@ -70,7 +70,7 @@ def _misplaces_transposed_rows(node: Node) -> bool:
 def _overruns_transposed(node: Node) -> bool:
     """Its scratch is sized by the vertical stride where the horizontal one is needed."""
     rows, columns = node.params.window.rows, node.params.window.columns
-    too_short = columns.stride > max(columns.taps, rows.stride)
+    too_short = columns.stride > max(columns.kernel_size, rows.stride)
     return (too_short or _writes_extra_rows(rows)) and not transposed_runs_as_convolution(node)
 
 

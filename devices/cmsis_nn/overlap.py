@@ -91,7 +91,7 @@ def _lead(variant: Variant, node: Node, position: int, output: Tensor) -> int | 
         return None
     (batches, height, width, depth), window = node.input(0).shape, node.params.window
     rows, columns = (
-        np.maximum(np.arange(axis.output) * axis.stride - axis.before, 0)
+        np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
         for axis in (window.rows, window.columns)
     )
     corners = (np.arange(batches)[:, None, None] * height + rows[:, None]) * width + columns

@@ -87,7 +87,7 @@ class RowEdges:
         axis = node.params.window.columns
         padding = axis.span - axis.input
         odd = padding % 2 * (1 if padding > 0 else -1)
-        return RowEdges(padding, axis.before, odd, node.options.stride_w)
+        return RowEdges(padding, axis.pad_before, odd, node.options.stride_w)
 
     @property
     def right(self) -> int:

@@ -59,7 +59,7 @@ def _s3_conv(version: Version, node: Node) -> list[int]:
         return [(layer.channels + 1) * align(layer.window) + WORD * layer.channels + 32 + margin]
     size = _direct(layer) + margin
     if version >= (1, 2, 1):
-        size += align(layer.row_length) * layer.rows.taps * layer.channels
+        size += align(layer.row_length) * layer.rows.kernel_size * layer.channels
         if any(overhang(axis) > 0 for axis in layer.axes):
             rows, columns = (axis.input + max(overhang(axis), 0) for axis in layer.axes)
             size += rows * columns * layer.depth
@@ -77,17 +77,19 @@ def _p4_conv(version: Version, node: Node) -> list[int]:
         return [_filter_and_sums(layer) + 16 * layer.pixels + 32]
     whole = layer.padded_pixels * layer.depth + WORD * layer.channels
     if path == ConvPath.TILED and whole > _P4_CACHE_BYTES:
-        rows, line = layer.rows, 16 * (layer.columns.input + 2 * layer.columns.before)
-        room = max(_P4_CACHE_BYTES - _filter_and_sums(layer) - rows.taps * line, 0)
+        rows, line = layer.rows, 16 * (layer.columns.input + 2 * layer.columns.pad_before)
+        room = max(_P4_CACHE_BYTES - _filter_and_sums(layer) - rows.kernel_size * line, 0)
         outputs = min(rows.output, room // (rows.stride * line) + 1)
-        lines = (outputs - 1) * rows.stride + rows.taps + 2 * rows.before
+        lines = (outputs - 1) * rows.stride + rows.kernel_size + 2 * rows.pad_before
         return [lines * line + _filter_and_sums(layer) + 32]
     return [_direct(layer) + 32]
 
 
 def padded_3x3_input(layer: Layer) -> tuple[int, int]:
     """The bytes of the padded copy that the int8 depthwise kernel plans, and of one row of it."""
-    below, right = (2 * axis.before if layer.is_padded else overhang(axis) for axis in layer.axes)
+    below, right = (
+        2 * axis.pad_before if layer.is_padded else overhang(axis) for axis in layer.axes
+    )
     line = (layer.columns.input + right) * layer.depth
     return ((layer.rows.input + below) * line if below or right else 0), line
 
@@ -103,14 +105,14 @@ def _s3_depthwise(version: Version, node: Node) -> list[int]:
             tiled = version >= (1, 2, 1) and padded > TILED_PADDED_BYTES
             return [weights + (3 * line if tiled else padded) + 16]
         case DepthwisePath.FILLED_3X3:
-            rows, columns = (a.input + 2 * a.before + max(overhang(a), 0) for a in layer.axes)
+            rows, columns = (a.input + 2 * a.pad_before + max(overhang(a), 0) for a in layer.axes)
             return [align(layer.depth) * (9 + rows * columns + layer.output_pixels) + 64]
         case DepthwisePath.FILLED:
             depth = align(layer.depth, 8)
             widened = 2 * depth * (layer.taps + layer.pixels)
             return [widened + align(layer.output_pixels * depth) + 3 * WORD * depth + 16]
         case DepthwisePath.WIDENED if layer.widened_bytes > TILED_WIDE_BYTES:
-            return [2 * (weights + layer.rows.taps * layer.columns.input * layer.depth) + 32]
+            return [2 * (weights + layer.rows.kernel_size * layer.columns.input * layer.depth) + 32]
     return [layer.widened_bytes + (32 if version >= (1, 2) else 16)]
 
 

@@ -1,6 +1,6 @@
 """Which of ESP-NN's kernels runs a layer. Scratch and defects both follow this choice."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
@@ -27,9 +27,7 @@ class Layer:
 
     @staticmethod
     def of(node: Node) -> "Layer":
-        # The window forgets the stride of an axis with one output, but ESP-NN's sizes count it.
-        rows = replace(node.params.window.rows, stride=node.options.stride_h)
-        columns = replace(node.params.window.columns, stride=node.options.stride_w)
+        rows, columns = node.params.window.rows, node.params.window.columns
         return Layer(rows, columns, node.input(0).shape[3], node.output.shape[3])
 
     @property
@@ -46,12 +44,12 @@ class Layer:
 
     @property
     def taps(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return self.rows.kernel_size * self.columns.kernel_size
 
     @property
     def row_length(self) -> int:
         """The inputs under one row of the filter."""
-        return self.columns.taps * self.depth
+        return self.columns.kernel_size * self.depth
 
     @property
     def window(self) -> int:
@@ -60,7 +58,7 @@ class Layer:
     @property
     def is_padded(self) -> bool:
         """Above or to the left. ESP-NN is not told of the other two sides."""
-        return self.rows.before > 0 or self.columns.before > 0
+        return self.rows.pad_before > 0 or self.columns.pad_before > 0
 
     @property
     def is_pointwise(self) -> bool:
@@ -69,7 +67,7 @@ class Layer:
     @property
     def padded_pixels(self) -> int:
         """With as much padding after each axis as before it."""
-        rows, columns = (axis.input + 2 * axis.before for axis in self.axes)
+        rows, columns = (axis.input + 2 * axis.pad_before for axis in self.axes)
         return rows * columns
 
     @property
@@ -80,12 +78,12 @@ class Layer:
 
 def overhang(axis: Axis) -> int:
     """How far ESP-NN takes the last window to reach past the input. It adds a stride too many."""
-    return axis.output * axis.stride + axis.taps - 1 - axis.input
+    return axis.output * axis.stride + axis.kernel_size - 1 - axis.input
 
 
 def is_uneven(axis: Axis) -> bool:
     """Whether SAME pads one more at the end than at the start."""
-    return axis.span - axis.input > 2 * axis.before
+    return axis.span - axis.input > 2 * axis.pad_before
 
 
 class ConvPath(StrEnum):
@@ -131,7 +129,7 @@ def s3_depthwise_path(layer: Layer, version: Version) -> DepthwisePath:
     multiplier, depth, newer = layer.channels // layer.depth, layer.depth, version >= (1, 2, 1)
     if multiplier > 1:
         return DepthwisePath.GENERIC if multiplier % 4 else DepthwisePath.MULTIPLIED
-    if layer.rows.taps == layer.columns.taps == 3 and depth % 8 == 0:
+    if layer.rows.kernel_size == layer.columns.kernel_size == 3 and depth % 8 == 0:
         if depth % 16 == 0:
             return DepthwisePath.BYTES_3X3
         return DepthwisePath.FILLED_3X3 if newer and depth > 8 else DepthwisePath.WIDENED_3X3

@@ -64,7 +64,10 @@ def _is_otherwise_uneven(layer: Layer, version: Version) -> bool:
     if version < _REWRITTEN:
         return _is_uneven(layer) and not _is_uneven_and_padded(layer, version)
     # A division that rounds towards zero takes the first window to lie inside the input.
-    short = (not axis.before and axis.input < axis.taps and axis.stride > 1 for axis in layer.axes)
+    short = (
+        not axis.pad_before and axis.input < axis.kernel_size and axis.stride > 1
+        for axis in layer.axes
+    )
     return s3_conv_path(layer, version) == ConvPath.COLUMNS and any(short)
 
 
@@ -83,7 +86,7 @@ def _outgrows_widened_copies(layer: Layer, version: Version) -> bool:
 
 def _pads_one_axis(layer: Layer, version: Version) -> bool:
     in_bytes = s3_depthwise_path(layer, version) == DepthwisePath.BYTES_3X3
-    return in_bytes and layer.rows.before != layer.columns.before
+    return in_bytes and layer.rows.pad_before != layer.columns.pad_before
 
 
 def _is_large_and_unpadded(layer: Layer, version: Version) -> bool:
@@ -245,7 +248,7 @@ def s3_other_defects(version: Version) -> Iterator[Defect]:
 
 def _lacks_bottom_row(layer: Layer, version: Version) -> bool:
     direct = p4_conv_path(layer, version) == ConvPath.DIRECT
-    return direct and is_uneven(layer.rows) and layer.rows.taps != 3
+    return direct and is_uneven(layer.rows) and layer.rows.kernel_size != 3
 
 
 def _is_tiled(layer: Layer, version: Version) -> bool:

@@ -48,7 +48,7 @@ def _windowed(node: Node, position: int, output: Tensor) -> int | None:
         return None
     source, window, channels = node.input(0), node.params.window, output.shape[3]
     rows, columns = (
-        np.maximum(np.arange(axis.output) * axis.stride - axis.before, 0)
+        np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
         for axis in (window.rows, window.columns)
     )
     group_depth = node.input(1).shape[3] if node.operator.opcode == Op.CONV_2D else 1

@@ -35,6 +35,10 @@ class GraphContext(Generic[NodeT]):
         folded = self._folded.get((subgraph, tensor))
         return self.tensors[subgraph][tensor].values() if folded is None else folded
 
+    def is_constant(self, subgraph: int, tensor: Tensor) -> bool:
+        """Return whether the file stores a tensor's values, or they were folded from such."""
+        return tensor.is_constant or (subgraph, tensor.index) in self._folded
+
     def store_folded(self, subgraph: int, tensor: Tensor, where: Location) -> Array:
         self._folded_bytes += tensor.nbytes
         what = "the size of the folded constants in bytes"

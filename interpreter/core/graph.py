@@ -12,8 +12,9 @@ from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
 from microtwin.interpreter.core.fixed_point import ARITHMETICS
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
+from microtwin.interpreter.core.registry import EXECUTE, FALLBACK, roles_of, traits_of
 from microtwin.interpreter.core.support import find_registration
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel, is_shipped
 from microtwin.interpreter.extensions.plugins import load_installed_plugins
 from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
@@ -80,6 +81,16 @@ class Graph(GraphContext[Node]):
     def findings_of(self, verdict: Verdict) -> list[Finding]:
         return [finding for finding in self.findings if finding.verdict == verdict]
 
+    def readers(self, subgraph: int, tensor: Tensor) -> list[Node]:
+        """Return the nodes that read a tensor, each once and in order."""
+        operators = self.stored_model.subgraphs[subgraph].readers(tensor.index)
+        return [self.nodes[subgraph][operator.index] for operator in operators]
+
+    def writer(self, subgraph: int, tensor: Tensor) -> Node | None:
+        """Return the node that writes a tensor, if any does."""
+        operator = self.stored_model.subgraphs[subgraph].writer(tensor.index)
+        return None if operator is None else self.nodes[subgraph][operator.index]
+
     def custom_op(self, name: str) -> type[Kernel] | None:
         return self._custom_ops.get(name) or CUSTOM_OPS.get(name)
 
@@ -109,7 +120,8 @@ class Graph(GraphContext[Node]):
         written = {ABSENT, *subgraph.inputs, *(i for op in subgraph.operators for i in op.outputs)}
         nodes = []
         for operator in subgraph.operators:
-            nodes.append(node := Node(self, subgraph.index, operator))
+            traits, roles = traits_of(operator.opcode), roles_of(operator.opcode)
+            nodes.append(node := Node(self, subgraph.index, operator, traits, roles))
             try:
                 self._configure(node, written)
             except ModelError as error:
@@ -141,7 +153,8 @@ class Graph(GraphContext[Node]):
         earlier = len(self.findings)
         node.params = registration.configure(node)
         own = self.findings[earlier:]
-        if registration.copies and not own:
+        copies = Trait.MOVES_DATA in node.traits or node.name == "RESIZE_BILINEAR"
+        if copies and registration.types and not own:
             report_copied_scale(node)
         report_shapes(node, {f.location.tensor for f in own if f.cause == Cause.SHAPE})
         report_storage(node)

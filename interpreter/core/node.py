@@ -14,6 +14,7 @@ from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
 from microtwin.interpreter.core.fixed_point import Arithmetic, integer_range
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.schema import (
     ABSENT,
     Array,
@@ -35,11 +36,20 @@ _VANISHING_SCALE = float(np.finfo(np.float32).tiny)
 class Node:
     """One operator as a kernel's `configure` sees it: what the file says, and how to object."""
 
-    def __init__(self, graph: GraphContext[Node], subgraph: int, operator: Operator) -> None:
+    def __init__(
+        self,
+        graph: GraphContext[Node],
+        subgraph: int,
+        operator: Operator,
+        traits: Trait,
+        roles: Roles,
+    ) -> None:
         """The nodes before it must have been configured, since they settle its inputs' shapes."""
         self.graph = graph
         self.subgraph = subgraph
         self.operator = operator
+        self.traits = traits
+        self.roles = roles
         self.params: Any = None
         """What configure returned."""
         self.folded = False
@@ -89,6 +99,34 @@ class Node:
     @property
     def output(self) -> Tensor:
         return self._outputs[0]
+
+    @property
+    def operands(self) -> list[Tensor | None]:
+        """The inputs by position, with None for an absent one."""
+        return [None if i == ABSENT else self._tensors[i] for i in self.operator.inputs]
+
+    @property
+    def data_positions(self) -> list[int]:
+        """The positions of the inputs that are present and hold activations."""
+        listed, inputs = self.roles.data, self.operator.inputs
+        return [p for p, i in enumerate(inputs) if i != ABSENT and (listed is None or p in listed)]
+
+    @property
+    def data(self) -> Tensor:
+        """The first input that holds activations."""
+        return self.input(self.roles.data[0] if self.roles.data else 0)
+
+    @property
+    def weights(self) -> Tensor | None:
+        return None if self.roles.weights is None else self.optional_input(self.roles.weights)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.roles.bias is None else self.optional_input(self.roles.bias)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Return whether the file stores a tensor's values, or they were folded from such."""
+        return self.graph.is_constant(self.subgraph, tensor)
 
     def optional_input(self, position: int) -> Tensor | None:
         indices = self.operator.inputs

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Execute, Operands
+from microtwin.interpreter.core.traits import ALL_DATA, FIRST_IS_DATA, Roles, Trait
 from microtwin.schema import MicrotwinError
 
 FALLBACK = "fallback"
@@ -36,8 +37,8 @@ class Registration:
     """The inputs that the first output may overwrite as it goes."""
     pure: bool = True
     """Whether the outputs follow from the inputs alone, so that constant ones can be folded."""
-    copies: bool = False
-    """Whether it passes stored values on, whatever their scales."""
+    traits: Trait = Trait.NONE
+    roles: Roles = FIRST_IS_DATA
 
 
 CONFIGURE: dict[int, Registration] = {}
@@ -47,13 +48,24 @@ ConfigureT = TypeVar("ConfigureT", bound=Configure)
 ExecuteT = TypeVar("ExecuteT", bound=Callable[[Any, Operands], None])
 
 
+def traits_of(opcode: int) -> Trait:
+    """Return a builtin operator's traits. Custom and unknown operators have none."""
+    return CONFIGURE[opcode].traits if opcode in CONFIGURE else Trait.NONE
+
+
+def roles_of(opcode: int) -> Roles:
+    """Return the roles of an operator's inputs. Those of a custom operator are all data."""
+    return CONFIGURE[opcode].roles if opcode in CONFIGURE else ALL_DATA
+
+
 def configures(
     *opcodes: int,
     types: Sequence[str] = (),
     extra_types: Sequence[str] = (),
     inplace: Sequence[int] = (),
     pure: bool = True,
-    copies: bool = False,
+    traits: Trait = Trait.NONE,
+    roles: Roles = FIRST_IS_DATA,
 ) -> Callable[[ConfigureT], ConfigureT]:
     """Register `configure(node) -> params`, which runs once the operand types have matched."""
 
@@ -61,7 +73,7 @@ def configures(
         for opcode in opcodes:
             assert opcode not in CONFIGURE, f"{opcode!r} is registered twice"
             CONFIGURE[opcode] = Registration(
-                configure, tuple(types), tuple(extra_types), tuple(inplace), pure, copies
+                configure, tuple(types), tuple(extra_types), tuple(inplace), pure, traits, roles
             )
         return configure
 

@@ -8,6 +8,7 @@ import numpy as np
 from microtwin.interpreter.core.fixed_point import wrap_int32
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.axes import Axes, configure_axes
 from microtwin.interpreter.ops.common.elementwise import (
@@ -107,6 +108,8 @@ class RunningSum:
     types=each("T, int32 -> T", "float32 int8"),
     extra_types=each("T, int32 -> T", "int32 int64"),
     inplace=[0],
+    traits=Trait.NONE,
+    roles=Roles(),
 )
 def configure_cumsum(node: Node) -> RunningSum:
     data, axis = node.inputs

@@ -10,6 +10,7 @@ from microtwin.interpreter.core import fixed_point
 from microtwin.interpreter.core.advice import OWN_LAYER
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.affine import (
     QUANTIZED_TYPES,
@@ -217,7 +218,14 @@ def configure_floor_mod(node: Node) -> Binary:
     return Binary(np.mod if node.output.type == "float32" else _nonzero_divisors(node, np.mod))
 
 
-@_binary(Op.MAXIMUM, Op.MINIMUM, types="float32 int8 int16 int32 int64", extra="uint8")
+@computes(
+    Op.MAXIMUM,
+    Op.MINIMUM,
+    types=each("T, T -> T", "float32 int8 int16 int32 int64"),
+    extra_types=["uint8, uint8 -> uint8"],
+    inplace=[0, 1],
+    traits=Trait.ELEMENTWISE | Trait.KEEPS_SCALE,
+)
 def configure_extremum(node: Node) -> Binary:
     """Compares the stored values, whatever their scales."""
     broadcast_inputs(node)

@@ -4,6 +4,7 @@ import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.affine import is_quantized
 from microtwin.interpreter.ops.common.elementwise import (
@@ -112,6 +113,7 @@ def _choices(types: str) -> list[str]:
     types=_choices("float32 int8 int16"),
     extra_types=_choices("uint8 int32 int64 bool"),
     inplace=[1, 2],
+    traits=Trait.ELEMENTWISE | Trait.KEEPS_SCALE,
 )
 def configure_select_v2(node: Node) -> Formula:
     """Copies stored values, whatever their scales."""
@@ -121,7 +123,10 @@ def configure_select_v2(node: Node) -> Formula:
 
 
 @computes(
-    Op.SELECT, extra_types=_choices("float32 int8 int16 uint8 int32 int64 bool"), inplace=[1, 2]
+    Op.SELECT,
+    extra_types=_choices("float32 int8 int16 uint8 int32 int64 bool"),
+    inplace=[1, 2],
+    traits=Trait.KEEPS_SCALE,
 )
 def configure_select(node: Node) -> Formula:
     """Unlike in SELECT_V2, a condition of rank 1 runs along the first axis."""

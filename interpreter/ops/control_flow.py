@@ -9,6 +9,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands, copy_all
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import ALL_DATA
 from microtwin.schema import Array, Op, Tensor
 
 _CONDITION = Tensor(0, "condition", (), "bool")
@@ -30,7 +31,7 @@ def _check_call(
     _check_alike(node, f"subgraph {callee} gives", outputs, [tensors[i] for i in subgraph.outputs])
 
 
-@configures(Op.IF, types=["bool, any?... -> any?..."], pure=False)
+@configures(Op.IF, types=["bool, any?... -> any?..."], pure=False, roles=ALL_DATA)
 def configure_if(node: Node) -> tuple[int, ...]:
     condition, *arguments = node.inputs
     node.require(condition.size == 1, "must have one element", condition)
@@ -44,7 +45,7 @@ def branch(branches: tuple[int, ...], io: Operands) -> None:
     io.runtime.call(branches[0 if io.inputs[0].item() else 1], io.inputs[1:], io.outputs)
 
 
-@configures(Op.WHILE, types=["any?... -> any?..."], pure=False)
+@configures(Op.WHILE, types=["any?... -> any?..."], pure=False, roles=ALL_DATA)
 def configure_while(node: Node) -> tuple[int, ...]:
     condition, body = node.operator.callees
     _check_alike(node, "its outputs are", node.inputs, node.outputs)
@@ -65,7 +66,7 @@ def loop(callees: tuple[int, ...], io: Operands) -> None:
         io.runtime.call(condition, io.outputs, [going])
 
 
-@configures(Op.CALL_ONCE, types=["->"], pure=False)
+@configures(Op.CALL_ONCE, types=["->"], pure=False, roles=ALL_DATA)
 def configure_call_once(node: Node) -> Array:
     _check_call(node, node.options.init_subgraph_index, [], [])
     # A reset re-arms the call. TFLM's does not, and so loses the variables' initial values.

@@ -7,7 +7,9 @@ import numpy as np
 
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.primitives import Axis, Window
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import WEIGHTED, Roles, Trait
 from microtwin.interpreter.ops.common import weight_quirks as quirks
 from microtwin.interpreter.ops.common.hybrid import InputQuantizer
 from microtwin.interpreter.ops.common.scale_quirks import WITHOUT_ASSERTIONS
@@ -20,7 +22,7 @@ from microtwin.interpreter.ops.common.sum_configuration import (
     read_sum_operands,
 )
 from microtwin.interpreter.ops.common.weighted_sum import WeightedSum
-from microtwin.interpreter.ops.common.window import Axis, Window, configure_window, slide
+from microtwin.interpreter.ops.common.window import configure_window, slide
 from microtwin.schema import Array, Op, Tensor
 
 _IMAGE = (1, 2, 3)
@@ -118,7 +120,7 @@ def _configure_sum(
     return replace(total, stage=replace(total.stage, zero_point=0))
 
 
-@configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
+@configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES, traits=Trait.WINDOWED, roles=WEIGHTED)
 def configure_conv_2d(node: Node) -> Convolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
     operands = read_sum_operands(node, channel_axis=0)
@@ -134,7 +136,13 @@ def configure_conv_2d(node: Node) -> Convolution:
     return Convolution(window, _configure_sum(node, operands, quantizer, wide), groups)
 
 
-@configures(Op.DEPTHWISE_CONV_2D, types=TYPES, extra_types=EXTRA_TYPES)
+@configures(
+    Op.DEPTHWISE_CONV_2D,
+    types=TYPES,
+    extra_types=EXTRA_TYPES,
+    traits=Trait.WINDOWED,
+    roles=WEIGHTED,
+)
 def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
     operands = read_sum_operands(node, channel_axis=3)
@@ -183,6 +191,7 @@ def convolve(conv: Convolution, io: Operands) -> None:
         "int32, int16, int16, int64? -> int16",
         "int32, int8, float32, float32? -> float32",
     ],
+    roles=Roles(data=(2,), weights=1, bias=3),
 )
 def configure_transpose_conv(node: Node) -> TransposedConvolution:
     weights, data = node.input(1, rank=4), node.input(2, rank=4)

@@ -8,6 +8,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import ALL_DATA, WEIGHTED
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common import weight_quirks as quirks
 from microtwin.interpreter.ops.common.hybrid import row_quantizer
@@ -29,7 +30,7 @@ _BIAS_SCALE_TOLERANCE = 0.02
 _TFLM_LARGEST_RANK = 5
 
 
-@configures(Op.FULLY_CONNECTED, types=TYPES, extra_types=EXTRA_TYPES)
+@configures(Op.FULLY_CONNECTED, types=TYPES, extra_types=EXTRA_TYPES, roles=WEIGHTED)
 def configure_fully_connected(node: Node) -> WeightedSum:
     data, weights = node.input(0), node.input(1, rank=2)
     operands = read_sum_operands(node, channel_axis=0)
@@ -127,6 +128,7 @@ class BatchMatMul:
     Op.BATCH_MATMUL,
     types=each("T, T -> T", "float32 int8 int16"),
     extra_types=["float32, int8 -> float32", "int16, int8 -> int16"],
+    roles=ALL_DATA,
 )
 def configure_batch_matmul(node: Node) -> BatchMatMul:
     left, right, adj_x, adj_y = *node.inputs, node.options.adj_x, node.options.adj_y

@@ -9,6 +9,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Roles
 from microtwin.interpreter.ops.common.movement import moving, resolve_axis
 from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
 from microtwin.interpreter.ops.common.weight_quirks import report_first_scale
@@ -103,6 +104,7 @@ def gather_nd(extents: Shape, io: Operands) -> None:
     Op.EMBEDDING_LOOKUP,
     types=["int32, float32 -> float32", "int32, int8 -> int8", "int32, int8 -> float32"],
     extra_types=["int32, uint8 -> uint8", "int32, int4 -> float32"],
+    roles=Roles(data=(1,)),
 )
 def configure_embedding_lookup(node: Node) -> Array | None:
     """Gives each row's scale, if the rows are to be dequantised."""

@@ -11,6 +11,7 @@ from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import ALL_DATA, Roles
 from microtwin.interpreter.ops.common.elementwise import every_byte
 from microtwin.interpreter.ops.common.movement import (
     affine,
@@ -46,7 +47,9 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
     return np.asarray(np.clip(steps + output_zero_point, bounds.min, bounds.max), source.dtype)
 
 
-@configures(Op.CONCATENATION, **moving("T... -> T", "float32 int8 int16 int32 int64 bool"))
+@configures(
+    Op.CONCATENATION, **moving("T... -> T", "float32 int8 int16 int32 int64 bool"), roles=ALL_DATA
+)
 def configure_concatenation(node: Node) -> Concatenation:
     sources, first = node.inputs, node.input(0)
     if node.options.fused_activation_function != Activation.NONE:
@@ -96,7 +99,7 @@ def _check_count(node: Node, option: str, found: int) -> None:
     node.require(stated == found, f"has {found} parts, but its option {option} is {stated}")
 
 
-@configures(Op.PACK, **moving("T... -> T", "float32 int8 int16 int32 int64"))
+@configures(Op.PACK, **moving("T... -> T", "float32 int8 int16 int32 int64"), roles=ALL_DATA)
 def configure_pack(node: Node) -> int:
     sources, first = node.inputs, node.input(0)
     _check_count(node, "values_count", len(sources))
@@ -134,7 +137,7 @@ def _split(node: Node, position: int, axis: int, sizes: Sequence[int]) -> Split:
     return Split(position, tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges))
 
 
-@configures(Op.SPLIT, **moving("int32, T -> T...", _SPLIT_TYPES))
+@configures(Op.SPLIT, **moving("int32, T -> T...", _SPLIT_TYPES), roles=Roles(data=(1,)))
 def configure_split(node: Node) -> Split:
     shape, count = node.input(1).shape, len(node.outputs)
     axis = resolve_axis(node, constant_integers(node, 0, 1)[0], len(shape))

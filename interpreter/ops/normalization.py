@@ -4,6 +4,7 @@ import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.elementwise import (
     Formula,
@@ -39,6 +40,7 @@ def _require_one_per_channel(node: Node, tensor: Tensor, channels: int) -> None:
     types=each("T -> T", "float32 int8"),
     extra_types=["uint8 -> uint8"],
     inplace=[0],
+    traits=Trait.ROWWISE,
 )
 def configure_l2_normalization(node: Node) -> Formula:
     """The integer output has the scale 1/128 around the type's middle, whatever the file says."""
@@ -69,7 +71,13 @@ def configure_l2_normalization(node: Node) -> Formula:
     return Formula(normalize)
 
 
-@computes(Op.INSTANCE_NORM, extra_types=each("T, T, T -> T", _ONE_TYPES), inplace=[0])
+@computes(
+    Op.INSTANCE_NORM,
+    extra_types=each("T, T, T -> T", _ONE_TYPES),
+    inplace=[0],
+    traits=Trait.NONE,
+    roles=Roles(),
+)
 def configure_instance_norm(node: Node) -> Formula:
     """Rank 4 is [N, H, W, C], but rank 3 is [N, C, L]."""
     data, *factors = node.inputs
@@ -90,7 +98,13 @@ def configure_instance_norm(node: Node) -> Formula:
     return Formula(lambda *inputs: np.clip(unclamped(*inputs), stage.low, stage.high), 3)
 
 
-@computes(Op.RMS_NORM, extra_types=each("T, T -> T", _ONE_TYPES), inplace=[0])
+@computes(
+    Op.RMS_NORM,
+    extra_types=each("T, T -> T", _ONE_TYPES),
+    inplace=[0],
+    traits=Trait.ROWWISE,
+    roles=Roles(),
+)
 def configure_rms_norm(node: Node) -> Formula:
     depth, epsilon = _last_axis(node), float(node.options.epsilon)
     _require_one_per_channel(node, node.input(1), depth)
@@ -102,7 +116,13 @@ def configure_rms_norm(node: Node) -> Formula:
     return through_reals(node, normalize, 2)
 
 
-@computes(Op.ROPE, extra_types=each("T, T, T -> T", _ONE_TYPES), inplace=[0])
+@computes(
+    Op.ROPE,
+    extra_types=each("T, T, T -> T", _ONE_TYPES),
+    inplace=[0],
+    traits=Trait.ROWWISE,
+    roles=Roles(),
+)
 def configure_rope(node: Node) -> Formula:
     """As in ONE's runtimes, the first row of each table serves every position."""
     data, depth = node.input(0, rank=4), _last_axis(node)

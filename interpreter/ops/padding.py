@@ -8,6 +8,7 @@ import numpy as np
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Roles
 from microtwin.interpreter.ops.common.movement import (
     Derived,
     affine,
@@ -53,6 +54,7 @@ def _padded(node: Node, values: Array) -> tuple[Margins, Shape]:
     Op.PAD,
     Op.PADV2,
     **moving("T, int32, T? -> T", "float32 int8 int16 int32", "T, int32|int64, T? -> T"),
+    roles=Roles(data=(0, 2)),
 )
 def configure_pad(node: Node) -> Pad:
     source, value = node.input(0), node.optional_input(2)

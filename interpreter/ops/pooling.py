@@ -6,7 +6,9 @@ import numpy as np
 
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.primitives import Window
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.output_stage import (
     OutputStage,
@@ -14,7 +16,7 @@ from microtwin.interpreter.ops.common.output_stage import (
     output_stage,
 )
 from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
-from microtwin.interpreter.ops.common.window import Window, configure_window
+from microtwin.interpreter.ops.common.window import configure_window
 from microtwin.schema import Array, Op
 
 _SCALE_TOLERANCE = 1e-6
@@ -35,12 +37,12 @@ class Pool:
         image = self.window.pad(image, neutral)
         for position, axis in ((1, self.window.rows), (2, self.window.columns)):
             lines = np.moveaxis(image, position, 0)
-            if axis.taps <= axis.output:
+            if axis.kernel_size <= axis.output:
                 folded = np.full_like(lines[: axis.output], neutral)
-                for tap in range(axis.taps):
+                for tap in range(axis.kernel_size):
                     operation(folded, lines[tap :: axis.stride][: axis.output], out=folded)
             else:
-                windows = (lines[i * axis.stride :][: axis.taps] for i in range(axis.output))
+                windows = (lines[i * axis.stride :][: axis.kernel_size] for i in range(axis.output))
                 folded = np.stack(
                     [operation.reduce(x, 0, x.dtype, initial=neutral) for x in windows]
                 )
@@ -48,19 +50,22 @@ class Pool:
         return image
 
 
-@configures(Op.L2_POOL_2D, types=["float32 -> float32"])
+@configures(Op.L2_POOL_2D, types=["float32 -> float32"], traits=Trait.WINDOWED)
 @configures(
     Op.AVERAGE_POOL_2D,
     Op.MAX_POOL_2D,
     types=each("T -> T", "float32 int8 int16"),
     extra_types=["uint8 -> uint8"],
+    traits=Trait.WINDOWED | Trait.KEEPS_SCALE,
 )
 def configure_pool(node: Node) -> Pool:
     data, options = node.input(0, rank=4), node.options
     taps = options.filter_height, options.filter_width
     window = configure_window(node, taps, data.shape[3], weighted=False)
     rows, columns = window.rows, window.columns
-    steps = node.output.size * (rows.taps * columns.span // columns.output + columns.taps)
+    steps = node.output.size * (
+        rows.kernel_size * columns.span // columns.output + columns.kernel_size
+    )
     node.graph.limits.enforce("multiply_adds", _STEP_COST * steps, "its cost", node.location())
     _check_same_quantization(node)
     counts = np.outer(window.rows.counts(), window.columns.counts())[:, :, None]

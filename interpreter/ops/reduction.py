@@ -11,6 +11,7 @@ from microtwin.interpreter.core.fixed_point import truncating_divide
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.affine import QUANTIZED_TYPES, is_quantized
 from microtwin.interpreter.ops.common.axes import Axes, configure_axes
@@ -53,11 +54,15 @@ class Reduction:
             output[...] = result.reshape(output.shape)
 
 
-def _reducer(*opcodes: int, types: str = "", extra: str = "") -> Callable[[Configure], Configure]:
+def _reducer(
+    *opcodes: int, types: str = "", extra: str = "", traits: Trait = Trait.NONE
+) -> Callable[[Configure], Configure]:
     return computes(
         *opcodes,
         types=each("T, int32 -> T", types),
         extra_types=[*each("T, int32|int64 -> T", extra), *each("T, int64 -> T", types)],
+        traits=Trait.REDUCES | traits,
+        roles=Roles(),
     )
 
 
@@ -117,7 +122,13 @@ def configure_sum(node: Node) -> Reduction:
     return Reduction(axes, lambda rows: rows.sum(1, np.int64) - zero_point * rows.shape[1], stage)
 
 
-@_reducer(Op.REDUCE_MAX, Op.REDUCE_MIN, types="float32 int8", extra="uint8 int16 int32 int64")
+@_reducer(
+    Op.REDUCE_MAX,
+    Op.REDUCE_MIN,
+    types="float32 int8",
+    extra="uint8 int16 int32 int64",
+    traits=Trait.KEEPS_SCALE,
+)
 def configure_extremum(node: Node) -> Reduction:
     axes, data, output = _configure_reducer(node), node.input(0), node.output
     extremum = partial(_extremum, node.operator.opcode == Op.REDUCE_MAX)
@@ -156,6 +167,8 @@ def configure_logical(node: Node) -> Reduction:
     Op.ARG_MIN,
     types=each("T, int32 -> int32", "float32 int8"),
     extra_types=["float32|int8|uint8|int16|int32|bool, int32|int64 -> int32|int64"],
+    traits=Trait.REDUCES,
+    roles=Roles(),
 )
 def configure_position(node: Node) -> Reduction:
     """The output tensor's type decides; real files have options that contradict it."""

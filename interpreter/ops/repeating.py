@@ -6,6 +6,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
 from microtwin.interpreter.ops.common.movement import (
@@ -22,7 +23,11 @@ from microtwin.schema import Op, Shape
 _WITH_SHAPE = "T, int32|int64 -> T"
 
 
-@configures(Op.FILL, **moving("int8|int16|int32|int64, T -> T", "float32 int8 int32"))
+@configures(
+    Op.FILL,
+    **moving("int8|int16|int32|int64, T -> T", "float32 int8 int32"),
+    roles=Roles(data=(1,)),
+)
 def configure_fill(node: Node) -> None:
     value = node.input(1)
     node.require(value.size == 1, "must have one element", value)
@@ -39,7 +44,9 @@ def fill(_: None, io: Operands) -> None:
 
 
 @configures(
-    Op.ZEROS_LIKE, **moving("T -> T", "float32 int8 int32 int64") | {"copies": False}, inplace=[0]
+    Op.ZEROS_LIKE,
+    **moving("T -> T", "float32 int8 int32 int64", traits=Trait.ELEMENTWISE),
+    inplace=[0],
 )
 def configure_zeros_like(node: Node) -> None:
     node.set_output_shape(node.input(0).shape)
@@ -87,7 +94,7 @@ class CircleBroadcastTo(Kernel):
 register_custom_op("BroadcastTo", CircleBroadcastTo)
 
 
-@configures(Op.TILE, extra_types=each(_WITH_SHAPE, COMMON_TYPES))
+@configures(Op.TILE, **moving(_WITH_SHAPE, ""))
 def configure_tile(node: Node) -> tuple[Shape, Shape]:
     """Gives both shapes with an axis for the copies before each of the input's."""
     shape = node.input(0).shape

@@ -10,9 +10,11 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.ops.common.movement import (
     COMMON_TYPES,
     FIXED_SIZE_TYPES,
+    MOVES,
     Derived,
     constant_integers,
     integers,
@@ -24,6 +26,8 @@ from microtwin.interpreter.ops.common.movement import (
 )
 from microtwin.schema import Array, Op, Shape
 
+_RESHAPES = MOVES | Trait.RESHAPES
+
 
 def _holding(shape: Sequence[int], size: int) -> Shape | None:
     """The shape with its one -1 filled in, if it can hold exactly `size` elements."""
@@ -32,7 +36,7 @@ def _holding(shape: Sequence[int], size: int) -> Shape | None:
     return filled if prod(filled) == size and shape.count(-1) <= 1 else None
 
 
-@configures(Op.RESHAPE, **moving("T, any? -> T", FIXED_SIZE_TYPES), inplace=[0])
+@configures(Op.RESHAPE, **moving("T, any? -> T", FIXED_SIZE_TYPES, traits=_RESHAPES), inplace=[0])
 def configure_reshape(node: Node) -> None:
     source, stored = node.input(0), node.output
     # As in TFLM, the stored shape rules. The requested one counts only where that cannot be right.
@@ -50,7 +54,7 @@ def configure_reshape(node: Node) -> None:
     node.set_output_shape(shape)
 
 
-@configures(Op.SQUEEZE, **moving("T -> T", FIXED_SIZE_TYPES), inplace=[0])
+@configures(Op.SQUEEZE, **moving("T -> T", FIXED_SIZE_TYPES, traits=_RESHAPES), inplace=[0])
 def configure_squeeze(node: Node) -> None:
     source = node.input(0)
     note_rank_limit(node, source, 8)
@@ -63,7 +67,7 @@ def configure_squeeze(node: Node) -> None:
 
 @configures(
     Op.EXPAND_DIMS,
-    **moving("T, int32 -> T", "float32 int8 int16", "T, int32|int64 -> T"),
+    **moving("T, int32 -> T", "float32 int8 int16", "T, int32|int64 -> T", _RESHAPES),
     inplace=[0],
 )
 def configure_expand_dims(node: Node) -> None:

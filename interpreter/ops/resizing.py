@@ -8,6 +8,7 @@ from microtwin.interpreter.core.fixed_point import round_half_away, rounding_shi
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.movement import (
     constant_integers,
@@ -107,7 +108,7 @@ def _integer_taps(node: Node, before: int, after: int) -> Taps:
     Op.RESIZE_BILINEAR,
     types=each(_ROW, "float32 int8"),
     extra_types=each(_ROW, "uint8 int16"),
-    copies=True,
+    traits=Trait.KEEPS_SCALE,
 )
 def configure_resize_bilinear(node: Node) -> Bilinear:
     both = node.options.align_corners and node.options.half_pixel_centers

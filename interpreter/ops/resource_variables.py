@@ -5,10 +5,11 @@ import numpy as np
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import NO_DATA, Roles
 from microtwin.schema import Array, Op, Tensor
 
 
-@configures(Op.VAR_HANDLE, types=["-> resource"], pure=False)
+@configures(Op.VAR_HANDLE, types=["-> resource"], pure=False, roles=NO_DATA)
 def configure_var_handle(node: Node) -> int:
     ids = node.graph.state.resource_ids
     handle = ids.setdefault((node.options.container, node.options.shared_name), len(ids))
@@ -55,7 +56,7 @@ def _find(storage: Array | None, io: Operands, value: Array) -> Array:
     return np.ndarray(value.shape, value.dtype, stored)
 
 
-@configures(Op.READ_VARIABLE, types=["resource|int32 -> any"], pure=False)
+@configures(Op.READ_VARIABLE, types=["resource|int32 -> any"], pure=False, roles=NO_DATA)
 def configure_read_variable(node: Node) -> Array | None:
     node.require(-1 not in node.output.shape, "has an open shape", node.output)
     return _storage(node, node.output)
@@ -66,7 +67,9 @@ def read_variable(storage: Array | None, io: Operands) -> None:
     io.output[...] = _find(storage, io, io.output)
 
 
-@configures(Op.ASSIGN_VARIABLE, types=["resource|int32, any ->"], pure=False)
+@configures(
+    Op.ASSIGN_VARIABLE, types=["resource|int32, any ->"], pure=False, roles=Roles(data=(1,))
+)
 def configure_assign_variable(node: Node) -> Array | None:
     value, state = node.input(1), node.graph.state
     storage, handle = _storage(node, value), _known_handle(node)

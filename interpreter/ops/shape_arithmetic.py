@@ -8,6 +8,7 @@ import numpy as np
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import NO_DATA
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.movement import (
     Derived,
@@ -24,17 +25,17 @@ def _fold(node: Node, values: Array) -> Array:
     return values
 
 
-@configures(Op.SHAPE, types=["any -> int32"], extra_types=["any -> int64"])
+@configures(Op.SHAPE, types=["any -> int32"], extra_types=["any -> int64"], roles=NO_DATA)
 def configure_shape(node: Node) -> Array:
     return _fold(node, np.array(node.input(0).shape, node.output.dtype))
 
 
-@configures(Op.RANK, extra_types=["any -> int32"])
+@configures(Op.RANK, extra_types=["any -> int32"], roles=NO_DATA)
 def configure_rank(node: Node) -> Array:
     return _fold(node, np.array(len(node.input(0).shape), node.output.dtype))
 
 
-@configures(Op.RANGE, extra_types=each("T, T, T -> T", "float32 int32 int64"))
+@configures(Op.RANGE, extra_types=each("T, T, T -> T", "float32 int32 int64"), roles=NO_DATA)
 def configure_range(node: Node) -> Array:
     for tensor in node.inputs:
         node.require(tensor.size == 1, "must have one element", tensor)
@@ -65,7 +66,7 @@ def _common_shape(node: Node, first: Array, second: Array) -> tuple[list[int], S
     return [b if a == 1 else a for a, b in reversed(pairs)], (len(pairs),)
 
 
-@configures(Op.BROADCAST_ARGS, types=each("T, T -> T", "int32 int64"))
+@configures(Op.BROADCAST_ARGS, types=each("T, T -> T", "int32 int64"), roles=NO_DATA)
 def configure_broadcast_args(node: Node) -> Derived[list[int]]:
     node.set_output_shape([max(node.input(position, rank=1).size for position in (0, 1))])
     return layout(node, [0, 1], _common_shape)

@@ -9,6 +9,7 @@ from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.traits import Roles
 from microtwin.interpreter.ops.common.movement import (
     Derived,
     integers,
@@ -183,6 +184,7 @@ def slice_(window: Derived[Window], io: Operands) -> None:
     Op.DYNAMIC_UPDATE_SLICE,
     **moving("T, T, int32|int64 -> T", "float32 int8 int16 int32"),
     inplace=[0],
+    roles=Roles(data=(0, 1)),
 )
 def configure_dynamic_update_slice(node: Node) -> Array:
     source = node.input(0)

@@ -18,6 +18,7 @@ from microtwin.interpreter.core.fixed_point import (
 )
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.affine import require_symmetric_int16
 from microtwin.interpreter.ops.common.elementwise import (
@@ -179,6 +180,7 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
     types=[*each("T -> T", "float32 int8 int16"), "int8 -> int16"],
     extra_types=["uint8 -> uint8"],
     inplace=[0],
+    traits=Trait.ROWWISE,
 )
 def configure_softmax(node: Node) -> Formula | ByteSoftmax | Int16Softmax:
     _configure_rows(node)
@@ -202,6 +204,7 @@ def configure_softmax(node: Node) -> Formula | ByteSoftmax | Int16Softmax:
     types=each("T -> T", "float32 int8"),
     extra_types=["uint8 -> uint8"],
     inplace=[0],
+    traits=Trait.ROWWISE,
 )
 def configure_log_softmax(node: Node) -> Formula | ByteLogSoftmax:
     _configure_rows(node)

@@ -12,7 +12,7 @@ from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import SLACK, Image, matrix
 from microtwin.interpreter.backends.llvm.tiling import depthwise_fold
 from microtwin.interpreter.core.fixed_point import Multiplier
-from microtwin.interpreter.ops.common.window import Axis, Window
+from microtwin.interpreter.core.primitives import Axis, Window
 from microtwin.schema import Array, Op
 from microtwin.static_alloc import align
 
@@ -21,13 +21,20 @@ _MOST_LENGTHENING = 1.35
 
 @lowers(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
 def convolve(lowering: Lowering) -> None:
-    node, data, window = lowering.node, lowering.node.input(0), lowering.node.params.window
+    node, data, window = (
+        lowering.node,
+        lowering.node.input(0),
+        lowering.node.params.window.simplified(),
+    )
     filter = stored_filter(node.params.sum, node.output.dtype)
     if node.operator.opcode == Op.DEPTHWISE_CONV_2D:
         filter = replace(filter, weights=filter.weights.transpose(3, 1, 2, 0))
     batches, height, width, depth = data.shape
     image = Image(data.dtype, batches, depth, window)
-    if all(a.taps == a.stride == 1 and a.input == a.output for a in (window.rows, window.columns)):
+    if all(
+        a.kernel_size == a.stride == 1 and a.input == a.output
+        for a in (window.rows, window.columns)
+    ):
         image = matrix(data.dtype, batches * height * width, depth)
     elif filter.weights.shape[3] == 1 < depth == len(filter.weights):
         _convolve_depthwise(lowering, image, filter)
@@ -38,7 +45,7 @@ def convolve(lowering: Lowering) -> None:
 
 
 def _is_line(axis: Axis) -> bool:
-    return axis.input == axis.taps == axis.output == 1
+    return axis.input == axis.kernel_size == axis.output == 1
 
 
 def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
@@ -74,16 +81,23 @@ def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> Non
 
 def _phase_axis(axis: Axis) -> Axis:
     """Output o takes every stride-th tap, from (o + before) % stride on: a plain convolution."""
-    taps = -(-axis.taps // axis.stride)
+    taps = -(-axis.kernel_size // axis.stride)
     return Axis(
-        axis.output, (axis.input - 1 + axis.before) // axis.stride + 1, taps, 1, 1, taps - 1
+        axis.output, (axis.input - 1 + axis.pad_before) // axis.stride + 1, taps, 1, 1, taps - 1
     )
 
 
 def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> Filter:
     """With a set of output channels for each phase."""
     channels, height, width, depth = filter.weights.shape
-    split = channels, window.rows.taps, strides[0], window.columns.taps, strides[1], depth
+    split = (
+        channels,
+        window.rows.kernel_size,
+        strides[0],
+        window.columns.kernel_size,
+        strides[1],
+        depth,
+    )
     require_modest(4 * prod(split))
     whole = np.zeros((channels, prod(split[1:3]), prod(split[3:5]), depth), filter.weights.dtype)
     whole[:, :height, :width] = filter.weights
@@ -110,6 +124,6 @@ def transpose_conv(lowering: Lowering) -> None:
     PackedFilter(lowering, image, filter).apply(lowering.input(2), phases)
     spread = np.arange(prod(shape)).reshape(shape).swapaxes(2, 3)
     spread = spread.reshape(batches, shape[1] * strides[0], -1, channels)
-    origins = spread[:, rows.before :, columns.before :][:, :height, :width].reshape(-1)
+    origins = spread[:, rows.pad_before :, columns.pad_before :][:, :height, :width].reshape(-1)
     places = np.arange(output.size)
     copy_elements(lowering, lowering.output(), places, phases, origins, output.dtype.itemsize)

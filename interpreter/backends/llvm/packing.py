@@ -75,7 +75,7 @@ def _folded(weights: Array, tiling: Tiling) -> Array:
     require_modest(fold * channels * rows * width * depth * weights.itemsize)
     folded = _gaps((fold, channels, rows, width, depth), weights)
     for pixel in range(fold):
-        taps = pixel * columns.stride + np.arange(columns.taps) * columns.dilation
+        taps = pixel * columns.stride + np.arange(columns.kernel_size) * columns.dilation
         folded[pixel][:, :, taps] = weights
     return folded.reshape(-1, rows, width, depth)
 

@@ -53,7 +53,7 @@ def pool(lowering: Lowering) -> None:
     largest = lowering.node.operator.opcode == Op.MAX_POOL_2D
     neutral, depth = stage.low if largest else 0, data.shape[3]
     require(data.size)
-    image = Image(data.dtype, data.shape[0], depth, params.window)
+    image = Image(data.dtype, data.shape[0], depth, params.window.simplified())
     staging = Staging(image, data.dtype, overread=False)
     buffer = lowering.working(staging.nbytes)
     taps, pixel_bytes = staging.tap_offsets(), staging.pixel_bytes

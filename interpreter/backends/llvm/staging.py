@@ -18,7 +18,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
 )
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
 from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require_modest
-from microtwin.interpreter.ops.common.window import Axis, Window
+from microtwin.interpreter.core.primitives import Axis, Window
 from microtwin.schema import Array
 
 SLACK = 512
@@ -66,7 +66,7 @@ class Staging:
         """Without `overread`, the kernel stays inside its windows, and may need no copy."""
         self._image, self._dtype = image, dtype
         rows, columns = image.window.rows, image.window.columns
-        unpadded = all(axis.used == axis.span and not axis.before for axis in (rows, columns))
+        unpadded = all(axis.used == axis.span and not axis.pad_before for axis in (rows, columns))
         self._direct = unpadded and dtype == image.dtype and not overread
         self._line = image.depth * (columns.input if self._direct else columns.span)
         self.pixel_bytes = image.depth * dtype.itemsize
@@ -79,7 +79,9 @@ class Staging:
         self.most_pixels = self._band_rows * columns.output
         self.fewest_pixels = rows.output // self._band_count * columns.output
         nbytes = self._height(self._band_rows) * self._row_bytes + SLACK
-        require_modest(max(nbytes, 8 * self.most_pixels, 8 * rows.taps * columns.taps))
+        require_modest(
+            max(nbytes, 8 * self.most_pixels, 8 * rows.kernel_size * columns.kernel_size)
+        )
         self.nbytes = 0 if self._direct else nbytes
         """Of the buffer that `stage` needs."""
 
@@ -96,8 +98,8 @@ class Staging:
     def tap_offsets(self) -> Array:
         """[tap rows, tap columns], in bytes from the window's start."""
         rows, columns = self._image.window.rows, self._image.window.columns
-        down = np.arange(rows.taps) * rows.dilation
-        across = np.arange(columns.taps) * columns.dilation * self.pixel_bytes
+        down = np.arange(rows.kernel_size) * rows.dilation
+        across = np.arange(columns.kernel_size) * columns.dilation * self.pixel_bytes
         return np.add.outer(down * self._row_bytes, across)
 
     def bands(self) -> Iterator[Band]:
@@ -120,7 +122,7 @@ class Staging:
         """The band's inputs less `subtract`, which needs another type, and padded with `fill`."""
         image, depth = self._image, self._image.depth
         rows, columns = image.window.rows, image.window.columns
-        top, height = band.first_row * rows.stride - rows.before, self._height(band.rows)
+        top, height = band.first_row * rows.stride - rows.pad_before, self._height(band.rows)
         first = min(max(top, 0), rows.input)
         count = max(min(top + height, rows.input) - first, 0) if columns.used else 0
         stride = columns.input * depth * image.dtype.itemsize
@@ -128,7 +130,7 @@ class Staging:
         if self._direct:
             return source
         run, width = columns.used * depth, self._line
-        lead = (first - top) * width + columns.before * depth if count else 0
+        lead = (first - top) * width + columns.pad_before * depth if count else 0
         if count and columns.used == columns.span == columns.input:
             count, run, width = 1, run * count, width * count
         register = 4 * lowering.isa.lanes // self._dtype.itemsize
@@ -152,7 +154,7 @@ class Staging:
 
     def _height(self, output_rows: int) -> int:
         rows = self._image.window.rows
-        return (output_rows - 1) * rows.stride + (rows.taps - 1) * rows.dilation + 1
+        return (output_rows - 1) * rows.stride + (rows.kernel_size - 1) * rows.dilation + 1
 
 
 def _stage_rows(

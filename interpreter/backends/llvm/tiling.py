@@ -97,8 +97,8 @@ class Tiling:
         """A folded window has every column from its first pixel's to its last one's."""
         columns = self.image.window.columns
         if fold == 1 or self.depthwise:
-            return columns.taps
-        return (columns.taps - 1) * columns.dilation + 1 + (fold - 1) * columns.stride
+            return columns.kernel_size
+        return (columns.kernel_size - 1) * columns.dilation + 1 + (fold - 1) * columns.stride
 
     def _depthwise_tiles(self, wide: bool) -> Iterator[Tile]:
         """Interleaving taps fills several registers at once."""

@@ -19,6 +19,7 @@ from microtwin.interpreter.core.fixed_point import (
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import ConfigureT, configures, executes
+from microtwin.interpreter.core.traits import ALL_DATA, Roles, Trait
 from microtwin.interpreter.ops.common.affine import affine, is_quantized
 from microtwin.interpreter.ops.common.output_stage import OutputStage
 from microtwin.schema import Array, Shape, Tensor
@@ -36,10 +37,14 @@ def computes(
     types: Sequence[str] = (),
     extra_types: Sequence[str] = (),
     inplace: Sequence[int] = (),
+    traits: Trait = Trait.ELEMENTWISE,
+    roles: Roles = ALL_DATA,
 ) -> Callable[[ConfigureT], ConfigureT]:
     """Fill both dispatch tables from `configure(node) -> Computation`."""
     executes(*opcodes)(_execute)
-    return configures(*opcodes, types=types, extra_types=extra_types, inplace=inplace)
+    return configures(
+        *opcodes, types=types, extra_types=extra_types, inplace=inplace, traits=traits, roles=roles
+    )
 
 
 def _execute(computation: Computation, io: Operands) -> None:

@@ -7,11 +7,13 @@ from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause, Refusal
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.schema import MAX_RANK, Array, Shape, Tensor
 
 T = TypeVar("T")
 
+MOVES = Trait.MOVES_DATA | Trait.KEEPS_SCALE
 COMMON_TYPES = "float32 int8 int16 int32 int64 uint8 bool"
 FIXED_SIZE_TYPES = f"{COMMON_TYPES} float16 float64 uint16 uint32 uint64"
 
@@ -19,14 +21,14 @@ FIXED_SIZE_TYPES = f"{COMMON_TYPES} float16 float64 uint16 uint32 uint64"
 class TypeRows(TypedDict):
     types: list[str]
     extra_types: list[str]
-    copies: bool
+    traits: Trait
 
 
-def moving(row: str, tflm: str, wider_row: str | None = None) -> TypeRows:
+def moving(row: str, tflm: str, wider_row: str | None = None, traits: Trait = MOVES) -> TypeRows:
     """`row` for TFLM's types; as ours, the other common types and all of `wider_row`."""
     others = " ".join(name for name in COMMON_TYPES.split() if name not in tflm.split())
     extra = each(wider_row, COMMON_TYPES) if wider_row else each(row, others)
-    return TypeRows(types=each(row, tflm), extra_types=extra, copies=True)
+    return TypeRows(types=each(row, tflm), extra_types=extra, traits=traits)
 
 
 def resolve_axis(node: Node, axis: int, rank: int) -> int:

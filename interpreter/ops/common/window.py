@@ -1,86 +1,12 @@
 """The sliding window of convolutions and pools, over NHWC tensors."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-import numpy as np
-
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause, Refusal
 from microtwin.interpreter.core.node import Node
-from microtwin.schema import Array, Padding
+from microtwin.interpreter.core.primitives import Axis, Window
+from microtwin.schema import Padding
 
 _INT16_MAX = 2**15 - 1
-
-
-@dataclass(frozen=True, slots=True)
-class Axis:
-    """Output i reads the inputs at i * stride + tap * dilation - before, for each tap."""
-
-    input: int
-    output: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-
-    @property
-    def span(self) -> int:
-        """The length of the padded input that is read."""
-        return (self.output - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-
-    @property
-    def used(self) -> int:
-        """How many real inputs lie within the span."""
-        return max(min(self.input, self.span - self.before), 0)
-
-    def trimmed(self) -> "Axis":
-        """A pool's axis without the taps that only ever read padding."""
-        last_start = (self.output - 1) * self.stride
-        before = min(self.before, last_start)
-        taps = min(self.taps - self.before, self.input) + before
-        return replace(self, taps=max(taps, 1), before=before)
-
-    def overlaps(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each tap that reads a real input, with the outputs for which it does and those inputs."""
-        for tap in range(self.taps):
-            offset = tap * self.dilation - self.before
-            first = max(-(offset // self.stride), 0)
-            end = min((self.input - 1 - offset) // self.stride + 1, self.output)
-            if first < end:
-                start, stop = first * self.stride + offset, (end - 1) * self.stride + offset + 1
-                yield tap, slice(first, end), slice(start, stop, self.stride)
-
-    def counts(self) -> Array:
-        """How many real inputs each output of a pool reads."""
-        starts = np.arange(self.output) * self.stride - self.before
-        return np.asarray(np.minimum(starts + self.taps, self.input) - np.maximum(starts, 0))
-
-
-@dataclass(frozen=True, slots=True)
-class Window:
-    rows: Axis
-    columns: Axis
-
-    def pad(self, image: Array, fill: float = 0) -> Array:
-        """[N, H, W, C] to [N, rows.span, columns.span, C]."""
-        rows, columns = self.rows, self.columns
-        used = image[:, : rows.used, : columns.used]
-        if (rows.used, columns.used) == (rows.span, columns.span):
-            return used
-        padded = np.full((len(image), rows.span, columns.span, image.shape[3]), fill, image.dtype)
-        top, left = rows.before, columns.before
-        padded[:, top : top + rows.used, left : left + columns.used] = used
-        return padded
-
-    def patches(self, image: Array, fill: float = 0) -> Array:
-        """A view [N, output rows, output columns, tap rows, tap columns, C]."""
-        rows, columns, padded = self.rows, self.columns, np.ascontiguousarray(self.pad(image, fill))
-        batch, row, column, channel = padded.strides
-        shape = len(image), rows.output, columns.output, rows.taps, columns.taps, image.shape[3]
-        steps = batch, row * rows.stride, column * columns.stride
-        steps_within = row * rows.dilation, column * columns.dilation, channel
-        return np.ndarray(shape, image.dtype, padded, strides=steps + steps_within)
 
 
 def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> Axis:
@@ -101,10 +27,7 @@ def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> A
         node.tflm_misbehaves(
             message, fix="Use a window that fits the input", doubt=doubt, defect="window-overflow"
         )
-    # A step that is never taken must not enter any address.
-    return Axis(
-        size, output, taps, stride if output > 1 else 1, dilation if taps > 1 else 1, before
-    )
+    return Axis(size, output, taps, stride, dilation, before)
 
 
 def _no_fit(node: Node, message: str) -> Refusal:
