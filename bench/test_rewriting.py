@@ -36,7 +36,7 @@ def test_stripping(report):
 @needs_shared
 def test_fix_on_real_models(report):
     rows = []
-    for device in (None, "esp32-s3@esphome", "cortex-m55-cmsis-nn"):
+    for device in (None, "esp32-s3@1.3.3+1.1.2", "cortex-m55-cmsis-nn"):
         paths = [*map(model_path, MODELS), *SHARED.glob("keras/*.tflite")]
         times = {p: seconds(lambda p=p, d=device: fix_model(p, d, inexact=True)) for p in paths}
         slowest = max(times, key=times.get)

@@ -20,13 +20,30 @@ if TYPE_CHECKING:
         view_bytes,
         was_probed,
     )
-    from microtwin.devices.budgets import parse_size
-    from microtwin.devices.build import Basis, Device, assemble
-    from microtwin.devices.catalog import is_espressif, list_devices, shipped_name, shipped_names
+    from microtwin.devices.build import Basis, Device, Timing, assemble
+    from microtwin.devices.catalog import (
+        is_espressif,
+        list_devices,
+        parse_size,
+        shipped_name,
+        shipped_names,
+    )
     from microtwin.devices.esp_builds import measured_versions
     from microtwin.devices.findings import device_findings, node_defects
+    from microtwin.devices.firmware import (
+        NOT_REGISTERED,
+        OperatorSource,
+        count_resource_variables,
+        method_name,
+    )
     from microtwin.devices.library import Aliasing
-    from microtwin.devices.loading import PINNED_DEVICE, DeviceSource, load_device, pinned_device
+    from microtwin.devices.loading import (
+        PINNED_DEVICE,
+        DeviceSource,
+        load_device,
+        pinned_device,
+        with_operators,
+    )
     from microtwin.devices.oldest import OldestTflm, oldest_tflm
     from microtwin.devices.profiles import parse_profile
     from microtwin.devices.rules import WORD, is_undilated, layer_form, scale_count
@@ -34,10 +51,8 @@ if TYPE_CHECKING:
         Allocations,
         allocations_of,
         configured_nodes,
-        count_resource_variables,
         node_allocations,
     )
-    from microtwin.devices.timing import Timing
 else:
     __getattr__ = load_on_use(globals())
 

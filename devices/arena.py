@@ -264,7 +264,8 @@ def _estimates(graph: Graph, device: Device) -> Iterator[str]:
         if any(defect.hides_scratch for defect in build.defects_of(node)):
             yield f"the scratch of operator {node.operator.index} ({node.name}) is undefined"
     findings = device_findings(graph, device)
-    if any(f.verdict != Verdict.TFLM_MISBEHAVES and f.cause != Cause.CUSTOM for f in findings):
+    refused = [f for f in findings if f.verdict != Verdict.TFLM_MISBEHAVES]
+    if any(f.cause not in (Cause.CUSTOM, Cause.RESOLVER) for f in refused):
         yield "TFLM does not run this model as it is: see `microtwin check`"
     elif any(finding.cause == Cause.SHAPE for finding in findings):
         yield "the shapes in the file are not those that follow from its inputs"

@@ -1,19 +1,48 @@
 """A build of TFLM, which decides what firmware does with a model, and a device that runs one."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
 from microtwin.devices.abi import Abi
 from microtwin.devices.defects import Defect
+from microtwin.devices.firmware import Firmware
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import Tflm
 from microtwin.devices.rules import Rule, layered_rules, operator_names
-from microtwin.devices.timing import Timing
 from microtwin.interpreter import Node
+from microtwin.schema import Op
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    kernels: Mapping[str, float]
+    """By kernel, the nanoseconds for each instruction, or cycle, that its formula gives."""
+    other_kernels: float
+    """The same over all that were timed."""
+    spread: float
+    """The factor to either side of the likely time."""
+    flash_nanoseconds: float | None = None
+    """For each byte of weights that misses the cache. None if no timed model had any."""
+    mhz: float | None = None
+    """The clock at which it was timed."""
+
+    def as_toml(self) -> str:
+        """Its tables in a profile."""
+        figures = asdict(self)
+        kernels = figures.pop("kernels")
+        lines = [
+            "[timing]",
+            *(f"{key} = {value}" for key, value in figures.items() if value is not None),
+            "\n[timing.kernels]",
+            *(f"{json.dumps(name, ensure_ascii=False)} = {rate}" for name, rate in kernels.items()),
+        ]
+        return "\n".join(lines) + "\n"
+
 
 _OWN_KERNELS = Library("the firmware's own")
 
@@ -41,6 +70,8 @@ class Build:
     defects: tuple[Defect, ...] = field(repr=False)
     own_kernels: frozenset[str] = frozenset()
     """The operators for which the firmware has a kernel of its own."""
+    firmware: Firmware | None = None
+    """None if the resolver is written for the model, as `export` does."""
     estimate: str | None = None
     """Why its arena figures are estimates. None if it was measured."""
     promises_fit: bool = True
@@ -63,8 +94,14 @@ class Build:
         return rule and rule.for_node(node)
 
     def defects_of(self, node: Node) -> list[Defect]:
-        """Those that a configured node meets."""
-        return [defect for defect in self._defects.get(node.name, ()) if defect.spoils(node)]
+        """Return the defects that a configured node meets."""
+        found = [defect for defect in self._defects.get(node.name, ()) if defect.applies_to(node)]
+        # An operator that TFLM lacks has a finding already, and no Add call would help.
+        exists = node.name in self.rules or node.operator.opcode == Op.CUSTOM
+        if self.firmware and exists and node.name not in self.own_kernels:
+            typed = self.library_of(node).name == "cmsis-nn"
+            found += filter(None, [self.firmware.missing_kernel(node, typed)])
+        return found
 
     @cached_property
     def _defects(self) -> dict[str, list[Defect]]:
@@ -104,6 +141,8 @@ class Device:
     """Whether `ram` is all that the chip has, rather than a budget for the arena."""
     largest_block: int | None = None
     """The longest stretch of RAM that can hold an arena, if that is less than all of it."""
+    psram: int | None = None
+    """The bytes of PSRAM or SDRAM beside the chip, which can hold an arena too."""
     variables_apart: bool = False
     """Whether the firmware creates its resource variables in a second arena."""
     notes: tuple[str, ...] = ()

@@ -6,20 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from difflib import get_close_matches
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from microtwin.devices.abi import ARM_EABI
-from microtwin.devices.budgets import parse_size
 from microtwin.devices.build import Basis, Build, Device, assemble
+from microtwin.devices.firmware import ESPHOME
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import MEASURED_TFLM, Tflm
 from microtwin.schema import UsageError
 
 Row = dict[str, Any]
 
-_SIZES = ("ram", "flash", "block")
+_SIZES = ("ram", "flash", "block", "psram")
 
 
 @cache
@@ -75,7 +76,7 @@ def _bare(name: str, build: Build, basis: Basis) -> Device:
     row = _rows()[name]
     if basis == Basis.EMULATOR and row.get("read"):
         basis = Basis.SOURCE
-    ram, flash, block = (parse_size(row[key]) if key in row else None for key in _SIZES)
+    ram, flash, block, psram = (parse_size(row[key]) if key in row else None for key in _SIZES)
     return Device(
         name,
         row["about"],
@@ -88,6 +89,7 @@ def _bare(name: str, build: Build, basis: Basis) -> Device:
         basis=basis,
         whole_chip=ram is not None,
         largest_block=block,
+        psram=psram,
         chip=row.get("chip", name),
     )
 
@@ -108,7 +110,11 @@ def shipped_device(text: str) -> Device:
             f"{text!r} names no versions of esp-tflite-micro and ESP-NN",
             fix=f"Write {name}@1.3.3+1.1.2, {named}, or pass the project's dependencies.lock",
         )
-    return espressif_device(name, versions[0], versions[1])
+    device = espressif_device(name, versions[0], versions[1])
+    if version != "esphome":
+        return device
+    build = replace(device.build, firmware=ESPHOME)
+    return replace(device, name=f"{name}@esphome", build=build, variables_apart=True)
 
 
 def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:
@@ -146,3 +152,16 @@ def _day(name: str, version: str) -> date:
         fix=f"Write the date of your TFLM, as in {name}@2024-06-01, "
         f"or {name}@reference for the reference kernels",
     )
+
+
+def parse_size(size: str | int) -> int:
+    """Return the bytes of 4096, "256K", "1.5 MiB" or "0x8000". K is 1,024, as for a linker."""
+    text = str(size).strip().lower()
+    if re.fullmatch(r"0x[0-9a-f]{1,12}", text):
+        return int(text, 16)
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?) ?(?:([kmg])i?)?b?", text)
+    if not match:
+        raise UsageError(
+            f"invalid size {size!r}", fix="Write bytes, or a size such as 256K or 1.5M"
+        )
+    return int(Fraction(match[1]) * 1024 ** " kmg".index(match[2] or " "))

@@ -30,12 +30,12 @@ class Defect:
     """Why it may not spoil a run. None if it is certain, and spoils every run."""
     hides_scratch: bool = False
     """Whether the size of the kernel's scratch request is undefined too."""
+    cause: Cause = Cause.DEVICE
 
-    def spoils(self, node: Node) -> bool:
+    def applies_to(self, node: Node) -> bool:
         """Whether a configured node of one of its operators meets it."""
         if self.types:
-            operands = map(node.optional_input, range(len(node.operator.inputs)))
-            inputs = tuple(tensor.type if tensor else None for tensor in operands)
+            inputs = tuple(tensor.type if tensor else None for tensor in node.operands)
             outputs = tuple(tensor.type for tensor in node.outputs)
             if not any_matches(self.types, inputs, outputs):
                 return False
@@ -43,7 +43,7 @@ class Defect:
 
     def finding(self, node: Node) -> Finding:
         said = node.location(), self.message, self.fix
-        return Finding(self.verdict, Cause.DEVICE, *said, defect=self.name, doubt=self.doubt)
+        return Finding(self.verdict, self.cause, *said, defect=self.name, doubt=self.doubt)
 
 
 # Conditions and advice that several libraries share.

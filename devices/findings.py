@@ -20,7 +20,9 @@ def device_findings(graph: Graph, device: DeviceSource) -> list[Finding]:
     held = (
         _as_built(f, graph, device.build) for f in graph.findings if _subject(f) not in restated
     )
-    return [*filter(None, held), *defects, *_spills(graph, device)]
+    firmware = device.build.firmware
+    demanded = firmware.demands(graph.stored_model) if firmware and firmware.demands else ()
+    return [*filter(None, held), *defects, *_spills(graph, device), *demanded]
 
 
 def node_defects(node: Node, device: Device) -> list[Finding]:

@@ -5,34 +5,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from microtwin.devices.build import Device
 from microtwin.devices.catalog import espressif_device, is_espressif, shipped_name
-from microtwin.schema import InputError, Location
+from microtwin.schema import InputError, Location, read_text
 
 _BUILD_FIRST = "Add it to the project and run `idf.py reconfigure`, or write esp32-s3@1.4.0+1.2.3"
+_SETTINGS = "NN_ANSI_C", "NN_SKIP_NUDGE", "ESP_DEFAULT_CPU_FREQ_MHZ"
 _SKIPS_NUDGE = "CONFIG_NN_SKIP_NUDGE can move rare outputs of 1x1 convolutions by one step"
 
 
 def read_lock(path: Path) -> Device:
-    """An `sdkconfig` beside the file adds the clock, and whether ESP-NN is plain ANSI C."""
-    import yaml  # Few commands need it, and it would slow them all.
-
+    """Return the lock file's device. An sdkconfig beside it adds the clock and ESP-NN's options."""
     where = Location(str(path))
     try:
-        lock = yaml.load(path.read_bytes(), yaml.BaseLoader)  # It leaves 1.10 a string.
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", where) from None
+        lock = yaml.load(read_text(path), yaml.BaseLoader)  # It leaves 1.10 a string.
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"is no YAML file: {error}", where) from None
+        raise InputError(f"is not valid YAML: {error}", where) from None
     components, target = _entry(lock, "dependencies"), _entry(lock, "target")
     if not (isinstance(components, dict) and isinstance(target, str)):
-        raise InputError("is no lock file of ESP-IDF: it lacks `dependencies` or `target`", where)
+        raise InputError("is not an ESP-IDF lock file: it lacks `dependencies` or `target`", where)
     name = shipped_name(target)
     if name is None or not is_espressif(name):
         fix = "Name a chip with the same kernels, such as esp32-c6, and pass --ram"
         raise InputError(f"is for the chip {target!r}, which is not known", where, fix)
     wrappers, library = (_version(components, c, where) for c in ("esp-tflite-micro", "esp-nn"))
-    config = _settings(path.with_name("sdkconfig"))
+    config = _settings(path, target)
     device = espressif_device(name, wrappers, library, ansi=config.get("NN_ANSI_C") == "y")
     if config.get("NN_SKIP_NUDGE") == "y" and device.build.library.variant in ("s3", "p4"):
         device = replace(device, notes=(*device.notes, _SKIPS_NUDGE))
@@ -45,7 +44,7 @@ def _entry(table: object, key: str) -> object:
 
 
 def _version(components: dict[str, Any], wanted: str, where: Location) -> str:
-    """Components from git or a folder have no namespace, and a commit or `*` as their version."""
+    """Return a component's version. One from git has no namespace, and a commit as its version."""
     for name, component in components.items():
         version = _entry(component, "version")
         if re.split("/|__", name)[-1] == wanted and isinstance(version, str):
@@ -53,9 +52,17 @@ def _version(components: dict[str, Any], wanted: str, where: Location) -> str:
     raise InputError(f"names no version of {wanted}", where, _BUILD_FIRST)
 
 
-def _settings(path: Path) -> dict[str, str]:
-    try:
-        text = path.read_text("latin-1")
-    except OSError:
-        return {}
-    return dict(re.findall(r"^CONFIG_(\w+)=(\w+)", text, re.MULTILINE))
+def _settings(lock: Path, target: str) -> dict[str, str]:
+    """Read `sdkconfig`, or the `sdkconfig.NAME` that PlatformIO and ESPHome write for the chip."""
+    found = {}
+    for path in filter(Path.is_file, sorted(lock.parent.glob("sdkconfig*"))):
+        if path.name.partition(".")[2].split(".")[0] in ("defaults", "old", "ci", "rename"):
+            continue
+        settings = dict(re.findall(r'^CONFIG_(\w+)="?(\w+)', read_text(path), re.MULTILINE))
+        if path.stem == "sdkconfig" and settings.get("IDF_TARGET", target) == target:
+            found[path.name] = {key: settings[key] for key in _SETTINGS if key in settings}
+    first = next(iter(found.values()), {})
+    if "sdkconfig" not in found and any(settings != first for settings in found.values()):
+        message = f"lies beside {' and '.join(found)}, which set ESP-NN or the clock differently"
+        raise InputError(message, Location(str(lock)), "Copy the one that you build to `sdkconfig`")
+    return first

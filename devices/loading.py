@@ -7,13 +7,23 @@ from pathlib import Path
 
 from microtwin.devices.build import Device, assemble
 from microtwin.devices.catalog import shipped_device, shipped_name, unknown_device
+from microtwin.devices.firmware import OperatorSource, read_firmware
 from microtwin.devices.reference.history import PINNED, Tflm
-from microtwin.schema import UsageError
+from microtwin.schema import UsageError, read_text
 
 DEFAULT_DEVICE = "cortex-m4"
 PINNED_DEVICE = "reference TFLM"
 DeviceSource = str | os.PathLike[str] | Device | None
 """A shipped name, the path of a profile or of a dependencies.lock, or None for the default."""
+
+
+def with_operators(device: Device, operators: OperatorSource | None) -> Device:
+    """Return the device with a resolver that registers these operators alone, if any are given."""
+    if operators is None:
+        return device
+    firmware, known = read_firmware(operators), device.build.firmware
+    firmware = replace(firmware, demands=known.demands) if known else firmware
+    return replace(device, build=replace(device.build, firmware=firmware))
 
 
 def load_device(source: DeviceSource = None) -> Device:
@@ -32,10 +42,13 @@ def load_device(source: DeviceSource = None) -> Device:
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise unknown_device(str(source))
     # Most commands name a shipped device, and start sooner without these.
-    from microtwin.devices.idf_project import read_lock
-    from microtwin.devices.profiles import read_profile
+    if is_lock:
+        from microtwin.devices.idf_project import read_lock
 
-    return read_lock(path) if is_lock else read_profile(path)
+        return read_lock(path)
+    from microtwin.devices.profiles import parse_profile
+
+    return parse_profile(read_text(path), path)
 
 
 @cache

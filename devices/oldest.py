@@ -29,7 +29,7 @@ def oldest_tflm(graph: Graph) -> OldestTflm | None:
     for limit in sorted(LIMITS, key=lambda limit: limit.fixed, reverse=True):
         operators = operator_names(limit.defect.operators)
         for node in nodes:
-            if node.name in operators and limit.defect.spoils(node):
+            if node.name in operators and limit.defect.applies_to(node):
                 port = None if limit.fixed == PINNED else _oldest_port(nodes)
                 return OldestTflm(str(limit.fixed), port, node.location(), limit.defect.message)
     return None

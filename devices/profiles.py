@@ -1,247 +1,219 @@
 """Reading and validating a user's profile. docs/devices.md describes the format."""
 
 import tomllib
-import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, fields, replace
-from difflib import get_close_matches
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from microtwin.devices.abi import Abi, Sizes
-from microtwin.devices.budgets import parse_size
-from microtwin.devices.build import Basis, Build, Device
-from microtwin.devices.catalog import shipped_device
+from microtwin.devices.build import Basis, Build, Device, Timing
+from microtwin.devices.catalog import parse_size, shipped_device
 from microtwin.devices.defects import Defect
+from microtwin.devices.firmware import warn_if_misspelt
 from microtwin.devices.library import Aliasing, Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import MEASURED_TFLM, PINNED, Tflm
-from microtwin.devices.rules import Rule, amend, layered_rules, operator_names
-from microtwin.devices.timing import Timing
+from microtwin.devices.rules import Rule, amend, operator_names
 from microtwin.devices.vocabulary import CONDITIONS, FORMULAS, written_for
 from microtwin.interpreter import ARITHMETICS, Verdict
-from microtwin.schema import InputError, Location, Op, UsageError, decode_text
+from microtwin.schema import InputError, Location, UsageError
 
 _LIBRARIES = {
     "reference": REFERENCE,
     # Which of its variants this is remains unknown, so only what all of them allow is safe.
     "cmsis-nn": Library("cmsis-nn", aliasing=Aliasing(REFERENCE.aliasing.same_address)),
 }
-_BUILD = ("tflm", "abi", "kernels")
-_TYPES = ("bool", "float32", "int8", "int16", "int32", "int64", "uint8")
-_VIEW_GROUPS = {"inputs": "inputs", "outputs": "outputs"}
-_VERDICTS = {"refuses": Verdict.TFLM_REFUSES, "misbehaves": Verdict.TFLM_MISBEHAVES}
-_CHIP = {
-    "ram": str | int,
-    "flash": str | int,
-    "mhz": int | float,
-    "fpu": bool,
-    "variables_apart": bool,
-}
-
-_PROFILE_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("extends", "name", "description", *_BUILD, "arithmetic"), str),
-    **_CHIP,
-    **{"measured": bool, "sizes": dict, "operators": dict, "own_kernels": list, "quirks": list},
-    "timing": dict,
-}
-_TIMING_FIELDS = {
-    **dict.fromkeys(("other_kernels", "spread", "flash_nanoseconds", "mhz"), int | float),
-    "kernels": dict,
-}
-_RULE_FIELDS = {
-    **dict.fromkeys(("options", "overrun", "view_bytes"), int),
-    **dict.fromkeys(("init", "prepare", "scratch", "views"), list),
-}
-_QUIRK_FIELDS = {
-    **dict.fromkeys(("operators", "verdict", "message", "fix", "when", "defect"), str),
-    **{"types": list, "certain": bool},
-}
+_Count = Annotated[int, Field(ge=0, lt=2**32)]
+_Rate = Annotated[float, Field(gt=0, lt=1e9)]
+_Size = Annotated[int, BeforeValidator(parse_size)]
 
 
-def read_profile(path: Path) -> Device:
-    try:
-        return parse_profile(decode_text(path.read_bytes(), Location(str(path))), path)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", Location(str(path))) from None
+def _split(names: object) -> object:
+    return [*filter(None, map(str.strip, names.split(",")))] if isinstance(names, str) else names
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class _RuleFields(_Table):
+    options: _Count = 0
+    overrun: _Count = 0
+    view_bytes: _Count = 0
+    init: list[_Count | str] = []
+    prepare: list[_Count | str] = []
+    scratch: list[_Count | str] = []
+    views: list[_Count | Literal["inputs", "outputs"]] = []
+
+
+class _OperatorTable(_RuleFields):
+    layers: dict[str, _RuleFields] = {}
+    bool: _RuleFields | None = None
+    float32: _RuleFields | None = None
+    int8: _RuleFields | None = None
+    int16: _RuleFields | None = None
+    int32: _RuleFields | None = None
+    int64: _RuleFields | None = None
+    uint8: _RuleFields | None = None
+
+
+class _QuirkTable(_Table):
+    operators: Annotated[list[str], BeforeValidator(_split)]
+    verdict: Literal["refuses", "misbehaves"]
+    message: str
+    fix: str
+    types: list[str] = []
+    when: str = "always"
+    certain: bool | None = None
+    defect: str = "profile"
+
+
+class _TimingTable(_Table):
+    kernels: dict[str, _Rate]
+    other_kernels: _Rate
+    spread: Annotated[float, Field(ge=1, lt=1e9)]
+    flash_nanoseconds: Annotated[float, Field(ge=0, lt=1e9)] | None = None
+    mhz: _Rate | None = None
+
+
+class _Profile(_Table):
+    extends: str | None = None
+    name: str | None = None
+    description: str = ""
+    tflm: str | None = None
+    abi: str | None = None
+    kernels: str | None = None
+    arithmetic: str | None = None
+    measured: bool = False
+    ram: _Size | None = None
+    flash: _Size | None = None
+    mhz: Annotated[int | float, Field(gt=0, lt=1e6)] | None = None
+    fpu: bool = True
+    variables_apart: bool = False
+    own_kernels: list[str] = []
+    sizes: dict[str, _Count] = {}
+    operators: dict[str, _OperatorTable] = {}
+    quirks: list[_QuirkTable] = []
+    timing: _TimingTable | None = None
 
 
 def parse_profile(text: str, path: Path) -> Device:
+    """Return the device that the text of a profile describes."""
+    where = Location(str(path))
     try:
-        table = tomllib.loads(text)
-    except ValueError as error:
-        raise InputError(f"is no TOML file: {error}", Location(str(path))) from None
-    return _ProfileFile(path).read(table)
+        return _device(_Profile.model_validate(tomllib.loads(text)), path)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"is not valid TOML: {error}", where) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise InputError(f"invalid key `{key}`: {first['msg']}", where) from None
+    except UsageError as error:
+        raise InputError(error.message, where, error.fix) from None
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**32
+def _device(profile: _Profile, path: Path) -> Device:
+    name = profile.name or path.stem
+    base = shipped_device(profile.extends) if profile.extends else None
+    build = _build(profile, base.build if base else None, name)
+    listed = [*profile.own_kernels, *(name for quirk in profile.quirks for name in quirk.operators)]
+    for operator in {*listed, *(n.strip() for key in profile.operators for n in key.split(","))}:
+        warn_if_misspelt(operator, str(path))
+    device = base or Device(name, "", build)
+    if profile.measured or build.estimate != device.build.estimate:
+        device = replace(device, basis=Basis.USER if profile.measured else Basis.GUESS)
+    if profile.ram is not None:
+        device = replace(device, whole_chip=False, largest_block=None, psram=None)
+    timing = Timing(**profile.timing.model_dump()) if profile.timing else None
+    keys = {"ram", "flash", "mhz", "fpu", "variables_apart"} & profile.model_fields_set
+    chip = {key: getattr(profile, key) for key in keys}
+    return replace(
+        device, name=name, description=profile.description, build=build, timing=timing, **chip
+    )
 
 
-def _without(defect: Defect, operators: Collection[str]) -> Defect:
-    left = (name for name in operator_names(defect.operators) if name not in operators)
-    return replace(defect, operators=tuple(left))
+def _build(profile: _Profile, base: Build | None, name: str) -> Build:
+    sizes, own = _sizes(profile, base), frozenset(profile.own_kernels)
+    if base:
+        origin = base
+    elif profile.tflm and profile.abi and profile.kernels:
+        tflm = MEASURED_TFLM if profile.tflm == MEASURED_TFLM.name else Tflm(profile.tflm, PINNED)
+        origin = Build(tflm, Abi(profile.abi, sizes), REFERENCE, tflm.arithmetic, {}, ())
+    else:
+        raise UsageError("a profile needs `extends`, or else `tflm`, `abi` and `kernels`")
+    rules = {n: replace(r, measured=False) if n in own else r for n, r in origin.rules.items()}
+    for names, table in profile.operators.items():
+        for operator in filter(None, map(str.strip, names.split(","))):
+            change = _resolved(table.model_dump(exclude_unset=True), operator)
+            layers, rule = change.pop("layers", {}), rules.get(operator, Rule())
+            rules[operator] = replace(amend(rule, change), measured=profile.measured, layers=layers)
+    spared = (
+        replace(defect, operators=tuple(set(operator_names(defect.operators)) - own))
+        for defect in origin.defects
+    )
+    arithmetic = profile.arithmetic or origin.arithmetic
+    build = replace(
+        origin,
+        tflm=replace(origin.tflm, name=profile.tflm or origin.tflm.name),
+        abi=replace(origin.abi, name=profile.abi or origin.abi.name, sizes=sizes),
+        arithmetic=_choose("arithmetic", arithmetic, ARITHMETICS).name,
+        rules=rules,
+        defects=(*spared, *map(_defect, profile.quirks)),
+        own_kernels=own,
+    )
+    kernels = profile.kernels or origin.library.name
+    if kernels != origin.library.name:
+        build = replace(build, library=_LIBRARIES.get(kernels, Library(kernels)))
+    if profile.measured:
+        return replace(build, estimate=None, promises_fit=True)
+    if kernels not in ([base.library.name] if base else _LIBRARIES):
+        estimate = f"the kernel library {kernels} is not modelled, and may need far more"
+        return replace(build, estimate=estimate, promises_fit=False)
+    if base and ((build.tflm, build.abi) == (base.tflm, base.abi) or not base.promises_fit):
+        return build
+    estimate = f"the profile {name} was not measured for its TFLM version and ABI"
+    return replace(build, estimate=estimate)
 
 
-class _ProfileFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._tflm_operators = {*Op.__members__, *layered_rules(*REFERENCE.rules)}
+def _choose(what: str, name: str, choices: Mapping[str, Any]) -> Any:
+    if name not in choices:
+        raise UsageError(f"invalid {what} {name!r}", fix=f"Use one of: {', '.join(choices)}")
+    return choices[name]
 
-    def read(self, table: dict[str, Any]) -> Device:
-        self._check("the profile", table, _PROFILE_FIELDS, () if "extends" in table else _BUILD)
-        if not 0 < table.get("mhz", 1) < 1e6:
-            raise self._error(f"the profile cannot have mhz = {table['mhz']!r}")
-        name = table.get("name", self._path.stem)
-        try:
-            base = shipped_device(table["extends"]) if "extends" in table else None
-            table |= {key: parse_size(table[key]) for key in ("ram", "flash") if key in table}
-        except UsageError as error:
-            raise self._error(str(error)) from None
-        build = self._build(table, base.build if base else None, name)
-        device = base or Device(name, "", build)
-        if table.get("measured"):
-            device = replace(device, basis=Basis.USER)
-        elif base and build.estimate != base.build.estimate:
-            device = replace(device, basis=Basis.GUESS)
-        return replace(
-            device,
-            name=name,
-            description=table.get("description", ""),
-            build=build,
-            whole_chip=device.whole_chip and "ram" not in table,
-            largest_block=None if "ram" in table else device.largest_block,
-            timing=self._timing(table["timing"]) if "timing" in table else None,
-            **{key: table[key] for key in _CHIP if key in table},
-        )
 
-    def _timing(self, table: dict[str, Any]) -> Timing:
-        self._check("[timing]", table, _TIMING_FIELDS, ("kernels", "other_kernels", "spread"))
-        for key, value in (table["kernels"] | table).items():
-            least = {"spread": 1, "flash_nanoseconds": 0}.get(key, 1e-9)
-            if key != "kernels" and not (type(value) in (int, float) and least <= value < 1e9):
-                raise self._error(f"[timing] cannot have {key} = {value!r}")
-        return Timing(**table)
+def _sizes(profile: _Profile, base: Build | None) -> Sizes:
+    known = {field.name: field.default for field in fields(Sizes)}
+    for key in profile.sizes:
+        _choose("key of [sizes]", key, known)
+    sizes = (asdict(base.abi.sizes) if base else {}) | profile.sizes
+    if missing := [key for key in known if key not in sizes and known[key] is MISSING]:
+        raise UsageError(f"[sizes] lacks {', '.join(missing)}")
+    return Sizes(**sizes)
 
-    def _build(self, table: dict[str, Any], base: Build | None, name: str) -> Build:
-        sizes, measured = self._sizes(table.get("sizes", {}), base), table.get("measured", False)
-        origin = base or self._blank(table, sizes)
-        kernels = table.get("kernels", origin.library.name)
-        own = frozenset(self._operators(",".join(map(str, table.get("own_kernels", ())))))
-        inherited = {
-            n: replace(r, measured=False) if n in own else r for n, r in origin.rules.items()
-        }
-        spared = (_without(defect, own) for defect in origin.defects)
-        build = replace(
-            origin,
-            tflm=replace(origin.tflm, name=table.get("tflm", origin.tflm.name)),
-            abi=replace(origin.abi, name=table.get("abi", origin.abi.name), sizes=sizes),
-            arithmetic=self._choice(table, "arithmetic", ARITHMETICS) or origin.arithmetic,
-            rules=self._rules(table.get("operators", {}), inherited, measured),
-            defects=(*spared, *map(self._quirk, table.get("quirks", ()))),
-            own_kernels=own,
-        )
-        if kernels != origin.library.name:
-            build = replace(build, library=_LIBRARIES.get(kernels, Library(kernels)))
-        if measured:
-            return replace(build, estimate=None, promises_fit=True)
-        if kernels not in ([base.library.name] if base else _LIBRARIES):
-            estimate = f"the kernel library {kernels} is not modelled, and may need far more"
-            return replace(build, estimate=estimate, promises_fit=False)
-        if base and ((build.tflm, build.abi) == (base.tflm, base.abi) or not base.promises_fit):
-            return build
-        return replace(
-            build, estimate=f"the profile {name} was not measured for its TFLM version and ABI"
-        )
 
-    @staticmethod
-    def _blank(table: dict[str, Any], sizes: Sizes) -> Build:
-        """What a profile starts from if it extends nothing."""
-        name = table["tflm"]
-        tflm = MEASURED_TFLM if name == MEASURED_TFLM.name else Tflm(name, PINNED)
-        return Build(tflm, Abi(table["abi"], sizes), REFERENCE, tflm.arithmetic, {}, ())
+def _resolved(table: dict[str, Any], operator: str) -> dict[str, Any]:
+    """Replace the names of formulas by their functions, in a rule's table and its subtables."""
+    formulas = written_for(FORMULAS, [operator])
+    for key, value in table.items():
+        if isinstance(value, dict):
+            _resolved(value, operator)
+        elif isinstance(value, list):
+            what = f"formula for {operator}.{key}"
+            table[key] = tuple(
+                item if isinstance(item, int) or key == "views" else _choose(what, item, formulas)
+                for item in value
+            )
+    return table
 
-    def _error(self, message: str) -> InputError:
-        return InputError(message, Location(str(self._path)))
 
-    def _check(
-        self, what: str, table: object, types: Mapping[str, Any], required: Collection[str] = ()
-    ) -> None:
-        if not isinstance(table, dict):
-            raise self._error(f"{what} must be a table")
-        for key, value in table.items():
-            if key not in types:
-                raise self._error(f"{what} has the unknown key {key!r}; use: {', '.join(types)}")
-            if not (_is_count(value) if types[key] is int else isinstance(value, types[key])):
-                raise self._error(f"{what} cannot have {key} = {value!r}")
-        if missing := [key for key in required if key not in table]:
-            raise self._error(f"{what} lacks {', '.join(missing)}")
-
-    def _choice(self, table: dict[str, Any], key: str, allowed: Collection[str]) -> str | None:
-        if key in table and table[key] not in allowed:
-            raise self._error(f"`{key}` must be one of: {', '.join(allowed)}")
-        return table.get(key)
-
-    def _operators(self, text: str) -> list[str]:
-        """Any name may be a custom operator's, so one that is nearly TFLM's gets a warning only."""
-        names = text.replace(",", " ").split()
-        for name in names:
-            if name not in self._tflm_operators and (meant := self._nearest(name)):
-                message = f"{name} is no operator of TFLM, and is taken for a custom one"
-                warnings.warn(f"{self._path}: {message}. Did you mean {meant}?", stacklevel=1)
-        return names
-
-    def _nearest(self, name: str) -> str | None:
-        known = {operator.upper(): operator for operator in sorted(self._tflm_operators)}
-        close = get_close_matches(name.upper(), known, 1, 0.6 if name.isupper() else 0.8)
-        return known[close[0]] if close else None
-
-    def _sizes(self, table: dict[str, int], base: Build | None) -> Sizes:
-        names = [field.name for field in fields(Sizes)]
-        self._check("[sizes]", table, dict.fromkeys(names, int), () if base else names)
-        return Sizes(**(asdict(base.abi.sizes) if base else {}) | table)
-
-    def _rules(
-        self, table: dict[str, Any], rules: dict[str, Rule], measured: bool
-    ) -> dict[str, Rule]:
-        for names, entry in table.items():
-            self._check(names, entry, _RULE_FIELDS | dict.fromkeys((*_TYPES, "layers"), dict))
-            for name in self._operators(names):
-                rule = amend(rules.get(name, Rule()), self._change(name, entry))
-                for output_type in entry.keys() & _TYPES:
-                    self._check(f"{name}.{output_type}", entry[output_type], _RULE_FIELDS)
-                    rule = amend(rule, {output_type: self._change(name, entry[output_type])})
-                layers = entry.get("layers", {})
-                for form, own in layers.items():
-                    self._check(f"{name}'s layer {form!r}", own, _RULE_FIELDS)
-                probed = {form: self._change(name, own) for form, own in layers.items()}
-                rules[name] = replace(rule, measured=measured, layers=probed)
-        return rules
-
-    def _change(self, operator: str, entry: dict[str, Any]) -> dict[str, Any]:
-        change = {key: entry[key] for key in entry.keys() & _RULE_FIELDS}
-        for key, value in change.items():
-            if isinstance(value, list):
-                named = _VIEW_GROUPS if key == "views" else written_for(FORMULAS, [operator])
-                if not all(_is_count(item) or item in list(named) for item in value):
-                    allowed = ", ".join(named)
-                    raise self._error(f"{operator}.{key} may list only numbers and: {allowed}")
-                change[key] = tuple(named.get(item, item) for item in value)
-        return change
-
-    def _quirk(self, entry: Any) -> Defect:
-        self._check("a quirk", entry, _QUIRK_FIELDS, ("operators", "verdict", "message", "fix"))
-        conditions = written_for(CONDITIONS, self._operators(entry["operators"]))
-        self._choice(entry, "verdict", _VERDICTS)
-        verdict = _VERDICTS[entry["verdict"]]
-        certain = entry.get("certain", verdict == Verdict.TFLM_REFUSES)
-        return Defect(
-            entry.get("defect", "profile"),
-            tuple(entry["operators"].replace(",", " ").split()),
-            entry["message"],
-            entry["fix"],
-            verdict,
-            tuple(map(str, entry.get("types", ()))),
-            conditions[self._choice(entry, "when", conditions) or "always"],
-            None if certain else "the profile does not call it certain",
-        )
+def _defect(quirk: _QuirkTable) -> Defect:
+    refuses = quirk.verdict == "refuses"
+    verdict = Verdict.TFLM_REFUSES if refuses else Verdict.TFLM_MISBEHAVES
+    certain = refuses if quirk.certain is None else quirk.certain
+    doubt = None if certain else "the profile does not call it certain"
+    when = _choose("`when`", quirk.when, written_for(CONDITIONS, quirk.operators))
+    said = quirk.defect, tuple(quirk.operators), quirk.message, quirk.fix
+    return Defect(*said, verdict, tuple(quirk.types), when, doubt)

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from microtwin.devices.build import Build, Device
+from microtwin.devices.firmware import count_resource_variables
 from microtwin.devices.loading import DeviceSource, load_device
 from microtwin.devices.rules import WORD, Requests, Rule, Views
 from microtwin.interpreter import Graph, Node, Verdict
-from microtwin.schema import Model, Op
+from microtwin.schema import Model
 from microtwin.static_alloc import ALIGNMENT, align
 
 TAIL_PARTS = (
@@ -70,12 +71,6 @@ def node_allocations(graph: Graph, device: DeviceSource = None) -> dict[Node, Al
     """In the order in which TFLM prepares the nodes."""
     build, configured = load_device(device).build, set(configured_nodes(graph))
     return {n: allocations_of(n, build, configured=n in configured) for n in graph.all_nodes}
-
-
-def count_resource_variables(model: Model) -> int:
-    """What the firmware passes to `MicroResourceVariables::Create`."""
-    handles = (op for s in model.subgraphs for op in s.operators if op.opcode == Op.VAR_HANDLE)
-    return len({(op.options.container, op.options.shared_name) for op in handles})
 
 
 class Tail:

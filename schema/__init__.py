@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from microtwin.schema.reader import read_model
     from microtwin.schema.sparsity import dense_values
     from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, is_per_channel, squeezed
-    from microtwin.schema.text import decode_text, text_encoding
+    from microtwin.schema.text import decode_text, read_text, text_encoding
     from microtwin.schema.validation import MAX_RANK, shape_fault
     from microtwin.schema.writer import write_model
 else:

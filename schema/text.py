@@ -1,6 +1,8 @@
 """Decoding text files as editors, Excel and PowerShell save them."""
 
 import codecs
+import os
+from pathlib import Path
 
 from microtwin.schema.errors import NOWHERE, InputError, Location
 
@@ -22,3 +24,12 @@ def text_encoding(data: bytes, where: Location = NOWHERE) -> str:
 def decode_text(data: bytes, where: Location = NOWHERE) -> str:
     """Return UTF-8, UTF-16 or cp1252 bytes as text, without any byte order mark."""
     return data.decode(text_encoding(data, where))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Return the text of a small file, such as a profile."""
+    where = Location(str(path))
+    try:
+        return decode_text(Path(path).read_bytes(), where)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", where) from None

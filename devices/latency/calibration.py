@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from microtwin.devices.build import Device
+from microtwin.devices.build import Device, Timing
 from microtwin.devices.latency.costs import Cost, costed_as, layer_costs
-from microtwin.devices.timing import Timing
 from microtwin.interpreter import Graph
 from microtwin.schema import Array
 

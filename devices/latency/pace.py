@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from microtwin.devices.build import Device
+from microtwin.devices.build import Device, Timing
 from microtwin.devices.esp_nn.cycles import FORMULA
 from microtwin.devices.latency.costs import Cost
-from microtwin.devices.timing import Timing
 from microtwin.schema import UsageError
 
 CALIBRATE = "To time your chip, run `microtwin export --probe` on it, then `microtwin calibrate`"

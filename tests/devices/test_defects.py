@@ -140,8 +140,8 @@ RULES = [
     ("esp32", "softmax-axis", softmax(10), softmax(1, 10)),
     ("esp32", "dense-depth!", dense(1, 65_536, 1), dense(1, 65_535, 1)),
     ("esp32", "conv-no-bias!", conv((1, 4, 4, 2), 2, (3, 3), bias=False), conv((1, 4, 4, 2), 2, (3, 3))),
-    ("esp32@esphome", "dense-per-channel!", dense(1, 8, 4, scales=4), dense(1, 8, 4)),
-    ("esp32@esphome", "nearest-half-pixel!", nearest(6), nearest(8)),
+    ("esp32@1.3.3+1.1.2", "dense-per-channel!", dense(1, 8, 4, scales=4), dense(1, 8, 4)),
+    ("esp32@1.3.3+1.1.2", "nearest-half-pixel!", nearest(6), nearest(8)),
     ("nrf52840@2024-07-01", "dense-per-channel!", dense(1, 8, 4, scales=4), dense(1, 8, 4)),
     (M4, "pad-rank!", pad(2, 1, 2, 2, 2), pad(1, 2, 2, 2, 2)),
     (M4, "transposed-shape!", transposed(8, (4, 4), (2, 2)), transposed(17, (4, 4), (2, 2))),
@@ -174,7 +174,7 @@ def test_the_first_convolution_spills_at_one_of_four_tensor_counts():
 
         return add
 
-    found = [named(with_unused(count), "esp32@esphome") for count in range(4)]
+    found = [named(with_unused(count), "esp32@1.3.3+1.1.2") for count in range(4)]
     assert sorted(found) == [[], [], [], ["operator-data-spill"]]
     assert not any(named(with_unused(count), "esp32@1.3.5+1.1.2") for count in range(4))
 
@@ -187,7 +187,7 @@ def test_an_older_tflm_takes_a_fill_whose_shape_is_computed():
 
     graph = graph_of(add)
     assert [finding.cause for finding in device_findings(graph, "esp32")] == ["shape"]
-    assert device_findings(graph, "esp32@esphome") == []
+    assert device_findings(graph, "esp32@1.3.3+1.1.2") == []
 
 
 def test_the_oldest_tflm():

@@ -105,13 +105,13 @@ def test_defects_of_cmsis_nn(name, defect, elsewhere):
 @pytest.mark.parametrize(
     ("name", "device", "blockers", "warnings"),
     [
-        ("vww_96_int8", "esp32-s3@esphome", set(), {"conv-uneven"}),
+        ("vww_96_int8", "esp32-s3@1.3.3+1.1.2", set(), {"conv-uneven"}),
         ("vww_96_int8", "esp32-s3", set(), set()),
-        ("micro_speech_quantized", "esp32-s3@esphome", set(), {"depthwise-multiplier"}),
-        ("person_detect", "esp32-s3@esphome", set(), set()),
-        ("transformer_csi", "esp32@esphome", {"dense-per-channel"}, {"softmax-axis"}),
+        ("micro_speech_quantized", "esp32-s3@1.3.3+1.1.2", set(), {"depthwise-multiplier"}),
+        ("person_detect", "esp32-s3@1.3.3+1.1.2", set(), set()),
+        ("transformer_csi", "esp32@1.3.3+1.1.2", {"dense-per-channel"}, {"softmax-axis"}),
         ("transformer_csi", "esp32-ansi", set(), set()),
-        ("speech_enhance_16x8", "esp32@esphome", {"missing-int16"}, set()),
+        ("speech_enhance_16x8", "esp32@1.3.3+1.1.2", {"missing-int16"}, set()),
         ("yolo_fastest_face", "esp32-s3", set(), {"depthwise-large-unpadded"}),
         ("mobilenet_v2_quantized_1x3x224x224", "esp32-s3", set(), {"stack"}),
     ],

@@ -18,7 +18,7 @@ from support.small_layers import (
     weights_and_bias,
 )
 
-OLD_S3, NEW_S3, HELIUM = "esp32-s3@esphome", "esp32-s3@1.4.0+1.2.3", "cortex-m55-cmsis-nn"
+OLD_S3, NEW_S3, HELIUM = "esp32-s3@1.3.3+1.1.2", "esp32-s3@1.4.0+1.2.3", "cortex-m55-cmsis-nn"
 
 
 @dataclass

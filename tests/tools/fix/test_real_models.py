@@ -71,7 +71,7 @@ def test_the_dilated_classifier_scores_as_it_was_trained():
 
 @pytest.mark.parametrize("name", TFLM_MODELS)
 def test_esphome_is_left_with_no_defect_and_the_same_outputs(name):
-    model, device = load_model(model_path(name)), "esp32-s3@esphome"
+    model, device = load_model(model_path(name)), "esp32-s3@1.3.3+1.1.2"
     fixed = fix_model(model, device, flash="16M")
     assert bool(fixed.report.repairs) == (name in SPOILT_BY_ESPHOME)
     if fixed.report.repairs:

@@ -202,7 +202,7 @@ def test_a_golden_of_the_original_checks_a_model_that_was_repaired_and_then_spli
 def test_a_golden_of_the_original_checks_a_model_that_was_split_and_then_repaired():
     golden = record_golden(INT8, [], random=1, layers=True)
     small = optimize_model(INT8, split=True, device=M4, time_limit=0)
-    repaired = fix_model(small.data, "esp32-s3@esphome").data
+    repaired = fix_model(small.data, "esp32-s3@1.3.3+1.1.2").data
     assert "CONCATENATION" in small.report.new_operators and repaired != small.data
     report = check_golden(repaired, golden)
     assert report.passed and report.layers_compared >= 3
