@@ -10,6 +10,7 @@ from microtwin.passes.planning import recorded_origins
 from microtwin.schema import ABSENT, Model, Op, Operator, Subgraph, Tensor, squeezed
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_FUSABLE = ("RELU", "RELU6", "RELU_N1_TO_1", "MAXIMUM", "MINIMUM", "ADD", "SUB", "MUL", "DIV")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -89,7 +90,7 @@ def match_layers(old: Outline, new: Outline) -> dict[int, Layer]:
     wiring decides. Otherwise unique names are the anchors, and the wiring fills the gaps. A
     layer of another shape is then no counterpart, but a piece or a step that a rewrite made.
     """
-    wired = _follow_wiring(old, new, namesakes={})
+    wired = _follow_wiring(old, new)
     paired = sum(old.layers[number].opcode not in CONVERSIONS for number in wired)
     if all(paired == sum(x.opcode not in CONVERSIONS for x in side.layers) for side in (old, new)):
         return wired
@@ -128,7 +129,12 @@ def _uniquely_named(layers: Sequence[Layer]) -> dict[str, Layer]:
     return {x.tensor.name: x for x in layers if x.tensor.name and counts[x.tensor.name] == 1}
 
 
-def _follow_wiring(old: Outline, new: Outline, namesakes: dict[str, Layer]) -> dict[int, Layer]:
+def _follow_wiring(
+    old: Outline, new: Outline, namesakes: dict[str, Layer] | None = None
+) -> dict[int, Layer]:
+    """Pair layers that read paired tensors. `namesakes` is given if the graphs differ."""
+    ours, theirs = ({} if namesakes is None else _followers(side) for side in (old, new))
+    namesakes = namesakes or {}
     old_origins, new_origins = _origins(old), _origins(new)
     readers: dict[object, list[Layer]] = defaultdict(list)
     for layer in new.layers:
@@ -149,6 +155,8 @@ def _follow_wiring(old: Outline, new: Outline, namesakes: dict[str, Layer]) -> d
             wiring = tuple(counterparts.get(index) for index in _wiring(layer, old_origins))
             namesake = namesakes.get(layer.tensor.name)
             match = _closest(layer, readers.get((layer.opcode, layer.position, wiring), ()), taken)
+            if match and ours.get(layer.tensor.index) != theirs.get(match.tensor.index):
+                match = None  # One of them has an activation fused in, so they hold other values.
             match = match or (None if namesake in taken else namesake)
         if match is not None:
             matches[number] = match
@@ -156,6 +164,15 @@ def _follow_wiring(old: Outline, new: Outline, namesakes: dict[str, Layer]) -> d
             if match.tensor.index in new_origins:
                 counterparts[layer.tensor.index] = new_origins[match.tensor.index]
     return matches
+
+
+def _followers(model: Outline) -> dict[int, set[str | None]]:
+    """Return for each tensor the operators that a rewrite could fuse into its writer."""
+    found = defaultdict(set)
+    for layer in model.layers:
+        if len(layer.sources) == 1 and layer.opcode in _FUSABLE:
+            found[layer.sources[0]].add(layer.opcode)
+    return found
 
 
 def _closest(layer: Layer, candidates: Sequence[Layer], taken: set[Layer]) -> Layer | None:

@@ -5,14 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from microtwin import fix_model
 from microtwin.interpreter import Interpreter, Kernel, register_kernel
 from microtwin.interpreter.ops.lstm import lstm
 from microtwin.tools.golden import Tolerance, check_golden, load_golden, record_golden
 from microtwin.tools.optimize import optimize_model
+from support.builder import Builder
 from support.cli import microtwin
 from support.compare import random_runs
 from support.digits import FLOAT, INT8, TEST_SET
 from support.networks import branchy, chain, edited, lstm_network, with_negated_weights
+from support.small_layers import data, ints, weights_and_bias
 
 VERSION_1 = Path(__file__).with_name("version_1.npz")
 
@@ -153,3 +156,20 @@ def test_another_models_golden(golden, tmp_path):
     (tmp_path / "other.tflite").write_bytes(chain("ab"))
     result = microtwin("golden", "check", tmp_path / "other.tflite", golden)
     assert (result.status, "was recorded for" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("stripped", [False, True])
+def test_an_activation_that_a_repair_took_out_of_its_layer(stripped):
+    b = Builder()
+    source = data(b, (1, 4, 4, 2))
+    weights, bias, _ = weights_and_bias(b, source, (2, 2, 2, 2))
+    middle = b.tensor((1, 8, 8, 2), "int8", 0.05, -23)
+    options = {"padding": 0, "stride_w": 2, "stride_h": 2, "fused_activation_function": 1}
+    b.op("TRANSPOSE_CONV", [ints(b, 1, 8, 8, 2), weights, source, bias], [middle], **options)
+    b.op("LOGISTIC", [middle], [b.output((1, 8, 8, 2), "int8", 1 / 256, -128)])
+    fixed = fix_model(b.build(), "esp32-s3@1.3.3+1.1.2")
+    assert [repair.name for repair in fixed.report.repairs] == ["own-activation"]
+    new = optimize_model(fixed.data, strip=True).data if stripped else fixed.data
+    for before, after in (b.build(), new), (new, b.build()):
+        report = check_golden(after, recorded(before))
+        assert (report.passed, report.layers_compared) == (True, 1 if stripped else 2)
