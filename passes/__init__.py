@@ -7,6 +7,7 @@ from microtwin import load_on_use
 if TYPE_CHECKING:
     from microtwin.passes.rewrite import Change, Rewrite
     from microtwin.passes.stripping import strip
+    from microtwin.passes.tolerance import FLOAT_TOLERANCE, channel_scales, value_scales
     from microtwin.passes.verification import compare, verify
 else:
     __getattr__ = load_on_use(globals())

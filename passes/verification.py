@@ -9,6 +9,7 @@ import numpy as np
 from microtwin.devices import Device, device_findings
 from microtwin.interpreter import Finding, Graph, Interpreter
 from microtwin.passes.rewrite import Rewrite
+from microtwin.passes.tolerance import FLOAT_TOLERANCE, value_scales
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Array,
@@ -25,8 +26,6 @@ from microtwin.schema import (
 from microtwin.static_alloc import plan_greedy
 
 RUNS = 3
-FLOAT_TOLERANCE = 1e-4
-"""Of a tensor's largest magnitude, since a rewrite may change the order of a sum."""
 
 Draw = Callable[[Sequence[Tensor], int], Sequence[Sequence[Array]]]
 """Gives the inputs of so many runs."""
@@ -101,7 +100,7 @@ def _compare(before: Interpreter, after: Interpreter, surviving: dict[int, int],
         if not compared:
             _compare_layers(before, layers, after.trace(*inputs), surviving)
         for position, (found, wanted) in enumerate(zip(after.run(*inputs), expected, strict=True)):
-            if not _same(found, wanted, _magnitude(wanted)):
+            if not _same(found, wanted):
                 raise _fault(before.model, f"changes output {position}")
         compared += 1
     return compared
@@ -116,8 +115,8 @@ def _compare_layers(
         for index in op.outputs:
             if index in old and surviving.get(index) in new:
                 # A difference of large floats is as uncertain as they are.
-                magnitude = max(_magnitude(old[i]) for i in (index, *op.inputs) if i in old)
-                if not _same(new[surviving[index]], old[index], magnitude):
+                operand = max((_magnitude(old[i]) for i in op.inputs if i in old), default=0)
+                if not _same(new[surviving[index]], old[index], operand / 10):
                     where = before.model.locate(subgraph.index, op, subgraph.tensors[index])
                     raise _fault(before.model, "changes this tensor", where)
 
@@ -128,13 +127,14 @@ def _magnitude(values: Array) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def _same(found: Array, expected: Array, magnitude: float) -> bool:
+def _same(found: Array, expected: Array, least_scale: float = 0) -> bool:
     if (squeezed(found.shape), found.dtype) != (squeezed(expected.shape), expected.dtype):
         return False
     found = found.reshape(expected.shape)
     if expected.dtype.kind != "f":
         return np.array_equal(found, expected)
-    return np.allclose(found, expected, 0, FLOAT_TOLERANCE * magnitude, equal_nan=True)
+    allowance = FLOAT_TOLERANCE * np.maximum(value_scales(expected), least_scale)
+    return np.allclose(found, expected, 0, allowance, equal_nan=True)
 
 
 def _fault(old: Model, effect: str, where: Location | None = None) -> MicrotwinError:

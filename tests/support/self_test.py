@@ -43,7 +43,9 @@ int main(void) {
 
 
 def compile_self_test(folder, model, golden, **options):
-    for name, source in export_firmware([model], name="net", golden=golden, **options).items():
+    for name, source in export_firmware(
+        [model], "cortex-m4", name="net", golden=golden, **options
+    ).items():
         (folder / name).write_text(source)
     (folder / "port.c").write_text(PORT)
     subprocess.run([*STRICT_C, "port.c", "net_golden.c", "-o", "device"], cwd=folder, check=True)

@@ -5,6 +5,7 @@ from math import isfinite
 
 import numpy as np
 
+from microtwin.passes import FLOAT_TOLERANCE, value_scales
 from microtwin.schema import Array, Location, Tensor, UsageError
 from microtwin.tools.common.layers import Layer
 from microtwin.tools.common.running import describe_encoding, same_encoding
@@ -13,10 +14,10 @@ from microtwin.tools.inputs.quantization import dequantize
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """An integer may be off by `steps`; a float by atol + rtol * its tensor's largest magnitude."""
+    """An integer may be off by `steps`; a float by `atol` + `rtol` * its channel's scale."""
 
     steps: int = 0
-    rtol: float = 1e-4
+    rtol: float = FLOAT_TOLERANCE
     atol: float = 0.0
 
     def __post_init__(self) -> None:
@@ -27,9 +28,9 @@ class Tolerance:
 DEFAULT_TOLERANCE = Tolerance()
 
 
-def float_allowance(expected: Array, tolerance: Tolerance) -> float:
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return tolerance.atol + tolerance.rtol * float(largest)
+def float_allowance(expected: Array, tolerance: Tolerance) -> Array:
+    """Return how far each value may be off."""
+    return tolerance.atol + tolerance.rtol * value_scales(expected)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,7 @@ def compare(
         before, after = dequantize(expected, old).ravel(), dequantize(actual, new.tensor).ravel()
         error = real_error(before, after)
         if old.dtype.kind in "fc":
-            steps, wrong = None, error > float_allowance(before, tolerance)
+            steps, wrong = None, error > float_allowance(expected, tolerance).ravel()
         else:
             steps = _distance(expected.ravel(), actual.ravel()) if alike else _in_steps(error, old)
             wrong = steps > tolerance.steps

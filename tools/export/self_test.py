@@ -3,8 +3,8 @@
 import numpy as np
 
 from microtwin.interpreter import every_byte
+from microtwin.passes import channel_scales
 from microtwin.schema import Array, Model
-from microtwin.tools.common.comparison import float_allowance
 from microtwin.tools.common.feeding import by_channel, carrier
 from microtwin.tools.common.layers import match_layers, outline_of_model
 from microtwin.tools.common.running import same_encoding
@@ -28,27 +28,33 @@ def _element(values: Array) -> str:
     return f"{'-' * (values.dtype.kind == 'i')}{min(values.itemsize, 8)}"
 
 
-def _port(stack: Array, tolerance: Tolerance) -> dict[str, object]:
-    real = stack.dtype == np.float32
-    allowances = (float_allowance(run, tolerance) if real else tolerance.steps for run in stack)
-    return {
-        "data": c_text.byte_list(stack.tobytes()),
-        "bytes": stack.nbytes // len(stack),
-        "element": _element(stack),
-        "allowances": [_float(allowance) for allowance in allowances],
-    }
+def _port(stack: Array) -> dict[str, object]:
+    data = c_text.byte_list(stack.tobytes())
+    return {"data": data, "bytes": stack.nbytes // len(stack), "element": _element(stack)}
 
 
-def _input(golden: Golden, position: int, tolerance: Tolerance) -> dict[str, object]:
+def _output(stack: Array, tolerance: Tolerance) -> dict[str, object]:
+    """Each run has an allowance for each channel of each axis, from the last axis to the first."""
+    if stack.dtype != np.float32 or not stack.size:
+        extents, allowances = [1], np.full(len(stack), tolerance.steps)
+    else:
+        runs = [channel_scales(np.squeeze(run))[::-1] for run in stack]
+        scales = np.concatenate([axis.ravel() for run in runs for axis in run])
+        extents = [axis.size for axis in runs[0]]
+        allowances = tolerance.atol + tolerance.rtol * scales
+    return _port(stack) | {"extents": extents, "allowances": list(map(_float, allowances))}
+
+
+def _input(golden: Golden, position: int) -> dict[str, object]:
     """The device feeds an input itself, if that is a copy or a look-up. Otherwise its recorded
     values are replayed, which comes to the same while the outputs pass."""
     stack, target = golden.inputs[position], golden._outline.inputs[position].tensor
-    replayed = _port(stack, tolerance) | {"fed_by": None, "table": None}
+    replayed = _port(stack) | {"fed_by": None, "table": None}
     feed = next((feed for feed in golden.feeds if feed.input == position), None)
     if feed is None or not stack.size:
         return replayed
     source = golden._outline.outputs[feed.output].tensor
-    fed = _port(stack[:1], tolerance) | {"fed_by": feed.output, "table": None}
+    fed = _port(stack[:1]) | {"fed_by": feed.output, "table": None}
     if same_encoding(source, target):
         return fed
     if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
@@ -94,7 +100,7 @@ def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict
         "id": golden_id(golden),
         "runs": golden.runs,
         "resets": golden.resets.astype(int).tolist(),
-        "inputs": [_input(golden, position, tolerance) for position in range(len(golden.inputs))],
-        "outputs": [_port(stack, tolerance) for stack in golden.outputs],
+        "inputs": [_input(golden, position) for position in range(len(golden.inputs))],
+        "outputs": [_output(stack, tolerance) for stack in golden.outputs],
         "layers": layers,
     }

@@ -1,7 +1,7 @@
 """What the device prints in place of a layer's values. export's golden.c computes the same."""
 
 import zlib
-from math import isfinite, sqrt
+from math import isfinite
 
 import numpy as np
 
@@ -23,10 +23,10 @@ def checksum(values: Array) -> int:
 
 
 def sum_allowance(values: Array, tolerance: Tolerance) -> float:
-    """How far a float layer's sum may be off: n errors of random sign add up as the root of n."""
+    """Return how far a float layer's sum may be off. Errors of random sign add in quadrature."""
     if not isfinite(expected := _as_float(checksum(values))):
         return 0.0
-    return sqrt(values.size) * float_allowance(values, tolerance) + abs(expected) * 2**-22
+    return float(np.linalg.norm(float_allowance(values, tolerance))) + abs(expected) * 2**-22
 
 
 def checksum_passes(values: Array, found: int, tolerance: Tolerance) -> bool:
