@@ -1,6 +1,5 @@
 """Rewriting a configured graph: one `GraphEdit`, and a `GraphBuilder` for each place changed."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
@@ -9,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter import (
+    CONFIGURE,
     MOST_CONCATENATED,
     Decline,
     Graph,
     Node,
+    Trait,
     Verdict,
     affine,
     with_extent,
@@ -29,8 +30,6 @@ from microtwin.passes.calls import (
 )
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.schema import Array, Editor, Op, Operator, Quantization, Shape, Tensor, squeezed
-
-RESHAPES = (Op.RESHAPE, Op.EXPAND_DIMS, Op.SQUEEZE)
 
 Result = Tensor | Sequence[Tensor] | None
 """What stands for the outputs of the last node replaced, or None if a rewrite does not apply."""
@@ -53,14 +52,10 @@ class GraphEdit:
         }
         """The nodes to leave alone: those replaced, and those that microtwin cannot run."""
         self.opcodes = {node.operator.opcode for node in graph.all_nodes}
-        self.readers: dict[tuple[int, int], list[Node]] = defaultdict(list)
-        for node in graph.all_nodes:
-            for tensor in node.inputs:
-                self.readers[node.subgraph, tensor.index].append(node)
         self.reshaped_from = {
             (node.subgraph, node.output.index): source
             for node in graph.all_nodes
-            if node.operator.opcode in RESHAPES and node.outputs
+            if Trait.RESHAPES in node.traits and node.outputs
             # A variable may change before a later operator reads it.
             if (source := node.optional_input(0)) and not source.is_variable
         }
@@ -94,14 +89,27 @@ class GraphEdit:
                 if not stays:
                     subgraph.update(stored, shape=inferred.shape, shape_signature=None)
 
+    def forward(self, subgraph: int, source: Tensor, target: Tensor) -> bool:
+        """Make one tensor of two that hold the same values. Return False if both must exist."""
+        editor, lasting = self.editor.subgraphs[subgraph], self.lasting[subgraph]
+        source, target = editor.current(source), editor.current(target)
+        if source.is_variable or target.is_variable:
+            return False
+        is_free = not (source.is_constant or source.index in (*lasting, *editor.inputs))
+        if is_free and (target.index in lasting or source.index >= len(editor.old.tensors)):
+            editor.substitute(source, target)
+        elif target.index not in lasting:
+            editor.substitute(target, source)
+        return is_free or target.index not in lasting
+
     def finish(self, changes: Iterable[Change] = ()) -> Rewrite:
-        """Drop the folded operators and reshapes that lost their readers, and return the model."""
-        for subgraph, nodes in zip(self.editor.subgraphs, self.graph.nodes, strict=True):
-            read, needed = set(self.lasting[subgraph.old.index]), set()
+        """Drop the operators whose results nothing reads, and return the new model."""
+        for subgraph in self.editor.subgraphs:
+            read, needed = set(self.lasting[subgraph.old.index]), []
+            read.update(subgraph.outputs)
             for op in reversed(subgraph.operators):
-                folded = nodes[op.index].folded and nodes[op.index] not in self.taken
-                if not (folded or op.opcode in RESHAPES) or not read.isdisjoint(op.outputs):
-                    needed.add(op)
+                if has_effects(op, subgraph.tensors) or not read.isdisjoint(op.outputs):
+                    needed.append(op)
                     read.update(op.inputs)
             subgraph.retain(needed)
         return Rewrite.of(self.editor, changes)
@@ -117,12 +125,8 @@ class GraphBuilder:
         self._editor = edit.editor.subgraphs[node.subgraph]
         self._calls: list[Call] = []
 
-    @property
-    def operands(self) -> list[Tensor | None]:
-        return [self.node.optional_input(i) for i in range(len(self.node.operator.inputs))]
-
     def readers(self, tensor: Tensor) -> list[Node]:
-        return self.edit.readers[self.node.subgraph, tensor.index]
+        return self.edit.graph.readers(self.node.subgraph, tensor)
 
     def sole_reader(self, node: Node) -> Node | None:
         """Return the one node that needs a node's output, if nothing else does."""
@@ -149,13 +153,12 @@ class GraphBuilder:
             self.constant(tensor.values(), tensor.quantization) if tensor.index == NEW else tensor
         )
 
-    def add(self, call: Call) -> Tensor:
+    def add(self, call: Call) -> list[Tensor]:
+        """Add a call, with new tensors that are like its results."""
         operands = tuple(tensor and self.stored(tensor) for tensor in call.operands)
-        result, *others = map(self._editor.tensor, (call.result, *call.other_results))
-        self._calls.append(
-            Call(call.opcode, operands, result, call.options, call.original, tuple(others))
-        )
-        return result
+        results = list(map(self._editor.tensor, call.results))
+        self._calls.append(replace(call, operands=operands, results=tuple(results)))
+        return results
 
     def emit(
         self, what: int | Operator, inputs: Sequence[Tensor | None], like: Tensor, **options: Any
@@ -171,15 +174,14 @@ class GraphBuilder:
         **options: Any,
     ) -> list[Tensor]:
         opcode, original = (what.opcode, what) if isinstance(what, Operator) else (what, None)
-        first = self.add(Call(opcode, tuple(inputs), like[0], options, original, tuple(like[1:])))
-        return [first, *self._calls[-1].other_results]
+        return self.add(Call(opcode, tuple(inputs), tuple(like), options, original))
 
     def clone_op(
         self, inputs: Sequence[Tensor | None], shape: Shape | None = None, **options: Any
     ) -> Tensor:
         """Emit a copy of the node's operator, with its first inputs replaced."""
         like = self.node.output if shape is None else shaped(self.node.output, shape)
-        operands = [*inputs, *self.operands[len(inputs) :]]
+        operands = [*inputs, *self.node.operands[len(inputs) :]]
         return self.emit(self.node.operator, operands, like, **options)
 
     def copied(self, source: Tensor, like: Tensor) -> Tensor:
@@ -204,12 +206,9 @@ class GraphBuilder:
 
     def _unreshaped(self, source: Tensor) -> Tensor:
         """Return the input of the reshape that wrote `source`, or else `source` itself."""
-        if (
-            self._calls
-            and self._calls[-1].opcode == Op.RESHAPE
-            and source is self._calls[-1].result
-        ):
-            return self._calls[-1].operands[0] or source
+        for call in self._calls[-1:]:
+            if call.opcode == Op.RESHAPE and source is call.result:
+                return call.operands[0] or source
         # With other readers, both tensors would stay in the arena.
         alone = len(self.readers(source)) == 1
         return (
@@ -228,7 +227,7 @@ class GraphBuilder:
             return source
         if source.values() is not None:
             return self.stored(padded_constant(source, pads))
-        return self.add(pad_call(source, pads))
+        return self.add(pad_call(source, pads))[0]
 
     def extended(self, source: Tensor, axis: int, count: int) -> Tensor:
         """Pad the end of one axis with `count` zero points."""
@@ -261,7 +260,7 @@ class GraphBuilder:
             starts = range(0, len(parts), MOST_CONCATENATED)
             groups = [self.concatenated(parts[at : at + MOST_CONCATENATED], axis) for at in starts]
             return self.concatenated(groups, axis)
-        return parts[0] if len(parts) == 1 else self.add(join_call(parts, axis))
+        return parts[0] if len(parts) == 1 else self.add(join_call(parts, axis))[0]
 
     def cast(self, source: Tensor, type: str) -> Tensor:
         return self.emit(Op.CAST, [source], replace(source, type=type, quantization=None))
@@ -311,21 +310,23 @@ class GraphBuilder:
         nodes, subgraph = [self.node, *self.absorbed], self.node.subgraph
         results = [result] if isinstance(result, Tensor) else result
         renamed: dict[Tensor, Tensor] = {}
-        made = {tensor for call in self._calls for tensor in (call.result, *call.other_results)}
+        made = {tensor for call in self._calls for tensor in call.results}
         for tensor, inferred in zip(results, outputs or nodes[-1].outputs, strict=True):
             stored = self._editor.tensors[inferred.index]
             target = stored if _is_alike(stored.shape, inferred.shape) else inferred
             fits = (tensor.shape, affine(tensor)) == (target.shape, affine(target))
+            if fits and tensor not in made and self.edit.forward(subgraph, tensor, target):
+                continue
             if not fits or tensor not in made or tensor in renamed:
                 tensor = self.copied(self._unreshaped(tensor), target)
             renamed[tensor] = target
         self.edit.taken.update(nodes)
-        for target in renamed.values():
+        for target in outputs or nodes[-1].outputs:
             self.edit.reshaped_from.pop((subgraph, target.index), None)
         with self._editor.replacing(*(node.operator for node in nodes)):
             for call in self._calls:
                 inputs = [tensor and renamed.get(tensor, tensor) for tensor in call.operands]
-                written = [renamed.get(t, t) for t in (call.result, *call.other_results)]
+                written = [renamed.get(t, t) for t in call.results]
                 if call.opcode == Op.RESHAPE and inputs[0]:
                     self.edit.reshaped_from[subgraph, written[0].index] = inputs[0]
                 if call.original:
@@ -333,6 +334,12 @@ class GraphBuilder:
                 else:
                     origin = self.node.operator
                     self._editor.add(call.opcode, inputs, written, origin=origin, **call.options)
+
+
+def has_effects(op: Operator, tensors: Sequence[Tensor]) -> bool:
+    """Return whether the operator may do more than write its outputs."""
+    pure = op.opcode in CONFIGURE and CONFIGURE[op.opcode].pure
+    return not pure or any(tensors[index].is_variable for index in op.outputs)
 
 
 def _is_alike(stored: Shape, inferred: Shape) -> bool:

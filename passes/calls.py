@@ -23,12 +23,15 @@ class Call:
 
     opcode: int
     operands: tuple[Tensor | None, ...]
-    result: Tensor
+    results: tuple[Tensor, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
     """The options that differ from the original's, or from the defaults."""
     original: Operator | None = None
     """The operator of which this is a copy."""
-    other_results: tuple[Tensor, ...] = ()
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
 
     @property
     def sources(self) -> list[Tensor]:
@@ -38,29 +41,29 @@ class Call:
     def changed(self, operands: Mapping[int, Tensor], result: Tensor, **options: Any) -> "Call":
         """Return a copy with the operands at these positions, the result and options replaced."""
         merged = tuple(operands.get(i, tensor) for i, tensor in enumerate(self.operands))
-        return Call(self.opcode, merged, result, {**self.options, **options}, self.original)
+        return Call(self.opcode, merged, (result,), {**self.options, **options}, self.original)
 
 
 def call_of(node: Node) -> Call:
-    operands = tuple(map(node.optional_input, range(len(node.operator.inputs))))
-    return Call(node.operator.opcode, operands, node.output, original=node.operator)
+    return Call(node.operator.opcode, tuple(node.operands), (node.output,), original=node.operator)
 
 
 def slice_call(source: Tensor, axis: int, start: int, extent: int) -> Call:
     """Return a SLICE. Its size is -1 on the other axes, so that slices share their constants."""
     rank = len(source.shape)
     begin, size = with_extent((0,) * rank, axis, start), with_extent((-1,) * rank, axis, extent)
-    return Call(Op.SLICE, (source, integers(begin), integers(size)), resized(source, axis, extent))
+    operands = source, integers(begin), integers(size)
+    return Call(Op.SLICE, operands, (resized(source, axis, extent),))
 
 
 def join_call(parts: Sequence[Tensor], axis: int) -> Call:
     result = resized(parts[0], axis, sum(part.shape[axis] for part in parts))
-    return Call(Op.CONCATENATION, tuple(parts), result, {"axis": axis})
+    return Call(Op.CONCATENATION, tuple(parts), (result,), {"axis": axis})
 
 
 def pad_call(source: Tensor, pads: Pads) -> Call:
     shape = [extent + sum(pair) for extent, pair in zip(source.shape, pads, strict=True)]
-    return Call(Op.PAD, (source, integers(pads)), shaped(source, shape))
+    return Call(Op.PAD, (source, integers(pads)), (shaped(source, shape),))
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

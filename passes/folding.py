@@ -23,7 +23,7 @@ def is_shape_arithmetic(node: Node) -> bool:
         return False
     if node.output.type not in ("int32", "int64"):
         return node.operator.opcode in (Op.FILL, Op.ZEROS_LIKE)
-    is_copy = node.operator.opcode == Op.RESHAPE and node.input(0).data is not None
+    is_copy = node.operator.opcode == Op.RESHAPE and node.data.is_constant
     return not (is_copy and node.output.index in node.graph.model.subgraphs[node.subgraph].outputs)
 
 

@@ -51,7 +51,7 @@ class Origins:
         def through(first: Sequence[Sources], second: Sequence[Sources]) -> tuple[Sources, ...]:
             return tuple(
                 tuple(None if index is None else old[index] for index in new)
-                for old, new in zip(first, second, strict=True)
+                for old, new in zip(first, second, strict=False)
             )
 
         return Origins(
@@ -76,6 +76,7 @@ class SubgraphEditor:
         self._steps = [[op] for op in old.operators]
         self._order: Sequence[int] = range(len(old.operators))
         self._place: int | None = None
+        self._substitutes: dict[int, int] = {}
         self._constants: dict[tuple[Any, ...], Tensor] = {}
 
     def tensor(self, like: Tensor, **changes: Any) -> Tensor:
@@ -105,13 +106,30 @@ class SubgraphEditor:
         self.tensors[tensor.index] = replace(self.tensors[tensor.index], **changes)
         return self.tensors[tensor.index]
 
+    def substitute(self, old: Tensor, new: Tensor) -> None:
+        """Use `new` wherever `old` is read or written, in operators added later too."""
+        if (end := self.current(new).index) != old.index:
+            self._substitutes[old.index] = end
+            self.inputs = [end if index == old.index else index for index in self.inputs]
+            self.outputs = [end if index == old.index else index for index in self.outputs]
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """Return the tensor that stands for this one, after all substitutions and updates."""
+        return self.tensors[self._resolved(tensor.index)]
+
+    def _resolved(self, index: int) -> int:
+        while index in self._substitutes:
+            index = self._substitutes[index]
+        return index
+
     def remove(self, *operators: Operator) -> None:
         for op in operators:
             self._steps[op.index] = []
 
     def retain(self, operators: Collection[Operator]) -> None:
-        """Remove all others, be they old or new."""
-        self._steps = [[op for op in step if op in operators] for step in self._steps]
+        """Remove all others, be they old or new. Take them from `operators`."""
+        kept = set(operators)
+        self._steps = [[op for op in step if op in kept] for step in self._steps]
 
     @contextmanager
     def replacing(self, *operators: Operator) -> Iterator[None]:
@@ -163,7 +181,19 @@ class SubgraphEditor:
     @property
     def operators(self) -> list[Operator]:
         """As they stand. The `index` of each is that of its origin."""
+        for step in self._steps if self._substitutes else ():
+            for at, op in enumerate(step):
+                if not self._substitutes.keys().isdisjoint((*op.inputs, *op.outputs)):
+                    inputs, outputs = (
+                        tuple(map(self._resolved, t)) for t in (op.inputs, op.outputs)
+                    )
+                    step[at] = replace(op, inputs=inputs, outputs=outputs)
         return [op for place in self._order for op in self._steps[place]]
+
+    def clear(self) -> None:
+        """Remove every operator, input and output."""
+        self.retain(())
+        self.inputs, self.outputs = [], []
 
 
 class Editor:
@@ -184,6 +214,10 @@ class Editor:
         So is old metadata that the edit made wrong, such as an offline plan. New tensors get names.
         """
         old = self.old
+        self._drop_uncalled()
+        self.signatures = [
+            _with_substitutes(s, self.subgraphs[s.subgraph]) for s in self.signatures
+        ]
         operators = [editor.operators for editor in self.subgraphs]
         kept = [self._kept(e, ops, prune) for e, ops in zip(self.subgraphs, operators, strict=True)]
         names = {tensor.name for editor in self.subgraphs for tensor in editor.tensors}
@@ -213,9 +247,28 @@ class Editor:
             tuple(tuple(op.index for op in ops) for ops in operators),
             tuple(
                 tuple(index if index < len(s.tensors) else None for index in indices)
-                for s, indices in zip(old.subgraphs, kept, strict=True)
+                for s, indices in zip(old.subgraphs, kept, strict=False)
             ),
         )
+
+    def _drop_uncalled(self) -> None:
+        """Empty the subgraphs that lost their last caller, and remove those at the end.
+
+        Any other keeps its place, so that a subgraph has the same index in both models.
+        """
+        called = {i for s in self.old.subgraphs for op in s.operators for i in op.callees}
+        pending = list(
+            {*range(len(self.subgraphs))} - called | {0, *(s.subgraph for s in self.signatures)}
+        )
+        reached = set(pending)
+        while called and pending:
+            callees = {i for op in self.subgraphs[pending.pop()].operators for i in op.callees}
+            pending += callees - reached
+            reached |= callees
+        del self.subgraphs[max(reached) + 1 :]
+        for editor in self.subgraphs:
+            if editor.old.index not in reached:
+                editor.clear()
 
     def _kept(self, editor: SubgraphEditor, operators: list[Operator], prune: bool) -> list[int]:
         old, everything = editor.old, range(len(editor.tensors))
@@ -308,6 +361,13 @@ def _renumbered(
         operators=tuple(moved(index, op) for index, op in enumerate(operators)),
         inputs=renumber(editor.inputs),
         outputs=renumber(editor.outputs),
+    )
+
+
+def _with_substitutes(signature: Signature, editor: SubgraphEditor) -> Signature:
+    indices = *signature.inputs.values(), *signature.outputs.values()
+    return _renumbered_signature(
+        signature, {i: editor.current(editor.tensors[i]).index for i in indices}
     )
 
 

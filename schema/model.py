@@ -18,6 +18,7 @@ _CALL_FIELDS: dict[int, tuple[str, ...]] = {
     Op.IF: ("then_subgraph_index", "else_subgraph_index"),
     Op.WHILE: ("cond_subgraph_index", "body_subgraph_index"),
     Op.CALL_ONCE: ("init_subgraph_index",),
+    Op.STABLEHLO_COMPOSITE: ("decomposition_subgraph_index",),
 }
 
 

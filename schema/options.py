@@ -109,6 +109,8 @@ _LAYOUTS: dict[int, tuple[int, str]] = {
     Op.SPLIT: (35, "num_splits:i"),
     Op.SPLIT_V: (79, "num_splits:i"),
     Op.SQUEEZE: (30, "squeeze_dims:ints"),
+    # This one lies in the second union, which is read but never edited.
+    Op.STABLEHLO_COMPOSITE: (0, "name:text decomposition_subgraph_index:i"),
     Op.STRIDED_SLICE: (
         32,
         "begin_mask:i end_mask:i ellipsis_mask:i new_axis_mask:i shrink_axis_mask:i offset:?",

@@ -11,6 +11,7 @@ from microtwin.schema.errors import Location, ModelError
 from microtwin.schema.flatbuffer import Flatbuffer, StoredTable
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model, Operator, Signature, Subgraph
+from microtwin.schema.opcodes import Op
 from microtwin.schema.options import read_options
 from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
 from microtwin.schema.validation import MAX_RANK, shape_fault, validate
@@ -181,12 +182,16 @@ class _Reader:
         code = self.codes[code_index]
         custom_options = self.payload(table, 5, 9)
         self.file.spend(len(custom_options))
+        is_composite = code.opcode == Op.STABLEHLO_COMPOSITE
+        tag, options = (
+            (0, table.table(12)) if is_composite else (table.scalar(3, "B"), table.table(4))
+        )
         return Operator(
             index=index,
             opcode=code.opcode,
             inputs=table.integers(1),
             outputs=table.integers(2),
-            options=read_options(code.opcode, table.scalar(3, "B"), table.table(4)),
+            options=read_options(code.opcode, tag, options),
             intermediates=table.integers(8),
             custom_code=code.custom_code,
             custom_options=bytes(custom_options),

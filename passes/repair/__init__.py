@@ -1,5 +1,4 @@
 """Rewriting what a device refuses or miscomputes into stock operators that it gets right."""
 
-from microtwin.passes.repair.advice import fix_flags
 from microtwin.passes.repair.catalog import Fidelity, allowed_repairs
-from microtwin.passes.repair.rounds import Stage, keep_spare_tensor, repair_model
+from microtwin.passes.repair.rounds import Stage, fix_flags, keep_spare_tensor, repair_model

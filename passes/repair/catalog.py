@@ -7,11 +7,11 @@ from enum import StrEnum
 from microtwin.interpreter import Cause, Finding
 from microtwin.passes.repair import conversions, dilation, elementwise, layers, movement, storage
 from microtwin.passes.repair.editing import Apply
-from microtwin.schema import UsageError
+from microtwin.schema import Op, UsageError
 
 
 class Fidelity(StrEnum):
-    """How a repaired model's outputs stand to the original's."""
+    """How a repaired model's outputs compare with the original's."""
 
     EXACT = "exact"
     """Integers are equal to the last bit, and floats within tolerance."""
@@ -22,37 +22,39 @@ class Fidelity(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Repair:
-    """It is offered the findings that match all of its last four fields. Empty ones match any."""
+    """A rewrite, and the findings that it is offered. An empty filter matches any finding."""
 
     name: str
     description: str
     apply: Apply
     fidelity: Fidelity = Fidelity.EXACT
-    operators: str = ""
+    operators: Collection[Op | str] = ()
     defects: str = ""
-    causes: str = ""
+    causes: Collection[Cause] = ()
     blockers_only: bool = False
     stores_shapes: bool = True
 
     def addresses(self, finding: Finding) -> bool:
         if self.fidelity == (Fidelity.EXACT if finding.reproduced else Fidelity.CORRECTED):
             return False  # An exact repair would keep the quirk, and a correction needs one.
+        operators = [op.name if isinstance(op, Op) else op for op in self.operators]
         found = finding.location.opcode, finding.defect, finding.cause
-        wanted = self.operators.split(), self.defects.split(), self.causes.split()
+        wanted = operators, self.defects.split(), self.causes
         matches = all(not names or name in names for name, names in zip(found, wanted, strict=True))
         return matches and (finding.blocks or not self.blockers_only)
 
 
 _CORRECTED, _INEXACT = Fidelity.CORRECTED, Fidelity.INEXACT
-_MOVING = (
-    "BATCH_TO_SPACE_ND CONCATENATION DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE GATHER GATHER_ND MAXIMUM "
-    "MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR "
-    "SELECT_V2 SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V STRIDED_SLICE TRANSPOSE UNPACK"
+_NO_KERNEL = Cause.TYPES, Cause.UINT8
+_ROUNDING = (
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED, Op.AVERAGE_POOL_2D),
+    *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MEAN, Op.SOFTMAX),
 )
-_NO_KERNEL = f"{Cause.TYPES} {Cause.UINT8}"
+"""The uint8 operators for which a table or another type is no way out."""
 
 # fmt: off
-STORE_SHAPES = Repair("shapes", "stored the inferred shapes", storage.store_shapes, causes="shape")
+STORE_SHAPES = Repair("shapes", "stored the inferred shapes", storage.store_shapes,
+           causes=[Cause.SHAPE])
 SPARE_TENSOR = Repair(
     "spare-tensor", "added an unused tensor, which moves the options that a layer overwrites",
     storage.add_spare_tensor, defects="operator-data-spill")
@@ -60,7 +62,7 @@ SPARE_TENSOR = Repair(
 REPAIRS = (
     # How the file is stored.
     Repair("dense-weights", "stored sparse weights whole",
-           storage.store_dense, causes="encoding operator"),
+           storage.store_dense, causes=[Cause.ENCODING, Cause.OPERATOR]),
     Repair("inside-bytes", "moved weights and options into the flatbuffer",
            storage.store_inside, defects="outside-bytes"),
     Repair("placeholders", "dropped the stored bytes of tensors that are written",
@@ -70,36 +72,36 @@ REPAIRS = (
     Repair("spare-input", "left absent inputs out of an operator's list",
            storage.drop_absent_inputs, defects="spare-input"),
     Repair("lstm-inputs", "listed all 24 inputs of an LSTM",
-           storage.list_lstm_inputs, operators="UNIDIRECTIONAL_SEQUENCE_LSTM"),
-    Repair("plan", "dropped an offline plan that is unsafe here", storage.drop_plan, causes="plan"),
+           storage.list_lstm_inputs, operators=[Op.UNIDIRECTIONAL_SEQUENCE_LSTM]),
+    Repair("plan", "dropped an offline plan that is unsafe here",
+           storage.drop_plan, causes=[Cause.PLAN]),
 
     # What TFLM computes otherwise than the model means. These come before anything is folded.
     Repair("relu6", "rescaled with a RELU before clamping at 6",
            elementwise.rescale_relu6, _CORRECTED, defects="relu6-rescales"),
     Repair("ignored-activation", "made an activation that TFLM ignores a layer of its own",
-           elementwise.separate_activation, _CORRECTED, "ADD SVDF", blockers_only=True),
+           elementwise.separate_activation, _CORRECTED, [Op.ADD, Op.SVDF], blockers_only=True),
 
     # Shapes and constants. A hybrid layer quantises each batch by its own range, so it must be
     # float before `dilation` merges its batches; the stale shapes stay, as they call for that.
     Repair("hybrid", "stored dynamic-range weights as float32",
-           conversions.dequantize_weights, _INEXACT, causes="hybrid", stores_shapes=False),
+           conversions.dequantize_weights, _INEXACT, causes=[Cause.HYBRID], stores_shapes=False),
     Repair("dilation", "made one dilated convolution of SPACE_TO_BATCH_ND and its layer",
-           dilation.fuse_dilation, operators="SPACE_TO_BATCH_ND"),
+           dilation.fuse_dilation, operators=[Op.SPACE_TO_BATCH_ND]),
     Repair("shape-arithmetic", "replaced arithmetic on shapes by its results",
            storage.fold_shape_arithmetic),
     STORE_SHAPES,
     Repair("float16", "stored float16 weights as float32",
-           storage.fold_constants, causes="float16"),
+           storage.fold_constants, causes=[Cause.FLOAT16]),
     Repair("constants", "stored the result of an operator on constants", storage.fold_constants),
     Repair("int32-indices", "stored int64 axes and indices as int32",
-           storage.narrow_indices, causes=f"{_NO_KERNEL} operator"),
+           storage.narrow_indices, causes=[*_NO_KERNEL, Cause.OPERATOR]),
 
     # Types that TFLM lacks.
     Repair("float-inputs", "dequantised the inputs", elementwise.dequantize_inputs,
-           operators="TFLite_Detection_PostProcess", causes=_NO_KERNEL),
+           operators=["TFLite_Detection_PostProcess"], causes=_NO_KERNEL),
     Repair("uint8", "converted legacy uint8 to int8", conversions.convert_uint8, _INEXACT,
-           "ADD AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D DIV FULLY_CONNECTED MEAN MUL SOFTMAX SUB "
-           "TRANSPOSE_CONV", causes="uint8"),
+           _ROUNDING, causes=[Cause.UINT8]),
     Repair("wide-bias", "stored the int32 bias of an int16 layer as int64",
            conversions.widen_biases, _INEXACT, defects="narrow-bias dense-narrow-bias"),
     Repair("symmetric-weights", "requantised weights that have a zero point",
@@ -107,51 +109,55 @@ REPAIRS = (
 
     # Operators and options that TFLM lacks.
     Repair("tile", "replaced TILE by a broadcast, a resize or a concatenation",
-           movement.replace_tile, operators="TILE"),
+           movement.replace_tile, operators=[Op.TILE]),
     Repair("concatenation", "concatenated in several steps",
-           movement.concatenate_in_steps, operators="CONCATENATION"),
+           movement.concatenate_in_steps, operators=[Op.CONCATENATION]),
     Repair("plain-slice", "gave a slice a start and an end for every axis",
-           movement.slice_plainly, operators="STRIDED_SLICE"),
+           movement.slice_plainly, operators=[Op.STRIDED_SLICE]),
     Repair("transpose", "transposed at rank 4 or less",
-           movement.transpose_in_steps, operators="TRANSPOSE"),
-    Repair("pad-rank", "padded one axis at a time", movement.pad_in_steps, operators="PAD PADV2"),
+           movement.transpose_in_steps, operators=[Op.TRANSPOSE]),
+    Repair("pad-rank", "padded one axis at a time",
+           movement.pad_in_steps, operators=[Op.PAD, Op.PADV2]),
     Repair("batch-padding", "padded with a PAD before SPACE_TO_BATCH_ND",
            movement.pad_before_batching, defects="batch-padding"),
     Repair("reverse", "reversed one axis at a time",
-           movement.reverse_in_steps, operators="REVERSE_V2"),
-    Repair("scalar-fill", "gave FILL a scalar", movement.use_scalar_fill, operators="FILL"),
+           movement.reverse_in_steps, operators=[Op.REVERSE_V2]),
+    Repair("scalar-fill", "gave FILL a scalar", movement.use_scalar_fill, operators=[Op.FILL]),
     Repair("broadcast", "used the builtin BROADCAST_TO",
-           movement.use_builtin_broadcast, operators="BroadcastTo"),
+           movement.use_builtin_broadcast, operators=["BroadcastTo"]),
     Repair("reshape", "used RESHAPE", movement.reshape_instead,
-           operators="EXPAND_DIMS SQUEEZE", causes=f"{_NO_KERNEL} device", blockers_only=True),
+           operators=[Op.EXPAND_DIMS, Op.SQUEEZE], causes=[*_NO_KERNEL, Cause.DEVICE],
+           blockers_only=True),
     Repair("unpack", "replaced UNPACK by slices",
-           movement.unpack_by_slices, operators="UNPACK", defects="missing-int16"),
+           movement.unpack_by_slices, operators=[Op.UNPACK], defects="missing-int16"),
     Repair("pack", "replaced PACK by a concatenation",
-           movement.pack_by_concatenation, operators="PACK", defects="missing-int16"),
+           movement.pack_by_concatenation, operators=[Op.PACK], defects="missing-int16"),
     Repair("other-type", "moved the values as a type that TFLM has",
-           movement.move_as_another_type, operators=_MOVING, causes=_NO_KERNEL),
+           movement.move_as_another_type, causes=_NO_KERNEL),
     Repair("other-type", "moved the values as a type that TFLM has",
-           movement.move_as_another_type, operators=_MOVING, defects="missing-int16 missing-bool"),
+           movement.move_as_another_type, defects="missing-int16 missing-bool"),
     Repair("uint8-cast", "cast uint8 with a DEQUANTIZE",
-           elementwise.cast_from_uint8, operators="CAST"),
+           elementwise.cast_from_uint8, operators=[Op.CAST]),
     Repair("table", "replaced an 8-bit operator by a table of its 256 results",
            elementwise.look_up_in_table),
-    Repair("select", "used SELECT_V2", elementwise.select_by_broadcast, operators="SELECT"),
-    Repair("any", "used REDUCE_ALL", elementwise.any_by_all, operators="REDUCE_ANY"),
+    Repair("select", "used SELECT_V2", elementwise.select_by_broadcast, operators=[Op.SELECT]),
+    Repair("any", "used REDUCE_ALL", elementwise.any_by_all, operators=[Op.REDUCE_ANY]),
     Repair("definition", "spelt out a float operator by its definition", elementwise.spell_out,
-           operators="GELU INSTANCE_NORM POW RELU_0_TO_1 RELU_N1_TO_1 RMS_NORM"),
-    Repair("gelu", "used the tanh form of GELU", elementwise.approximate_gelu, _INEXACT, "GELU"),
+           operators=[Op.GELU, Op.INSTANCE_NORM, Op.POW, Op.RELU_0_TO_1, Op.RELU_N1_TO_1,
+                      Op.RMS_NORM]),
+    Repair("gelu", "used the tanh form of GELU", elementwise.approximate_gelu, _INEXACT, [Op.GELU]),
     Repair("zero-bias", "gave a layer a bias of zeros", layers.add_zero_bias,
            defects="conv-no-bias conv-no-bias-int16 dense-no-bias-int16 depthwise-no-bias "
            "absent-bias svdf-no-bias transposed-no-bias"),
     Repair("multiplier", "corrected the depth multiplier",
-           layers.correct_multiplier, operators="DEPTHWISE_CONV_2D"),
+           layers.correct_multiplier, operators=[Op.DEPTHWISE_CONV_2D]),
     Repair("unshuffle", "stored shuffled weights plainly",
-           layers.unshuffle_weights, operators="FULLY_CONNECTED"),
+           layers.unshuffle_weights, operators=[Op.FULLY_CONNECTED]),
     Repair("int8-weights", "stored int4 weights as int8",
-           layers.widen_int4_weights, operators="CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED"),
+           layers.widen_int4_weights,
+           operators=[Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED]),
     Repair("matrix-batches", "merged the batch axes of a matrix product",
-           layers.merge_matrix_batches, operators="BATCH_MATMUL"),
+           layers.merge_matrix_batches, operators=[Op.BATCH_MATMUL]),
 
     # The defects of kernel libraries.
     Repair("dense-as-convolution", "made a convolution of a dense layer",
@@ -174,8 +180,8 @@ REPAIRS = (
            layers.fill_input_channels, defects="conv-pointwise-channels"),
     Repair("odd-multiplier", "raised a depthwise multiplier by one, and sliced the surplus off",
            layers.raise_multiplier, defects="depthwise-multiplier"),
-    Repair("stripes", "ran a large depthwise layer in stripes of rows",
-           layers.convolve_in_stripes, defects="depthwise-large-unpadded"),
+    Repair("stripes", "ran a large depthwise layer in tiles of rows",
+           layers.convolve_in_tiles, defects="depthwise-large-unpadded"),
     Repair("pool-channels", "pooled with one more channel, and sliced it off",
            layers.pool_one_more_channel, defects="average-pool-oblong"),
     Repair("softmax-rows", "reshaped to two axes around SOFTMAX",
@@ -189,9 +195,9 @@ REPAIRS = (
 
     # What no better repair took.
     Repair("uint8", "converted legacy uint8 to int8",
-           conversions.convert_uint8, _INEXACT, causes="uint8"),
+           conversions.convert_uint8, _INEXACT, causes=[Cause.UINT8]),
     Repair("float", "computed a quantised layer in float32", conversions.compute_in_float, _INEXACT,
-           causes="operator types options", blockers_only=True),
+           causes=[Cause.OPERATOR, Cause.TYPES, Cause.OPTIONS], blockers_only=True),
     Repair("float", "computed a quantised layer in float32", conversions.compute_in_float, _INEXACT,
            defects="missing-int16 missing-quantised"),
     SPARE_TENSOR,  # Any later change to the tensors would undo it.

@@ -8,7 +8,7 @@ import numpy as np
 from microtwin.interpreter import BIASES, CONFIGURE, Finding, Node, is_quantized
 from microtwin.passes.builder import GraphBuilder, Result, as_int8, real_values
 from microtwin.passes.repair.editing import RepairEdit, at_each_node
-from microtwin.passes.repair.layers import SUM_OPERANDS, bias_quantization
+from microtwin.passes.repair.layers import bias_quantization
 from microtwin.schema import Op, Quantization, Tensor, is_per_channel
 
 _INT64_TYPE_CODE = 4
@@ -18,7 +18,7 @@ _KEEP_UINT8 = (Op.CAST, Op.CUSTOM, Op.IF, Op.WHILE, Op.ASSIGN_VARIABLE, Op.READ_
 
 @at_each_node
 def dequantize_weights(b: GraphBuilder) -> Result:
-    operands = b.operands
+    operands = b.node.operands
     for position, tensor in enumerate(operands):
         if tensor and tensor.quantization and tensor.type in ("int8", "uint8", "int4", "int16"):
             values = b.node.known(position)
@@ -36,59 +36,58 @@ def dequantize_weights(b: GraphBuilder) -> Result:
 
 @at_each_node
 def widen_biases(b: GraphBuilder) -> Result:
-    node, operands = b.node, b.operands
-    opcode = node.operator.opcode
-    for position in SUM_OPERANDS[opcode][2:] if opcode in SUM_OPERANDS else BIASES:
+    node, operands = b.node, b.node.operands
+    for position in [node.roles.bias] if node.roles.bias else BIASES:
         if bias := operands[position]:
             if (values := node.known(position)) is None:
                 return None
             operands[position] = b.constant(values.astype(np.int64), bias.quantization)
-    if "quantized_bias_type" in node.options:
-        return b.clone_op(operands, quantized_bias_type=_INT64_TYPE_CODE)
-    return b.clone_op(operands)
+    declared = node.options.keys() & {"quantized_bias_type"}
+    return b.clone_op(operands, None, **dict.fromkeys(declared, _INT64_TYPE_CODE))
 
 
 @at_each_node
 def center_weights(b: GraphBuilder) -> Result:
-    """Weights with a zero point, which TFLM's kernels do not subtract."""
-    node, operands = b.node, b.operands
-    if node.operator.opcode not in SUM_OPERANDS or node.operator.opcode == Op.SVDF:
-        return None
+    """Requantise weights that have a zero point, which TFLM's kernels do not subtract."""
+    operands = b.node.operands
     return b.clone_op(operands) if _make_symmetric(b, operands) else None
 
 
 def _make_symmetric(b: GraphBuilder, operands: list[Tensor | None]) -> bool:
     """Requantise a layer's weights to symmetric int8. A channel that fits keeps its values."""
-    node = b.node
-    data_at, weights_at, bias_at = SUM_OPERANDS[node.operator.opcode]
+    node, weights_at, bias_at = b.node, b.node.roles.weights, b.node.roles.bias
+    if weights_at is None or bias_at is None or node.operator.opcode == Op.SVDF:
+        return False
     weights, bias = node.input(weights_at), node.optional_input(bias_at)
     values, found = node.known(weights_at), weights.quantization
     if values is None or found is None or (bias and node.known(bias_at) is None):
         return False
     axis = 3 if node.operator.opcode == Op.DEPTHWISE_CONV_2D else 0
     channels = np.moveaxis(values, axis, -1).astype(np.float64) - found.zero_points
-    reach = np.abs(channels).reshape(-1, channels.shape[-1]).max(axis=0)
-    stretch = np.maximum(reach / _WEIGHT_LIMIT, 1) if reach.max() > _WEIGHT_LIMIT else np.ones(1)
+    largest = np.abs(channels).reshape(-1, channels.shape[-1]).max(axis=0)
+    stretch = (
+        np.maximum(largest / _WEIGHT_LIMIT, 1) if largest.max() > _WEIGHT_LIMIT else np.ones(1)
+    )
     scales = (found.scales * stretch).astype(np.float32)
     symmetric = Quantization(scales, np.zeros(len(scales), np.int64), axis * (len(scales) > 1))
-    steps = np.moveaxis(np.rint(channels / stretch), -1, axis).astype(np.int8)
-    operands[weights_at] = new_weights = b.constant(steps, symmetric)
+    levels = np.moveaxis(np.rint(channels / stretch), -1, axis).astype(np.int8)
+    operands[weights_at] = new_weights = b.constant(levels, symmetric)
     if bias:
         shrunk = np.rint(np.asarray(node.known(bias_at)).ravel() / stretch).astype(bias.dtype)
-        operands[bias_at] = b.constant(shrunk, bias_quantization(node.input(data_at), new_weights))
+        operands[bias_at] = b.constant(shrunk, bias_quantization(node.data, new_weights))
     return True
 
 
 def convert_uint8(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
-    """Activations move down by 128, which changes nothing. Inputs and outputs stay uint8."""
+    """Convert every uint8 layer to int8. The model's inputs and outputs stay uint8."""
     nodes = [node for node in edit.graph.all_nodes if node not in edit.taken and _can_be_int8(node)]
     converted = set(nodes)
     done = [finding for finding in findings if edit.node_of(finding) in converted]
     twins: dict[tuple[int, int], Tensor] = {}
     for node in nodes if done else ():
         editor, b = edit.editor.subgraphs[node.subgraph], GraphBuilder(edit, node)
-        operands = b.operands
-        if node.operator.opcode in SUM_OPERANDS and node.input(1).type == "uint8":
+        operands = b.node.operands
+        if node.weights and node.weights.type == "uint8":
             _make_symmetric(b, operands)
         with editor.replacing(node.operator):
             for position, tensor in enumerate(operands):
@@ -131,7 +130,7 @@ def _can_be_int8(node: Node) -> bool:
 
 @at_each_node
 def compute_in_float(b: GraphBuilder) -> Result:
-    """The last resort for a quantised operator that TFLM lacks or gets wrong."""
+    """Dequantise, compute in float32 and quantise, as the last resort."""
     node, opcode = b.node, b.node.operator.opcode
     tensors = *node.inputs, *node.outputs
     if opcode not in CONFIGURE or not CONFIGURE[opcode].pure:
@@ -140,10 +139,9 @@ def compute_in_float(b: GraphBuilder) -> Result:
         return None
     if any(is_per_channel(t) and t.data is None for t in tensors):
         return None
-    bias = node.optional_input(SUM_OPERANDS[opcode][2]) if opcode in SUM_OPERANDS else None
     operands = [
-        b.dequantized(t) if t and (is_quantized(t) or t.type == "int4" or t is bias) else t
-        for t in b.operands
+        b.dequantized(t) if t and (is_quantized(t) or t.type == "int4" or t is node.bias) else t
+        for t in b.node.operands
     ]
     like = [
         replace(t, type="float32", quantization=None) if is_quantized(t) else t

@@ -17,7 +17,7 @@ _LARGEST_POWER = 8
 
 @at_each_node
 def look_up_in_table(b: GraphBuilder) -> Result:
-    """Any function of one 8-bit value has only 256 results."""
+    """Replace a function of one 8-bit value by a table of its 256 results."""
     node = b.node
     if not isinstance(node.params, ElementMap) or (table := node.params.table) is None:
         return None
@@ -43,7 +43,7 @@ def cast_from_uint8(b: GraphBuilder) -> Result:
 
 @at_each_node
 def dequantize_inputs(b: GraphBuilder) -> Result:
-    """For an operator that computes in float anyway."""
+    """Dequantise the inputs of an operator that computes in float anyway."""
     if all(tensor.type == "float32" for tensor in b.node.inputs):
         return None
     reals = [b.dequantized(tensor) for tensor in b.node.inputs]
@@ -52,17 +52,14 @@ def dequantize_inputs(b: GraphBuilder) -> Result:
 
 @at_each_node
 def rescale_relu6(b: GraphBuilder) -> Result:
-    """RELU rescales, which TFLM's RELU6 does not."""
+    """Put a RELU first, since that rescales and TFLM's RELU6 does not."""
     source, output = b.node.input(0), b.node.output
     if affine(source) == affine(output):
         return None
     rescaled = b.emit(Op.RELU, [source], output)
     scale, zero_point = affine(output)
-    return (
-        b.clone_op([rescaled])
-        if (np.iinfo(output.dtype).max - zero_point) * scale > 6
-        else rescaled
-    )
+    exceeds_6 = (np.iinfo(output.dtype).max - zero_point) * scale > 6
+    return b.clone_op([rescaled]) if exceeds_6 else rescaled
 
 
 @at_each_node
@@ -85,7 +82,7 @@ def softmax_by_rows(b: GraphBuilder) -> Result:
 
 @at_each_node
 def multiply_whole_vectors(b: GraphBuilder) -> Result:
-    """The operands are filled up along the cheapest axis. The arena aligns a constant's copy."""
+    """Pad the operands along the cheapest axis, and align a constant by copying it to the arena."""
     shape = b.node.output.shape or (1,)
     size = math.prod(shape)
     missing = {axis: -n % (_VECTOR // math.gcd(_VECTOR, size // n)) for axis, n in enumerate(shape)}
@@ -100,7 +97,7 @@ def multiply_whole_vectors(b: GraphBuilder) -> Result:
 
 @at_each_node
 def select_by_broadcast(b: GraphBuilder) -> Result:
-    """SELECT's condition may have one value for each index of the first axis."""
+    """Use SELECT_V2. SELECT's condition may have one value for each index of the first axis."""
     condition, *choices = b.node.inputs
     spare = len(b.node.output.shape) - len(condition.shape)
     spread = b.reshaped(condition, condition.shape + (1,) * spare)
@@ -116,7 +113,7 @@ def any_by_all(b: GraphBuilder) -> Result:
 
 
 def _apply(b: GraphBuilder, opcode: int, *operands: Tensor | float, **options: int) -> Tensor:
-    """A float32 operator."""
+    """Emit a broadcasting float32 operator."""
     tensors = [
         operand if isinstance(operand, Tensor) else b.constant(np.array(operand, np.float32))
         for operand in operands
@@ -138,7 +135,7 @@ def _normalized(b: GraphBuilder, source: Tensor, axes: list[int], gamma: Tensor)
 
 @at_each_node
 def spell_out(b: GraphBuilder) -> Result:
-    """A float32 operator that TFLM lacks, by its definition."""
+    """Replace a float32 operator that TFLM lacks by its definition."""
     node, opcode = b.node, b.node.operator.opcode
     source = node.input(0)
     if source.type != "float32":
@@ -155,10 +152,8 @@ def spell_out(b: GraphBuilder) -> Result:
     axes, after_channels = ([1, 2], []) if last == 3 else ([2], [1])
     gamma, beta = (b.reshaped(tensor, [tensor.size, *after_channels]) for tensor in node.inputs[1:])
     centred = _apply(b, Op.SUB, source, _mean(b, source, axes))
-    scaled, activation = (
-        _normalized(b, centred, axes, gamma),
-        node.options.fused_activation_function,
-    )
+    scaled = _normalized(b, centred, axes, gamma)
+    activation = node.options.fused_activation_function
     return _apply(b, Op.ADD, scaled, beta, fused_activation_function=activation)
 
 

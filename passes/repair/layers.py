@@ -7,23 +7,15 @@ from math import isqrt, prod
 import numpy as np
 
 from microtwin.devices.esp_nn import LONGEST_DENSE_ROW, TILED_PADDED_BYTES
-from microtwin.interpreter import Axis, with_extent
+from microtwin.interpreter import with_extent
 from microtwin.passes.builder import GraphBuilder, Result, per_tensor
-from microtwin.passes.calls import Pads, shaped, take
+from microtwin.passes.calls import shaped, take
 from microtwin.passes.repair.editing import at_each_node
-from microtwin.schema import Op, Padding, Quantization, Tensor
+from microtwin.passes.tiling.windows import inputs_of
+from microtwin.schema import Op, Padding, Quantization, Tensor, make_options
 
 _VECTOR = 8
 """The elements that ESP-NN's vector loops take at a time."""
-
-SUM_OPERANDS: dict[int, tuple[int, int, int]] = {
-    Op.CONV_2D: (0, 1, 2),
-    Op.DEPTHWISE_CONV_2D: (0, 1, 2),
-    Op.FULLY_CONNECTED: (0, 1, 2),
-    Op.TRANSPOSE_CONV: (2, 1, 3),
-    Op.SVDF: (4, 2, 3),
-}
-"""The positions of a layer's data, weights and bias."""
 
 
 def bias_quantization(data: Tensor, weights: Tensor) -> Quantization | None:
@@ -34,9 +26,9 @@ def bias_quantization(data: Tensor, weights: Tensor) -> Quantization | None:
 
 
 def _zero_bias(b: GraphBuilder) -> Tensor:
-    node = b.node
-    data, weights, _ = (node.optional_input(i) for i in SUM_OPERANDS[node.operator.opcode])
-    assert data and weights
+    node, is_svdf = b.node, b.node.operator.opcode == Op.SVDF
+    # An SVDF adds its bias to the product of its state and its time weights.
+    data, weights = (node.input(4), node.input(2)) if is_svdf else (node.data, node.input(1))
     kind = "float32" if data.type == "float32" else "int32"
     if node.output.type == "int16" and getattr(node.params, "sum", node.params).wide:
         kind = "int64"  # The bias's type decides how the sum is rounded.
@@ -44,39 +36,30 @@ def _zero_bias(b: GraphBuilder) -> Tensor:
 
 
 def _bias(b: GraphBuilder) -> Tensor:
-    bias = b.node.optional_input(2)
-    return _zero_bias(b) if bias is None else b.reshaped(bias, (bias.size,))
+    return b.reshaped(bias, (bias.size,)) if (bias := b.node.bias) else _zero_bias(b)
 
 
 @at_each_node
 def add_zero_bias(b: GraphBuilder) -> Result:
-    position = SUM_OPERANDS[b.node.operator.opcode][2]
-    return b.clone_op([*b.operands[:position], _zero_bias(b)])
+    return b.clone_op([*b.node.operands[: b.node.roles.bias], _zero_bias(b)])
 
 
-def _margins(axis: Axis) -> tuple[int, int]:
-    return axis.before, max(axis.span - axis.before - axis.input, 0)
-
-
-def _padded_picture(b: GraphBuilder, data: Tensor, sides: Pads) -> Tensor:
-    return b.padded(data, [(0, 0), *sides, (0, 0)])
+def _padded_input(b: GraphBuilder) -> Tensor:
+    axes = b.node.params.window.rows, b.node.params.window.columns
+    return b.padded(b.node.data, [(0, 0), *((a.pad_before, a.pad_after) for a in axes), (0, 0)])
 
 
 @at_each_node
 def pad_explicitly(b: GraphBuilder) -> Result:
-    node, window = b.node, b.node.params.window
-    sides = [_margins(window.rows), _margins(window.columns)]
-    if not any(map(any, sides)):
-        return None
-    return b.clone_op([_padded_picture(b, node.input(0), sides)], padding=Padding.VALID)
+    data = _padded_input(b)
+    return None if data is b.node.data else b.clone_op([data], padding=Padding.VALID)
 
 
 @at_each_node
 def use_whole_row(b: GraphBuilder) -> Result:
-    """Padding becomes a PAD, and input that no window reaches gets taps of zero."""
-    node, window = b.node, b.node.params.window
-    data = _padded_picture(b, node.input(0), [_margins(window.rows), _margins(window.columns)])
-    weights = b.extended(node.input(1), 2, data.shape[2] - window.columns.span)
+    """Make the padding a PAD, and grow the kernel by zeros over the input that it never reaches."""
+    node, data = b.node, _padded_input(b)
+    weights = b.extended(node.input(1), 2, data.shape[2] - node.params.window.columns.span)
     if data is node.input(0) and weights is node.input(1):
         return None
     return b.clone_op([data, weights], padding=Padding.VALID)
@@ -99,7 +82,7 @@ def fill_dense_depth(b: GraphBuilder) -> Result:
 
 @at_each_node
 def raise_multiplier(b: GraphBuilder) -> Result:
-    """Each input channel gets one more output, which is then left out."""
+    """Give each input channel one more output, and slice that off again."""
     node = b.node
     data, weights, bias = node.input(0), node.input(1), _bias(b)
     depth, channels = data.shape[3], weights.shape[3]
@@ -123,23 +106,21 @@ def correct_multiplier(b: GraphBuilder) -> Result:
 
 
 @at_each_node
-def convolve_in_stripes(b: GraphBuilder) -> Result:
-    node, options = b.node, b.node.options
-    data, rows, columns = node.input(0), node.params.window.rows, node.params.window.columns
+def convolve_in_tiles(b: GraphBuilder) -> Result:
+    node, rows, columns = b.node, b.node.params.window.rows, b.node.params.window.columns
     # The kernel copies a stride's worth of input for each output, and the filter's overhang.
-    row_bytes = (columns.output * options.stride_w + columns.taps - 1) * data.shape[3]
-    most = (TILED_PADDED_BYTES // row_bytes - rows.taps + 1) // options.stride_h
+    row_bytes = (columns.output * columns.stride + columns.kernel_size - 1) * node.data.shape[3]
+    most = (TILED_PADDED_BYTES // row_bytes - rows.kernel_size + 1) // rows.stride
     if not 0 < most < rows.output:
         return None
-    stripes = []
+    tiles = []
     for outputs in np.array_split(range(rows.output), -(-rows.output // most)):
-        start = int(outputs[0]) * rows.stride - rows.before
-        end = int(outputs[-1]) * rows.stride - rows.before + rows.taps
-        part = b.sliced(data, 1, max(start, 0), min(end, rows.input) - max(start, 0))
-        sides = [(max(-start, 0), max(end - rows.input, 0)), _margins(columns)]
+        (start, stop), pads = inputs_of(rows, (int(outputs[0]), int(outputs[-1]) + 1))
+        sides = [(0, 0), pads, (columns.pad_before, columns.pad_after), (0, 0)]
+        part = b.padded(b.sliced(node.data, 1, start, stop - start), sides)
         shape = with_extent(node.output.shape, 1, len(outputs))
-        stripes.append(b.clone_op([_padded_picture(b, part, sides)], shape, padding=Padding.VALID))
-    return b.concatenated(stripes, 1)
+        tiles.append(b.clone_op([part], shape, padding=Padding.VALID))
+    return b.concatenated(tiles, 1)
 
 
 @at_each_node
@@ -155,7 +136,7 @@ def convolve_each_group(b: GraphBuilder) -> Result:
 
 
 def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tensor | None:
-    """A convolution for each group of output channels."""
+    """Emit a convolution for each group of output channels."""
     node = b.node
     data, weights, bias = node.input(0), node.input(1), _bias(b)
     if weights.data is None or bias.data is None:
@@ -169,17 +150,15 @@ def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tens
 
 
 def _convolution(b: GraphBuilder, operands: Sequence[Tensor], like: Tensor) -> Tensor:
-    """A CONV_2D with those of the node's options that it has too."""
-    options = {"padding": Padding.VALID, "stride_h": 1, "stride_w": 1, **b.node.options}
-    for name in ("depth_multiplier", "weights_format", "keep_num_dims"):
-        options.pop(name, None)
-    options.pop("asymmetric_quantize_inputs", None)
+    """Emit a CONV_2D, with those of the node's options that CONV_2D has too."""
+    plain = make_options(Op.CONV_2D, {"padding": Padding.VALID, "stride_h": 1, "stride_w": 1})
+    options = {name: b.node.options.get(name, value) for name, value in plain.items()}
     return b.emit(Op.CONV_2D, operands, like, **options)
 
 
 @at_each_node
 def depthwise_as_convolution(b: GraphBuilder) -> Result:
-    """On one input channel they are the same."""
+    """Use CONV_2D, which on one input channel computes the same."""
     data, weights = b.node.input(0), b.node.input(1)
     if (values := weights.values()) is None or weights.quantization is None:
         return None
@@ -196,21 +175,21 @@ def dense_as_convolution(b: GraphBuilder) -> Result:
         return None
     units, depth = weights.shape
     rows = data.size // depth
-    # A long row becomes a picture under one filter. Zeros fill up what the picture lacks.
+    # A long row becomes an image under one filter. Zeros fill up what the image lacks.
     height = -(-depth // (isqrt(depth) // 16 * 16)) if depth > LONGEST_DENSE_ROW else 1
     width = depth if height == 1 else isqrt(depth) // 16 * 16
     if missing := height * width - depth:
         data = b.extended(b.reshaped(data, (rows, depth)), 1, missing)
         values = np.pad(values, [(0, 0), (0, missing)])
-    picture = b.reshaped(data, (1, rows, 1, depth) if height == 1 else (rows, height, 1, width))
+    image = b.reshaped(data, (1, rows, 1, depth) if height == 1 else (rows, height, 1, width))
     if not found.per_channel and node.arithmetic.precision is np.float32:
         # This TFLM multiplies a dense layer's scales in float32, and a convolution's in float64.
         scale, zero_point = node.quantization(data)
-        picture = b.relabelled(picture, per_tensor(1, zero_point))
+        image = b.relabelled(image, per_tensor(1, zero_point))
         found = replace(found, scales=np.float32(scale) * found.scales)
     filters = b.constant(values.reshape(units, height, 1, width), found)
     output = shaped(node.output, (1, rows, 1, units) if height == 1 else (rows, 1, 1, units))
-    return _convolution(b, [picture, filters, _bias(b)], output)
+    return _convolution(b, [image, filters, _bias(b)], output)
 
 
 @at_each_node

@@ -6,20 +6,21 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter import MOST_CONCATENATED, Node, affine, with_extent
-from microtwin.passes.builder import RESHAPES, GraphBuilder, Result
+from microtwin.interpreter import MOST_CONCATENATED, Trait, affine, with_extent
+from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import shaped
 from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Array, Op, Shape, Tensor
 
 _RESIZED_TYPES = ("float32", "int8", "int16")
 _BROADCASTING = (Op.ADD, Op.SUB, Op.MUL)
+_INTERPOLATING = (Op.AVERAGE_POOL_2D, Op.RESIZE_BILINEAR)
 _PLAIN_RANK = 4
-"""What every kernel library takes."""
+"""The highest rank that every kernel library takes."""
 
 
 def _around(shape: Shape, axis: int) -> Shape:
-    """The same elements at rank 3, with `axis` in the middle."""
+    """Return a shape of rank 3 for the same elements, with `axis` in the middle."""
     return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
 
@@ -32,7 +33,7 @@ def replace_tile(b: GraphBuilder) -> Result:
 
 
 def _broadcast(b: GraphBuilder) -> Tensor | None:
-    """Arithmetic repeats an axis of length 1 by itself."""
+    """Drop a TILE whose reader can broadcast instead."""
     source, tiled, reader = b.node.input(0), b.node.output, b.sole_reader(b.node)
     if not reader or reader.operator.opcode not in _BROADCASTING or reader.folded:
         return None
@@ -47,10 +48,10 @@ def _broadcast(b: GraphBuilder) -> Tensor | None:
 
 
 def _upsampled(b: GraphBuilder) -> Tensor | None:
-    """Keras writes UpSampling2D as a TILE for each axis, between reshapes."""
+    """Make one resize of Keras's UpSampling2D: a TILE for each axis, between reshapes."""
     source, chain = (
         b.node.input(0),
-        [b.node, *b.followers(lambda n: n.operator.opcode in (Op.TILE, *RESHAPES))],
+        [b.node, *b.followers(lambda n: n.name == "TILE" or Trait.RESHAPES in n.traits)],
     )
     while chain and len(chain[-1].output.shape) != 4:
         chain.pop()
@@ -69,22 +70,22 @@ def _upsampled(b: GraphBuilder) -> Tensor | None:
     rows, columns = len(np.unique(taken[0, :, 0, 0])), len(np.unique(taken[0, 0, :, 0]))
     if batches * rows * columns * depth != source.size:
         return None
-    picture = np.arange(source.size, dtype=np.int32).reshape(batches, rows, columns, depth)
-    resized = picture[:, _nearest(rows, height)][:, :, _nearest(columns, width)]
+    image = np.arange(source.size, dtype=np.int32).reshape(batches, rows, columns, depth)
+    resized = image[:, _nearest(rows, height)][:, :, _nearest(columns, width)]
     if not np.array_equal(resized, taken):
         return None
     b.absorbed = chain[1:]
-    return _resized(b, b.reshaped(source, picture.shape), height, width)
+    return _resized(b, b.reshaped(source, image.shape), height, width)
 
 
 def _nearest(before: int, after: int) -> Array:
-    """The kernel's own float32 arithmetic, which is not exact for every whole factor."""
+    """Return each output's source by the kernel's float32 arithmetic, which is not always exact."""
     return (np.arange(after, dtype=np.float32) * np.float32(before / after)).astype(int)
 
 
-def _resized(b: GraphBuilder, picture: Tensor, height: int, width: int) -> Tensor:
-    like = shaped(picture, (picture.shape[0], height, width, picture.shape[3]))
-    return b.emit(Op.RESIZE_NEAREST_NEIGHBOR, [picture, b.constant([height, width])], like)
+def _resized(b: GraphBuilder, image: Tensor, height: int, width: int) -> Tensor:
+    like = shaped(image, (image.shape[0], height, width, image.shape[3]))
+    return b.emit(Op.RESIZE_NEAREST_NEIGHBOR, [image, b.constant([height, width])], like)
 
 
 def _repeated(b: GraphBuilder, copies: Sequence[int]) -> Tensor:
@@ -104,7 +105,7 @@ def _repeated(b: GraphBuilder, copies: Sequence[int]) -> Tensor:
 
 @at_each_node
 def concatenate_in_steps(b: GraphBuilder) -> Result:
-    """Also for inputs of another scale than the output's, and for too high a rank."""
+    """Repair too many inputs, too high a rank, or inputs of another scale than the output's."""
     node = b.node
     parts, axis, tables = node.inputs, node.params.axis, node.params.tables
     rescales, too_high = bool(tables) and node.output.type == "int8", len(node.output.shape) > 6
@@ -155,7 +156,7 @@ def _strided(b: GraphBuilder, source: Tensor, taken: Sequence[range]) -> Tensor:
 
 @at_each_node
 def transpose_in_steps(b: GraphBuilder) -> Result:
-    """Axes that stay neighbours merge. If over four remain, each step brings one to its place."""
+    """Merge axes that stay neighbours. If over four remain, bring one to its place at a time."""
     node = b.node
     if (stored := node.known(1)) is None:
         return None
@@ -177,7 +178,7 @@ def transpose_in_steps(b: GraphBuilder) -> Result:
 
 
 def _merged(shape: Shape, order: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The same transposition with the fewest axes."""
+    """Return the shape and the order of the same transposition with the fewest axes."""
     long = [axis for axis, extent in enumerate(shape) if extent != 1]
     places = [long.index(axis) for axis in order if axis in long]
     runs = [
@@ -193,9 +194,9 @@ def _merged(shape: Shape, order: Sequence[int]) -> tuple[list[int], list[int]]:
 def pad_in_steps(b: GraphBuilder) -> Result:
     node = b.node
     result = node.input(0)
-    if len(result.shape) <= _PLAIN_RANK or (margins := node.known(1)) is None:
+    if len(result.shape) <= _PLAIN_RANK or (pads := node.known(1)) is None:
         return None
-    for axis, (before, after) in enumerate(margins.reshape(-1, 2).tolist()):
+    for axis, (before, after) in enumerate(pads.reshape(-1, 2).tolist()):
         if before or after:
             shape = with_extent(result.shape, axis, result.shape[axis] + before + after)
             flat = b.reshaped(result, _around(result.shape, axis))
@@ -207,12 +208,12 @@ def pad_in_steps(b: GraphBuilder) -> Result:
 @at_each_node
 def pad_before_batching(b: GraphBuilder) -> Result:
     node = b.node
-    margins = node.known(2)
-    if margins is None or not margins.any() or affine(node.input(0)) != affine(node.output):
+    pads = node.known(2)
+    if pads is None or not pads.any() or affine(node.input(0)) != affine(node.output):
         return None
-    sides = [(0, 0), *zip(*margins.reshape(-1, 2).T.tolist(), strict=True), (0, 0)]
+    sides = [(0, 0), *zip(*pads.reshape(-1, 2).T.tolist(), strict=True), (0, 0)]
     padded = b.padded(node.input(0), sides)
-    return b.clone_op([padded, node.input(1), b.constant(np.zeros_like(margins))])
+    return b.clone_op([padded, node.input(1), b.constant(np.zeros_like(pads))])
 
 
 @at_each_node
@@ -236,7 +237,7 @@ def reshape_instead(b: GraphBuilder) -> Result:
 
 @at_each_node
 def use_builtin_broadcast(b: GraphBuilder) -> Result:
-    return b.emit(Op.BROADCAST_TO, b.operands, b.node.output)
+    return b.emit(Op.BROADCAST_TO, b.node.operands, b.node.output)
 
 
 @at_each_node
@@ -255,28 +256,19 @@ def reverse_in_steps(b: GraphBuilder) -> Result:
     return result
 
 
-def moved_positions(node: Node) -> list[int]:
-    """Which inputs hold the values that an operator moves, as opposed to sizes and indices."""
-    opcode, count = node.operator.opcode, len(node.operator.inputs)
-    if opcode in (Op.CONCATENATION, Op.PACK, Op.MAXIMUM, Op.MINIMUM):
-        return list(range(count))
-    others = {Op.SPLIT: [1], Op.SELECT_V2: [1, 2], Op.DYNAMIC_UPDATE_SLICE: [0, 1]}
-    return others.get(Op(opcode), [0])
-
-
 @at_each_node
 def move_as_another_type(b: GraphBuilder) -> Result:
-    """uint8 travels as int8, and int16 or bool as float32, which holds every such value."""
-    node, operands = b.node, b.operands
-    positions = moved_positions(node)
+    """Move uint8 as int8, and int16 or bool as float32, which holds every such value."""
+    node, operands = b.node, b.node.operands
+    if Trait.KEEPS_SCALE not in node.traits or node.operator.opcode in _INTERPOLATING:
+        return None
+    positions = node.data_positions[node.operator.opcode == Op.SELECT_V2 :]
     sources = [node.input(position) for position in positions]
     kind = sources[0].type
     # Some of these operators rescale where the quantisation differs.
     alike = all(affine(t) == affine(sources[0]) for t in (*sources, *node.outputs))
     if kind not in ("uint8", "int16", "bool") or not alike or not node.output.size:
         return None
-    if node.operator.opcode == Op.PADV2 and node.optional_input(2):
-        positions.append(2)
     for position in positions:
         source = node.input(position)
         operands[position] = b.signed(source) if kind == "uint8" else b.cast(source, "float32")

@@ -1,4 +1,4 @@
-"""Applying repairs until none is called for. One cure may lead into the next defect."""
+"""Applying repairs until none is called for. One repair may lead into the next defect."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +9,21 @@ import numpy as np
 from microtwin.devices import Device, device_findings, device_scratch, measure_arena
 from microtwin.interpreter import Finding, Graph, Verdict
 from microtwin.passes.builder import GraphBuilder
-from microtwin.passes.repair.catalog import SPARE_TENSOR, STORE_SHAPES, Fidelity, Repair
+from microtwin.passes.repair.catalog import (
+    SPARE_TENSOR,
+    STORE_SHAPES,
+    Fidelity,
+    Repair,
+    allowed_repairs,
+)
 from microtwin.passes.repair.editing import RepairEdit
 from microtwin.passes.repair.layers import in_channel_groups
 from microtwin.passes.rewrite import Change, Rewrite
-from microtwin.passes.verification import written
+from microtwin.passes.verification import finding_kind, written
 from microtwin.schema import Op
 
 _MOST_ROUNDS = 64
-"""Only a circle of repairs would reach it."""
+"""Only repairs that undo each other would take so many."""
 _SMALL_SCRATCH = 4096
 
 Examine = Callable[[Graph], Sequence[Finding]]
@@ -30,16 +36,16 @@ class Stage:
     graph: Graph
     findings: Sequence[Finding]
     step: Rewrite
-    """From the stage before."""
+    """The rewrite from the stage before."""
     total: Rewrite
-    """From the original."""
+    """The rewrite from the original."""
     fidelity: Fidelity = Fidelity.EXACT
     dry: bool = False
     """Whether only the findings are wanted, so that no model need become a file."""
 
     @property
-    def runs(self) -> bool:
-        """Here, that is."""
+    def is_supported(self) -> bool:
+        """Whether microtwin can run this model."""
         return not self.graph.findings_of(Verdict.UNSUPPORTED)
 
     @property
@@ -51,11 +57,11 @@ class Stage:
 def repair_model(
     graph: Graph, device: Device, examine: Examine, repairs: Sequence[Repair], dry: bool = False
 ) -> list[Stage]:
-    """The original, then the model after each repair. `examine` gives a model's findings."""
+    """Return the original, then the model after each repair. `examine` gives the findings."""
     first = replace(_first_stage(graph, examine), dry=dry)
     stages = [first, *_apply(first, repairs, examine)]
     if stages[-1].blockers:
-        # The cure for a mere warning may need an operator that this build lacks.
+        # The repair of a mere warning may need an operator that this build lacks.
         needed = [replace(repair, blockers_only=True) for repair in repairs]
         modest = [first, *_apply(first, needed, examine)]
         return stages if modest[-1].blockers else modest
@@ -67,7 +73,7 @@ def repair_model(
 
 
 def keep_spare_tensor(graph: Graph, device: Device) -> Rewrite:
-    """For after a pass that changes the number of tensors, which can set off a defect."""
+    """Add a spare tensor if the number of tensors that a pass left sets off a defect."""
     examine = partial(device_findings, device=device)
     first = _first_stage(graph, examine)
     return [first, *_apply(first, [SPARE_TENSOR], examine)][-1].total
@@ -109,19 +115,15 @@ def _next_stage(
 
 
 def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine) -> Stage | None:
-    """A library may copy a convolution's weights to scratch, which a dense layer's never were."""
+    """Split the convolutions made of dense layers, if the library copies their weights to RAM."""
     first, last = stages[0], stages[-1]
-    if len(stages) == 1 or Op.FULLY_CONNECTED not in {
-        n.operator.opcode for n in first.graph.all_nodes
-    }:
+    if len(stages) == 1 or all(node.name != "FULLY_CONNECTED" for node in first.graph.all_nodes):
         return None
     allowed = max(measure_arena(first.graph, device).head // 2, _SMALL_SCRATCH)
     edit, changes = RepairEdit(last.graph, last.findings), []
     for (subgraph, index), requests in device_scratch(last.graph, device).items():
-        node, origin = (
-            last.graph.nodes[subgraph][index],
-            last.total.origins.operators[subgraph][index],
-        )
+        node = last.graph.nodes[subgraph][index]
+        origin = last.total.origins.operators[subgraph][index]
         was = first.graph.nodes[subgraph][origin or 0].operator.opcode
         if (was, node.operator.opcode) != (Op.FULLY_CONNECTED, Op.CONV_2D):
             continue
@@ -134,3 +136,18 @@ def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine
             description = "split such a convolution by its outputs, so that it needs less scratch"
             changes.append(Change("less-scratch", description, node.location()))
     return _next_stage(last, edit, changes, examine, Fidelity.EXACT) if changes else None
+
+
+def fix_flags(graph: Graph, device: Device, examine: Examine) -> dict[Finding, str]:
+    """Return the flags, "" or "--inexact", with which `fix` writes a model that lacks each finding.
+
+    It is empty if a blocker would remain, since `fix` then writes nothing.
+    """
+    for flags in ("", "--inexact"):
+        stages = repair_model(graph, device, examine, allowed_repairs(bool(flags)), dry=True)
+        last = stages[-1]
+        if not last.blockers:
+            left = {finding_kind(f, last.total.trace(f.location)) for f in last.findings}
+            found = stages[0].findings
+            return {f: flags for f in found if finding_kind(f, f.location) not in left}
+    return {}

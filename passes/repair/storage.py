@@ -15,12 +15,12 @@ from microtwin.static_alloc import OFFLINE_PLAN
 
 
 def store_shapes(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
-    """Every round does it; this is for one that has nothing else to do."""
+    """Do nothing more, since each round starts by storing the inferred shapes."""
     return edit.stale
 
 
 def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
-    """All of it at once: what is left would only cost operators to register."""
+    """Fold all of it at once, since any that is left would only be more operators to register."""
     folded = dict.fromkeys(filter(is_shape_arithmetic, edit.graph.all_nodes))
     results = {(node.subgraph, index) for node in folded for index in node.operator.outputs}
     helped = [
@@ -38,7 +38,7 @@ def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list
 
 
 def fold_constants(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
-    """An operator that TFLM cannot run, but whose result never changes."""
+    """Fold the operators that TFLM cannot run, but whose results never change."""
     nodes = {node: f for f in findings if (node := edit.node_of(f)) and can_fold(node)}
     for node in nodes:
         fold(edit, node)
@@ -95,7 +95,7 @@ def drop_plan(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding
 
 
 def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
-    """Its record moves everything after it in the arena's tail."""
+    """Add an unused tensor, whose record moves everything after it in the arena's tail."""
     main = edit.editor.main
     spare = main.constant(np.zeros(1, np.int8))
     main.spare.add(spare.index)
@@ -104,10 +104,10 @@ def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[
 
 @at_each_node
 def narrow_indices(b: GraphBuilder) -> Result:
-    """PyTorch's exporters write axes, sizes and indices as int64."""
+    """Store constant axes, sizes and indices as int32. PyTorch's exporters write int64."""
     if any(tensor.type == "int64" for tensor in b.node.outputs):
         return None
-    operands, changed = b.operands, False
+    operands, changed = b.node.operands, False
     for position, tensor in enumerate(operands):
         values = b.node.known(position)
         if tensor and tensor.type == "int64" and not tensor.quantization and values is not None:
@@ -117,16 +117,13 @@ def narrow_indices(b: GraphBuilder) -> Result:
     return b.emit_several(b.node.operator, operands, b.node.outputs) if changed else None
 
 
-def drop_absent_inputs(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
-    for node in filter(None, map(edit.node_of, findings)):
-        editor = edit.editor.subgraphs[node.subgraph]
-        with editor.replacing(node.operator):
-            editor.copy(node.operator, node.operator.inputs[:-1])
-    return findings
+@at_each_node
+def drop_absent_inputs(b: GraphBuilder) -> Result:
+    return b.emit_several(b.node.operator, b.node.operands[:-1], b.node.outputs)
 
 
 @at_each_node
 def list_lstm_inputs(b: GraphBuilder) -> Result:
-    """The first converters knew nothing of the last four, for layer normalisation."""
-    missing = NORMS[-1] + 1 - len(b.operands)
-    return b.clone_op([*b.operands, *[None] * missing]) if missing > 0 else None
+    """Add the four inputs for layer normalisation, which the first converters left out."""
+    missing = NORMS[-1] + 1 - len(b.node.operands)
+    return b.clone_op([*b.node.operands, *[None] * missing]) if missing > 0 else None

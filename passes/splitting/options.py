@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from microtwin.interpreter import MOST_CONCATENATED
 from microtwin.passes.splitting.channels import (
@@ -12,59 +13,64 @@ from microtwin.passes.splitting.channels import (
     keeps_channels,
     makes_channels,
 )
-from microtwin.passes.splitting.layers import Edges
-from microtwin.passes.splitting.network import Network, Region
-from microtwin.passes.splitting.orientation import height
-from microtwin.passes.splitting.pricing import Impossible, Pricer, total
-from microtwin.passes.splitting.steps import Program, live_bytes_by_step
-from microtwin.passes.splitting.stripes import Striper, Stripes, aligned_rows
+from microtwin.passes.splitting.costs import CostCache, Impossible, total
+from microtwin.passes.splitting.network import LayerRun, Network
+from microtwin.passes.splitting.programs import CallProgram, live_bytes_by_step
+from microtwin.passes.splitting.tiles import Tiles, TileWriter, aligned_rows
+from microtwin.passes.tiling.layers import TilePadding
+from microtwin.passes.tiling.orientation import height
 from microtwin.schema import Op
 
-Recipe = Stripes | Groups
+Recipe = Tiles | Groups
 
-_STRIPE_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 28, 40, 56)
+_TILE_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 28, 40, 56)
 _LEAST_SLICE, _LEAST_HALO = 44, 56
-"""Bytes of tail: for a stripe's input, and for each window that reaches into the next stripe."""
+"""Bytes of tail: for a tile's input, and for each window that reaches into the next tile."""
+
+
+class Estimate(NamedTuple):
+    """Stands for all recipes with so many tiles or groups, none of which is measured yet."""
+
+    pieces: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Option:
-    """The figures but the peak are changes from the layers as they are."""
+    """One way to rewrite a region. Its figures, except the peak, are changes from the original."""
 
     explorer: "Explorer"
-    recipe: Recipe | int
-    """A number stands for all recipes with so many stripes or groups; its figures are hopes."""
+    recipe: Recipe | Estimate
     peak: int
     tail: int
     multiply_adds: int = 0
     work: int = 0
-    stripe_peaks: Sequence[int] = ()
+    tile_peaks: Sequence[int] = ()
 
 
 class Explorer:
-    def __init__(self, network: Network, region: Region, pricer: Pricer) -> None:
-        self.region, self._network, self._pricer = region, network, pricer
-        self._own = [pricer.as_it_is(layer) for layer in region.layers]
+    """Proposes and measures the options of one kind for one region."""
+
+    def __init__(self, network: Network, region: LayerRun, cache: CostCache) -> None:
+        self.region, self._network, self._cache = region, network, cache
+        self._own = [cache.as_it_is(layer) for layer in region.layers]
         self._tried: dict[Recipe, Option | None] = {}
         self.found: list[Option] = []
         self.steps_measured = 0
         self._load = max(network.loads[region.start : region.end])
 
-    def hopes(self) -> Iterator[Option]:
-        """Figures that the real options are unlikely to beat."""
+    def estimates(self) -> Iterator[Option]:
+        """Yield optimistic estimates, which measured options are unlikely to beat."""
         raise NotImplementedError
 
     def expand(self, option: Option) -> None:
-        """Add to `found` what a hope stands for, or the neighbours of a real option."""
+        """Add to `found` what an estimate stands for, or the neighbours of a measured option."""
         raise NotImplementedError
 
-    def program(self, recipe: Recipe) -> tuple[Program, Sequence[int]]:
-        """And the step at which each stripe starts."""
-        region = self.region
+    def program(self, recipe: Recipe) -> tuple[CallProgram, Sequence[int]]:
+        """Return the calls of a recipe, and the step at which each tile starts."""
         if isinstance(recipe, Groups):
-            return group_program(region.layers, recipe, self._pricer), [0]
-        striper = Striper(region.layers, region.outputs, region.dying, recipe, self._pricer)
-        return striper.program, striper.starts
+            return group_program(self.region.layers, recipe, self._cache), [0]
+        return TileWriter(self.region, recipe, self._cache).write()
 
     def measure(self, recipe: Recipe) -> Option | None:
         if recipe not in self._tried:
@@ -82,31 +88,31 @@ class Explorer:
         loads = live_bytes_by_step(program, lasting)
         self.steps_measured += len(loads)
         peaks = [
-            region.bystanders + max(loads[start:stop], default=0)
+            region.live_through + max(loads[start:stop], default=0)
             for start, stop in pairwise((0, *starts[1:], len(loads)))
         ]
-        new, old = total([step.price for step in program.steps]), total(self._own)
-        constants = self._pricer.tensor_record * (len(new.constants) - len(old.constants))
+        new, old = total([step.cost for step in program.steps]), total(self._own)
+        constants = self._cache.model.tensor_bytes * (len(new.constants) - len(old.constants))
         tail, multiply_adds = new.tail - old.tail + constants, new.multiply_adds - old.multiply_adds
         return Option(self, recipe, max(peaks), tail, multiply_adds, new.work - old.work, peaks)
 
 
 class FoldExplorer(Explorer):
-    """For a convolution that could take in its PAD."""
+    """Proposes to fold a PAD into its convolution."""
 
-    def hopes(self) -> Iterator[Option]:
-        yield Option(self, 1, 0, -self._own[0].tail)
+    def estimates(self) -> Iterator[Option]:
+        yield Option(self, Estimate(1), 0, -self._own[0].tail)
 
     def expand(self, option: Option) -> None:
-        if isinstance(option.recipe, int):
-            self.measure(Groups(option.recipe, Edges.TRIM))
-            if any(Edges.GROW in layer.edges for layer in self.region.layers):
-                self.measure(Groups(option.recipe, Edges.GROW))
+        if isinstance(option.recipe, Estimate):
+            self.measure(Groups(option.recipe.pieces, TilePadding.TRIM))
+            if any(TilePadding.GROW in layer.padding for layer in self.region.layers):
+                self.measure(Groups(option.recipe.pieces, TilePadding.GROW))
 
 
 class GroupExplorer(FoldExplorer):
     @staticmethod
-    def suits(region: Region) -> bool:
+    def suits(region: LayerRun) -> bool:
         first, *others = region.layers
         made = {layer.result.index for layer in region.layers}
         return (
@@ -116,48 +122,50 @@ class GroupExplorer(FoldExplorer):
             and all(tensor.index in made for layer in others for tensor in layer.sources)
         )
 
-    def hopes(self) -> Iterator[Option]:
+    def estimates(self) -> Iterator[Option]:
         region, borders = self.region, self._network.borders
         before, result = borders[region.start], region.outputs[0].nbytes
         inner = self._load - before - result
         each = sum(min(own.tail, 150) for own in self._own)
         for count in range(2, MOST_CONCATENATED + 1):
             peak = max(before + result + inner // count, borders[region.end] + result)
-            yield Option(self, count, peak, (count - 1) * each)
+            yield Option(self, Estimate(count), peak, (count - 1) * each)
 
 
-class StripeExplorer(Explorer):
-    def hopes(self) -> Iterator[Option]:
+class TileExplorer(Explorer):
+    def estimates(self) -> Iterator[Option]:
         region, borders = self.region, self._network.borders
         before, after = borders[region.start], borders[region.end]
-        sources = [(layer, t) for layer in region.layers for t in layer.striped]
+        sources = [(layer, t) for layer in region.layers for t in layer.tiled]
         halos = [(layer.above + layer.below) * t.nbytes // height(t) for layer, t in sources]
         each = _LEAST_SLICE + _LEAST_HALO * sum(halo > 0 for halo in halos)
-        for count in _STRIPE_COUNTS:
+        for count in _TILE_COUNTS:
             if count <= max(layer.height for layer in region.layers):
                 pairs = zip(region.layers, self._own, strict=True)
                 copies = sum((min(count, layer.height) - 1) * own.tail for layer, own in pairs)
                 average = (before + after) // 2 + self._inner // count + max(halos, default=0)
-                yield Option(self, count, max(before, after, average), copies + count * each)
+                yield Option(
+                    self, Estimate(count), max(before, after, average), copies + count * each
+                )
 
     def expand(self, option: Option) -> None:
-        if isinstance(option.recipe, int):
-            for recomputed, edges in self._styles:
-                cuts = self._even_cuts(option.recipe, recomputed)
-                self._balanced(Stripes(cuts, False, recomputed, edges))
-        elif isinstance(option.recipe, Stripes) and self._climb(option) is option:
+        if isinstance(option.recipe, Estimate):
+            for recomputed, padding in self._styles:
+                cuts = self._even_cuts(option.recipe.pieces, recomputed)
+                self._balanced(Tiles(cuts, False, recomputed, padding))
+        elif isinstance(option.recipe, Tiles) and self._climb(option) is option:
             for recipe in self._neighbours(option.recipe):
                 self.measure(recipe)
 
     def turned(self, option: Option) -> Option:
-        """The like option in the other direction, if there is one."""
-        assert isinstance(option.recipe, Stripes)
+        """Return the similar option that runs in the other direction, or else the same one."""
+        assert isinstance(option.recipe, Tiles)
         found = self._balanced(replace(option.recipe, upward=not option.recipe.upward))
         return self._climb(found) if found else option
 
     @cached_property
     def _inner(self) -> int:
-        """The most that is live at once of the tensors that would exist in stripes alone."""
+        """The peak bytes of the tensors that would exist only as tiles."""
         layers, reader = self.region.layers, self._network.last_reader
         changes = [0] * (len(layers) + 1)
         for place, layer in enumerate(layers):
@@ -167,38 +175,38 @@ class StripeExplorer(Explorer):
         return max(accumulate(changes))
 
     @cached_property
-    def _styles(self) -> list[tuple[frozenset[int], tuple[Edges, ...]]]:
+    def _styles(self) -> list[tuple[frozenset[int], tuple[TilePadding, ...]]]:
         layers = self.region.layers
         widened: set[int] = set()
         for layer in layers:
             pointwise = not (layer.above or layer.below)
-            widens = layer.result.nbytes > sum(tensor.nbytes for tensor in layer.striped)
+            widens = layer.result.nbytes > sum(tensor.nbytes for tensor in layer.tiled)
             follows = layer.node.operator.opcode != Op.CONV_2D and any(
-                tensor.index in widened for tensor in layer.striped
+                tensor.index in widened for tensor in layer.tiled
             )
             if pointwise and (widens or follows):
                 widened.add(layer.result.index)
         everything = frozenset(layer.result.index for layer in layers)
-        edges = [tuple(layer.edges[0] for layer in layers)]
-        edges += (
-            tuple(wish if wish in layer.edges else layer.edges[0] for layer in layers)
-            for wish in Edges
+        padding = [tuple(layer.padding[0] for layer in layers)]
+        padding += (
+            tuple(wish if wish in layer.padding else layer.padding[0] for layer in layers)
+            for wish in TilePadding
         )
         recomputed = (frozenset[int](), frozenset(widened), everything)
-        return list(dict.fromkeys((tensors, way) for tensors in recomputed for way in edges))
+        return list(dict.fromkeys((tensors, way) for tensors in recomputed for way in padding))
 
     def _lag(self, recomputed: frozenset[int]) -> float:
-        """How many of the last layer's rows the first carried tensor runs ahead."""
+        """Return how many of the last layer's rows the first carried tensor runs ahead."""
         lag = greatest = 0.0
-        pace = self.region.layers[-1].height
+        last_height = self.region.layers[-1].height
         for layer in reversed(self.region.layers):
             if layer.result.index not in recomputed and layer.result not in self.region.outputs:
                 greatest = lag
-            lag += max(layer.below, 0) / layer.scale * pace / layer.height
+            lag += max(layer.below, 0) / layer.scale * last_height / layer.height
         return greatest
 
     def _unit(self, count: int) -> float:
-        """What cuts are a multiple of."""
+        """Return the rows of which each cut is a multiple."""
         last, tallest = self.region.layers[-1], max(layer.height for layer in self.region.layers)
         unit = float(max(aligned_rows(last.row_bytes), last.granule))
         while unit * count > last.height * 0.75 and unit * tallest > last.height:
@@ -213,30 +221,30 @@ class StripeExplorer(Explorer):
         unit, end = self._unit(len(cuts) + 1), self.region.layers[-1].height
         return tuple(sorted({at for cut in cuts if (at := round(cut / unit) * unit) < end}))
 
-    def _balanced(self, recipe: Stripes) -> Option | None:
-        """Move rows from the stripes with a high peak to those with a low one."""
+    def _balanced(self, recipe: Tiles) -> Option | None:
+        """Move rows from the tiles with a high peak to those with a low one."""
         best = self.measure(recipe)
         if best is None:
             return None
-        peaks = best.stripe_peaks
-        row_bytes = max(self._load - self.region.bystanders, 1) / self.region.layers[-1].height
+        peaks = best.tile_peaks
+        row_bytes = max(self._load - self.region.live_through, 1) / self.region.layers[-1].height
         moves = accumulate((sum(peaks) / len(peaks) - peak) / row_bytes for peak in peaks)
         cuts = self._snapped([cut + move for cut, move in zip(recipe.cuts, moves, strict=False)])
         other = self.measure(replace(recipe, cuts=cuts))
-        return other if other and _height(other) < _height(best) else best
+        return other if other and _score(other) < _score(best) else best
 
     def _climb(self, option: Option) -> Option:
         while True:
             moves = filter(None, map(self.measure, self._shifts(option)))
-            better = next((move for move in moves if _height(move) < _height(option)), None)
+            better = next((move for move in moves if _score(move) < _score(option)), None)
             if better is None:
                 return option
             option = better
 
-    def _shifts(self, option: Option) -> Iterator[Stripes]:
-        """The highest stripe gives rows to one of the lowest, or to a neighbour."""
-        recipe, peaks = option.recipe, option.stripe_peaks
-        assert isinstance(recipe, Stripes)
+    def _shifts(self, option: Option) -> Iterator[Tiles]:
+        """Yield recipes in which the tile with the highest peak gives rows to another."""
+        recipe, peaks = option.recipe, option.tile_peaks
+        assert isinstance(recipe, Tiles)
         ranked, unit = sorted(range(len(peaks)), key=peaks.__getitem__), self._unit(len(peaks))
         highest = ranked.pop()
         for taker in dict.fromkeys((*ranked[:3], *(i for i in ranked if abs(i - highest) == 1))):
@@ -245,7 +253,7 @@ class StripeExplorer(Explorer):
             cuts = [cut + step * (i in between) for i, cut in enumerate(recipe.cuts)]
             yield replace(recipe, cuts=self._snapped(cuts))
 
-    def _neighbours(self, recipe: Stripes) -> Iterator[Stripes]:
+    def _neighbours(self, recipe: Tiles) -> Iterator[Tiles]:
         yield replace(recipe, upward=not recipe.upward)
         for count in {max(len(recipe.cuts), 2), len(recipe.cuts) + 2}:
             yield replace(recipe, cuts=self._even_cuts(count, recipe.recomputed))
@@ -257,12 +265,12 @@ class StripeExplorer(Explorer):
                 for tensors in ({index}, chain):
                     toggle = frozenset.difference if index in recipe.recomputed else frozenset.union
                     yield replace(recipe, recomputed=toggle(recipe.recomputed, tensors))
-            for edges in layer.edges:
+            for padding in layer.padding:
                 yield replace(
-                    recipe, edges=(*recipe.edges[:place], edges, *recipe.edges[place + 1 :])
+                    recipe, padding=(*recipe.padding[:place], padding, *recipe.padding[place + 1 :])
                 )
 
 
-def _height(option: Option) -> tuple[int, int]:
-    """The second figure leads a climb across plateaus."""
-    return option.peak + option.tail, sum(peak**4 for peak in option.stripe_peaks)
+def _score(option: Option) -> tuple[int, int]:
+    """Return what hill climbing minimises. The second figure leads it across plateaus."""
+    return option.peak + option.tail, sum(peak**4 for peak in option.tile_peaks)

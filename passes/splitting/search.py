@@ -1,8 +1,8 @@
 """Choosing the regions, and how to rewrite each.
 
-For each of many peaks, a shortest path over the borders finds the least tail, with a price on
-added work. Measuring every option would take too long. So each starts as a hope, and is measured
-only once the best path runs through it. Measured options on that path are then improved.
+For each of many peaks, a shortest path over the borders finds the least tail, with a penalty on
+added work. Measuring every option would take too long, so each starts as an optimistic estimate and
+is measured once the best path runs through it. Measured options on that path are then improved.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,24 +11,25 @@ from itertools import pairwise
 
 import numpy as np
 
-from microtwin.passes.splitting.network import Network, Region
+from microtwin.passes.splitting.costs import CostCache
+from microtwin.passes.splitting.network import LayerRun, Network
 from microtwin.passes.splitting.options import (
+    Estimate,
     Explorer,
     FoldExplorer,
     GroupExplorer,
     Option,
-    StripeExplorer,
+    TileExplorer,
 )
-from microtwin.passes.splitting.pricing import Pricer
 
 _LONGEST_REGION = 36
 _MOST_REGIONS = 8_000
-"""Each takes 30 kB, so a very deep network gets shorter ones."""
+"""Each region takes 30 kB, so a very deep network gets shorter regions."""
 _PEAKS = 320
-_PRICES = (1e-4, 0.02, 0.08, 0.3, 1, 1e5)
-"""For the whole allowance of added work, in tenths of the peak."""
+_WORK_WEIGHTS = (1e-4, 0.02, 0.08, 0.3, 1, 1e5)
+"""Penalties for using the whole allowance of added work, in tenths of the peak."""
 _MOST_STEPS = 600_000
-"""Measured in one search. Counting them, not time, keeps the result repeatable."""
+"""How many steps one search may measure. Counting steps, not time, keeps the result repeatable."""
 _STEPS_PER_PROBE = 80
 _PATHS_FOLLOWED = 4
 _CHOICES = 12
@@ -38,7 +39,7 @@ _CHOICES = 12
 class Goal:
     multiply_adds: int
     work: int
-    """These two are the most that may be added."""
+    """The most multiply-adds and instructions that may be added."""
     enough: int = 0
     """Head and added tail that need not be undercut; below that, the least work wins."""
 
@@ -56,20 +57,18 @@ class Choice:
 
     @property
     def outline(self) -> Hashable:
-        """Choices with the same one differ only in details."""
-        return tuple(
-            (option.explorer, len(option.stripe_peaks) or option) for option in self.options
-        )
+        """A key that is equal for choices that differ only in details."""
+        return tuple((option.explorer, len(option.tile_peaks) or option) for option in self.options)
 
 
-class Search:
-    def __init__(self, network: Network, pricer: Pricer, allowance: Goal) -> None:
-        self.network, self._pricer = network, pricer
+class RegionSearch:
+    def __init__(self, network: Network, cache: CostCache, allowance: Goal) -> None:
+        self.network, self._cache = network, cache
         self._allowance = np.maximum([allowance.multiply_adds, allowance.work], 1)
         highest, lowest = max(network.loads), max(_lowest_peak(network), 16)
         self._peaks = np.unique(np.geomspace(min(lowest, highest), highest, _PEAKS).round())
-        self._prices = np.array(_PRICES)[:, None] * highest / 10
-        self._explorers = list(_explorers(network, pricer, lowest))
+        self._weights = np.array(_WORK_WEIGHTS)[:, None] * highest / 10
+        self._explorers = list(_explorers(network, cache, lowest))
         spans = [(explorer.region.start, explorer.region.end) for explorer in self._explorers]
         self._borders = sorted({0, len(network.layers)}.union(*spans))
         place = {border: index for index, border in enumerate(self._borders)}
@@ -83,12 +82,12 @@ class Search:
         self._numbers: list[list[int]] = [[] for _ in spans]
         """By edge: its options' places in those two lists."""
         self._expanded: set[Option] = set()
-        # By edge; with hopes or without; price; and peak.
-        shape = len(spans), 2, len(_PRICES), len(self._peaks)
+        # By edge; with estimates or without; penalty; and peak.
+        shape = len(spans), 2, len(_WORK_WEIGHTS), len(self._peaks)
         self._costs, self._winners = np.empty(shape, np.float32), np.empty(shape, np.int32)
         for edge, (start, end) in enumerate(spans):
             if edge < len(self._explorers):
-                self._add(edge, list(self._explorers[edge].hopes()))
+                self._add(edge, list(self._explorers[edge].estimates()))
             else:
                 self._numbers[edge].append(len(self._options))
                 self._options.append(None)
@@ -96,12 +95,12 @@ class Search:
                 self._add(edge, [])
 
     def run(self, goal: Goal, effort: float, progress: Callable[[Choice], None]) -> list[Choice]:
-        """The best choices, best first. `progress` gets the best so far."""
+        """Return the best choices, best first. `progress` gets the best so far."""
         limit = self._steps + _MOST_STEPS * effort
         while True:
-            hoped, real = self.choices(goal)
+            estimated, real = self.choices(goal)
             progress(real[0])
-            followed = (*hoped[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
+            followed = (*estimated[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
             options = (o for choice in followed for o in choice.options if o not in self._expanded)
             waiting = list(dict.fromkeys(options))
             if not waiting or self._steps > limit:
@@ -116,7 +115,7 @@ class Search:
     @property
     def _steps(self) -> int:
         measured = sum(explorer.steps_measured for explorer in self._explorers)
-        return measured + _STEPS_PER_PROBE * self._pricer.probes
+        return measured + _STEPS_PER_PROBE * len(self._cache.known)
 
     def _add(self, edge: int, options: Sequence[Option]) -> None:
         """Bring an edge's tables up to date."""
@@ -125,26 +124,26 @@ class Search:
         self._options += options
         self._figures += ((o.peak, o.tail, o.multiply_adds, o.work) for o in options)
         numbers[:] = (
-            n for n in numbers if not self._is_hope(n) or self._options[n] not in self._expanded
+            n for n in numbers if not self._is_estimate(n) or self._options[n] not in self._expanded
         )
         numbers.sort(key=self._figures.__getitem__)
         figures = np.array([(0, np.inf, 0, 0), *(self._figures[n] for n in numbers)])
         peaks, tails = figures.T[:2]
         shares = (figures[:, 2:] / self._allowance).max(axis=1, initial=0)
-        costs = np.stack([tails + self._prices * shares] * 2)
-        costs[1][:, [False, *map(self._is_hope, numbers)]] = np.inf
+        costs = np.stack([tails + self._weights * shares] * 2)
+        costs[1][:, [False, *map(self._is_estimate, numbers)]] = np.inf
         least = np.minimum.accumulate(costs, axis=2)
         winners = np.maximum.accumulate((costs == least) * np.arange(len(peaks)), axis=2)
         fitting = peaks.searchsorted(self._peaks, side="right") - 1
         self._costs[edge] = least[..., fitting]
         self._winners[edge] = np.array([0, *numbers])[winners[..., fitting]]
 
-    def _is_hope(self, number: int) -> bool:
+    def _is_estimate(self, number: int) -> bool:
         option = self._options[number]
-        return option is not None and isinstance(option.recipe, int)
+        return option is not None and isinstance(option.recipe, Estimate)
 
     def choices(self, goal: Goal) -> tuple[list[Choice], list[Choice]]:
-        """With hopes and without."""
+        """Return the best choices by optimistic estimates, and by measured costs alone."""
         cells = self._costs[0].size
         costs, winners = (table.reshape(-1, cells) for table in (self._costs, self._winners))
         least = np.zeros((len(self._borders), cells), np.float32)
@@ -178,17 +177,17 @@ class Search:
 
 
 def _lowest_peak(network: Network) -> int:
-    """No rewrite gets below the inputs, the outputs, or a layer that must stay as it is."""
+    """Return the largest of the inputs, the outputs, and the layers that must stay as they are."""
     pairs = zip(network.layers, network.loads, strict=True)
     fixed = (load for layer, load in pairs if layer.node.operator.index in network.fixed)
     return max(network.borders[0], network.borders[-1], *fixed)
 
 
-def _explorers(network: Network, pricer: Pricer, lowest: int) -> Iterator[Explorer]:
+def _explorers(network: Network, cache: CostCache, lowest: int) -> Iterator[Explorer]:
     layers, borders, loads = network.layers, network.borders, network.loads
     for index, layer in enumerate(layers):
         if len(layer.nodes) > 1:
-            yield FoldExplorer(network, Region(network, index, index + 1), pricer)
+            yield FoldExplorer(network, LayerRun(network, index, index + 1), cache)
     longest = min(max(_MOST_REGIONS // len(layers), 3), _LONGEST_REGION)
     for start in filter(network.is_border, range(len(layers))):
         for end in range(start + 1, min(start + longest, len(layers)) + 1):
@@ -197,15 +196,15 @@ def _explorers(network: Network, pricer: Pricer, lowest: int) -> Iterator[Explor
             worthwhile = _is_worthwhile(borders[start : end + 1], loads[start:end], lowest)
             if not (worthwhile and network.is_border(end)):
                 continue
-            region = Region(network, start, end)
+            region = LayerRun(network, start, end)
             if GroupExplorer.suits(region):
-                yield GroupExplorer(network, region, pricer)
-            if region.has_stripes:
-                yield StripeExplorer(network, region, pricer)
+                yield GroupExplorer(network, region, cache)
+            if region.can_tile:
+                yield TileExplorer(network, region, cache)
 
 
 def _is_worthwhile(borders: Sequence[int], loads: Sequence[int], lowest: int) -> bool:
-    """A layer at either end must be above the lowest peak, or lead to a narrower border."""
+    """Return whether each end layer is above the lowest peak, or leads to a narrower border."""
     high = [place for place, load in enumerate(loads) if load > lowest]
     if not high:
         return False

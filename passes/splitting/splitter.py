@@ -1,29 +1,32 @@
 """The pass: search on estimates, then build, pack and measure the most promising choices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
 from microtwin.devices import device_findings, measure_arena
 from microtwin.devices.latency import relative_cost
-from microtwin.interpreter import Graph
+from microtwin.interpreter import Graph, Node
+from microtwin.passes.builder import GraphBuilder, GraphEdit
 from microtwin.passes.folding import store_shapes
-from microtwin.passes.planning.planner import Planned, Planner, Request
+from microtwin.passes.planning.planner import REORDERED, Planned, Planner, Request
 from microtwin.passes.planning.schedule import find_orders
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.repair.rounds import keep_spare_tensor
-from microtwin.passes.rewrite import Rewrite
-from microtwin.passes.splitting.building import build
-from microtwin.passes.splitting.floor import least_head
-from microtwin.passes.splitting.network import Network
-from microtwin.passes.splitting.options import Option, StripeExplorer
-from microtwin.passes.splitting.pricing import Pricer
-from microtwin.passes.splitting.search import Choice, Goal, Search
-from microtwin.passes.splitting.stripes import Stripes
+from microtwin.passes.rewrite import Change, Rewrite
+from microtwin.passes.splitting.channels import Groups
+from microtwin.passes.splitting.costs import CostCache, CostModel, TflmCosts
+from microtwin.passes.splitting.network import Network, least_head
+from microtwin.passes.splitting.options import Estimate, Option, TileExplorer
+from microtwin.passes.splitting.programs import CallProgram
+from microtwin.passes.splitting.search import Choice, Goal, RegionSearch
+from microtwin.passes.splitting.tiles import Tiles
 from microtwin.passes.verification import added_findings
 from microtwin.schema import Limits
 from microtwin.static_alloc import Progress
 
+REWRITES = _TILES, _GROUPS, _FOLD = "stripes", "channel-groups", "fold-pad"
+"""The names of this pass's changes."""
 DEFAULT_EXTRA_WORK = 10.0
 _OVERHEAD = 20
 """The percent of instructions that copies and slower kernels may add on top of the extra work."""
@@ -32,7 +35,7 @@ _TRIAL_EFFORT, _FINAL_EFFORT = 0.15, 2
 _UNLIMITED = 2**62
 _TRIALS = 40
 _TRIED_OPERATORS = 4_000
-"""In all trials together. Counting work, not time, keeps the result repeatable."""
+"""The operators of all trials together. Counting work, not time, keeps the result repeatable."""
 _NEAR_ENOUGH = 1.003
 """A trial so near to its estimate leaves nothing to gain by turning regions round."""
 _TIGHTENINGS = (0, 0.02, 0.05, 0.1)
@@ -53,57 +56,55 @@ class Trial:
 
 
 class Splitter:
-    """`best` is the smallest rewrite found, or with `ram` the cheapest that fits."""
+    """Searches for the smallest rewrite or, with `ram`, the cheapest that fits."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        request: Request,
-        extra_work: float,
-        ram: int = 0,
-        progress: Progress | None = None,
-    ) -> None:
-        self._ram, self._progress = ram, progress
-        self._findings = device_findings(graph, request.device)
-        activations = (tensor.index for tensor in graph.model.main.tensors if tensor.data is None)
-        origins = request.origins or {index: index for index in activations}
-        self._request = replace(request, copies=True, origins=origins)
+    def __init__(self, request: Request, ram: int = 0, progress: Progress | None = None) -> None:
+        self._request, self._ram, self._progress = replace(request, copies=True), ram, progress
+        self._searches: list[RegionSearch] = []
+        self._spent = 0.0
+        """The share of the trials' work that is used up."""
+        self._reported: int | None = None
+
+    def run(self, graph: Graph, extra_work: float, costs: CostModel | None = None) -> Trial:
+        """Return the best trial. `extra_work` is the percent of multiply-adds that it may add."""
+        request, device = self._request, self._request.device
+        self._findings = device_findings(graph, device)
+        self._request = replace(
+            request,
+            origins=request.origins
+            or {t.index: t.index for t in graph.model.main.tensors if t.data is None},
+        )
         self.base = store_shapes(graph, request.kept)
-        """From the user's model to the one that is searched."""
+        """The rewrite from the user's model to the one that is searched."""
         if self.base.changes:
             self.base, graph = self._mended(self.base, graph.limits)
-        request = (
-            self._request.after(self.base) if self.base.changes else replace(request, copies=True)
-        )
-        self._tail = measure_arena(graph, request.device).tail
-        work = relative_cost(graph, request.device) * (extra_work + _OVERHEAD) / 100
+            request = self._request.after(self.base)
+        self._tail = measure_arena(graph, device).tail
+        work = relative_cost(graph, device) * (extra_work + _OVERHEAD) / 100
         self._allowance = Goal(int(multiply_adds(graph) * extra_work / 100), int(work))
-        self._spent = 0.0
-        """The share of the trials' work."""
-        self._reported: int | None = None
-        needs = find_needs(graph, request.device, request.level, request.kept, copies=True)
+        needs = find_needs(graph, device, request.level, request.kept, copies=True)
         orders = [list(range(len(graph.nodes[0])))]
         if request.reorder and (order := find_orders(graph, needs).get(0)):
             orders.insert(0, list(order))
-        networks = [Network(graph, needs, order, move_pads=request.reorder) for order in orders]
+        networks = [Network(graph, needs, order, request.reorder) for order in orders]
         self._floor = least_head(networks[0], needs)
         planner = Planner(graph, request)
         self.best = Trial(networks[0], (), self.base, planner, planner.finish())
         self._report(self.best.planned.arena.head)
         self._tried: dict[tuple[Option, ...], float] = {(): self.best.minimum}
-        self._searches: list[Search] = []
-        if self.best.minimum > ram and graph.nodes[0]:
-            pricer = Pricer(graph, request.device, request.level)
-            self._searches = [Search(network, pricer, self._allowance) for network in networks]
+        if self.best.minimum > self._ram and graph.nodes[0]:
+            cache = CostCache(graph, costs or TflmCosts(graph.all_nodes, device, request.level))
+            self._searches = [RegionSearch(network, cache, self._allowance) for network in networks]
             self._find_smallest()
-            if 0 < ram < self.best.minimum:
+            if 0 < self._ram < self.best.minimum:
                 self._allowance, self._spent = replace(self._allowance, work=_UNLIMITED), 0
                 self._find_smallest()
-            if self.best.minimum <= ram:
+            if self.best.minimum <= self._ram:
                 self._find_cheapest()
+        return self.best
 
     def gain_without_limit(self) -> float:
-        """The estimated arena with no limit on added work, as a share of that with it."""
+        """Return the estimated arena with no limit on added work, as a share of that with one."""
         free, limited = (
             min((search.choices(goal)[1][0].size for search in self._searches), default=0)
             for goal in (Goal(_UNLIMITED, _UNLIMITED), self._allowance)
@@ -111,13 +112,13 @@ class Splitter:
         return (free + self._tail) / (limited + self._tail)
 
     def _find_smallest(self) -> None:
-        """Or stop at the first that fits."""
+        """Search for the smallest arena, and stop once it fits `ram`."""
         for network, choice in self._choices(0):
             promising = choice.size + self._tail <= self.best.minimum
             if promising and self.best.minimum > self._ram and self._spent < 2 / 3:
                 self._try_directions(network, choice)
         for place, option in enumerate(self.best.options):
-            if self.best.minimum > self._ram and isinstance(option.recipe, Stripes):
+            if self.best.minimum > self._ram and isinstance(option.recipe, Tiles):
                 options = list(self.best.options)
                 options[place] = _turned(options[place])
                 self._try(self.best.network, tuple(options))
@@ -145,7 +146,7 @@ class Splitter:
         return sorted(found, key=lambda pair: (max(pair[1].size, enough), pair[1].work))
 
     def _try_directions(self, network: Network, choice: Choice) -> float:
-        """Returns the smallest arena among them."""
+        """Try a choice with its tiles running down or up, and return the smallest arena."""
         smallest = inf
         for options in _directions(choice.options):
             smallest = min(smallest, self._try(network, options))
@@ -154,7 +155,7 @@ class Splitter:
         return smallest
 
     def _try(self, network: Network, options: tuple[Option, ...]) -> float:
-        """Returns its arena, which is infinite if it is not allowed or there is no work left."""
+        """Build and plan these options. Return the arena, or infinity if they were not tried."""
         if options in self._tried or not (self._allowance.allows(options) and self._spent < 1):
             return self._tried.get(options, inf)
         rewrite, graph = self._mended(build(self.base, network, options), network.graph.limits)
@@ -169,7 +170,7 @@ class Splitter:
         return self._tried[options]
 
     def _mended(self, rewrite: Rewrite, limits: Limits) -> tuple[Rewrite, Graph]:
-        """Another number of tensors can by itself set off a defect."""
+        """Add a spare tensor if the new number of tensors sets off a defect of the device."""
         graph = Graph(rewrite.model, limits=limits)
         if not self._adds_findings(rewrite, graph):
             return rewrite, graph
@@ -195,7 +196,7 @@ def multiply_adds(graph: Graph) -> int:
 
 
 def _directions(options: tuple[Option, ...]) -> Iterator[tuple[Option, ...]]:
-    """As found, then with the regions running down and up in turn.
+    """Yield the options as found, then with the regions running down and up in turn.
 
     A growing output follows its shrinking input through memory, and so ends up at the other end.
     """
@@ -203,7 +204,7 @@ def _directions(options: tuple[Option, ...]) -> Iterator[tuple[Option, ...]]:
     for upward in (False, True):
         alternating = []
         for option in options:
-            if isinstance(option.recipe, Stripes):
+            if isinstance(option.recipe, Tiles):
                 option = option if option.recipe.upward == upward else _turned(option)
                 upward = not upward
             alternating.append(option)
@@ -211,5 +212,43 @@ def _directions(options: tuple[Option, ...]) -> Iterator[tuple[Option, ...]]:
 
 
 def _turned(option: Option) -> Option:
-    assert isinstance(option.explorer, StripeExplorer)
+    assert isinstance(option.explorer, TileExplorer)
     return option.explorer.turned(option)
+
+
+def build(base: Rewrite, network: Network, options: Sequence[Option]) -> Rewrite:
+    """Put the options into the model. `base` leads from the user's model to the network's."""
+    edit = GraphEdit(network.graph, network.lasting)
+    edit.editor.main.reorder(network.order)
+    changes = [REORDERED] if network.is_reordered else []
+    for option in options:
+        assert not isinstance(option.recipe, Estimate)
+        nodes = list(
+            dict.fromkeys(n for layer in option.explorer.region.layers for n in layer.nodes)
+        )
+        _write(option.explorer.program(option.recipe)[0], GraphBuilder(edit, nodes[-1]), nodes[:-1])
+        name, description = _describe(
+            option.recipe, {base.trace(node.location()).operator or 0 for node in nodes}
+        )
+        changes.append(Change(name, description, nodes[0].location()))
+    return base.followed_by(edit.finish(changes))
+
+
+def _write(program: CallProgram, b: GraphBuilder, others: list[Node]) -> None:
+    tensors = {part: part.tensor for part in program.inputs}
+    for call, _, reads, result, _ in program.steps:
+        sources = (tensors[part] for part in reads)
+        operands = tuple(t and (next(sources) if t.data is None else t) for t in call.operands)
+        (tensors[result],) = b.add(replace(call, operands=operands))
+    b.absorbed = others
+    b.commit([tensors[part] for part in program.outputs], [part.tensor for part in program.outputs])
+
+
+def _describe(recipe: Tiles | Groups, operators: Iterable[int]) -> tuple[str, str]:
+    first, *others = sorted(operators)
+    layers = f"operators {first} to {others[-1]}" if others else f"operator {first}"
+    if isinstance(recipe, Tiles):
+        return _TILES, f"{layers} in {len(recipe.cuts) + 1} tiles of rows"
+    if recipe.count > 1:
+        return _GROUPS, f"{layers} in {recipe.count} groups of channels"
+    return _FOLD, f"{layers} as one, without the PAD"

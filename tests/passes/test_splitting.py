@@ -13,13 +13,13 @@ from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.planner import Planner, Request
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Rewrite
-from microtwin.passes.splitting.building import build
 from microtwin.passes.splitting.channels import Groups
-from microtwin.passes.splitting.layers import Edges
-from microtwin.passes.splitting.network import Network, Region
-from microtwin.passes.splitting.options import GroupExplorer, StripeExplorer
-from microtwin.passes.splitting.pricing import Pricer
-from microtwin.passes.splitting.stripes import Stripes
+from microtwin.passes.splitting.costs import CostCache, TflmCosts
+from microtwin.passes.splitting.network import LayerRun, Network
+from microtwin.passes.splitting.options import GroupExplorer, TileExplorer
+from microtwin.passes.splitting.splitter import build
+from microtwin.passes.splitting.tiles import Tiles
+from microtwin.passes.tiling.layers import TilePadding
 from microtwin.passes.verification import written
 from microtwin.schema import load_model
 from support.branching import branching_network
@@ -34,19 +34,19 @@ SEEDS = range(70)
 CASES_EACH = 2
 
 
-def random_option(rng, network, region, pricer):
+def random_option(rng, network, region, costs):
     layers = region.layers
     if GroupExplorer.suits(region) and rng.random() < 0.6:
-        recipe = Groups(int(rng.integers(1, 4)), Edges(rng.choice(list(Edges))))
-        return GroupExplorer(network, region, pricer).measure(recipe)
-    if not region.has_stripes:
+        recipe = Groups(int(rng.integers(1, 4)), TilePadding(rng.choice(list(TilePadding))))
+        return GroupExplorer(network, region, costs).measure(recipe)
+    if not region.can_tile:
         return None
     halves = np.arange(-2, layers[-1].height, 0.5)
     cuts = np.unique(rng.choice(halves, rng.choice([1, 2, 3, 14])))
     recomputed = frozenset(layer.result.index for layer in layers if rng.random() < 0.4)
-    edges = tuple(Edges(rng.choice(layer.edges)) for layer in layers)
-    recipe = Stripes(tuple(cuts.tolist()), bool(rng.integers(2)), recomputed, edges)
-    return StripeExplorer(network, region, pricer).measure(recipe)
+    edges = tuple(TilePadding(rng.choice(layer.padding)) for layer in layers)
+    recipe = Tiles(tuple(cuts.tolist()), bool(rng.integers(2)), recomputed, edges)
+    return TileExplorer(network, region, costs).measure(recipe)
 
 
 @cache
@@ -55,14 +55,14 @@ def randomly_split(seed):
     rng, level = np.random.default_rng(seed), Level.OVERLAP if seed % 4 == 0 else Level.INPLACE
     graph = Graph(load_model(branching_network(seed)[0]))
     network = Network(graph, find_needs(graph, DEVICE, level), range(len(graph.nodes[0])))
-    pricer, options, start = Pricer(graph, DEVICE, level), [], 0
+    costs, options, start = CostCache(graph, TflmCosts(graph.all_nodes, DEVICE, level)), [], 0
     borders = list(filter(network.is_border, range(len(network.layers) + 1)))
     while later := [border for border in borders if border > start]:
         end = later[0]
         if network.layers[start].node.operator.index not in network.fixed:
-            ends = [at for at in later if Region(network, start, at).has_stripes] or [end]
+            ends = [at for at in later if LayerRun(network, start, at).can_tile] or [end]
             end = int(rng.choice(ends[: rng.integers(1, 9)]))
-            options.append(random_option(rng, network, Region(network, start, end), pricer))
+            options.append(random_option(rng, network, LayerRun(network, start, end), costs))
         start = end
     options = list(filter(None, options))
     rewrite = build(Rewrite.unchanged(graph.model), network, options)
@@ -93,9 +93,10 @@ def test_the_operators_that_the_networks_lack():
         if name not in tried or (graph := Graph(loaded)).findings:
             continue
         network = Network(graph, find_needs(graph, DEVICE, Level.INPLACE), [0])
-        region = Region(network, 0, len(network.layers))
-        rng, pricer = np.random.default_rng(case.seed), Pricer(graph, DEVICE, Level.INPLACE)
-        if not network.fixed and (option := random_option(rng, network, region, pricer)):
+        region = LayerRun(network, 0, len(network.layers))
+        rng = np.random.default_rng(case.seed)
+        costs = CostCache(graph, TflmCosts(graph.all_nodes, DEVICE, Level.INPLACE))
+        if not network.fixed and (option := random_option(rng, network, region, costs)):
             split = written(build(Rewrite.unchanged(graph.model), network, [option]).model)
             found, expected = (run_tflm(data, runs).outputs for data in (split.data, model))
             assert bits(found) == bits(expected), case.id
@@ -110,9 +111,9 @@ def test_the_seeds_reach_every_kind_of_layer():
             kind = type(option.recipe).__name__
             seen.update((f"{kind} {layer.node.name}", f"{kind} {type(layer).__name__}"))
             seen[f"{kind} {type(layer.result).__name__}"] += 1
-    stripes = "Planar Windowed Padded SplitOff Gathered SLICE STRIDED_SLICE TRANSPOSE_CONV MUL"
-    stripes += " RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR AVERAGE_POOL_2D MAX_POOL_2D RESHAPE"
-    stripes += " FULLY_CONNECTED CONCATENATION"
-    wanted = [f"Stripes {name}" for name in stripes.split()]
+    tiles = "Planar Windowed Padded SplitOff Gathered SLICE STRIDED_SLICE TRANSPOSE_CONV MUL"
+    tiles += " RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR AVERAGE_POOL_2D MAX_POOL_2D RESHAPE"
+    tiles += " FULLY_CONNECTED CONCATENATION"
+    wanted = [f"Tiles {name}" for name in tiles.split()]
     wanted += ["Groups CONV_2D", "Groups DEPTHWISE_CONV_2D", "Groups FULLY_CONNECTED"]
     assert not [name for name in wanted if not seen[name]]

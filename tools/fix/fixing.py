@@ -150,7 +150,7 @@ def _verify(stages: Sequence[Stage]) -> Iterator[str]:
     """Compare across each stretch of exact repairs. Yields a note if no run could be compared."""
 
     def is_comparable(pair: tuple[Stage, Stage]) -> bool:
-        return pair[0].runs and pair[1].fidelity == Fidelity.EXACT
+        return pair[0].is_supported and pair[1].fidelity == Fidelity.EXACT
 
     for comparable, pairs in groupby(pairwise(stages), is_comparable):
         starts, ends = zip(*pairs, strict=True)
@@ -163,7 +163,7 @@ def _verify(stages: Sequence[Stage]) -> Iterator[str]:
 def _errors(
     stages: Sequence[Stage], inputs: Iterable[Any] | None
 ) -> tuple[tuple[OutputError, ...], int]:
-    graphs = next(stage for stage in stages if stage.runs).graph, stages[-1].graph
+    graphs = next(stage for stage in stages if stage.is_supported).graph, stages[-1].graph
     old, new = (
         Interpreter(
             graph.stored_model,

@@ -50,9 +50,9 @@ class Pipeline:
         return result
 
     def _split(self, rewrite: Rewrite, source: Graph, wish: Request) -> Result:
-        splitter = Splitter(source, wish, self.extra_work, self.ram, self.progress)
-        best = splitter.best
-        # On stripes the exact search gains next to nothing, and only its clock would end it.
+        splitter = Splitter(wish, self.ram, self.progress)
+        best = splitter.run(source, self.extra_work)
+        # On tiles the exact search gains next to nothing, and only its clock would end it.
         planned = best.planner.finish(0 if best.options else self.seconds, self.progress)
         rewrite = rewrite.then(lambda _: best.rewrite).then(lambda _: planned.rewrite)
         fits = planned.arena.minimum <= self.ram

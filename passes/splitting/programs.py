@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from microtwin.passes.calls import Call
-from microtwin.passes.splitting.layers import Rows
-from microtwin.passes.splitting.orientation import height
-from microtwin.passes.splitting.pricing import Price
+from microtwin.passes.splitting.costs import CallCost
+from microtwin.passes.tiling.layers import Rows
+from microtwin.passes.tiling.orientation import height
 from microtwin.schema import Tensor
 
 
@@ -20,35 +20,35 @@ class Part:
         self.tensor, self.rows, self.row_bytes = tensor, rows, row_bytes
         self.mask = (1 << rows[1]) - (1 << rows[0])
         """A bit for each row."""
-        self.early_slices: list[Step] = []
-        """They run as soon as this part is made, so that its other rows die sooner."""
+        self.early_slices: list[CallStep] = []
+        """Slices that run as soon as this part is made, so that its other rows die sooner."""
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "Part":
         return cls(tensor, (0, height(tensor)), tensor.nbytes // height(tensor))
 
 
-class Step(NamedTuple):
+class CallStep(NamedTuple):
     call: Call
-    price: Price
+    cost: CallCost
     reads: Sequence[Part]
     """One for each of the call's sources."""
     result: Part
     shared: Sequence[Part] = ()
-    """The reads that can lie on the same rows of the result, or the result on theirs."""
+    """The reads that can alias the same rows of the result."""
 
 
-class Program(NamedTuple):
+class CallProgram(NamedTuple):
     inputs: Sequence[Part]
-    steps: Sequence[Step]
+    steps: Sequence[CallStep]
     outputs: Sequence[Part]
     """Like the inputs, these are whole tensors of the original."""
 
 
-def live_bytes_by_step(program: Program, lasting: Iterable[Part]) -> list[int]:
-    """What a perfect packer would need. The outputs and the `lasting` inputs outlive the steps.
+def live_bytes_by_step(program: CallProgram, lasting: Iterable[Part]) -> list[int]:
+    """Return the live bytes at each step. The outputs and the `lasting` inputs outlive them all.
 
-    It goes backwards. A part that lies on another hands it the times until which its rows are held.
+    The walk goes backwards. A part that aliases another passes on how long its rows are needed.
     """
     steps, end = program.steps, len(program.steps)
     holds = {part: [(end, part.mask)] for part in (*program.outputs, *lasting)}
@@ -78,6 +78,6 @@ def live_bytes_by_step(program: Program, lasting: Iterable[Part]) -> list[int]:
         account(part, part.mask, holds.get(part, []), 0)
     live = accumulate(new - gone for new, gone in zip(born, [0, *freed], strict=False))
     return [
-        load + step.price.scratch - (step.price.saving if gone >= step.price.saved_input else 0)
+        load + step.cost.scratch - (step.cost.saving if gone >= step.cost.saved_input else 0)
         for step, load, gone in zip(steps, live, freed, strict=False)
     ]

@@ -1,15 +1,14 @@
-"""Which axis of a tensor is cut into stripes.
+"""Which axis of a tensor is cut into tiles.
 
-Its rows are its first axis longer than 1. So a stripe is contiguous in memory, and networks over
-time need no case of their own. The exception is a picture whose channels come first, as between
+Its rows are its first axis longer than 1. So a tile is contiguous in memory, and networks over
+time need no case of their own. The exception is an image whose channels come first, as between
 the TRANSPOSEs of a model from PyTorch.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 
-from microtwin.interpreter import Graph
+from microtwin.interpreter import Graph, Node, Trait
 from microtwin.schema import Op, Tensor
 
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
@@ -18,7 +17,7 @@ _PLANAR_ROWS = 2
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Planar(Tensor):
-    """A picture with its channels first. Its stripes are scattered, so they are always copied."""
+    """An image with its channels first. Its tiles are scattered, so they are always copied."""
 
 
 def row_axis(tensor: Tensor) -> int:
@@ -31,13 +30,17 @@ def height(tensor: Tensor) -> int:
     return tensor.shape[row_axis(tensor)] if tensor.shape else 1
 
 
-def oriented(graph: Graph, keeping_layout: Collection[int]) -> Graph:
-    """The graph with its planar tensors marked. Operators with these opcodes pass the mark on."""
+def keeps_layout(node: Node) -> bool:
+    return Trait.ELEMENTWISE in node.traits or node.name in ("PAD", "PADV2", "CONCATENATION")
+
+
+def oriented(graph: Graph) -> Graph:
+    """Return the graph with its channels-first tensors marked as `Planar`."""
     pending: list[Tensor] = []
     neighbours: dict[int, list[Tensor]] = defaultdict(list)
     for node in graph.nodes[0]:
         operands = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.data is None]
-        if node.operator.opcode in keeping_layout:
+        if keeps_layout(node):
             for tensor in operands:
                 neighbours[tensor.index] += operands
         elif node.operator.opcode == Op.TRANSPOSE and (order := node.known(1)) is not None:
@@ -46,11 +49,10 @@ def oriented(graph: Graph, keeping_layout: Collection[int]) -> Graph:
     model, marked = graph.stored_model, {}
     while pending:
         tensor = model.main.tensors[pending.pop().index]
-        is_picture = len(tensor.shape) == 4 and min(tensor.shape[1:3]) > 1 and tensor.data is None
-        if is_picture and tensor.index not in marked:
-            marked[tensor.index] = Planar(
-                **{f.name: getattr(tensor, f.name) for f in fields(tensor) if f.init}
-            )
+        is_image = len(tensor.shape) == 4 and min(tensor.shape[1:3]) > 1 and tensor.data is None
+        if is_image and tensor.index not in marked:
+            given = {f.name: getattr(tensor, f.name) for f in fields(tensor) if f.init}
+            marked[tensor.index] = Planar(**given)
             pending += neighbours[tensor.index]
     if not marked:
         return graph

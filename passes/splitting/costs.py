@@ -1,0 +1,159 @@
+"""What a call costs on a device. Each is given to the `CostModel` as a graph of one operator."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple, Protocol
+from zlib import crc32
+
+from microtwin.devices import Device, allocations_of, node_defects
+from microtwin.devices.latency import layer_cost
+from microtwin.interpreter import Graph, Node
+from microtwin.passes.calls import NEW, Call, call_of, join_call, resized, slice_call
+from microtwin.passes.planning.levels import Level
+from microtwin.passes.planning.sharing import overlaps_of
+from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding
+from microtwin.passes.tiling.orientation import Planar, row_axis
+from microtwin.schema import ABSENT, Operator, Subgraph, Tensor, make_options
+from microtwin.static_alloc import align, shared_size
+
+
+class Impossible(Exception):
+    """The rewrite needs an operator that cannot be, or that the device gets wrong."""
+
+
+class CallCost(NamedTuple):
+    tail: int
+    """The runtime's bookkeeping in the arena, with that for its result."""
+    multiply_adds: int
+    sound: bool
+    """Whether the device has no finding on it."""
+    scratch: int = 0
+    saving: int = 0
+    """How many bytes of its result can alias an input of `saved_input` bytes, if that dies."""
+    saved_input: int = 0
+    copies_onto_itself: bool = False
+    work: int = 0
+    """Instructions, or cycles where the device has only those."""
+    constants: tuple[Hashable, ...] = ()
+
+
+class CostModel(Protocol):
+    """All that the search knows of a runtime."""
+
+    tensor_bytes: int
+    """The runtime's bookkeeping for each tensor."""
+
+    def cost_of(self, node: Node) -> CallCost: ...
+
+
+class TflmCosts:
+    """The costs under a device's build of TFLM, for a model with these nodes."""
+
+    def __init__(self, nodes: Iterable[Node], device: Device, level: Level) -> None:
+        self._device, self._level = device, level
+        self._weights = sum(len(t.data or b"") for node in nodes for t in node.inputs)
+        self.tensor_bytes = device.build.abi.sizes.tensor
+
+    def cost_of(self, node: Node) -> CallCost:
+        if node.graph.findings:
+            return CallCost(0, 0, sound=False)
+        build, savings = self._device.build, [(0, 0)]
+        aliasing, taken = build.library_of(node).aliasing, allocations_of(node, build)
+        for overlap in overlaps_of(node, aliasing, self._level):
+            source = node.graph.tensors[0][overlap.source[1]].nbytes
+            savings.append((shared_size(node.output.nbytes, source, overlap.lead), source))
+        return CallCost(
+            taken.tail + build.abi.sizes.node + self.tensor_bytes,
+            node.multiply_adds,
+            not node_defects(node, self._device),
+            sum(map(align, taken.scratch)),
+            *max(savings),
+            aliasing.copies_onto_itself(node),
+            round(layer_cost(node, self._device, self._weights).total),
+        )
+
+
+def total(costs: Sequence[CallCost]) -> CallCost:
+    """Add up the costs of calls in one model, which share their equal constants."""
+    tails, multiply_adds, sound, *_, work, constants = zip(*costs, strict=True)
+    shared = tuple(set().union(*constants))
+    return CallCost(sum(tails), sum(multiply_adds), all(sound), work=sum(work), constants=shared)
+
+
+class CostCache:
+    """Finds the cheapest sound calls for each tile, and asks the model once for equal calls."""
+
+    def __init__(self, graph: Graph, model: CostModel) -> None:
+        self._graph, self.model = graph, model
+        self.known: dict[Hashable, CallCost] = {}
+        self.form, self.slice, self.join = cache(self._form), cache(self._slice), cache(self._join)
+        self.as_it_is = cache(self._as_it_is)
+
+    def first_sound(self, ways: Iterable[Sequence[Call]]) -> list[tuple[Call, CallCost]]:
+        for calls in ways:
+            costed = [(call, self.cost(call)) for call in calls]
+            if all(cost.sound for _, cost in costed):
+                return costed
+        raise Impossible
+
+    def _as_it_is(self, layer: RowLayer) -> CallCost:
+        return total([self.cost(call_of(node)) for node in layer.nodes])
+
+    def _form(
+        self, layer: RowLayer, rows: Rows, padding: TilePadding
+    ) -> tuple[TileCalls, list[CallCost]]:
+        for form in layer.forms(rows, padding):
+            costs = list(map(self.cost, form.calls))
+            if all(cost.sound for cost in costs):
+                return form, costs
+        raise Impossible
+
+    def _slice(self, tensor: Tensor, length: int, start: int, extent: int) -> tuple[Call, CallCost]:
+        axis = row_axis(tensor)
+        call = slice_call(resized(tensor, axis, length), axis, start, extent)
+        return self._copy(call, tensor)
+
+    def _join(self, tensor: Tensor, lengths: tuple[int, ...]) -> tuple[Call, CallCost]:
+        axis = row_axis(tensor)
+        return self._copy(join_call([resized(tensor, axis, n) for n in lengths], axis), tensor)
+
+    def _copy(self, call: Call, tensor: Tensor) -> tuple[Call, CallCost]:
+        """Cost a slice or a concatenation. Which rows it copies makes no difference."""
+        cost = self.cost(call, (call.opcode, len(call.operands), tensor.index, call.result.shape))
+        if not cost.sound:
+            raise Impossible
+        shares = cost.copies_onto_itself and not isinstance(tensor, Planar)
+        return call, cost._replace(saving=0, copies_onto_itself=shares)
+
+    def cost(self, call: Call, key: Hashable = None) -> CallCost:
+        key = key or _signature(call)
+        if key not in self.known:
+            self.known[key] = self.model.cost_of(self._alone(call))
+        constants = (t for t in call.operands if t and t.data is not None)
+        return self.known[key]._replace(constants=tuple(map(_constant_key, constants)))
+
+    def _alone(self, call: Call) -> Node:
+        operands = [*call.operands, call.result]
+        tensors = tuple(replace(t, index=i) for i, t in enumerate(filter(None, operands)))
+        numbers = iter(range(len(tensors)))
+        *inputs, output = (next(numbers) if tensor else ABSENT for tensor in operands)
+        options = {**(call.original.options if call.original else {}), **call.options}
+        op = Operator(0, call.opcode, tuple(inputs), (output,), make_options(call.opcode, options))
+        sources = tuple(tensor.index for tensor in tensors[:-1] if tensor.data is None)
+        main = Subgraph(0, "", tensors, (op,), sources, (output,))
+        model = replace(self._graph.model, subgraphs=(main,), metadata={}, signatures=())
+        return Graph(model, limits=self._graph.limits).all_nodes[0]
+
+
+def _constant_key(tensor: Tensor) -> Hashable:
+    if tensor.index != NEW:
+        return tensor.index
+    return tensor.shape, crc32(tensor.data or b"")
+
+
+def _signature(call: Call) -> Hashable:
+    """Return a key that is equal for calls with equal costs."""
+    owner = call.original.index if call.original else call.result.index
+    shapes = tuple(tensor.shape for tensor in (*call.operands, call.result) if tensor)
+    return call.opcode, owner, shapes, tuple(call.options.items())
