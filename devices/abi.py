@@ -62,6 +62,11 @@ ARM_EABI = Abi(
     ),
 )
 
+ARM_EABI_FULL_TENSORS = Abi(
+    "arm-none-eabi-gcc 12.2: 32-bit, one-byte enums, without TF_LITE_STATIC_MEMORY",
+    replace(ARM_EABI.sizes, view=64),
+)
+
 ESP_IDF = Abi(
     "ESP-IDF: 32-bit, four-byte enums, TF_LITE_STATIC_MEMORY",
     replace(ARM_EABI.sizes, view=40),

@@ -13,6 +13,7 @@ from microtwin.devices.firmware import Firmware
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import Tflm
+from microtwin.devices.releases import Release
 from microtwin.devices.rules import Rule, layered_rules, operator_names
 from microtwin.interpreter import Node
 from microtwin.schema import Op
@@ -76,6 +77,8 @@ class Build:
     """Why its arena figures are estimates. None if it was measured."""
     promises_fit: bool = True
     """False if they may be far too low."""
+    release: Release | None = None
+    """The library that ships this build, such as an Arduino library."""
 
     @property
     def name(self) -> str:
@@ -95,7 +98,8 @@ class Build:
 
     def defects_of(self, node: Node) -> list[Defect]:
         """Return the defects that a configured node meets."""
-        found = [defect for defect in self._defects.get(node.name, ()) if defect.applies_to(node)]
+        met = (defect for defect in self._defects.get(node.name, ()) if defect.applies_to(node))
+        found = list({defect.name: defect for defect in met}.values())  # The library's come last.
         # An operator that TFLM lacks has a finding already, and no Add call would help.
         exists = node.name in self.rules or node.operator.opcode == Op.CUSTOM
         if self.firmware and exists and node.name not in self.own_kernels:
@@ -116,8 +120,7 @@ def assemble(tflm: Tflm, abi: Abi, library: Library = REFERENCE) -> Build:
     """What the library leaves out comes from that version's reference kernels."""
     own = () if library is REFERENCE else library.rules
     rules = layered_rules(*REFERENCE.rules, abi.rules, *tflm.rules, *own)
-    superseded = library.lifts | {defect.name for defect in library.defects}
-    inherited = (defect for defect in tflm.defects if defect.name not in superseded)
+    inherited = (defect for defect in tflm.defects if defect.name not in library.lifts)
     return Build(tflm, abi, library, tflm.arithmetic, rules, (*inherited, *library.defects))
 
 

@@ -2,20 +2,17 @@
 
 import re
 import tomllib
-from contextlib import suppress
 from dataclasses import replace
-from datetime import date
 from difflib import get_close_matches
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from microtwin.devices.abi import ARM_EABI
-from microtwin.devices.build import Basis, Build, Device, assemble
+from microtwin.devices.arm_builds import arm_build
+from microtwin.devices.build import Basis, Build, Device
 from microtwin.devices.firmware import ESPHOME
-from microtwin.devices.reference import REFERENCE
-from microtwin.devices.reference.history import MEASURED_TFLM, Tflm
+from microtwin.devices.releases import find_release
 from microtwin.schema import UsageError
 
 Row = dict[str, Any]
@@ -130,28 +127,15 @@ def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False)
 
 
 def _arm_device(name: str, version: str) -> Device:
-    kernels, library = _rows()[name]["kernels"], REFERENCE
-    if "reference" not in (kernels, version):
-        from microtwin.devices.cmsis_nn import cmsis_nn
-
-        library = cmsis_nn(kernels)
-    if version in ("", "reference", MEASURED_TFLM.name):
-        build, basis = assemble(MEASURED_TFLM, ARM_EABI, library), Basis.EMULATOR
-    else:
-        build = assemble(Tflm(version, _day(name, version)), ARM_EABI, library)
-        estimate = f"TFLM of {version} was not measured, and may need more"
-        build, basis = replace(build, estimate=estimate, promises_fit=False), Basis.GUESS
-    return replace(_bare(name, build, basis), name=f"{name}@{version}" if version else name)
-
-
-def _day(name: str, version: str) -> date:
-    with suppress(ValueError):
-        return date.fromisoformat(version)
-    raise UsageError(
-        f"{version!r} is no version for {name}",
-        fix=f"Write the date of your TFLM, as in {name}@2024-06-01, "
-        f"or {name}@reference for the reference kernels",
-    )
+    """Return the device with this version, or else with the library that its users install."""
+    row = _rows()[name]
+    release = version or row.get("library", "")
+    # The core `cortex-m4` has the reference kernels, but a library brings its own.
+    own_core = row["kernels"] == "reference" and find_release(release.partition("+")[0])
+    build, basis = arm_build(name, "dsp" if own_core else row["kernels"], release)
+    notes = (build.release.note,) if build.release and build.release.note else ()
+    full_name = f"{name}@{version}" if version else name
+    return replace(_bare(name, build, basis), name=full_name, notes=notes)
 
 
 def parse_size(size: str | int) -> int:

@@ -1,33 +1,45 @@
-"""Arm's CMSIS-NN 4ab83cc3, as TFLM 90b983c2 calls it, compiled with GCC for speed."""
+"""Arm's CMSIS-NN as TFLM calls it, compiled with GCC for speed."""
 
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 
 from microtwin.devices.cmsis_nn.allocations import RULES, VARIANT_RULES
 from microtwin.devices.cmsis_nn.defects import DEFECTS, HELIUM_DEFECTS
+from microtwin.devices.cmsis_nn.history import FORMER_RULES, INTRODUCED, LIMITS, WRAPPED_SINCE
 from microtwin.devices.cmsis_nn.instructions import cmsis_nn_work
 from microtwin.devices.cmsis_nn.overlap import aliasing
 from microtwin.devices.cmsis_nn.paths import Variant
 from microtwin.devices.library import Library
+from microtwin.devices.reference.history import MEASURED_TFLM, defects_on, rules_on
+from microtwin.devices.rules import Operators, operator_names
 from microtwin.devices.work import Formulas
-from microtwin.schema import Op
 
 _COEFFICIENTS = Path(__file__).with_name("instructions.json")
-_OPERATORS = (
-    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED, Op.BATCH_MATMUL),
-    *(Op.SVDF, Op.UNIDIRECTIONAL_SEQUENCE_LSTM, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.SOFTMAX),
-    *(Op.ADD, Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.PAD, Op.PADV2, Op.TRANSPOSE),
-)
 
 
-def cmsis_nn(variant: Variant) -> Library:
+def cmsis_nn(
+    variant: Variant, day: date = MEASURED_TFLM.day, left_out: Collection[str] = ()
+) -> Library:
+    """Return CMSIS-NN under the TFLM of `day`. The operators `left_out` do not use it."""
+    used = [op for op, since in WRAPPED_SINCE.items() if since <= day and op.name not in left_out]
+
+    def among_used(operators: Operators) -> Operators:
+        return tuple(op for op in used if op.name in operator_names(operators))
+
+    rules = (RULES, VARIANT_RULES[variant], *rules_on(day, FORMER_RULES[variant]))
+    lasting = (*DEFECTS, *(HELIUM_DEFECTS if variant == "helium" else ()))
+    begun = (defect for defect in lasting if INTRODUCED.get(defect.name, day) <= day)
+    defects = (*defects_on(day, LIMITS), *begun)
     return Library(
         "cmsis-nn",
-        _OPERATORS,
+        used,
         variant,
-        "4ab83cc3",
-        rules=(RULES, VARIANT_RULES[variant]),
-        defects=(*DEFECTS, *(HELIUM_DEFECTS if variant == "helium" else ())),
+        "4ab83cc3" if day == MEASURED_TFLM.day else "",
+        rules=tuple({among_used(key): change} for layer in rules for key, change in layer.items()),
+        defects=tuple(replace(d, operators=among_used(d.operators)) for d in defects),
         lifts=frozenset({"depthwise-no-bias"}),
         aliasing=aliasing(variant),
         formulas=Formulas(partial(cmsis_nn_work, variant), _COEFFICIENTS),

@@ -1,6 +1,6 @@
 """What older versions of TFLM lack or get wrong, from its source's history since 2022."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -23,6 +23,8 @@ from microtwin.schema import Op
 
 PINNED = date(2026, 10, 23)
 """The wheel that microtwin's kernels and their findings describe."""
+FIRST_DAY = date(2022, 1, 1)
+"""The day on which the tables of history start."""
 _MEASURED = date(2026, 8, 20)
 
 
@@ -47,6 +49,16 @@ def _limit(fixed: str, defect: Defect, since: str = "0001-01-01") -> Limit:
     era = f"up to {_MEASURED}" if day == PINNED else f"before {day}"
     dated = replace(defect, message=f"TFLM {era} {defect.message}")
     return Limit(day, dated, date.fromisoformat(since))
+
+
+def defects_on(day: date, limits: Iterable[Limit]) -> list[Defect]:
+    """Return the defects that had begun and were not yet fixed on that day."""
+    return [limit.defect for limit in limits if limit.since <= day < limit.fixed]
+
+
+def rules_on(day: date, former: Mapping[date, Changes]) -> list[Changes]:
+    """Return the changes that undo whatever came after that day, the latest first."""
+    return [former[changed] for changed in sorted(former, reverse=True) if day < changed]
 
 
 def _clamps(node: Node) -> bool:
@@ -204,18 +216,20 @@ class Tflm:
     name: str
     day: date
     """That of the upstream commit which it is, or was copied from."""
+    assertions: bool | None = None
+    """Whether a failed TFLITE_DCHECK aborts. None if the project's flags decide."""
 
     @property
     def arithmetic(self) -> str:
         return "tflm" if self.day >= PINNED else "tflm-2026-08"
 
     @property
-    def rules(self) -> Iterator[Changes]:
-        return (changes for day, changes in _FORMER_RULES.items() if self.day < day)
+    def rules(self) -> list[Changes]:
+        return rules_on(self.day, _FORMER_RULES)
 
     @property
-    def defects(self) -> Iterator[Defect]:
-        return (limit.defect for limit in LIMITS if limit.since <= self.day < limit.fixed)
+    def defects(self) -> list[Defect]:
+        return defects_on(self.day, LIMITS)
 
     def predates(self, finding: Finding) -> bool:
         """Whether the pinned TFLM's objection is younger than this version, which runs the node."""

@@ -200,7 +200,7 @@ def test_the_oldest_tflm():
 
 def test_every_rule_holds_up_on_every_generated_operator():
     """A rule may read only what every configured node of its operators has."""
-    names = S3, OLD_S3, P4, "esp32@1.3.1+1.0.2", M55, "rp2040@2021-06-01", "cortex-m4@2025-04-01"
+    names = S3, OLD_S3, P4, "esp32@1.3.1+1.0.2", M55, "rp2040@2022-01-01", "cortex-m4@2025-04-01"
     devices = [pickle.loads(pickle.dumps(load_device(name))) for name in names]
     met = set()
     for case in (case for case in all_cases() if case.seed == 0):
