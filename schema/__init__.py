@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from microtwin.schema.c_declaration import declaration_before
     from microtwin.schema.choice import split_choice
     from microtwin.schema.collector import collector_paused
+    from microtwin.schema.conversion import as_tflite
     from microtwin.schema.editor import OPERATOR_METADATA, Editor, Origins, SubgraphEditor
     from microtwin.schema.errors import (
         NOWHERE,

@@ -86,10 +86,11 @@ class _Writer:
         metadata = self.metadata()
         buffers = [self.buffer(number) for number in range(len(self.buffers.contents))]
         signatures = [self.signature(signature) for signature in model.signatures]
+        same_format = self.old.data[4:8] == _IDENTIFIERS[model.format]
         root = packer.table(
             "Model",
             self.root,
-            version=self.old.root().scalar(0, "I") if self.old.data else _SCHEMA_VERSION,
+            version=self.old.root().scalar(0, "I") if same_format else _SCHEMA_VERSION,
             operator_codes=packer.references([self.operator_code(*code) for code in self.codes]),
             subgraphs=packer.references(subgraphs),
             description=self.text(model.description),
