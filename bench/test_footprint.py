@@ -13,7 +13,11 @@ from support.shared import MODELS, TFLM_MODELS, model_path, needs_shared
 
 pytestmark = [needs_shared, needs_tflm]
 
-LEVELS = {"default": {}, "--inplace": {"inplace": True}, "--overlap": {"overlap": True}}
+LEVELS = {
+    "default": {},
+    "--inplace": {"inplace": True},
+    "--overlap": {"overlap": True, "device": "cortex-m4"},
+}
 
 
 @pytest.mark.benchmark(group="measure_memory", max_time=0.2)

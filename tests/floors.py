@@ -26,13 +26,13 @@ check digits_int8.tflite --device nrf52840
 memory digits_int8.tflite --html arena.html
 latency digits_int8.tflite --device nrf52840
 devices dependencies.lock
-optimize digits_int8.tflite --overlap --split --strip -o small.tflite
+optimize digits_int8.tflite --device cortex-m4 --overlap --split --strip -o small.tflite
 fix digits_int8.tflite --device esp32-s3 -o fixed.tflite
 golden record digits_int8.tflite --random 3 --layers --device cortex-m4 -o golden.npz
 golden check digits_int8.tflite golden.npz
 diff digits_float.tflite digits_int8.tflite test_set.npz --min-snr 30
 eval digits_int8.tflite test_set.npz --require auc>=0.9 --workers 2
-export digits_int8.tflite --golden golden.npz -o firmware
+export digits_int8.tflite --device cortex-m4 --golden golden.npz -o firmware
 calibrate --help
 """
 PREPARATION = """

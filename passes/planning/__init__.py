@@ -11,7 +11,6 @@ if TYPE_CHECKING:
         Level,
         read_assumptions,
         recorded_origins,
-        safe_for,
     )
     from microtwin.passes.planning.planner import REORDERED, Planned, Planner, Request
     from microtwin.passes.planning.protection import find_tensors

@@ -25,15 +25,6 @@ class Level(IntEnum):
     OVERLAP = 3
 
 
-def safe_for(level: Level, kernels: str) -> str:
-    """The libraries under which a plan holds that was made for these kernels."""
-    if level == Level.PACK:
-        return "every kernel library"
-    if level == Level.INPLACE and kernels in (_REFERENCE, "cmsis-nn"):
-        return "the reference kernels and CMSIS-NN"
-    return f"the {kernels} kernels only"
-
-
 @dataclass(frozen=True, slots=True)
 class Assumptions:
     level: Level

@@ -35,6 +35,8 @@ class Request:
     """Whether slices and concatenations may lie on what they copy."""
     origins: Mapping[int, int] = field(default_factory=dict)
     """To record in the file, if it is split."""
+    build: str = ""
+    """The build to record in the file. It is empty if the user named no device."""
 
     def after(self, rewrite: Rewrite) -> "Request":
         """The same for the rewritten model."""
@@ -96,7 +98,7 @@ class Planner:
         for subgraph, order in orders.items():
             editor.subgraphs[subgraph].reorder(order)
         assumptions = Assumptions(
-            request.level, request.kept, device.kernels, device.build.name, request.origins
+            request.level, request.kept, device.kernels, request.build, request.origins
         )
         editor.metadata |= {
             OFFLINE_PLAN: encode_offline_plan(model, offsets),

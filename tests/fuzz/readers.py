@@ -99,7 +99,7 @@ def check_any_model(data):
     for model, _ in subjects():
         with suppress(MicrotwinError):
             str(check_golden(Interpreter(model, target="fallback"), golden))
-            export_firmware([model], golden=golden)
+            export_firmware([model], "cortex-m4", golden=golden)
 
 
 def log_seeds():

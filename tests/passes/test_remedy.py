@@ -26,12 +26,21 @@ def test_the_mildest_flag_that_fits(model, device, ram, flags):
     assert remedy.flags == flags
     if remedy.proved:
         options = {flags.removeprefix("--"): True} if flags else {}
-        assert optimize_model(model, **options).report.after.minimum <= remedy.minimum <= ram
+        report = optimize_model(model, device=device, **options).report
+        assert report.after.minimum <= remedy.minimum <= ram
 
 
 @pytest.mark.parametrize("seed", [20, 25, 26, 29, 30, 31])
 def test_no_flag_goes_below_the_floor(seed):
     model, runs = branching_network(seed)
     remedy = find_remedy(as_graph(model), load_device(None), 0)
-    best = optimize_model(model, split=True, overlap=True, strip=True, extra_work=500, time_limit=0)
+    best = optimize_model(
+        model,
+        split=True,
+        overlap=True,
+        device="cortex-m4",
+        strip=True,
+        extra_work=500,
+        time_limit=0,
+    )
     assert runs[0][0].nbytes < remedy.minimum <= best.report.after.minimum

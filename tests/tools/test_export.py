@@ -1,20 +1,25 @@
 import re
 import subprocess
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
+import tflite
 
-from microtwin import measure_shared_memory
+from microtwin import measure_shared_memory, optimize_model
 from microtwin.devices.arena import measure_arena
 from microtwin.interpreter import Interpreter, UnsupportedModelError
-from microtwin.schema import Op, load_model
+from microtwin.schema import ModelError, Op, as_tflite, load_model
 from microtwin.tools.export import export_firmware
 from microtwin.tools.export.resolver import resolver_method
 from microtwin.tools.golden import record_golden
+from support import arena_cases
 from support.builder import Builder
 from support.cli import microtwin
 from support.compare import random_runs
 from support.digits import FLOAT, INT8
-from support.networks import HOSTILE_NAMES
+from support.networks import HOSTILE_NAMES, edited, with_negated_weights
+from support.peers import needs_tflm, run_tflm
 from support.programs import STRICT_C, needs
 from support.shared import ROOT, SHARED, model_path, needs_shared, shared_json
 
@@ -53,7 +58,7 @@ def test_the_methods_are_tflms():
 @needs_shared
 def test_one_resolver_serves_several_models():
     models = [model_path("vad_v2"), model_path("micro_speech_quantized")]
-    header = export_firmware(models)["models_ops.h"]
+    header = export_firmware(models, "cortex-m4")["models_ops.h"]
     methods = {
         entry["name"]: entry["resolver_method"]
         for entry in shared_json("notes/tflm_operators.json")
@@ -70,7 +75,7 @@ def test_one_resolver_serves_several_models():
 def test_the_self_test_leaves_out_bytes_that_tflm_never_writes():
     model = model_path("audio_preprocessor_int8")
     golden = record_golden(model, random_runs(Interpreter(model), 1), layers=True)
-    source = export_firmware([model], name="net", golden=golden)["net_golden.c"]
+    source = export_firmware([model], "cortex-m4", name="net", golden=golden)["net_golden.c"]
     checked = {int(number) for number in re.findall(r"/\* operator (\d+)", source)}
     assert set(range(22)) - checked == {4, 5}
 
@@ -80,7 +85,12 @@ def test_names_stay_text(tmp_path):
     b, name = Builder(), '"\\\n??/ é ' + " ".join(HOSTILE_NAMES)
     b.custom(name, [b.input((4,))], [b.output((4,))])
     (tmp_path / "9 lives*.tflite").write_bytes(b.build())
-    assert microtwin("export", tmp_path / "9 lives*.tflite", "-o", tmp_path).status == 0
+    assert (
+        microtwin(
+            "export", tmp_path / "9 lives*.tflite", "--device", "esp32", "-o", tmp_path
+        ).status
+        == 0
+    )
     literal = re.search(
         r'AddCustom\((".*"), ::\w+\(\)', (tmp_path / "model_9_lives_ops.h").read_text()
     )[1]
@@ -92,7 +102,7 @@ def test_names_stay_text(tmp_path):
 
 @pytest.mark.parametrize("arguments", [[INT8, INT8], [INT8, FLOAT, "--golden", INT8]])
 def test_bad_requests_write_nothing(tmp_path, arguments):
-    assert microtwin("export", *arguments, "-o", tmp_path).status == 2
+    assert microtwin("export", *arguments, "--device", "esp32", "-o", tmp_path).status == 2
     assert not list(tmp_path.iterdir())
 
 
@@ -121,7 +131,7 @@ def test_the_self_test_and_the_probe_compile(tmp_path, flags):
         int run(void (*print)(const char*)) {
           return net_golden::Run(arena, sizeof arena, print) + net_probe::Run(arena, 64, print);
         }"""
-    files = export_firmware([INT8], name="net", golden=golden, probe=True)
+    files = export_firmware([INT8], "cortex-m4", name="net", golden=golden, probe=True)
     assert compiles(tmp_path, files, program, *flags)
 
 
@@ -137,7 +147,7 @@ def test_a_shared_arena_and_a_custom_kernel_compile(tmp_path, flags):
           models_ops::Shared models(resolver, arena, MODELS_SHARED_ARENA_SIZE);
           return models.ready() && models.moving_average_interpreter().Invoke() == kTfLiteOk;
         }}"""
-    assert compiles(tmp_path, export_firmware(models), program, *flags)
+    assert compiles(tmp_path, export_firmware(models, "cortex-m4"), program, *flags)
 
 
 def test_the_function_refuses_a_plan_for_other_kernels_unless_forced(tmp_path):
@@ -171,3 +181,110 @@ def test_the_default_golden_of_a_16x8_model_is_refused_and_the_devices_is_not(tm
             "export", model, "--golden", golden, "--device", "cortex-m4", "-o", tmp_path
         )
         assert result.status == status, result.err
+
+
+def arena_in(header):
+    return int(re.search(r"_ARENA_SIZE (\d+)", header)[1])
+
+
+@pytest.mark.parametrize(
+    "device", ["nrf52840", "stm32n657", "rp2040@reference", "esp32-s3@1.3.5+1.1.2", "esp32-ansi"]
+)
+def test_without_a_device_the_recorded_build_sizes_the_arena(device):
+    planned = optimize_model(INT8, device=device, time_limit=0).data
+    stripped = optimize_model(planned, strip=True, time_limit=0).data
+    for model in planned, stripped:
+        header = export_firmware([model])["model_model.h"]
+        assert arena_in(header) == measure_arena(model, device).minimum
+
+
+def test_without_a_device_or_a_recorded_build_it_asks(tmp_path):
+    (profile := tmp_path / "nrf52840.toml").write_text(
+        'extends = "nrf52840"\n[operators]\nSOFTMAX = { init = [640] }'
+    )
+    plans = [optimize_model(INT8, device=each, time_limit=0).data for each in (None, profile)]
+    for model in INT8.read_bytes(), *plans:
+        (path := tmp_path / "m.tflite").write_bytes(model)
+        result = microtwin("export", path, "-o", tmp_path / "out")
+        assert (result.status, "Pass --device" in result.err) == (2, True)
+    assert not (tmp_path / "out").exists()
+    assert "ARENA_SIZE" not in export_firmware([INT8], name="net", probe=True)["net_model.h"]
+
+
+def built(make, *arguments):
+    make(b := Builder(), *arguments)
+    return b.build()
+
+
+def test_an_int8_lstm_gets_no_self_test_that_needs_state_under_cmsis_nn():
+    model = built(arena_cases.lstm, "int8")
+    runs = random_runs(Interpreter(model), 3)
+    carried = record_golden(model, runs, device="nrf52840@reference")
+    assert carried.resets.tolist() == [True, False, False]
+    assert export_firmware([model], "nrf52840@reference", golden=carried)
+    with pytest.raises(UnsupportedModelError, match=r"LSTM's state.*again with --device nrf52840"):
+        export_firmware([model], "nrf52840", golden=carried)
+    golden = record_golden(model, runs, device="nrf52840")
+    source = export_firmware([model], "nrf52840", name="net", golden=golden)["net_golden.c"]
+    assert "resets[RUNS] = {1, 1, 1}" in source
+    assert golden.outputs[0][2].tobytes() == Interpreter(model).run(*runs[2])[0].tobytes()
+    assert golden.outputs[0][2].tobytes() != carried.outputs[0][2].tobytes()
+
+
+def test_a_golden_of_other_weights_is_refused():
+    golden = record_golden(with_negated_weights(INT8.read_bytes(), 5), [], random=2, layers=True)
+    with pytest.raises(UnsupportedModelError, match="does not give the golden's numbers"):
+        export_firmware([INT8], "esp32", golden=golden)
+
+
+@pytest.mark.parametrize("future_frames", [0, 1])
+def test_a_golden_with_bytes_that_tflm_leaves_unwritten_is_refused(future_frames):
+    b = Builder()
+    outputs = [b.output((4 * (1 + future_frames),), "int16"), b.output((), "bool")]
+    context = {"stacker_left_context": 0, "stacker_right_context": future_frames}
+    inputs = [b.input((4,), "int16")]
+    b.custom("SignalStacker", inputs, outputs, num_channels=4, stacker_step=1, **context)
+    golden = record_golden(b.build(), [], random=2)
+    refused = pytest.raises(UnsupportedModelError, match="in run 0, TFLM's SignalStacker leaves")
+    with refused if future_frames else nullcontext():
+        assert export_firmware([b.build()], "cortex-m4", golden=golden)
+
+
+@pytest.fixture
+def circle(tmp_path):
+    """The digits model as Circle's tools write it, with the version 0."""
+
+    def clear_version(b):
+        b.model.version = 0
+
+    data = edited(INT8.read_bytes(), clear_version)
+    (path := tmp_path / "net.circle").write_bytes(data[:4] + b"CIR0" + data[8:])
+    return path
+
+
+@needs_tflm
+@pytest.mark.parametrize("command", ["export", "fix", "optimize"])
+def test_circle_is_written_as_tflite(circle, command):
+    output = circle.with_name("out" if command == "export" else "out.tflite")
+    assert microtwin(command, circle, "--device", "cortex-m4", "-o", output).status == 0
+    data = load_model(output / "net_model.c" if command == "export" else output).data
+    assert (data[4:8], tflite.Model.GetRootAs(data).Version()) == (b"TFL3", 3)
+    runs = random_runs(Interpreter(INT8), 2)
+    assert np.array_equal(run_tflm(data, runs).outputs, run_tflm(INT8.read_bytes(), runs).outputs)
+
+
+@needs_shared
+def test_real_circle_models_convert_or_name_what_only_circle_has():
+    refusals, converted = [], 0
+    for path in sorted((SHARED / "circle").rglob("*.circle")):
+        try:
+            old = load_model(path)
+            new = as_tflite(old)
+        except ModelError as error:
+            refusals.append(error.message)
+            continue
+        converted += 1
+        for ours, theirs in zip(new.main.operators, old.main.operators, strict=True):
+            assert (ours.name, ours.options) == (theirs.name, theirs.options), path
+    assert converted > len(refusals) > 0
+    assert all("only in Circle" in text or "only Circle" in text for text in refusals)

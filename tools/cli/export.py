@@ -39,6 +39,8 @@ def export(
 ) -> None:
     """Write the model's C array, its arena size and its operator resolver."""
     result = prepare_export(models, setup, name, golden, tolerance, probe, force)
+    if result.device and not setup.device_name:
+        warn(f"exporting for {result.device}, whose build the model was optimised for", "note")
     for finding in (*result.blockers, *result.warnings):
         warn(finding, "blocker" if finding.blocks else "warning")
     files = {str(output / file): source for file, source in result.files.items()}

@@ -1,13 +1,13 @@
 """microtwin fix"""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from microtwin.schema import UsageError
+from microtwin.schema import UsageError, as_tflite
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
 from microtwin.tools.cli.input_options import InputFlags
@@ -50,7 +50,8 @@ def fix(
     if files and not inexact:
         raise UsageError("inputs serve to measure the error of --inexact", fix="Pass --inexact")
     loaded = setup.load(model)
-    refuse_misleading_name(output, f".{loaded.format}")
+    to_tflite = output.suffix.lower() == ".tflite"
+    refuse_misleading_name(output, ".tflite" if to_tflite else f".{loaded.format}")
     refuse_overwrite(output, [model, loaded.source, *(files or ()), *setup.files])
     tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
     runs = inputs.read_runs(files or (), loaded, input_options)
@@ -65,14 +66,18 @@ def fix(
         flash=flash,
         limits=setup.limits,
     )
-    if fixed.data is not None:
-        write_files({str(output): fixed.data})
+    report = fixed.report
+    if (data := fixed.data) is not None:
+        if to_tflite:
+            data = as_tflite(replace(setup.load(data), source=loaded.source), setup.limits).data
+        report = replace(report, flash_after=len(data))
+        write_files({str(output): data})
     if json:
-        written = output if fixed.report.passed else None
-        print_json({"model": model, "output": written, **asdict(fixed.report)})
+        written = output if report.passed else None
+        print_json({"model": model, "output": written, **asdict(report)})
     else:
-        _print(fixed.report, output, "given" if files else "random")
-    raise typer.Exit(0 if fixed.report.passed else 1)
+        _print(report, output, "given" if files else "random")
+    raise typer.Exit(0 if report.passed else 1)
 
 
 def _places(repair: AppliedRepair) -> str:
@@ -98,7 +103,7 @@ def _print(report: FixReport, output: Path, source: str) -> None:
         say(f"FAIL for {target} (blockers: {len(report.remaining)}). Nothing was written.")
     elif not report.repairs:
         state = "Nothing to repair" if report.warnings else "The model needs nothing"
-        say(f"{state} for {target}. Wrote {output}, an unchanged copy.")
+        say(f"{state} for {target}. Wrote {output}, the same model.")
     else:
         _print_result(report, source)
         say(f"PASS for {target}. Wrote {output}.")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, REWRITES
-from microtwin.schema import Location, UsageError, load_model
+from microtwin.schema import Location, UsageError, as_tflite, load_model
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
@@ -85,6 +85,8 @@ def optimize(
     if extra_work is not None and not split and ram is None:
         raise UsageError("--extra-work only bounds splitting", fix="Add --split")
     loaded, limits = setup.load(model), setup.limits
+    if output.suffix.lower() == ".tflite":
+        loaded = as_tflite(loaded, limits)
     refuse_misleading_name(output, f".{loaded.format}")
     refuse_overwrite([output, html], [model, loaded.source, *setup.files])
     optimized = optimize_model(
@@ -106,9 +108,8 @@ def optimize(
     report, files = optimized.report, dict[str, bytes | str]({str(output): optimized.data})
     if html:
         written = replace(load_model(optimized.data, limits=limits), source=str(output))
-        memories = [
-            measure_memory(version, setup.chip, limits=limits) for version in (loaded, written)
-        ]
+        device = setup.device if setup.device_name else report.device
+        memories = [measure_memory(version, device, limits=limits) for version in (loaded, written)]
         files[html] = render_page(memories, same_scale=True)
     write_files(files)
     for warning in report.warnings:

@@ -74,6 +74,11 @@ def gather_findings(graph: Graph, device: Device) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
+def loses_state(graph: Graph, device: Device) -> bool:
+    """Return whether the device's LSTM kernel starts each run of this model from zero."""
+    return any(finding.defect == "lstm-no-state" for finding in device_findings(graph, device))
+
+
 def _outcome(finding: Finding) -> Outcome:
     if finding.reproduced:
         return Outcome.SAME

@@ -25,11 +25,13 @@ from microtwin.schema import (
     ModelSource,
     Op,
     UsageError,
+    as_tflite,
     names_wrong_arguments,
     sentence,
 )
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.common.model_outline import pack_outline
+from microtwin.tools.common.plans import device_of_build, recorded_build
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.export import c_text
 from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
@@ -44,6 +46,8 @@ from microtwin.tools.io.templates import render
 class Export:
     files: dict[str, str]
     """Empty if there is a blocker that was not forced."""
+    device: str | None
+    """None for a probe of an unknown device."""
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
 
@@ -60,8 +64,9 @@ def export_firmware(
     force: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> dict[str, str]:
-    """{file name: source}. `name` starts the names of one model, or of several models' resolver.
+    """Return {file name: source}. `name` starts the C names of one model, or of several's resolver.
 
+    `device` may be left out only for a probe, or for models that were optimised for one build.
     Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
     """
     export = prepare_export(
@@ -83,27 +88,32 @@ def prepare_export(
 ) -> Export:
     if isinstance(models, str | os.PathLike | bytes | Model):
         models = [models]
-    loaded, target, limits = [setup.load(model) for model in models], setup.chip, setup.limits
-    if not loaded or (golden is not None and len(loaded) > 1):
-        raise UsageError(f"got {len(loaded)} models, but needs one, or several and no golden")
-    graphs = dict(zip(_names(loaded, name), (as_graph(m, limits) for m in loaded), strict=True))
-    recorded = None if golden is None else load_golden(golden, limits=limits)
-    judge = target if setup.device_name else None
-    findings = {own: list(model_findings(g, judge, probe)) for own, g in graphs.items()}
+    loaded = [setup.load(model) for model in models]
+    if not loaded:
+        raise UsageError("there are no models to export")
+    if golden is not None and len(loaded) > 1:
+        raise UsageError(f"a golden belongs to one model, but there are {len(loaded)}")
+    graphs = dict(
+        zip(_names(loaded, name), (as_graph(m, setup.limits) for m in loaded), strict=True)
+    )
+    recorded = None if golden is None else load_golden(golden, limits=setup.limits)
+    if not setup.device_name:
+        setup = Setup.of(_recorded_device(loaded, probe), limits=setup.limits)
+    findings = {own: list(model_findings(g, setup.device, probe)) for own, g in graphs.items()}
     first, *others = graphs
     if recorded:
-        findings[first] += golden_findings(graphs[first], recorded, judge, tolerance)
+        findings[first] += golden_findings(graphs[first], recorded, setup, tolerance)
     everything = [finding for found in findings.values() for finding in found]
     blockers = tuple(finding for finding in everything if finding.blocks)
     warnings = tuple(finding for finding in everything if not finding.blocks)
     if blockers and not force:
-        return Export({}, blockers, warnings)
+        return Export({}, setup.device_name, blockers, warnings)
     prefix = c_text.identifier(name or "models") if others else first
     files: dict[str, str] = {}
     for own, graph in graphs.items():
-        files |= _render(own, ("model.h", "model.c"), _model(graph, target, findings[own]))
+        files |= _render(own, ("model.h", "model.c"), _model(graph, setup, findings[own]))
     variables = {own: count_resource_variables(graph.model) for own, graph in graphs.items()}
-    shared = _shared(list(graphs.values()), target) if others else None
+    shared = _shared(list(graphs.values()), setup.device) if others and setup.device_name else None
     files |= _render(
         prefix, ("ops.h",), {**_operators(loaded), "variables": variables, "shared": shared}
     )
@@ -111,20 +121,35 @@ def prepare_export(
         values = self_test_values(recorded, graphs[first].model, tolerance)
         files |= _render(prefix, ("golden.h", "golden.c", "golden_tflm.h"), values)
     if probe:
-        files |= _render(prefix, ("probe.h",), _probe(graphs, judge))
-    return Export(files, blockers, warnings)
+        files |= _render(prefix, ("probe.h",), _probe(graphs, setup.device_name or ""))
+    return Export(files, setup.device_name, blockers, warnings)
 
 
-def _model(graph: Graph, device: Device, findings: Sequence[Finding]) -> dict[str, object]:
-    arena, model = measure_arena(graph, device), graph.stored_model
-    notes = [plan_note(model)]
+def _recorded_device(models: Sequence[Model], probe: bool) -> Device | None:
+    """Return the build that all the models were optimised for. A probe may do without one."""
+    builds = set(map(recorded_build, models))
+    device = device_of_build(*builds) if len(builds) == 1 else None
+    if device or probe:
+        return device
+    named = "; ".join(sorted(builds - {""}))
+    raise UsageError(
+        "the arena's size depends on the firmware's kernels, but no device is named"
+        + f" (optimised for: {named})" * bool(named),
+        fix="Pass --device; `microtwin devices` lists them",
+    )
+
+
+def _model(graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str, object]:
+    device, model = setup.device, as_tflite(graph.stored_model, setup.limits)
+    arena = measure_arena(graph, device)
+    notes = [plan_note(graph, device)]
     for finding in findings:
         told = sentence(finding.message, replace(finding.location, file=None))
         notes.append(f"{'Forced in spite of a blocker' if finding.blocks else 'Warning'}: {told}.")
     return {
         "data": c_text.byte_list(model.data),
         "size": len(model.data),
-        "arena": arena.minimum,
+        "arena": arena.minimum if setup.device_name else None,
         "heap_allowance": HEAP_ALLOWANCE,
         "device": c_text.comment(device.name),
         "estimates": [c_text.comment(reason) for reason in arena.estimates],
@@ -141,12 +166,12 @@ def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None
     return {"minimum": arena.minimum, "estimates": list(map(c_text.comment, arena.estimates))}
 
 
-def _probe(graphs: Mapping[str, Graph], device: Device | None) -> dict[str, object]:
+def _probe(graphs: Mapping[str, Graph], device: str) -> dict[str, object]:
     subjects = [
         {
             "name": name,
             "id": f"{zlib.crc32(graph.stored_model.data):08x}",
-            "outline": wrap(pack_outline(graph.stored_model, device.name if device else ""), 96),
+            "outline": wrap(pack_outline(graph.stored_model, device), 96),
         }
         for name, graph in graphs.items()
     ]

@@ -55,7 +55,7 @@ def check_golden(
     matches = match_layers(golden._outline, outline)
     ledger, feeder = Ledger(golden.resets), Feeder(interpreter, golden.feeds)
     for run in range(golden.runs):
-        outputs, written = _replay(feeder, golden, run)
+        outputs, written = replay(feeder, golden, run, watch=bool(golden.layers))
         for found in _differences(golden, run, outline, matches, outputs, written, tolerance):
             ledger.add(found)
 
@@ -95,11 +95,14 @@ def require_same_ports(golden: Golden, outline: Outline) -> None:
         raise InputError(message, Location(golden.source), "Record a golden for this model")
 
 
-def _replay(feeder: Feeder, golden: Golden, run: int) -> tuple[list[Array], dict[int, Array]]:
+def replay(
+    feeder: Feeder, golden: Golden, run: int, *, watch: bool
+) -> tuple[list[Array], dict[int, Array]]:
+    """Run a golden's next inputs. Return the outputs and, with `watch`, every tensor written."""
     if golden.resets[run]:
         feeder.reset()
     inputs = feeder.arguments(given_inputs(golden, run, feeder))
-    return feeder.run_on(inputs, watch=bool(golden.layers))
+    return feeder.run_on(inputs, watch=watch)
 
 
 def given_inputs(golden: Golden, run: int, feeder: Feeder) -> list[Array]:

@@ -24,9 +24,9 @@ from microtwin.schema import (
 )
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
-from microtwin.tools.common.on_device import arithmetic_for, on_device
+from microtwin.tools.common.on_device import loses_state, on_device
 from microtwin.tools.common.pieces import Runs, Stacks
-from microtwin.tools.common.setup import Subject
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.storage import Golden
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
@@ -60,17 +60,22 @@ def record_golden(
     """
     if reset_every is not None and reset_every < 1:
         raise UsageError(f"a sequence cannot have {reset_every} runs")
+    setup = Setup.of(device, arithmetic, limits=limits)
     if not isinstance(model, Interpreter):
         model = load_model(model, limits=limits)
         target = portable_target(model, target)
     feeder, pieces = Runs(runs, random, seed, options, note, warn).start(
-        model, feeds, target=target, arithmetic=arithmetic_for(device, arithmetic), limits=limits
+        model, feeds, target=target, arithmetic=setup.arithmetic or "tflm", limits=limits
     )
     outline, graph = outline_of(feeder.interpreter), feeder.interpreter.graph
     outline = outline if layers else replace(outline, layers=())
     groups = outline.inputs, outline.layers, outline.outputs
     stacks = inputs, values, outputs = [Stacks(layer.tensor for layer in group) for group in groups]
     run_bytes = sum(layer.tensor.nbytes for group in groups for layer in group)
+    if reset_every is None and loses_state(graph, setup.device):
+        reset_every = 1
+        if note:
+            note(f"every run starts from a reset, as {setup.device.name} keeps no LSTM state")
     period = reset_every if feeder.is_stateful else 1
     reached = array("i")
     for piece in pieces:
@@ -104,7 +109,7 @@ def record_golden(
         layers_reached=np.array(reached, np.int32),
         _outline=outline,
         feeds=feeder.feeds,
-        on_device=on_device(graph, device),
+        on_device=on_device(graph, setup.device),
     )
 
 

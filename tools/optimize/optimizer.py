@@ -17,7 +17,6 @@ from microtwin.passes.planning import (
     find_tensors,
     read_assumptions,
     recorded_origins,
-    safe_for,
 )
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, multiply_adds, with_int8_inputs
 from microtwin.schema import (
@@ -26,11 +25,11 @@ from microtwin.schema import (
     MicrotwinError,
     ModelSource,
     UsageError,
-    load_model,
     names_wrong_arguments,
 )
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
 from microtwin.tools.common.on_device import gather_findings, judge_findings
+from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build, safe_for
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import Pipeline, Result
@@ -73,18 +72,21 @@ def optimize_model(
     split = split or budget is not None
     level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
     setup = Setup.of(device, limits=limits)
+    _check_request(level, setup, time_limit, extra_work)
+    graph = Graph(setup.load(model), limits=limits)
+    if not setup.device_name:
+        setup = Setup.of(device_of_build(recorded_build(graph.model)), limits=limits)
     target = setup.chip
-    _check_request(level, target, time_limit, extra_work)
-    graph = Graph(load_model(model, limits=limits), limits=limits)
     if unsupported := graph.findings_of(Verdict.UNSUPPORTED):
         raise unsupported_model(graph.model.source, unsupported)
     kept = find_tensors(graph.model, [keep] if isinstance(keep, str) else keep)
     kept.update(graph.model.main.inputs if keep_inputs else ())
+    build = build_to_record(graph, target) if setup.device_name else ""
     if strip and level == Level.PACK and not audit_plan(graph, target):
         earlier = read_assumptions(graph.model) or Assumptions(level, frozenset())
         level, kept = earlier.level, kept | earlier.kept
     origins = recorded_origins(graph.model)
-    request = Request(target, level, frozenset(kept), reorder, bool(origins), origins)
+    request = Request(target, level, frozenset(kept), reorder, bool(origins), origins, build)
     seconds = time_limit / (2 if kept else 1) if has_or_tools() else 0
     pipeline = Pipeline(strip, split, extra_work, budget or 0, seconds, progress)
     result = pipeline.run(graph, request)
@@ -108,7 +110,7 @@ def optimize_model(
     report = OptimizeReport(
         device=target.name,
         level=int(made.level),
-        safe_for=safe_for(made.level, made.kernels),
+        safe_for=safe_for(new, made.level, target),
         before=measure_arena(graph, target).figures,
         after=arena.figures,
         estimates=arena.estimates,
@@ -134,7 +136,13 @@ def optimize_model(
     return Optimized(new.model.data, report)
 
 
-def _check_request(level: Level, device: Device, time_limit: float, extra_work: float) -> None:
+def _check_request(level: Level, setup: Setup, time_limit: float, extra_work: float) -> None:
+    device = setup.device
+    if level == Level.OVERLAP and not setup.device_name:
+        raise UsageError(
+            "--overlap needs a device, as its plan gives wrong outputs under any other library",
+            fix="Pass --device; `microtwin devices` lists them",
+        )
     if level == Level.OVERLAP and device.build.library.aliasing.lead is None:
         raise UsageError(
             "--overlap relies on the kernels' loop order, which is not known for "

@@ -86,7 +86,7 @@ def test_lost_lstm_state():
 
 
 def test_a_replanned_and_reordered_model_passes():
-    result = optimize_model(branchy(), overlap=True)
+    result = optimize_model(branchy(), overlap=True, device="cortex-m4")
     report = check_golden(result.data, recorded(branchy()))
     assert result.report.reordered and report.passed and report.model_changed
     assert report.layers_compared == 9 and report.arena.growth < 0
@@ -102,7 +102,7 @@ def test_renamed_tensors_still_match():
 
 
 def test_arena_growth_can_fail():
-    golden = recorded(optimize_model(INT8, overlap=True).data)
+    golden = recorded(optimize_model(INT8, overlap=True, device="cortex-m4").data)
     growth = check_golden(INT8, golden).arena.growth
     limits = None, growth, growth - 1
     assert [check_golden(INT8, golden, max_arena_growth=n).passed for n in limits] == [

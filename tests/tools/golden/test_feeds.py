@@ -72,7 +72,7 @@ def test_a_feed_that_the_tensors_lack_is_damage(tmp_path):
 def test_the_self_test_feeds_the_devices_own_outputs(tmp_path, steps, skew, differences):
     model = accumulator(0.5 / steps)
     golden = record_golden(model, RUNS, feeds="0=0", reset_every=3)
-    for name, source in export_firmware([model], name="net", golden=golden).items():
+    for name, source in export_firmware([model], "cortex-m4", name="net", golden=golden).items():
         (tmp_path / name).write_text(source)
     (tmp_path / "device.c").write_text(DEVICE)
     sources = f"-DSTEPS={steps}", f"-DSKEW={skew}", "device.c", "net_golden.c"

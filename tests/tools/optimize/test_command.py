@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from microtwin import check_model
 from microtwin.interpreter import Interpreter
 from microtwin.passes.planning import planner
 from microtwin.schema import MicrotwinError, load_model
@@ -47,7 +48,9 @@ def test_reordering_keeps_a_variables_reads_and_writes_in_order():
 
 def test_the_report_the_file_and_memory_agree(tmp_path):
     output = tmp_path / "small.tflite"
-    report = microtwin("optimize", INT8, "--overlap", "-o", output, "--json").json
+    report = microtwin(
+        "optimize", INT8, "--overlap", "--device", "cortex-m4", "-o", output, "--json"
+    ).json
     assert report["before"] == microtwin("memory", INT8, "--json").json["arena"]
     assert report["after"] == microtwin("memory", output, "--json").json["arena"]
     assert report["lower_bound"] == report["after"]["head"] < report["before"]["head"]
@@ -57,7 +60,7 @@ def test_overlap_is_kept_from_other_libraries(tmp_path):
     output = tmp_path / "small.tflite"
     refused = microtwin("optimize", INT8, "--overlap", "--device", "esp32", "-o", output)
     assert (refused.status, output.exists()) == (2, False)
-    microtwin("optimize", INT8, "--overlap", "-o", output)
+    microtwin("optimize", INT8, "--overlap", "--device", "cortex-m4", "-o", output)
     assert microtwin("check", output).status == 0
     blocked = microtwin("check", output, *CMSIS)
     assert (blocked.status, "--overlap" in blocked.out) == (1, True)
@@ -66,15 +69,17 @@ def test_overlap_is_kept_from_other_libraries(tmp_path):
 
 
 def test_optimising_again_replaces_the_plan():
-    overlapped = optimize_model(INT8, overlap=True).data
-    assert optimize_model(overlapped, overlap=True).data == overlapped
-    assert optimize_model(overlapped).data == optimize_model(INT8).data
+    overlapped = optimize_model(INT8, overlap=True, device="cortex-m4").data
+    assert optimize_model(overlapped, overlap=True, device="cortex-m4").data == overlapped
+    assert optimize_model(overlapped).data == optimize_model(INT8, device="cortex-m4").data
 
 
 @pytest.mark.parametrize("flags", [["--keep-inputs"], ["--keep", "0"]])
 def test_a_kept_tensor_shares_no_byte(tmp_path, flags):
     output = tmp_path / "kept.tflite"
-    report = microtwin("optimize", INT8, "--overlap", *flags, "-o", output, "--json").json
+    report = microtwin(
+        "optimize", INT8, "--overlap", "--device", "cortex-m4", *flags, "-o", output, "--json"
+    ).json
     assert (report["kept"], report["keep_cost"]) == ([0], 64)
     assert microtwin("memory", output, "--json").json["overwritten_inputs"] == []
 
@@ -105,3 +110,21 @@ def test_stripping_that_saves_only_flash_is_called_a_gain(tmp_path):
     result = microtwin("optimize", INT8, "--strip", "-o", tmp_path / "small.tflite")
     saved = INT8.stat().st_size - (tmp_path / "small.tflite").stat().st_size
     assert result.out.startswith(f"The file shrinks by {saved:,} bytes; the arena")
+
+
+def test_overlap_needs_a_device(tmp_path):
+    result = microtwin("optimize", INT8, "--overlap", "-o", tmp_path / "o.tflite")
+    assert (result.status, "Pass --device" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("device", ["esp32", "nrf52840", "cortex-m4"])
+def test_the_libraries_that_a_plan_is_safe_for(device):
+    result = optimize_model(INT8, inplace=True, device=device, time_limit=0)
+    assert result.report.safe_for == "the reference kernels, CMSIS-NN and ESP-NN up to 1.2.3"
+    for other in "cortex-m4", "rp2040", "stm32n657", "esp32-s3":
+        assert check_model(result.data, other).passed
+
+
+def test_an_overlap_is_safe_for_one_variant_of_its_library():
+    report = optimize_model(INT8, overlap=True, device="nrf52840", time_limit=0).report
+    assert report.safe_for == "the cmsis-nn kernels only (dsp)"

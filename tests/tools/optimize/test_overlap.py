@@ -66,7 +66,7 @@ def test_the_validator_agrees_with_the_wheel_to_the_element(operator, seed):
         passed = check_model(with_distance(model, middle)).passed
         safe, unsafe = (middle, unsafe) if passed else (safe, middle)
     assert bits(with_distance(model, safe), runs) == expected
-    result = optimize_model(model, overlap=True)
+    result = optimize_model(model, overlap=True, device="cortex-m4")
     assert bits(result.data, runs) == expected
     assert result.report.after.head < max(size, safe + runs[0][0].nbytes) + 32
 
@@ -91,7 +91,7 @@ def test_every_other_operator_that_may_overlap():
         opcodes = {op.opcode for op in interpreter.model.main.operators} & {*_LOOPS, *COPIES}
         passable = all(tensor.dtype != np.uint16 for tensor in interpreter.outputs)
         if any(tried[opcode] < 8 for opcode in opcodes) and passable and not interpreter.findings:
-            result = optimize_model(model, overlap=True, time_limit=0)
+            result = optimize_model(model, overlap=True, device="cortex-m4", time_limit=0)
             if result.report.after.head < result.report.before.head:
                 assert bits(result.data, runs) == bits(model, runs), case.id
                 tried.update(opcodes)

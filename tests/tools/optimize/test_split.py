@@ -135,7 +135,7 @@ def test_nothing_is_written_over_a_kept_tensor():
 
 
 def test_a_better_plan_in_the_file_is_left_alone():
-    overlapped = optimize_model(INT8, overlap=True).data
+    overlapped = optimize_model(INT8, overlap=True, device="cortex-m4").data
     assert optimize_model(overlapped, split=True).data == overlapped
 
 
