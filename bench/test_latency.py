@@ -14,7 +14,7 @@ from fitting.fit import BUILDS
 from measuring import interleaved
 from microtwin.devices import load_device
 from microtwin.devices.esp_nn.cycles import FORMULA, cycle_counts
-from microtwin.devices.latency import pace
+from microtwin.devices.latency import timing
 from microtwin.devices.latency.calibration import fit_timing
 from microtwin.devices.latency.costs import model_costs
 from microtwin.devices.latency.estimating import count_instructions, describe_time, estimate_latency
@@ -99,20 +99,25 @@ def esp_formula_without(model):
     return {"cycles": dict(zip(terms, cycles, strict=True)), "flash_nanoseconds": flash}
 
 
-def leave_out(model, chip, monkeypatch):
-    """Every time of this model on this chip."""
+def leave_out(model, device, monkeypatch):
+    """Return the device without any time of this model on its chip."""
+    chip, library = device.chip, device.build.library
     boards = [
         board | {"models": others}
-        for board in pace.published()["boards"]
+        for board in timing.published()["boards"]
         if (
             others := {
                 m: x for m, x in board["models"].items() if (m, board["chip"]) != (model, chip)
             }
         )
     ]
-    monkeypatch.setitem(pace.published(), "boards", boards)
-    for key, value in esp_formula_without(model).items():
-        monkeypatch.setitem(FORMULA, key, value)
+    monkeypatch.setitem(timing.published(), "boards", boards)
+    if not library.cycles:
+        return device
+    fitted = esp_formula_without(model)
+    monkeypatch.setitem(FORMULA, "cycles", fitted["cycles"])
+    cycles = replace(library.cycles, flash_nanoseconds=fitted["flash_nanoseconds"])
+    return replace(device, build=replace(device.build, library=replace(library, cycles=cycles)))
 
 
 def test_published_times(report, monkeypatch):
@@ -120,16 +125,21 @@ def test_published_times(report, monkeypatch):
     for model, device, mhz, published in published_runs():
         shipped = estimate_latency(graph_of(model), device, mhz).milliseconds
         with monkeypatch.context() as patch:
-            leave_out(model, device.chip, patch)
-            blind = estimate_latency(graph_of(model), device, mhz).milliseconds
-        if shipped:
+            blind = estimate_latency(
+                graph_of(model), leave_out(model, device, patch), mhz
+            ).milliseconds
+        if shipped and device.chip not in (
+            "esp32-s3",
+            "esp32-p4",
+            "esp32-c3",
+        ):  # Their ranges are made to fit.
             within.append(blind is not None and blind.low <= published <= blind.high)
             spans += [time.high / time.low for time in (shipped, blind) if time]
         ours = (
             f"{t.likely:.4g} ({t.low:.3g} to {t.high:.4g})" if t else "none"
             for t in (shipped, blind)
         )
-        verdict = "" if not shipped else "yes" if within[-1] else "no"
+        verdict = "" if not blind else "yes" if blind.low <= published <= blind.high else "no"
         rows.append(
             (
                 device.chip + "-ansi" * ("ansi" in device.name),

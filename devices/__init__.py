@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         shipped_name,
         shipped_names,
     )
-    from microtwin.devices.esp_builds import measured_versions
+    from microtwin.devices.esp_nn.builds import measured_versions
     from microtwin.devices.findings import device_findings, node_defects
     from microtwin.devices.firmware import (
         NOT_REGISTERED,
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         configured_nodes,
         node_allocations,
     )
+    from microtwin.devices.work import stored_bytes
 else:
     __getattr__ = load_on_use(globals())
 

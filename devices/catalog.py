@@ -98,7 +98,7 @@ def shipped_device(text: str) -> Device:
         raise unknown_device(text)
     if not is_espressif(name):
         return _arm_device(name, version)
-    from microtwin.devices.esp_builds import NAMED_VERSIONS  # Only its own chips load a library.
+    from microtwin.devices.esp_nn.builds import NAMED_VERSIONS  # Only its own chips load a library.
 
     versions = NAMED_VERSIONS.get(version, version).split("+")
     if len(versions) != 2 or not all(re.match(r"v?\d+\.\d+\.\d+", part) for part in versions):
@@ -116,10 +116,14 @@ def shipped_device(text: str) -> Device:
 
 def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:
     """With these versions of esp-tflite-micro and of ESP-NN."""
-    from microtwin.devices.esp_builds import esp_build, release_of
+    from microtwin.devices.esp_nn.builds import esp_build, release_of
 
     releases = release_of(wrappers), release_of(library)
-    found = esp_build("ansi" if ansi else _rows()[name]["kernels"], *releases)
+    found = esp_build(
+        "ansi" if ansi else _rows()[name]["kernels"],
+        *releases,
+        chip=_rows()[name].get("chip", name),
+    )
     versions = "+".join(releases)
     on_chips = versions == _rows()[name].get("on_chips")
     device = _bare(name, found.build, Basis.CHIPS if on_chips else found.basis)

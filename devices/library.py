@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from microtwin.devices.defects import Defect
 from microtwin.devices.rules import Changes
-from microtwin.devices.work import Cycles, Formulas
+from microtwin.devices.work import CycleFormula, Formulas
 from microtwin.interpreter import Node
 from microtwin.schema import Op, Tensor
 
@@ -49,8 +49,8 @@ class Library:
     aliasing: Aliasing = Aliasing()
     formulas: Formulas | None = None
     """Its kernels' instructions. Without them, the reference kernels' are a guess."""
-    cycles: Callable[[Node, int], Cycles] | None = None
-    """In their place, the cycles of any operator, given the bytes of all the model's weights."""
+    cycles: CycleFormula | None = None
+    """A formula for cycles, for a library whose instructions were not counted."""
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.name, self.version, self.variant)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from microtwin.devices.esp_builds import KNOWN_WRAPPERS, NAMED_VERSIONS, esp_build
+from microtwin.devices.esp_nn.builds import KNOWN_WRAPPERS, NAMED_VERSIONS, esp_build
 from microtwin.devices.reference.history import LIMITS, PINNED
 from microtwin.devices.rules import operator_names
 from microtwin.devices.tail import configured_nodes

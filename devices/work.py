@@ -1,4 +1,4 @@
-"""What a kernel does for one layer, as counts of its loops' turns.
+"""What a kernel does for one layer, as counts of its loops' iterations.
 
 An instruction formula is a sum of products of these counts. A library states which counts nest,
 and `bench/fitting` finds the products that matter and their coefficients.
@@ -12,8 +12,8 @@ from math import prod
 from pathlib import Path
 from typing import TypedDict
 
-from microtwin.interpreter import Axis, Node
-from microtwin.schema import Activation, Tensor
+from microtwin.interpreter import Axis, Node, Trait, traits_of
+from microtwin.schema import Activation, Op, Tensor
 
 Counts = Mapping[str, int]
 Nest = tuple[Counts, ...]
@@ -23,15 +23,12 @@ CALL = "call"
 """The term that multiplies no counts."""
 TIMES = " * "
 
-_DATA_POSITIONS = {"TRANSPOSE_CONV": 2} | dict.fromkeys(
-    ("SPLIT", "SELECT_V2", "FILL", "EMBEDDING_LOOKUP", "ASSIGN_VARIABLE"), 1
-)
 _BLIND_TO_TYPES = {
-    *("RESHAPE", "SQUEEZE", "BROADCAST_TO", "SHAPE", "READ_VARIABLE", "ASSIGN_VARIABLE"),
-    *("VAR_HANDLE", "IF", "WHILE", "CALL_ONCE"),
+    *(Op.RESHAPE, Op.SQUEEZE, Op.BROADCAST_TO, Op.SHAPE, Op.READ_VARIABLE, Op.ASSIGN_VARIABLE),
+    *(Op.VAR_HANDLE, Op.IF, Op.WHILE, Op.CALL_ONCE),
 }
+"""TFLM has one kernel for all types of each."""
 _RECTIFIERS = Activation.RELU, Activation.RELU6
-_KEEP_ZEROS = "RESHAPE", "MAX_POOL_2D", "PAD", "EXPAND_DIMS", "CONCATENATION"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +49,7 @@ def term_value(term: str, counts: Counts) -> int:
     return 1 if term == CALL else prod(counts.get(name, 0) for name in term.split(TIMES))
 
 
-class Formula(TypedDict):
+class FittedFormula(TypedDict):
     terms: dict[str, float]
     error: float
     """The relative error that nine in ten layers stayed within, when left out of the fit."""
@@ -64,15 +61,15 @@ class Formulas:
 
     work: Callable[[Node], Work]
     table: Path
-    """JSON: a `Formula` for each kernel on each core that was measured."""
+    """JSON: a `FittedFormula` for each kernel on each core that was measured."""
 
-    def find(self, core: str, kernel: str) -> Formula | None:
+    def find(self, core: str, kernel: str) -> FittedFormula | None:
         return _read_table(self.table).get(core, {}).get(kernel)
 
 
 @cache
-def _read_table(path: Path) -> Mapping[str, Mapping[str, Formula]]:
-    table: Mapping[str, Mapping[str, Formula]] = json.loads(path.read_bytes())
+def _read_table(path: Path) -> Mapping[str, Mapping[str, FittedFormula]]:
+    table: Mapping[str, Mapping[str, FittedFormula]] = json.loads(path.read_bytes())
     return table
 
 
@@ -82,26 +79,53 @@ class Cycles:
 
     path: str
     count: float | None
-    """None where the formula has no basis."""
+    """The cycles, or None where the formula has no basis."""
     flash_bytes: int
-    """What it reads from flash because the cache cannot hold it."""
+    """The bytes that it reads from flash because the cache cannot hold it."""
     slow: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class CycleFormula:
+    """A library's formula for cycles, and how far from it the published times of a chip lie."""
+
+    cost: Callable[[Node, int], Cycles]
+    """Estimates any operator, given the bytes of all the model's weights."""
+    basis: str
+    guess: str | None
+    ratios: tuple[float, float]
+    """The least and the most of the formula's time that a run took."""
+    cache_bytes: int
+    flash_nanoseconds: float
+    spread: float
+    call_milliseconds: float
+
+
+def stored_bytes(node: Node) -> int:
+    """Return the bytes of the node's weights and other constants."""
+    return sum(len(tensor.data) for tensor in node.inputs if tensor.data is not None)
+
+
 def data_of(node: Node) -> Tensor | None:
-    """The operand whose values the operator works on, as opposed to weights, axes and sizes."""
-    return node.optional_input(_DATA_POSITIONS.get(node.name, 0))
+    """Return the operand whose type names the kernel. Calibrations store those names."""
+    second = node.operator.opcode in (
+        Op.SELECT_V2,
+        Op.FILL,
+        Op.EMBEDDING_LOOKUP,
+        Op.ASSIGN_VARIABLE,
+    )
+    return node.optional_input(1 if second else next(iter(node.data_positions), 0))
 
 
 def kernel_name(node: Node, path: str) -> str:
-    """Such as "CONV_2D int8 1x1". Coefficients and calibrations are stored under it."""
-    operands = () if node.name in _BLIND_TO_TYPES else (data_of(node), *node.outputs[:1])
+    """Return a name such as "CONV_2D int8 1x1", under which formulas and times are stored."""
+    operands = () if node.operator.opcode in _BLIND_TO_TYPES else (data_of(node), *node.outputs[:1])
     types = dict.fromkeys(tensor.type for tensor in operands if tensor)
     return " ".join(filter(None, (node.name, " to ".join(types), path)))
 
 
 def words(*parts: object) -> str:
-    """A path from those of its parts that apply."""
+    """Join the parts of a kernel's name that apply."""
     return ", ".join(str(part) for part in parts if part)
 
 
@@ -110,7 +134,7 @@ def ceil_div(count: int, block: int) -> int:
 
 
 def copies(pieces: Iterable[tuple[int, int]], starts_aligned: bool = True) -> Counts:
-    """Calls of memcpy, given as (how many, bytes of each). It moves blocks, words, then bytes."""
+    """Count memcpy's blocks, words and bytes for calls given as (how many, bytes of each)."""
     pieces = list(pieces)
     aligned = sum(count for count, _ in pieces) == 1 or all(size % 4 == 0 for _, size in pieces)
     total = sum(count * size for count, size in pieces)
@@ -126,12 +150,12 @@ def copies(pieces: Iterable[tuple[int, int]], starts_aligned: bool = True) -> Co
 
 
 def tap_copy(nbytes: int) -> Counts:
-    """One of many calls of memcpy, each for one pixel's channels."""
+    """Count one of many calls of memcpy, each for one pixel's channels."""
     return {f"{name} of a tap": count // 2 for name, count in copies([(2, nbytes)]).items()}
 
 
 def axis_loops(shape: tuple[int, ...], whose: str) -> Counts:
-    """The turns of each loop, if there is one for each axis."""
+    """Count the iterations of a kernel that has a loop for each axis."""
     names = "elements", "rows", "planes", "volumes"
     return {
         f"{whose} {name}": prod(shape[: max(len(shape) - depth, 0)])
@@ -140,12 +164,12 @@ def axis_loops(shape: tuple[int, ...], whose: str) -> Counts:
 
 
 def taps_inside(axis: Axis) -> int:
-    """The taps that read no padding, summed over the outputs."""
+    """Count the kernel positions that read no padding, over all outputs."""
     return sum(outputs.stop - outputs.start for _, outputs, _ in axis.overlaps())
 
 
 def window_loops(node: Node) -> Counts:
-    """Of a convolution or a pool, over all batches."""
+    """Count the iterations of a convolution or a pool, over all batches."""
     rows, columns = node.params.window.rows, node.params.window.columns
     batches = node.output.shape[0]
     pixels = batches * rows.output * columns.output
@@ -162,19 +186,18 @@ def window_loops(node: Node) -> Counts:
 
 
 def sparsity(node: Node) -> Counts:
-    """Software floating point is quicker on zeros, which half of a rectifier's outputs are."""
+    """Say whether a float input is dense. Software floats are quicker on a RELU's zeros."""
     data = data_of(node)
     if data is None or data.type != "float32":
         return {}
-    tensor = data.index
-    operators = node.graph.model.subgraphs[node.subgraph].operators
-    for operator in reversed(operators[: node.operator.index]):
-        if tensor not in operator.outputs:
-            continue
-        activation = operator.options.get("fused_activation_function", Activation.NONE)
-        if operator.name in ("RELU", "RELU6") or activation in _RECTIFIERS:
+    subgraph = node.graph.model.subgraphs[node.subgraph]
+    writer = subgraph.writer(data.index)
+    while writer:
+        activation = writer.options.get("fused_activation_function")
+        if writer.opcode in (Op.RELU, Op.RELU6) or activation in _RECTIFIERS:
             return {"dense": 0}
-        if operator.name not in _KEEP_ZEROS or not operator.inputs:
-            break
-        tensor = operator.inputs[0]
+        keeps_zeros = (
+            Trait.MOVES_DATA in traits_of(writer.opcode) or writer.opcode == Op.MAX_POOL_2D
+        )
+        writer = subgraph.writer(writer.inputs[0]) if keeps_zeros and writer.inputs else None
     return {"dense": 1}

@@ -1,33 +1,28 @@
 """The cycles of ESP-NN's layers on an ESP32, from a formula fitted to published times.
 
-The other chips have no formula. There it is only the yardstick that a calibration scales.
+For the other chips it is scaled by their published times, or by a user's calibration.
 """
 
 import tomllib
+from functools import partial
 from pathlib import Path
 
 from microtwin.devices.esp_nn.paths import (
-    DepthwisePath,
-    Layer,
-    Variant,
+    ConvLayer,
+    DepthwiseKernel,
+    EspVariant,
     Version,
-    p4_conv_path,
-    s3_conv_path,
-    s3_depthwise_path,
 )
-from microtwin.devices.work import Counts, Cycles, data_of
+from microtwin.devices.work import Counts, CycleFormula, Cycles, data_of, stored_bytes
 from microtwin.interpreter import Node
+from microtwin.schema import Op
 
 FORMULA = tomllib.loads(Path(__file__).with_name("cycles.toml").read_text("utf-8"))
-_PRODUCTS = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"
-
-
-def stored_bytes(node: Node) -> int:
-    return sum(len(tensor.data) for tensor in node.inputs if tensor.data is not None)
+_PRODUCTS = Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.BATCH_MATMUL
 
 
 def flash_bytes(node: Node, all_weights: int) -> int:
-    """A layer whose weights outgrow the cache reads them again for each output position."""
+    """Return the bytes read from flash. Weights that outgrow the cache are read for each pixel."""
     cache, weights = FORMULA["cache_bytes"], stored_bytes(node)
     if all_weights <= cache:
         return 0
@@ -36,17 +31,17 @@ def flash_bytes(node: Node, all_weights: int) -> int:
 
 
 def cycle_counts(node: Node) -> Counts | None:
-    """The formula's terms. None for a layer unlike those of the published models."""
+    """Return the formula's terms, or None for a layer unlike those of the published models."""
     data = data_of(node)
     if node.name in FORMULA["free"] or node.folded:
         return {}
     if node.name in FORMULA["by_elements"] and data:
         return {"elements": max(data.size, node.output.size)}
-    if node.name not in _PRODUCTS or _why_reference(node):
+    if node.operator.opcode not in _PRODUCTS or _why_reference(node):
         return None
-    if node.name == "DEPTHWISE_CONV_2D":
+    if node.operator.opcode == Op.DEPTHWISE_CONV_2D:
         return {"depthwise_multiply_adds": node.multiply_adds}
-    outputs = 0 if node.name == "BATCH_MATMUL" else node.output.size
+    outputs = 0 if node.operator.opcode == Op.BATCH_MATMUL else node.output.size
     return {"multiply_adds": node.multiply_adds, "outputs": outputs}
 
 
@@ -58,22 +53,35 @@ def _why_reference(node: Node) -> str | None:
     return None
 
 
-def _path(node: Node, variant: Variant, version: Version) -> str:
-    if node.name == "CONV_2D" and variant in ("s3", "p4"):
-        return (s3_conv_path if variant == "s3" else p4_conv_path)(Layer.of(node), version)
-    if node.name == "CONV_2D":
-        return "1x1" if Layer.of(node).taps == 1 else "general"
-    if node.name == "DEPTHWISE_CONV_2D" and variant == "s3":
-        return s3_depthwise_path(Layer.of(node), version)
-    return ""
+def _path(node: Node, variant: EspVariant, version: Version) -> str:
+    if node.operator.opcode == Op.CONV_2D:
+        layer = ConvLayer(node, version)
+        general = "1x1" if layer.kernel_area == 1 else "general"
+        return {"s3": layer.s3_conv, "p4": layer.p4_conv}.get(variant, general)
+    is_depthwise = node.operator.opcode == Op.DEPTHWISE_CONV_2D
+    return ConvLayer(node, version).s3_depthwise if is_depthwise and variant == "s3" else ""
 
 
-def esp_cycles(variant: Variant, version: Version, node: Node, all_weights: int) -> Cycles:
+def _cycles(variant: EspVariant, version: Version, node: Node, all_weights: int) -> Cycles:
     counts, flash = cycle_counts(node), flash_bytes(node, all_weights)
     if counts is None:
-        slow = _why_reference(node) if node.name in _PRODUCTS else None
+        slow = _why_reference(node) if node.operator.opcode in _PRODUCTS else None
         return Cycles("reference" if slow else "", None, flash, slow)
     path, slow = _path(node, variant, version), None
-    if node.name == "DEPTHWISE_CONV_2D" and path == DepthwisePath.GENERIC:
+    if node.operator.opcode == Op.DEPTHWISE_CONV_2D and path == DepthwiseKernel.GENERIC:
         slow = "its channels miss the vector kernels. Use a multiple of 8, with a multiplier of 1"
     return Cycles(path, sum(FORMULA["cycles"][name] * n for name, n in counts.items()), flash, slow)
+
+
+def cycle_formula(chip: str, variant: EspVariant, version: Version) -> CycleFormula:
+    """Return the ESP32's formula, scaled by the published times of this chip or of its like."""
+    like = FORMULA["like"].get(chip, chip) if variant != "ansi" else "esp32"
+    scaled = FORMULA["chips"].get(like, FORMULA["chips"]["esp32"])
+    guess = None
+    if variant == "ansi":
+        guess = "the formula was fitted to ESP-NN's optimised kernels, which are faster"
+    elif like != chip:
+        guess = f"no time was published for the {chip}, so the {like} stands in"
+    shared = "cache_bytes", "flash_nanoseconds", "spread", "call_milliseconds"
+    cost, ratios = partial(_cycles, variant, version), (scaled["fastest"], scaled["slowest"])
+    return CycleFormula(cost, scaled["basis"], guess, ratios, *(FORMULA[key] for key in shared))

@@ -4,7 +4,6 @@ from microtwin.devices.latency.calibration import Runs, fit_timing, misfit
 from microtwin.devices.latency.costs import is_float, layer_cost, measured_core
 from microtwin.devices.latency.estimating import (
     Latency,
-    Milliseconds,
     OperatorLatency,
     check_positive,
     count_instructions,
@@ -13,3 +12,4 @@ from microtwin.devices.latency.estimating import (
     relative_cost,
     rounded_time,
 )
+from microtwin.devices.latency.timing import Milliseconds

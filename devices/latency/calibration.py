@@ -20,7 +20,7 @@ A kernel that was timed on less work than this says little about its larger laye
 
 
 def fit_timing(runs: Runs, device: Device, mhz: float | None = None) -> Timing | None:
-    """A rate for each kernel, and one for flash. None if no operator took any time.
+    """Fit a rate for each kernel and one for flash. Return None if no operator took any time.
 
     `mhz` is the clock during the runs, if known.
     """
@@ -38,7 +38,7 @@ def fit_timing(runs: Runs, device: Device, mhz: float | None = None) -> Timing |
 
 
 def misfit(runs: Runs, device: Device) -> float:
-    """How far the times are from the device's formulas, at one rate for all kernels."""
+    """Return how far the times are from the device's formulas, at one rate for all kernels."""
     if not (fit := _Fit.of(runs, device)):
         return 0
     flash = fit.best_flash() or 0
@@ -75,14 +75,14 @@ class _Fit:
         return float(min(_FLASH_NANOSECONDS, key=lambda ns: self.deviation(ns, self.rates(ns)[0])))
 
     def rates(self, flash: float) -> tuple[Array, float]:
-        """Each kernel's is drawn towards the overall one, the more the less of it was timed."""
+        """Return each kernel's rate and the overall one, to which briefly timed kernels lean."""
         working = np.maximum(self._nanoseconds - flash * self._flash_bytes, self._nanoseconds / 100)
         overall = working.sum() / self._units.sum()
         spent, done = (np.bincount(self._kernel, values) for values in (working, self._units))
         return (spent + overall * self._cold) / (done + self._cold), float(overall)
 
     def deviation(self, flash: float, rates: Array) -> float:
-        """Of the logarithm of taken over fitted time, with each layer weighted by its time."""
+        """Return the RMS of log(taken / fitted), with each layer weighted by its time."""
         fitted = rates[self._kernel] * self._units + flash * self._flash_bytes
         logs = np.log(self._nanoseconds / fitted)
         return float(np.sqrt(np.average(logs**2, weights=self._nanoseconds)))

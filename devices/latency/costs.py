@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from microtwin.devices.build import Device
-from microtwin.devices.esp_nn.cycles import stored_bytes
 from microtwin.devices.latency.runs import Loop, count_loops
 from microtwin.devices.loading import load_device
 from microtwin.devices.reference import REFERENCE, REFERENCE_FORMULAS
 from microtwin.devices.tail import configured_nodes
-from microtwin.devices.work import Formulas, data_of, kernel_name, term_value
+from microtwin.devices.work import Formulas, data_of, kernel_name, stored_bytes, term_value
 from microtwin.interpreter import Graph, Node
 from microtwin.schema import Array, Op
 
@@ -26,7 +25,7 @@ _ROUGH = 0.25
 """The error beyond which a formula is reported as rough."""
 _GUESSED_INSTRUCTIONS = {"call": 500, "element": 50, "multiply-add": 8}
 _GUESSED_CYCLES_PER_INSTRUCTION = 3
-"""Of the M4's reference kernels, where costs are cycles. An int8 ADD has this ratio."""
+"""The cycles for each instruction of the M4's reference kernels, as an int8 ADD has them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +34,11 @@ class Cost:
     kernel: str
     library: str
     units: float
-    """Of one execution: instructions, or cycles if the build's library counts those."""
+    """The cost of one execution: instructions, or cycles if the build's library counts those."""
     runs: float = 1
     flash_bytes: int = 0
     guess: str | None = None
-    """Why `units` is one."""
+    """Why the cost is a guess; None if it was measured."""
     rough: str | None = None
     """Why it may be far off, though its kernel was measured."""
     doubt: str | None = None
@@ -52,7 +51,7 @@ class Cost:
 
 
 def costed_as(device: Device) -> Device:
-    """For a library that states no costs, the one that the chip usually has stands in."""
+    """Return the device, with its chip's usual library in place of one that states no costs."""
     build = device.build
     if build.library.formulas or build.library.cycles or not device.chip:
         return device
@@ -61,12 +60,12 @@ def costed_as(device: Device) -> Device:
 
 
 def measured_core(device: Device) -> str:
-    """The emulated core whose instruction counts stand for this device's."""
+    """Return the emulated core whose instruction counts stand for this device's."""
     return _MEASURED_AS.get(device.core or "", _WITH_FPU if device.fpu else _WITHOUT_FPU)
 
 
 def is_float(node: Node) -> bool:
-    """Whether it computes with floats, or moves them."""
+    """Return whether the node computes with floats, or moves them."""
     return any(tensor and tensor.type == "float32" for tensor in (data_of(node), *node.outputs))
 
 
@@ -105,12 +104,12 @@ def _instructions(node: Node, device: Device) -> Cost:
 
 
 def layer_cost(node: Node, device: Device, all_weights: int) -> Cost:
-    """Of one execution of a configured node."""
+    """Estimate the cost of executing a configured node once."""
     device = costed_as(device)
     build = device.build
     if build.library.cycles is None or node.name in build.own_kernels:
         return _instructions(node, device)
-    cycles, library = build.library.cycles(node, all_weights), build.library_of(node).name
+    cycles, library = build.library.cycles.cost(node, all_weights), build.library_of(node).name
     if cycles.count is not None:
         cost = Cost(node, kernel_name(node, cycles.path), library, cycles.count)
     else:
@@ -121,7 +120,7 @@ def layer_cost(node: Node, device: Device, all_weights: int) -> Cost:
 
 
 def layer_costs(graph: Graph, device: Device) -> dict[Node, Cost]:
-    """Of one execution of each node."""
+    """Estimate the cost of executing each node once."""
     device, configured = costed_as(device), set(configured_nodes(graph))
     all_weights = sum(map(stored_bytes, graph.all_nodes))
     return {
@@ -131,7 +130,7 @@ def layer_costs(graph: Graph, device: Device) -> dict[Node, Cost]:
 
 
 def model_costs(graph: Graph, device: Device, inputs: Sequence[Array] | None = None) -> list[Cost]:
-    """Of a run after the first that does not end early. An IF takes its costlier branch."""
+    """Estimate each cost in a whole run after the first. An IF takes its costlier branch."""
     once = layer_costs(graph, device)
     merged: dict[Node, Cost] = {}
     for cost in _walk(graph, graph.entry, once, count_loops(graph, inputs)):
@@ -151,9 +150,9 @@ def _walk(
         if node in loops:
             loop, (condition, body) = loops[node], node.operator.callees
             tests = [once[node], *_walk(graph, condition, once, loops)]
-            yield from (_repeated(cost, loop.turns + 1, loop.doubt) for cost in tests)
+            yield from (_repeated(cost, loop.iterations + 1, loop.doubt) for cost in tests)
             for cost in _walk(graph, body, once, loops):
-                yield _repeated(cost, loop.turns, loop.doubt)
+                yield _repeated(cost, loop.iterations, loop.doubt)
             continue
         yield once[node]
         if node.operator.opcode == Op.IF:

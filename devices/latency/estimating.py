@@ -6,26 +6,15 @@ from dataclasses import astuple, dataclass
 
 from microtwin.devices.build import Device
 from microtwin.devices.latency.costs import UNMEASURED, Cost, costed_as, model_costs
-from microtwin.devices.latency.pace import CALIBRATE, Pace, find_pace
+from microtwin.devices.latency.timing import CALIBRATE, Milliseconds, TimingModel, find_timing
 from microtwin.devices.loading import DeviceSource, load_device
 from microtwin.interpreter import Graph
 from microtwin.schema import Array, UsageError
 
-_GUESS_SPREAD = 2
-"""How much wider the range of a guessed layer is, to either side."""
 _ROUGH_SHARE = 0.01
 """The least share of the total for which a kernel with a rough formula is listed."""
 _MOST_GUESSED = 0.5
 """The share of guessed cycles beyond which a formula in cycles gives no time."""
-
-
-@dataclass(frozen=True, slots=True)
-class Milliseconds:
-    """A likely time and its range."""
-
-    low: float
-    likely: float
-    high: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +34,7 @@ class OperatorLatency:
     """The weights that it reads past an ESP32's flash cache."""
     milliseconds: float | None
     share: float
-    """From 0 to 1: of the time, or else of the instructions, or else of the multiply-adds."""
+    """Its part of the time, or else of the instructions or multiply-adds, from 0 to 1."""
     guess: str | None
     slow: str | None
     """Why it misses a faster kernel."""
@@ -68,7 +57,7 @@ class Latency:
     flash_milliseconds: float
     """The part of the likely time that an ESP32 waits for weights."""
     instructions: int | None
-    """None for a build whose instructions were not counted."""
+    """The count, or None for a build whose instructions were not counted."""
     multiply_adds: int
     operators: tuple[OperatorLatency, ...]
     estimates: tuple[str, ...]
@@ -78,7 +67,7 @@ class Latency:
 
 
 def rounded_time(milliseconds: float) -> str:
-    """With no more digits than it deserves."""
+    """Format a time with two significant digits."""
     return f"{float(f'{milliseconds:.2g}'):,.10g}"
 
 
@@ -97,12 +86,12 @@ def _counts_instructions(device: Device) -> bool:
 
 
 def relative_cost(graph: Graph, device: DeviceSource = None) -> float:
-    """For comparing two models on one device: instructions, or cycles where only those exist."""
+    """Return a run's instructions, or else its cycles, to compare models on one device."""
     return sum(cost.total for cost in model_costs(graph, load_device(device)))
 
 
 def count_instructions(graph: Graph, device: DeviceSource = None) -> int | None:
-    """Of one inference. None for a build whose instructions were not counted."""
+    """Return one run's instructions, or None for a build whose instructions were not counted."""
     device = load_device(device)
     return round(relative_cost(graph, device)) if _counts_instructions(device) else None
 
@@ -113,15 +102,17 @@ def estimate_latency(
     mhz: float | None = None,
     inputs: Sequence[Array] | None = None,
 ) -> Latency:
-    """`mhz` replaces the device's clock. `inputs` decide how often a WHILE turns."""
+    """Estimate one run. `mhz` replaces the clock, and `inputs` decide how often a WHILE loops."""
     device = costed_as(load_device(device))
     check_positive(mhz, "the clock in MHz")
     mhz = mhz or (device.timing.mhz if device.timing else device.mhz)
     costs, counted = model_costs(graph, device, inputs), _counts_instructions(device)
-    found = _pace_for(costs, device, mhz)
-    pace = found if isinstance(found, Pace) else None
-    if pace:
-        weights = [pace.milliseconds(cost) for cost in costs]
+    found = _timing_for(costs, device, mhz)
+    timing, time = found if isinstance(found, TimingModel) else None, None
+    if timing:
+        times = [astuple(timing.milliseconds(cost)) for cost in costs]
+        time = Milliseconds(*(sum(each[part] for each in times) for part in range(3)))
+        weights = [likely for _, likely, _ in times]
     else:
         weights = [c.total if counted else c.runs * c.node.multiply_adds for c in costs]
     total, by_kernel = sum(weights) or 1, defaultdict[str, float](float)
@@ -138,57 +129,47 @@ def estimate_latency(
             instructions=round(cost.total) if counted else None,
             multiply_adds=round(cost.runs * cost.node.multiply_adds),
             flash_bytes=round(cost.runs * cost.flash_bytes),
-            milliseconds=weight if pace else None,
+            milliseconds=weight if timing else None,
             share=weight / total,
-            guess=_guess_of(cost, pace, counted, by_kernel[cost.kernel]),
+            guess=_guess_of(cost, timing, counted, by_kernel[cost.kernel]),
             slow=cost.slow,
         )
         for cost, weight in zip(costs, weights, strict=True)
     )
     boundless = {UNMEASURED, *(cost.doubt for cost in costs if cost.doubt)}
     return Latency(
-        milliseconds=_time(costs, pace) if pace else None,
-        basis=found.basis if isinstance(found, Pace) else found,
+        milliseconds=time,
+        basis=found.basis if isinstance(found, TimingModel) else found,
         calibrated=device.timing is not None,
         mhz=mhz,
-        flash_milliseconds=sum(map(pace.flash_milliseconds, costs)) if pace else 0,
+        flash_milliseconds=sum(map(timing.flash_milliseconds, costs)) if timing else 0,
         instructions=sum(op.instructions or 0 for op in operators) if counted else None,
         multiply_adds=sum(operator.multiply_adds for operator in operators),
         operators=operators,
-        estimates=(*_overall_guesses(device, pace), *_guesses(operators)),
+        estimates=(*_overall_guesses(device, timing), *_guesses(operators)),
         unbounded=next((op.guess for op in operators if op.guess in boundless), None),
     )
 
 
-def _guess_of(cost: Cost, pace: Pace | None, counted: bool, share: float) -> str | None:
-    if not (pace or counted):  # Multiply-adds are all that is given, and they need no formula.
+def _guess_of(cost: Cost, timing: TimingModel | None, counted: bool, share: float) -> str | None:
+    if not (timing or counted):  # Multiply-adds are all that is given, and they need no formula.
         return cost.doubt or (cost.guess if cost.guess == UNMEASURED else None)
-    guess = pace.guess_of(cost) if pace else cost.guess
+    guess = timing.guess_of(cost) if timing else cost.guess
     return cost.doubt or guess or (cost.rough if share >= _ROUGH_SHARE else None)
 
 
-def _pace_for(costs: Sequence[Cost], device: Device, mhz: float | None) -> Pace | str:
-    pace = find_pace(device, mhz)
-    if isinstance(pace, Pace) and not (device.timing or _counts_instructions(device)):
-        guessed = sum(pace.milliseconds(c) for c in costs if c.guess)
-        if guessed > _MOST_GUESSED * sum(map(pace.milliseconds, costs)):
+def _timing_for(costs: Sequence[Cost], device: Device, mhz: float | None) -> TimingModel | str:
+    timing = find_timing(device, mhz)
+    if isinstance(timing, TimingModel) and not (device.timing or _counts_instructions(device)):
+        times = {cost: timing.milliseconds(cost).likely for cost in costs}
+        if sum(times[cost] for cost in costs if cost.guess) > _MOST_GUESSED * sum(times.values()):
             return f"most of its work is in layers that no published time covers. {CALIBRATE}"
-    return pace
+    return timing
 
 
-def _time(costs: Sequence[Cost], pace: Pace) -> Milliseconds:
-    low = likely = high = 0.0
-    for cost in costs:
-        time, doubt = pace.milliseconds(cost), _GUESS_SPREAD if pace.guess_of(cost) else 1
-        low += max(time / pace.spread, cost.total * pace.fastest / 1e6) / doubt
-        likely += time
-        high += time * pace.spread * doubt + cost.runs * pace.call_milliseconds
-    return Milliseconds(low, likely, high)
-
-
-def _overall_guesses(device: Device, pace: Pace | None) -> Iterator[str]:
-    if pace and pace.guess:
-        yield f"the time (100% of the total): {pace.guess}"
+def _overall_guesses(device: Device, timing: TimingModel | None) -> Iterator[str]:
+    if timing and timing.guess:
+        yield f"the time (100% of the total): {timing.guess}"
     if _counts_instructions(device) and not device.timing:
         if device.core in (None, "cortex-m3"):
             yield "the instructions (100% of the total): they were counted on another core"

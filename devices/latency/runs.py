@@ -23,36 +23,38 @@ _Place = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    turns: float
-    """Each time that the WHILE is reached."""
+    iterations: float
+    """How often the body runs each time that the WHILE is reached."""
     doubt: str | None = None
 
 
 def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Node, Loop]:
-    """Runs the model if it has a WHILE: on `inputs`, or else on zeros."""
+    """Count each WHILE's iterations by running the model on `inputs`, or else on zeros."""
     loops = [node for node in graph.all_nodes if node.operator.opcode == Op.WHILE]
     if not loops:
         return {}
     try:
-        entries, turns = _run(graph, inputs)
+        entries, iterations = _run(graph, inputs)
     except ExecutionError as error:
-        return dict.fromkeys(loops, Loop(1, f"one turn is assumed, as the run fails: {error}"))
+        return dict.fromkeys(loops, Loop(1, f"one iteration is assumed, as the run fails: {error}"))
     found = {}
     for node in loops:
         place = node.subgraph, node.operator.index
         if not entries[place]:
-            found[node] = Loop(1, "one turn is assumed, as the run did not reach this loop")
+            found[node] = Loop(1, "one iteration is assumed, as the run did not reach this loop")
             continue
-        count, doubt = turns[place] / entries[place], None
+        count, doubt = iterations[place] / entries[place], None
         if inputs is None and _depends_on_data(graph, node):
-            doubt = f"its turns depend on the input, and are {count:g} for zeros. Pass an input"
+            doubt = (
+                f"its iterations depend on the input, and are {count:g} for zeros. Pass an input"
+            )
         found[node] = Loop(count, doubt)
     return found
 
 
 class _CountingRuntime(DynamicRuntime):
     def __init__(self, graph: Graph) -> None:
-        self.entries, self.turns = Counter[_Place](), Counter[_Place]()
+        self.entries, self.iterations = Counter[_Place](), Counter[_Place]()
         selector = TargetSelector(FALLBACK)
         steps = [[self._counted(selector.step(n, FALLBACK)) for n in ns] for ns in graph.nodes]
         super().__init__(graph, steps, {})
@@ -65,7 +67,7 @@ class _CountingRuntime(DynamicRuntime):
         return Step(step.node, step.target, execute)
 
     def count_iteration(self, node: Node) -> None:
-        self.turns[node.subgraph, node.operator.index] += 1
+        self.iterations[node.subgraph, node.operator.index] += 1
         super().count_iteration(node)
 
 
@@ -77,11 +79,11 @@ def _run(graph: Graph, inputs: Sequence[Array] | None) -> tuple[Counter[_Place],
     runtime = _CountingRuntime(own)
     tensors = (runtime.entry.tensors[index] for index in runtime.entry.inputs)
     runtime.run([np.zeros(t.shape, t.dtype) for t in tensors] if inputs is None else inputs)
-    return runtime.entries, runtime.turns
+    return runtime.entries, runtime.iterations
 
 
 def _reached(graph: Graph, subgraph: int, sources: set[int]) -> list[bool]:
-    """For each output, whether it is computed from the inputs at these positions, or from state."""
+    """Return for each output whether it follows from these inputs or from state."""
     called = graph.model.subgraphs[subgraph]
     reached = {called.inputs[position] for position in sources}
     for node in graph.nodes[subgraph]:

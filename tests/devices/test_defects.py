@@ -10,7 +10,7 @@ import pickle
 import pytest
 
 from microtwin.devices import load_device
-from microtwin.devices.arena import measure_arena
+from microtwin.devices.arena import device_scratch, measure_arena
 from microtwin.devices.findings import device_findings
 from microtwin.devices.oldest import oldest_tflm
 from microtwin.interpreter.core.graph import Graph
@@ -210,3 +210,25 @@ def test_every_rule_holds_up_on_every_generated_operator():
             assert measure_arena(graph, device).minimum % 16 == 0
             met |= {finding.defect for finding in device_findings(graph, device)}
     assert len(met) > 25
+
+
+@pytest.mark.parametrize(
+    ("chip", "layer", "size"),
+    [
+        ("esp32-s3", conv((1, 56, 56, 16), 72, (3, 3)), 22_240),
+        ("esp32-s3", conv((1, 8, 8, 32), 16, (1, 1)), 960),
+        ("esp32-s3", depthwise((1, 384, 1, 128), (5, 1)), 1_856),
+        ("esp32-s3", depthwise((1, 96, 96, 16), (3, 3)), 40_944),
+        ("esp32-s3", softmax(1, 10), 2_064),
+        ("esp32-s3", dense(1, 32, 16), 976),
+        ("esp32-p4", conv((1, 56, 56, 16), 72, (3, 3)), 2_784),
+        ("esp32-p4", conv((1, 10, 10, 1), 8, (3, 3)), 3_520),
+        ("esp32", conv((1, 56, 56, 16), 72, (3, 3)), 16_368),
+        ("esp32", depthwise((1, 24, 24, 16), (3, 3)), 14_660),
+        ("esp32-c3", conv((1, 56, 56, 16), 72, (3, 3)), None),
+    ],
+)
+def test_the_scratch_of_the_newest_esp_nn(chip, layer, size):
+    """The sizes were worked out from its source, which has not been run."""
+    scratch = device_scratch(graph_of(layer), f"{chip}@1.4.1+1.5.0")
+    assert scratch == ({(0, 0): [size]} if size else {})

@@ -10,7 +10,7 @@ from microtwin.devices import list_devices, load_device
 from microtwin.devices.arena import as_graph
 from microtwin.devices.latency.calibration import fit_timing
 from microtwin.devices.latency.costs import model_costs
-from microtwin.devices.latency.pace import published
+from microtwin.devices.latency.timing import published
 from microtwin.schema import InputError, Padding, UsageError
 from support.builder import Builder
 from support.cli import microtwin
@@ -48,10 +48,23 @@ def test_every_device_gives_a_time_or_says_how_to_get_one():
         report, device = predict_latency(INT8, name), load_device(name)
         assert (report.instructions is None) == (device.kernels == "esp-nn")
         assert report.multiply_adds > 0
-        if device.core.startswith("cortex") or device.core == "xtensa-lx6":
-            assert report.milliseconds if device.mhz else "--mhz" in report.basis
-        else:
-            assert report.milliseconds is None and "calibrate" in report.basis
+        assert report.milliseconds if device.mhz else "--mhz" in report.basis
+
+
+@needs_shared
+def test_the_range_of_the_s3_p4_and_c3_holds_their_published_times():
+    runs = [
+        run
+        for run in shared_json("esp32/boards.json")["latency"]
+        if run["chip"] != "esp32" and run["kernels"] == "optimised"
+    ]
+    runs = [r for r in runs if (SHARED / r.setdefault("shared", f"models/{r['model']}")).exists()]
+    assert {run["chip"] for run in runs} == {"esp32-s3", "esp32-p4", "esp32-c3"}
+    for run in runs:
+        report = predict_latency(SHARED / run["shared"], run["chip"], mhz=run["mhz"])
+        assert report.milliseconds.low < run["ms"] < report.milliseconds.high
+        assert "as wide as" in report.basis
+    assert "esp32-c3 stands in" in predict_latency(INT8, "esp32-c6").estimates[0]
 
 
 def test_a_core_without_published_times_is_a_guess():
@@ -117,9 +130,8 @@ def test_the_time_budget():
         result = microtwin("check", INT8, "--device", "nrf52840", "--max-ms", budget, "--json")
         found = result.status, len(result.json["blockers"]), len(result.json["warnings"])
         assert found == (blockers, blockers, warnings)
-    for device, fix in (("esp32-c3", "calibrate"), ("cortex-m4", "--mhz")):
-        (blocker,) = check_model(INT8, device, max_ms=1e6).blockers
-        assert fix in blocker.fix
+    (blocker,) = check_model(INT8, "cortex-m4", max_ms=1e6).blockers
+    assert "--mhz" in blocker.fix
 
 
 @pytest.mark.parametrize("number", [0, -1, float("nan"), float("inf"), "fast"])
@@ -172,5 +184,5 @@ def test_a_damaged_timing_table_is_refused(rate, tmp_path):
     profile = tmp_path / "board.toml"
     table = f"[timing]\nspread = 1.2\nother_kernels = 2\nkernels = {{ ADD = {rate} }}"
     profile.write_text(f'extends = "rp2040"\n{table}')
-    with pytest.raises(InputError, match="cannot have ADD"):
+    with pytest.raises(InputError, match=r"invalid key .*ADD"):
         load_device(profile)

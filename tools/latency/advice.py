@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from microtwin.devices import Device, assemble
-from microtwin.devices.cmsis_nn import Variant, cmsis_nn
-from microtwin.devices.esp_nn import FORMULA, stored_bytes
+from microtwin.devices import Device, load_device, stored_bytes
 from microtwin.devices.latency import (
     Latency,
     OperatorLatency,
@@ -14,18 +12,12 @@ from microtwin.devices.latency import (
     is_float,
     measured_core,
 )
-from microtwin.devices.reference import REFERENCE
 from microtwin.interpreter import Graph, Node
 from microtwin.schema import Array
 
 _WORTH_SAYING = 0.05
 """The least share of the total."""
 _MOST_NAMED = 4
-_VARIANTS: dict[str, Variant] = {
-    "cortex-m0plus": "plain",
-    "cortex-m4": "dsp",
-    "cortex-m55": "helium",
-}
 
 
 def advise(
@@ -58,9 +50,9 @@ def _why_slow(node: Node, operator: OperatorLatency, device: Device) -> str | No
         return "this core has no FPU, so float32 runs in software. Quantise the model to int8"
     if is_float(node) and library.operators is not None:
         return f"{library.name} has no float32 kernels. Quantise the model to int8"
-    if operator.flash_bytes > operator.runs * stored_bytes(node) and operator.milliseconds:
+    if library.cycles and operator.flash_bytes > operator.runs * stored_bytes(node):
         return (
-            f"the weights outgrow the flash cache of {FORMULA['cache_bytes']:,} bytes, so each "
+            f"the weights outgrow the flash cache of {library.cycles.cache_bytes:,} bytes, so each "
             "output position reads them again. Keep a layer's weights below that"
         )
     if node.name == "MEAN" and len(node.input(0).shape) == 4 and node.input(1).size == 2:
@@ -83,10 +75,9 @@ def _flash_waits(graph: Graph, latency: Latency) -> list[tuple[float, str]]:
 def _faster_library(
     graph: Graph, device: Device, latency: Latency, inputs: Sequence[Array] | None
 ) -> list[tuple[float, str]]:
-    build = device.build
-    if build.library is not REFERENCE or not device.core or not latency.instructions:
+    if device.kernels != "reference" or not device.core or not latency.instructions:
         return []
-    other = assemble(build.tflm, build.abi, cmsis_nn(_VARIANTS[measured_core(device)]))
+    other = load_device(f"{measured_core(device).removesuffix('plus')}-cmsis-nn").build
     faster = estimate_latency(graph, replace(device, build=other, timing=None), None, inputs)
     ratio = latency.instructions / (faster.instructions or 1)
     text = f"with CMSIS-NN's kernels it takes {ratio:.1f} times fewer instructions"

@@ -6,10 +6,15 @@ from datetime import date
 
 from microtwin.devices.abi import ESP_IDF
 from microtwin.devices.build import Basis, Build, assemble
-from microtwin.devices.esp_nn import convolves_in_plain_c, esp_nn
-from microtwin.devices.esp_nn.paths import Variant, Version
+from microtwin.devices.esp_nn.allocations import allocation_rules
+from microtwin.devices.esp_nn.cycles import cycle_formula
+from microtwin.devices.esp_nn.defects import convolves_in_plain_c, esp_defects
+from microtwin.devices.esp_nn.newest import newest_rules
+from microtwin.devices.esp_nn.paths import EspVariant, Version
 from microtwin.devices.library import Aliasing, Library
+from microtwin.devices.reference.access_order import is_same_address_safe
 from microtwin.devices.reference.history import Tflm
+from microtwin.schema import Op
 
 NAMED_VERSIONS = {"": "1.4.0+1.2.3", "esphome": "1.3.3+1.1.2", "arduino": "1.3.7+1.2.3"}
 
@@ -28,10 +33,14 @@ _SYNCED = {
 """The day of the upstream TFLM that esp-tflite-micro holds, from each release on."""
 KNOWN_WRAPPERS = tuple(_SYNCED)
 
+_OPERATORS = (
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D),
+    *(Op.SOFTMAX, Op.ADD, Op.MUL),
+)
 _NEWEST_WRAPPERS: Version = (1, 4, 0)
 _NEWEST: Version = (1, 2, 3)
 _MEASURED_WRAPPERS = {"1.3.3", "1.3.4", "1.3.5", "1.3.7", "1.4.0"}
-_MEASURED_PAIRS: dict[Variant, set[tuple[str, str]]] = {
+_MEASURED_PAIRS: dict[EspVariant, set[tuple[str, str]]] = {
     "ansi": {("1.4.0", "1.2.3")},
     "generic": {("1.4.0", "1.2.3"), ("1.3.3", "1.1.2")},
     "p4": {("1.4.0", "1.2.3"), ("1.4.0", "1.1.2"), ("1.3.3", "1.1.2")},
@@ -50,31 +59,33 @@ class EspBuild:
 
 
 def measured_versions(variant: str) -> list[str]:
-    """The pairs that were run, as they follow the @ in a device's name. The newest comes first."""
+    """Return the pairs that were run, newest first, as they follow the @ in a name."""
     pairs = (pair for name, pairs in _MEASURED_PAIRS.items() if name == variant for pair in pairs)
     return sorted(map("+".join, pairs), reverse=True)
 
 
 def release_of(text: str) -> str:
-    """A version without the revision of its packaging, as in 1.3.3~1 or 1.3.3.1."""
+    """Return a version without the revision of its packaging, as in 1.3.3~1 or 1.3.3.1."""
     match = re.fullmatch(r"v?(\d{1,4}\.\d{1,4}\.\d{1,4})(?:[~.]\d+)?", text)
     return match[1] if match else text
 
 
 def _numbers(release: str) -> Version:
-    """What is no release, such as a commit, counts as later than all."""
+    """Return a release's numbers. Anything else, such as a commit, counts as the latest."""
     match = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", release)
     return tuple(map(int, match.groups())) if match else (10_000,)
 
 
-def esp_build(variant: Variant, wrappers_release: str, release: str) -> EspBuild:
+def esp_build(
+    variant: EspVariant, wrappers_release: str, release: str, chip: str = "esp32"
+) -> EspBuild:
     wrappers, version = _numbers(wrappers_release), _numbers(release)
     earlier = (day for since, day in _SYNCED.items() if _numbers(since) <= wrappers)
     synced = max(earlier, default=min(_SYNCED.values()))
-    library = replace(esp_nn(variant, version, wrappers), version=release)
+    library = replace(_library(chip, variant, version, wrappers), version=release)
     is_later = wrappers > _NEWEST_WRAPPERS or version > _NEWEST
     tflm = Tflm(f"esp-tflite-micro {wrappers_release}", synced)
-    build = assemble(tflm, ESP_IDF, _unread(library) if is_later else library)
+    build = assemble(tflm, ESP_IDF, library)
     names, pairs = (tflm.name, f"ESP-NN {release}"), _MEASURED_PAIRS[variant]
     known = wrappers_release in _MEASURED_WRAPPERS, release in {pair[1] for pair in pairs}
     unknown = " and ".join(name for name, seen in zip(names, known, strict=True) if not seen)
@@ -90,12 +101,31 @@ def esp_build(variant: Variant, wrappers_release: str, release: str) -> EspBuild
         estimate = f"{' and '.join(names)} were each measured, but not together"
         return EspBuild(replace(build, estimate=estimate), Basis.SOURCE, tuple(notes))
     estimate = f"{unknown} {'was' if any(known) else 'were'} not measured, and may need more"
+    if version > _NEWEST:
+        estimate += " than the newest source that could be read"
     build = replace(build, estimate=estimate, promises_fit=False)
     return EspBuild(build, Basis.GUESS if is_later else Basis.SOURCE, tuple(notes))
 
 
-def _unread(library: Library) -> Library:
-    """Later releases replace more operators, so nothing is known to be safe or certain."""
+def _library(chip: str, variant: EspVariant, version: Version, wrappers: Version) -> Library:
+    rules = [allocation_rules(variant, version, wrappers)]
+    if version > _NEWEST:
+        variant = "mac16" if (chip, variant) == ("esp32", "generic") else variant
+        rules.append(newest_rules(variant, wrappers > _NEWEST_WRAPPERS))
+    library = Library(
+        "esp-nn",
+        _OPERATORS,
+        variant,
+        rules=tuple(rules),
+        defects=tuple(esp_defects(variant, version, wrappers)),
+        lifts=frozenset({"dense-no-bias-int16"}),
+        # Its ADD and MUL read each element before they write it, and leave broadcasts to TFLM.
+        aliasing=Aliasing(is_same_address_safe),
+        cycles=cycle_formula(chip, variant, version),
+    )
+    if wrappers <= _NEWEST_WRAPPERS and version <= _NEWEST:
+        return library
+    # Later releases replace more operators, so nothing is known to be safe or certain.
     later = "it was found in an earlier release, and this one may have fixed it"
     defects = (replace(defect, doubt=later) for defect in library.defects)
     return replace(library, operators=None, defects=tuple(defects), aliasing=Aliasing())

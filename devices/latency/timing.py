@@ -10,42 +10,67 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from microtwin.devices.build import Device, Timing
-from microtwin.devices.esp_nn.cycles import FORMULA
 from microtwin.devices.latency.costs import Cost
+from microtwin.devices.work import CycleFormula
+from microtwin.interpreter import Trait
 from microtwin.schema import UsageError
 
 CALIBRATE = "To time your chip, run `microtwin export --probe` on it, then `microtwin calibrate`"
 
 _DEVIATIONS = 2
-_FORMULA_CORE = "xtensa-lx6"
+_GUESS_SPREAD = 2
+"""How much wider the range of a guessed layer is, to either side."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class Milliseconds:
+    """A likely time and its range."""
+
+    low: float
+    likely: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class TimingModel:
     nanoseconds: float
-    """For each unit of a cost."""
+    """The time for each unit of a cost."""
     spread: float
     basis: str
     fastest: float = 0
     """The nanoseconds below which the core cannot go."""
     call_milliseconds: float = 0
     """What each execution of an operator may add, at the top of the range."""
-    flash_nanoseconds: float | None = 0
+    flash_nanoseconds: float = 0
+    flash_was_timed: bool = True
+    ratios: tuple[float, float] = (1, 1)
+    """The least and the most of the computed time that a run may take, before the spread."""
     kernels: Mapping[str, float] = field(default_factory=dict)
-    """A calibration's, which take the place of `nanoseconds`."""
+    """A calibration's rate for each kernel, which takes the place of `nanoseconds`."""
     guess: str | None = None
-    """Why the whole of it is one."""
+    """Why the whole timing model is a guess; None if it was measured."""
 
-    def milliseconds(self, cost: Cost) -> float:
-        return cost.total * self._rate(cost) / 1e6 + self.flash_milliseconds(cost)
+    def milliseconds(self, cost: Cost) -> Milliseconds:
+        """Return a layer's likely time and its range."""
+        time = cost.total * self._rate(cost) / 1e6 + self._flash(cost)
+        doubt, (least, most) = _GUESS_SPREAD if self.guess_of(cost) else 1, self.ratios
+        low = max(time * least / self.spread, cost.total * self.fastest / 1e6) / doubt
+        high = time * most * self.spread * doubt + cost.runs * self.call_milliseconds
+        return Milliseconds(low, time * self._ratio(cost), high)
 
     def flash_milliseconds(self, cost: Cost) -> float:
-        known = self.flash_nanoseconds
-        each: float = FORMULA["flash_nanoseconds"] if known is None else known
-        return cost.runs * cost.flash_bytes * each / 1e6
+        return self._flash(cost) * self._ratio(cost)
+
+    def _flash(self, cost: Cost) -> float:
+        return cost.runs * cost.flash_bytes * self.flash_nanoseconds / 1e6
+
+    def _ratio(self, cost: Cost) -> float:
+        # The published runs that gained most over the formula are those of convolutional models.
+        convolves = Trait.WINDOWED in cost.node.traits and cost.node.weights and not cost.guess
+        return self.ratios[0 if convolves else 1]
 
     def _rate(self, cost: Cost) -> float:
-        """A kernel that was not timed takes after its operator's others on the same type."""
+        """Return the kernel's rate, or else that of its operator's other kernels for the type."""
         if cost.kernel in self.kernels:
             return self.kernels[cost.kernel]
         family = cost.kernel.split()[:2]
@@ -53,12 +78,12 @@ class Pace:
         return geometric_mean(alike) if alike else self.nanoseconds
 
     def guess_of(self, cost: Cost) -> str | None:
-        """Why this layer's time is a guess. Timing a kernel answers for its formula."""
+        """Return why this layer's time is a guess, or None if it is not."""
         if not self.kernels:
             return cost.guess
         if cost.kernel not in self.kernels:
             return cost.guess or "the calibration did not time this kernel"
-        if cost.flash_bytes and self.flash_nanoseconds is None:
+        if cost.flash_bytes and not self.flash_was_timed:
             return "no model of the calibration outgrew the flash cache, as this one does"
         return None
 
@@ -69,17 +94,15 @@ def published() -> dict[str, Any]:
 
 
 def _spread(boards: Sequence[Mapping[str, Any]]) -> float:
-    """From how far the models on one board lie apart, pooled over all boards."""
+    """Return the factor by which the models on one board differ, pooled over all boards."""
     logs = [[log(ratio) for ratio in board["models"].values()] for board in boards]
     squares = sum((value - fmean(values)) ** 2 for values in logs for value in values)
     return exp(_DEVIATIONS * sqrt(squares / sum(len(values) - 1 for values in logs)))
 
 
-def _board_pace(device: Device, mhz: float) -> Pace | None:
-    """From the same chip if it has published times, or else from the same core."""
+def _board_timing(device: Device, mhz: float) -> TimingModel:
+    """Return the timing of the same chip if it has published times, or else of its core."""
     core, boards, stand_ins = device.core or "", published()["boards"], published()["stand_ins"]
-    if not core.startswith("cortex-m"):
-        return None
     if all(board["core"] != core for board in boards):
         core = stand_ins.get(core, stand_ins["other"])
     same_core = [board for board in boards if board["core"] == core]
@@ -87,7 +110,7 @@ def _board_pace(device: Device, mhz: float) -> Pace | None:
     ratios = [ratio for board in chosen for ratio in board["models"].values()]
     cycles, chips = geometric_mean(ratios), " and ".join(board["chip"] for board in chosen)
     times = f"{len(ratios)} published time{'s' * (len(ratios) > 1)}"
-    return Pace(
+    return TimingModel(
         cycles * 1000 / mhz,
         _spread(boards),
         f"{cycles:.2f} cycles per instruction, from {times} on the {chips}",
@@ -96,40 +119,42 @@ def _board_pace(device: Device, mhz: float) -> Pace | None:
     )
 
 
-def _formula_pace(device: Device, mhz: float) -> Pace:
-    library, guess = device.build.library, None
-    if library.variant != "generic":
-        guess = "the formula was fitted to ESP-NN's optimised kernels, which are faster"
-    elif not device.build.promises_fit:
-        guess = "the formula was fitted to other versions of ESP-NN"
-    basis = "a formula fitted to 16 published times on ESP32 chips, with flash in DIO at 40 MHz"
-    figures = {key: FORMULA[key] for key in ("spread", "call_milliseconds", "flash_nanoseconds")}
-    return Pace(1000 / mhz, basis=basis, guess=guess, **figures)
+def _formula_timing(formula: CycleFormula, device: Device, mhz: float) -> TimingModel:
+    other = None if device.build.promises_fit else "the formula was fitted to other versions"
+    return TimingModel(
+        1000 / mhz,
+        formula.spread,
+        formula.basis,
+        call_milliseconds=formula.call_milliseconds,
+        flash_nanoseconds=formula.flash_nanoseconds,
+        ratios=formula.ratios,
+        guess=formula.guess or other,
+    )
 
 
-def _calibrated_pace(timing: Timing, timed_at: float | None, mhz: float | None) -> Pace:
+def _calibrated_timing(timing: Timing, device: Device, mhz: float | None) -> TimingModel:
+    timed_at, formula = timing.mhz or device.mhz, device.build.library.cycles
     if mhz and not timed_at:
         message = "the profile does not say at which clock it was calibrated"
         raise UsageError(message, fix="Calibrate again with --mhz")
-    slower = timed_at / mhz if timed_at and mhz else 1
-    return Pace(
+    slower, flash = timed_at / mhz if timed_at and mhz else 1, timing.flash_nanoseconds
+    return TimingModel(
         timing.other_kernels * slower,
         timing.spread,
         "a calibration on your chip" + (f", scaled from {timed_at:g} MHz" if slower != 1 else ""),
-        flash_nanoseconds=timing.flash_nanoseconds,
+        flash_nanoseconds=formula.flash_nanoseconds if flash is None and formula else flash or 0,
+        flash_was_timed=flash is not None,
         kernels={kernel: rate * slower for kernel, rate in timing.kernels.items()},
     )
 
 
-def find_pace(device: Device, mhz: float | None) -> Pace | str:
-    """Or why there is none, and how to get one."""
+def find_timing(device: Device, mhz: float | None) -> TimingModel | str:
+    """Return the timing model, or a message that says why there is none."""
     if device.timing:
-        return _calibrated_pace(device.timing, device.timing.mhz or device.mhz, mhz)
-    clock = mhz or 1
-    if device.build.library.cycles:
-        pace = _formula_pace(device, clock) if device.core == _FORMULA_CORE else None
-    else:
-        pace = _board_pace(device, clock)
-    if pace is None:
+        return _calibrated_timing(device.timing, device, mhz)
+    formula = device.build.library.cycles
+    if not (formula or str(device.core).startswith("cortex-m")):
         return f"no published times give a basis for {device.name}. {CALIBRATE}"
-    return pace if mhz else f"{device.name} has no clock. Pass --mhz, or name a chip"
+    if not mhz:
+        return f"{device.name} has no clock. Pass --mhz, or name a chip"
+    return _formula_timing(formula, device, mhz) if formula else _board_timing(device, mhz)
