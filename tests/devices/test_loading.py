@@ -215,6 +215,16 @@ def test_an_own_kernel_lacks_the_librarys_defects_but_not_the_profiles(write):
     assert blocker.message == "m"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_quirk_may_list_its_operators_in_any_usual_encoding(tmp_path, encoding):
+    text = 'extends = "esp32"\n[[quirks]]\noperators = ["SOFTMAX", "RESHAPE"]\n'
+    text += 'verdict = "refuses"\nmessage = "not in the café\'s resolver"\nfix = "add it"'
+    (tmp_path / "board.toml").write_text(text, encoding)
+    blockers = check_model(INT8, tmp_path / "board.toml").blockers
+    assert [finding.location.opcode for finding in blockers] == ["RESHAPE", "SOFTMAX"]
+    assert blockers[0].message == "not in the café's resolver"
+
+
 def test_the_manual_lists_every_device_and_every_librarys_defect():
     page = (ROOT / "docs" / "devices.md").read_text()
     builds = [load_device(name).build for name in (*list_devices(), "esp32-s3@1.3.3+1.1.2")]

@@ -188,3 +188,8 @@ def test_mutated_text_loads_or_is_refused():
         except MicrotwinError:
             outcomes.add("refused")
     assert outcomes == {"tflite", "refused"}
+
+
+def test_an_array_that_powershell_redirected():
+    text = f"const unsigned char model[] = {{{', '.join(map(hex, INT8.read_bytes()))}}};\r\n"
+    assert load_model(text.encode("utf-16")).data == INT8.read_bytes()
