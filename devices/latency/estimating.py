@@ -13,6 +13,8 @@ from microtwin.schema import Array, UsageError
 
 _ROUGH_SHARE = 0.01
 """The least share of the total for which a kernel with a rough formula is listed."""
+_NOTABLE_GUESS = 0.1
+"""The share of guessed time above which the basis mentions it."""
 _MOST_GUESSED = 0.5
 """The share of guessed cycles beyond which a formula in cycles gives no time."""
 
@@ -139,7 +141,7 @@ def estimate_latency(
     boundless = {UNMEASURED, *(cost.doubt for cost in costs if cost.doubt)}
     return Latency(
         milliseconds=time,
-        basis=found.basis if isinstance(found, TimingModel) else found,
+        basis=_basis(found, operators) if isinstance(found, TimingModel) else found,
         calibrated=device.timing is not None,
         mhz=mhz,
         flash_milliseconds=sum(map(timing.flash_milliseconds, costs)) if timing else 0,
@@ -149,6 +151,14 @@ def estimate_latency(
         estimates=(*_overall_guesses(device, timing), *_guesses(operators)),
         unbounded=next((op.guess for op in operators if op.guess in boundless), None),
     )
+
+
+def _basis(timing: TimingModel, operators: Sequence[OperatorLatency]) -> str:
+    """Say what the time rests on, so that no report can pass a guess off as measured."""
+    if timing.guess:
+        return f"a guess, as {timing.guess}; it borrows {timing.basis}"
+    share = sum(operator.share for operator in operators if operator.guess)
+    return timing.basis + f"; {share:.0%} of the time is a guess" * (share > _NOTABLE_GUESS)
 
 
 def _guess_of(cost: Cost, timing: TimingModel | None, counted: bool, share: float) -> str | None:
