@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from math import inf
 
-from microtwin.devices import HEAP_ALLOWANCE, ArenaSize, Device, fill_arena, was_probed
+from microtwin.devices import (
+    HEAP_ALLOWANCE,
+    ArenaSize,
+    Device,
+    fill_arena,
+    measure_arena,
+    was_probed,
+)
 from microtwin.interpreter import FULL_INTEGER, Cause, Finding, Graph, Verdict
 from microtwin.passes import strip
-from microtwin.schema import Location, Tensor, write_model
+from microtwin.schema import Location, write_model
+from microtwin.tools.check.int8_sizes import as_int8
 
 _REFUSES = Verdict.TFLM_REFUSES
+_TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_type to tf.int8"
 
 
 def unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Iterator[Finding]:
@@ -37,9 +46,7 @@ def arena_findings(graph: Graph, device: Device, arena: ArenaSize, ram: int) -> 
         message = f"its arena needs {needed:,} bytes, {needed - ram:,} over the budget"
         if log := fill_arena(graph, device, ram).log:
             message += f'. TFLM would log "{log}"'
-        yield Finding(
-            _REFUSES, Cause.RAM, where, message, _smaller_arena(graph, device, arena, ram)
-        )
+        yield Finding(_REFUSES, Cause.RAM, where, message, _smaller_arena(graph, device, ram))
     elif device.whole_chip and needed + HEAP_ALLOWANCE > ram:
         message = "its arena fits only if it starts at a multiple of 16"
         fix = f"Align it, or give one from the heap {needed + HEAP_ALLOWANCE:,} bytes"
@@ -50,7 +57,7 @@ def arena_findings(graph: Graph, device: Device, arena: ArenaSize, ram: int) -> 
         yield Finding(_REFUSES, Cause.RAM, where, message, fix, "a board may have more RAM outside")
 
 
-def _smaller_arena(graph: Graph, device: Device, arena: ArenaSize, ram: int) -> str:
+def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
     if graph.findings_of(Verdict.UNSUPPORTED):
         return "Remove the other blockers first, since this figure is then only an estimate"
     from microtwin.passes.splitting import find_remedy  # Most checks need not wait for it.
@@ -58,12 +65,12 @@ def _smaller_arena(graph: Graph, device: Device, arena: ArenaSize, ram: int) -> 
     remedy = find_remedy(graph, device, ram)
     ways = [] if remedy.flags is None else [str(remedy)]
     computed = [tensor for node in graph.all_nodes for tensor in node.outputs]
-    if computed and max(computed, key=lambda tensor: tensor.nbytes).type == "float32":
-        size = arena.minimum - arena.head * 3 // 4
-        short = ""
+    is_float = computed and max(computed, key=lambda tensor: tensor.nbytes).type == "float32"
+    if is_float and (narrow := as_int8(graph)):
+        size, short = measure_arena(narrow, device).minimum, ""
         if size > ram and not ways:
             ways, short = [str(remedy)], ", so it must then be split or made smaller too"
-        ways.append(f"As int8 it needs about {size:,} bytes{short}: {FULL_INTEGER}")
+        ways.append(f"As int8 it needs about {size:,} bytes{short}: {_TO_INT8}")
     elif not ways:
         return (
             f"Shrink the input, or the layer that microtwin memory shows at the peak: no plan "
@@ -82,17 +89,16 @@ def flash_findings(graph: Graph, flash: int) -> Iterator[Finding]:
 def _smaller_file(graph: Graph, flash: int) -> str:
     if graph.findings_of(Verdict.UNSUPPORTED):
         return "Use fewer weights"
-    stripped = len(write_model(strip(graph.stored_model).model))
-    if stripped <= flash:
-        return f"microtwin optimize --strip leaves about {stripped:,} bytes"
-    constants = {t.buffer: t for s in graph.model.subgraphs for t in s.tensors if _is_weights(t)}
-    saved = sum(tensor.nbytes - tensor.size for tensor in constants.values())
-    if stripped - saved <= flash:
-        return f"As int8, and stripped, it takes about {stripped - saved:,} bytes: {FULL_INTEGER}"
-    least = "as int8, and stripped," if saved else "stripped"
-    return f"Use fewer weights: even {least} it takes about {stripped - saved:,} bytes"
+    size = _stripped_size(graph)
+    if size <= flash:
+        return f"microtwin optimize --strip leaves about {size:,} bytes"
+    narrow = as_int8(graph)
+    if not narrow or (as_narrow := _stripped_size(narrow)) >= size:
+        return f"Use fewer weights: even stripped it takes about {size:,} bytes"
+    if as_narrow <= flash:
+        return f"As int8, and stripped, it takes about {as_narrow:,} bytes: {FULL_INTEGER}"
+    return f"Use fewer weights: even as int8, and stripped, it takes about {as_narrow:,} bytes"
 
 
-def _is_weights(tensor: Tensor) -> bool:
-    """A bias has one axis, and keeps its four bytes."""
-    return tensor.data is not None and tensor.type.startswith("float") and len(tensor.shape) > 1
+def _stripped_size(graph: Graph) -> int:
+    return len(write_model(strip(graph.stored_model).model))

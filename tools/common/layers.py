@@ -168,7 +168,7 @@ def _follow_wiring(
 
 def _followers(model: Outline) -> dict[int, set[str | None]]:
     """Return for each tensor the operators that a rewrite could fuse into its writer."""
-    found = defaultdict(set)
+    found: dict[int, set[str | None]] = defaultdict(set)
     for layer in model.layers:
         if len(layer.sources) == 1 and layer.opcode in _FUSABLE:
             found[layer.sources[0]].add(layer.opcode)

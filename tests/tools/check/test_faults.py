@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
+from microtwin.passes import strip
+from microtwin.schema import load_model, write_model
 from microtwin.tools.check import check_model
 from microtwin.tools.common.names import keras_layer
 from microtwin.tools.common.on_device import on_device
@@ -14,9 +16,10 @@ from support.builder import Builder
 from support.c_source import xxd
 from support.cli import microtwin
 from support.compare import assert_all_equal, random_runs
+from support.digits import FLOAT, INT8
 from support.peers import PeerFailed, needs_tflm, run_tflm
 from support.reals import real
-from support.shared import SHARED, needs_shared
+from support.shared import SHARED, model_path, needs_shared
 
 BLOCKED = {
     "outside_weights": "values after the flatbuffer",
@@ -179,7 +182,7 @@ def test_advice_on_flash_can_reach_the_budget():
     b = Builder()
     data, weights = b.input((1, 64)), b.random_constant((64, 64), name="x" * 2000)
     b.op("FULLY_CONNECTED", [data, weights], [b.output((1, 64))], keep_num_dims=False)
-    fixes = [check_model(b.build(), flash=size).blockers[0].fix for size in ("17K", "5K", "3K")]
+    fixes = [check_model(b.build(), flash=size).blockers[0].fix for size in ("17K", "6K", "3K")]
     starts = "microtwin optimize --strip", "As int8", "Use fewer weights"
     assert all(map(str.startswith, fixes, starts)), fixes
 
@@ -205,3 +208,27 @@ def test_one_fault_is_told_once_with_its_layer(tmp_path):
 )
 def test_keras_layers(name, layer):
     assert keras_layer(name) == layer
+
+
+@pytest.mark.parametrize("device", ["cortex-m4", "nrf52840", "esp32-s3"])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (FLOAT, INT8),
+        pytest.param((model_path("vww_96_float"), model_path("vww_96_int8")), marks=needs_shared),
+    ],
+    ids=["digits", "vww"],
+)
+def test_the_int8_sizes_are_those_of_the_converted_model(pair, device):
+    report = check_model(pair[0], device, ram="1K", flash="1K")
+    arena, flash = (
+        int(re.search(r"int8\D+([\d,]+)", finding.fix)[1].replace(",", ""))
+        for finding in report.blockers
+    )
+    assert arena == pytest.approx(check_model(pair[1], device).arena.minimum, rel=0.01)
+    assert flash == pytest.approx(len(write_model(strip(load_model(pair[1])).model)), rel=0.02)
+
+
+def test_a_guessed_time_says_so():
+    assert check_model(INT8, "stm32h743").time_basis.startswith("a guess")
+    assert "guess" not in check_model(INT8, "nrf52840").time_basis
