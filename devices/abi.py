@@ -64,7 +64,7 @@ ARM_EABI = Abi(
 
 ARM_EABI_FULL_TENSORS = Abi(
     "arm-none-eabi-gcc 12.2: 32-bit, one-byte enums, without TF_LITE_STATIC_MEMORY",
-    replace(ARM_EABI.sizes, view=64),
+    replace(ARM_EABI.sizes, view=64, node=44),
 )
 
 ESP_IDF = Abi(
