@@ -13,7 +13,6 @@ import pytest
 
 _PLAIN_ID = re.compile(r"\w+(::\w+)*(\[[\w.-]*\])?")
 _LONGEST_NAME = 200
-_LONGEST_FILE_STEM = 251
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,23 +38,21 @@ def microtwin_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         __tracebackhide__ = True
         from microtwin.tools.golden.guarding import guard_model
 
-        names = [golden] if golden else _golden_names(request.path.stem, test, next(calls), update)
-        paths = [folder / name for name in names]
-        if failure := guard_model(model, paths, inputs, folder, update=update, **options):
+        path = folder / golden if golden else _golden_path(request.path, test, next(calls))
+        if failure := guard_model(model, path, inputs, folder, update=update, **options):
             pytest.fail(failure, pytrace=False)
 
     return guard
 
 
-def _golden_names(module: str, test: str, call: int, update: bool) -> list[str | Path]:
-    """This call's own name, then the one that version 0.1 shared among calls and similar ids."""
-    own = shared = re.sub(r"[^\w.-]+", "_", f"{module}.{test}")
-    is_long = len(shared.encode()) > _LONGEST_NAME
-    if is_long or not _PLAIN_ID.fullmatch(test):
-        kept = shared.encode()[:_LONGEST_NAME].decode(errors="ignore")
-        own = f"{kept}{zlib.crc32(test.encode()):08x}"
-    names = [own if call == 1 else f"{own}.{call}"]
-    is_rewritten = update and call > 1  # By the first call, just now.
-    if len(shared.encode()) <= _LONGEST_FILE_STEM and not is_rewritten:
-        names.append(shared)
-    return [Path("goldens", f"{name}.npz") for name in names]
+def _golden_path(module: Path, test: str, call: int) -> Path:
+    """Return a call's own file. Where two ids could share a name, it gets the id's checksum."""
+    name = re.sub(r"[^\w.-]+", "_", f"{module.stem}.{test}")
+    folder, suffix = module.with_name("goldens"), ".npz" if call == 1 else f".{call}.npz"
+    kept = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+    plain, unique = name + suffix, f"{kept}{zlib.crc32(test.encode()):08x}{suffix}"
+    stored = {path.name for path in folder.glob("*.npz")}
+    # Windows and macOS take names that differ only in case for the same file.
+    is_taken = plain not in stored and plain.casefold() in map(str.casefold, stored)
+    is_plain = kept == name and _PLAIN_ID.fullmatch(test)
+    return folder / (plain if is_plain and not is_taken and unique not in stored else unique)

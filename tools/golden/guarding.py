@@ -26,7 +26,7 @@ _DEFAULT_RUNS = 4
 
 def guard_model(
     model: Subject,
-    paths: Sequence[Path],
+    path: Path,
     inputs: Any,
     folder: Path,
     *,
@@ -41,11 +41,7 @@ def guard_model(
     atol: float = DEFAULT_TOLERANCE.atol,
     max_arena_growth: int | None = None,
 ) -> str | None:
-    """The reason to fail, if there is one. What the test leaves out comes from the stored golden.
-
-    That is the first of `paths` that exists. An update writes the first.
-    """
-    path = next((path for path in paths if path.exists()), paths[0])
+    """Return why the test fails, if it does. What it leaves out comes from the stored golden."""
     if not (update or path.exists()):
         return f"the golden {path} is missing. Record it with pytest --microtwin-update"
     given: list[Any] = [inputs] if is_file(inputs) else [] if inputs is None else list(inputs)
@@ -59,7 +55,7 @@ def guard_model(
             target, expected = portable_target(model), old.runs if old else len(given)
             model = Interpreter(model, target=target, arithmetic=arithmetic, expected_runs=expected)
         if update:
-            refuse_overwrite(paths[0], [model.model.source, *filter(is_file, given)])
+            refuse_overwrite(path, [model.model.source, *filter(is_file, given)])
             if old and [x.tensor.size for x in old._outline.inputs] == [
                 t.size for t in model.inputs
             ]:
@@ -75,8 +71,8 @@ def guard_model(
                 options=options,
                 device=device,
             )
-            paths[0].parent.mkdir(parents=True, exist_ok=True)
-            save_golden(new, paths[0])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_golden(new, path)
             _warn(new.on_device)
             return None
         assert old is not None
@@ -89,8 +85,7 @@ def guard_model(
             return f"{path}\n{report}\n{_HOW_TO_UPDATE}"
         changed = next(_changes(old, model, given, options, feeds, reset_every), None)
     except MicrotwinError as error:
-        borrowed = path != paths[0] and not update
-        return f"{error}. This call has no golden {paths[0]} yet" if borrowed else str(error)
+        return str(error)
     return changed and f"{path} was recorded with other {changed}. {_HOW_TO_UPDATE}"
 
 

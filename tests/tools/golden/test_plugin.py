@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from microtwin.devices import load_device
-from microtwin.tools.golden import load_golden, record_golden, save_golden
+from microtwin.tools.golden import load_golden
 from microtwin.tools.golden.guarding import guard_model
 from microtwin.tools.inputs import InputOptions
 from support.builder import Builder
@@ -19,7 +19,7 @@ def test_calls(microtwin_golden):
     for model in {models}:
         microtwin_golden(model)
 
-@pytest.mark.parametrize("model", {models}, ids=["a+b", "a*b"])
+@pytest.mark.parametrize("model", {models} * 2, ids=["a+b", "a*b", "int8", "INT8"])
 def test_ids(microtwin_golden, model):
     microtwin_golden(model)
 """
@@ -60,15 +60,11 @@ def test_from_a_missing_golden_to_a_caught_change(project, tmp_path):
 
 
 def test_each_call_and_each_id_has_its_own_golden(tmp_path):
-    (tmp_path / "goldens").mkdir()
     (tmp_path / "test_model.py").write_text(SEVERAL.format(models=[str(INT8), str(FLOAT)]))
-    stored = record_golden(INT8, [DIGITS / "two.png"])
-    save_golden(stored, tmp_path / "goldens" / "test_model.test_ids_a_b_.npz")
-    assert pytest_in(tmp_path, "-k", "a+b")[0] == 0, "a golden of version 0.1 is found"
     assert pytest_in(tmp_path, "--microtwin-update")[0] == 0
     status, output = pytest_in(tmp_path)
-    assert (status, "3 passed" in output) == (0, True)
-    assert len(list((tmp_path / "goldens").iterdir())) == 5
+    assert (status, "5 passed" in output) == (0, True)
+    assert len({path.name.lower() for path in (tmp_path / "goldens").iterdir()}) == 6
 
 
 def test_the_fixture_takes_a_device_feeds_resets_and_input_options(tmp_path):
@@ -78,8 +74,8 @@ def test_the_fixture_takes_a_device_feeds_resets_and_input_options(tmp_path):
     settings["options"] = InputOptions(std=(10,))
 
     def guard(update=False, inputs="x.npy", **changes):
-        paths = [tmp_path / "g.npz"]
-        return guard_model("m.tflite", paths, inputs, tmp_path, update=update, **settings | changes)
+        path = tmp_path / "g.npz"
+        return guard_model("m.tflite", path, inputs, tmp_path, update=update, **settings | changes)
 
     for inputs, kept in (("x.npy", {}), (None, {"feeds": None, "reset_every": None})):
         assert guard(update=True, inputs=inputs, **kept) is None
@@ -97,9 +93,7 @@ def test_the_fixture_warns_when_the_device_would_refuse(tmp_path):
     b.op("GELU", [b.input((2,))], [b.output((2,))])
     for update in (True, False):
         with pytest.warns(UserWarning, match="would refuse"):
-            assert (
-                guard_model(b.build(), [tmp_path / "g.npz"], None, tmp_path, update=update) is None
-            )
+            assert guard_model(b.build(), tmp_path / "g.npz", None, tmp_path, update=update) is None
 
 
 def test_importing_it_loads_nothing_heavy():
