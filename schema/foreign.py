@@ -30,7 +30,7 @@ _KINDS: tuple[tuple[bytes, str, str | None], ...] = (
     (rb"\x1f\x8b|\xfd7zXZ|BZh[1-9]|7z\xbc\xaf", "a compressed archive", _UNPACK),
     (rb"\x93NUMPY", "a NumPy array, not a model", "Give the model first, then its inputs"),
     (rb"\x89PNG|\xff\xd8\xff", "a picture, not a model", "Give the model first, then its inputs"),
-    (rb"\xff\xfe|\xfe\xff", "UTF-16 text", "Save it as UTF-8"),
+    (rb"\xff\xfe|\xfe\xff", "UTF-16 text with no array that is a model", None),
     (rb"(?s).{1,7}\Z", "truncated: it has fewer than 8 bytes", _AGAIN),
     (rb"\0+\Z", "zeros at its start, as after an interrupted download", _AGAIN),
 )

@@ -1,6 +1,7 @@
-"""Bytes to a validated Model. A StoredTable's fields are named by the schemas' slots."""
+"""Bytes to a validated Model."""
 
 from dataclasses import dataclass, replace
+from itertools import starmap
 from types import MappingProxyType
 from typing import Literal
 
@@ -13,6 +14,18 @@ from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model, Operator, Signature, Subgraph
 from microtwin.schema.opcodes import Op
 from microtwin.schema.options import read_options
+from microtwin.schema.slots import (
+    BufferSlot,
+    MetadataSlot,
+    ModelSlot,
+    OperatorCodeSlot,
+    OperatorSlot,
+    QuantizationParametersSlot,
+    SignatureDefSlot,
+    SubGraphSlot,
+    TensorMapSlot,
+    TensorSlot,
+)
 from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
 from microtwin.schema.validation import MAX_RANK, shape_fault, validate
 
@@ -46,9 +59,11 @@ class OperatorCode:
 def read_operator_code(table: StoredTable) -> OperatorCode:
     # Old Circle files hold a negative code in the byte alone, so TFLite's rule of taking the
     # larger field would make them ADD. Some TFLite writers fill only the wide field.
-    narrow, wide = table.scalar(0, "b"), table.scalar(3, "i")
+    narrow = table.scalar(OperatorCodeSlot.DEPRECATED_BUILTIN_CODE, "b")
+    wide = table.scalar(OperatorCodeSlot.BUILTIN_CODE, "i")
     opcode = narrow if narrow < 0 else wide if narrow == WIDE_OPCODE else max(narrow, wide)
-    return OperatorCode(opcode, table.string(1), table.scalar(2, "i", 1))
+    version = table.scalar(OperatorCodeSlot.VERSION, "i", 1)
+    return OperatorCode(opcode, table.string(OperatorCodeSlot.CUSTOM_CODE), version)
 
 
 class _Reader:
@@ -58,37 +73,58 @@ class _Reader:
         self.format = FORMATS[data[4:8]]
         self.root = self.file.root()
         self.enforce_counts(limits)
-        self.codes = [read_operator_code(table) for table in self.root.tables(1)]
-        buffers = self.root.tables(4)
-        self.buffers = tuple(self.payload(table, 0, 1) for table in buffers)
-        self.outside = frozenset(n for n, table in enumerate(buffers) if _is_outside(table, 1))
-        self.signatures = tuple(_signature(table) for table in self.root.tables(7))
+        self.codes = [
+            read_operator_code(table) for table in self.root.tables(ModelSlot.OPERATOR_CODES)
+        ]
+        buffers = self.root.tables(ModelSlot.BUFFERS)
+        self.buffers = tuple(
+            self.payload(table, BufferSlot.DATA, BufferSlot.OFFSET) for table in buffers
+        )
+        self.outside = frozenset(
+            n for n, table in enumerate(buffers) if _is_outside(table, BufferSlot.OFFSET)
+        )
+        self.signatures = tuple(
+            _signature(table) for table in self.root.tables(ModelSlot.SIGNATURE_DEFS)
+        )
         self.signature_names: dict[tuple[int, int], str] = {}
         for signature in self.signatures:
             for name, index in (*signature.inputs.items(), *signature.outputs.items()):
                 self.signature_names.setdefault((signature.subgraph, index), name)
+        where = Location(source)
         self.metadata = {
-            table.string(0): self.buffer(table.scalar(1, "I"), Location(source))
-            for table in self.root.tables(6)
+            table.string(MetadataSlot.NAME): self.buffer(
+                table.scalar(MetadataSlot.BUFFER, "I"), where
+            )
+            for table in self.root.tables(ModelSlot.METADATA)
         }
 
     def enforce_counts(self, limits: Limits) -> None:
         where = Location(self.source)
-        limits.enforce("operators", self.root.extent(2, 4)[1], "the number of subgraphs", where)
-        subgraphs = self.root.tables(2)
-        for limit, slot in (("tensors", 0), ("operators", 3)):
+        count = self.root.extent(ModelSlot.SUBGRAPHS, 4)[1]
+        limits.enforce("operators", count, "the number of subgraphs", where)
+        subgraphs = self.root.tables(ModelSlot.SUBGRAPHS)
+        for limit, slot in (
+            ("tensors", SubGraphSlot.TENSORS),
+            ("operators", SubGraphSlot.OPERATORS),
+        ):
             count = sum(table.extent(slot, 4)[1] for table in subgraphs)
             limits.enforce(limit, count, f"the number of {limit}", where)
-        for what, slot in (("operator codes", 1), ("buffers", 4), ("metadata entries", 6)):
+        for what, slot in (
+            ("operator codes", ModelSlot.OPERATOR_CODES),
+            ("buffers", ModelSlot.BUFFERS),
+            ("metadata entries", ModelSlot.METADATA),
+        ):
             limits.enforce("tensors", self.root.extent(slot, 4)[1], f"the number of {what}", where)
 
     def model(self) -> Model:
         return Model(
             format=self.format,
-            subgraphs=tuple(self.subgraph(i, table) for i, table in enumerate(self.root.tables(2))),
+            subgraphs=tuple(
+                starmap(self.subgraph, enumerate(self.root.tables(ModelSlot.SUBGRAPHS)))
+            ),
             metadata=MappingProxyType(self.metadata),
             signatures=self.signatures,
-            description=self.root.string(3),
+            description=self.root.string(ModelSlot.DESCRIPTION),
             data=self.file.data,
             source=self.source,
             buffers=self.buffers,
@@ -111,14 +147,17 @@ class _Reader:
         raise ModelError(f"refers to buffer {index}, but there are {len(self.buffers)}", where)
 
     def subgraph(self, index: int, table: StoredTable) -> Subgraph:
-        operators = tuple(self.operator(index, i, op) for i, op in enumerate(table.tables(3)))
-        inputs = table.integers(1)
+        stored = table.tables(SubGraphSlot.OPERATORS)
+        operators = tuple(self.operator(index, i, op) for i, op in enumerate(stored))
+        inputs = table.integers(SubGraphSlot.INPUTS)
         # Some writers store placeholder bytes for tensors that get their values at run time.
         written = {*inputs, *(output for op in operators for output in op.outputs)}
-        tensors = (self.tensor(index, i, tensor) for i, tensor in enumerate(table.tables(0)))
+        tensors = (
+            self.tensor(index, *pair) for pair in enumerate(table.tables(SubGraphSlot.TENSORS))
+        )
         return Subgraph(
             index=index,
-            name=table.string(4),
+            name=table.string(SubGraphSlot.NAME),
             tensors=tuple(
                 replace(tensor, data=None)
                 if tensor.data is not None and (tensor.is_variable or tensor.index in written)
@@ -127,20 +166,21 @@ class _Reader:
             ),
             operators=operators,
             inputs=inputs,
-            outputs=table.integers(2),
+            outputs=table.integers(SubGraphSlot.OUTPUTS),
             stored_at=table.position,
         )
 
     def tensor(self, subgraph: int, index: int, table: StoredTable) -> Tensor:
-        name, shape, code = table.string(3), table.integers(0), table.scalar(1, "b")
+        name, shape = table.string(TensorSlot.NAME), table.integers(TensorSlot.SHAPE)
+        code = table.scalar(TensorSlot.TYPE, "b")
         where = Location(self.source, subgraph, tensor=index, tensor_name=name)
         if code not in TYPE_NAMES:
             raise ModelError(f"has the unknown type code {code}", where)
         if len(shape) > MAX_RANK:  # Counting the elements of such a shape could take minutes.
             raise ModelError(str(shape_fault(shape)), where)
-        buffer = table.scalar(2, "I")
+        buffer = table.scalar(TensorSlot.BUFFER, "I")
         data = self.buffer(buffer, where)
-        quantization = table.table(4)
+        quantization = table.table(TensorSlot.QUANTIZATION)
         tensor = Tensor(
             index=index,
             name=name,
@@ -151,8 +191,8 @@ class _Reader:
             else None,
             data=data if len(data) else None,
             buffer=buffer,
-            is_variable=table.scalar(5, "?", False),
-            shape_signature=table.integers(7) or None,
+            is_variable=table.scalar(TensorSlot.IS_VARIABLE, "?", False),
+            shape_signature=table.integers(TensorSlot.SHAPE_SIGNATURE) or None,
             encoding=self.encoding(table, quantization),
             signature_name=self.signature_names.get((subgraph, index)),
             stored_at=table.position,
@@ -162,41 +202,44 @@ class _Reader:
         return tensor
 
     def encoding(self, tensor: StoredTable, quantization: StoredTable | None) -> str | None:
-        if tensor.field(6) is not None:
+        if tensor.field(TensorSlot.SPARSITY) is not None:
             return "sparse"
-        if self.format == "circle" and tensor.scalar(10, "b"):
+        if self.format == "circle" and tensor.scalar(TensorSlot.COMPRESSION_TYPE, "b"):
             return "Huffman-coded"
-        if self.format == "tflite" and tensor.scalar(10, "I"):
+        if self.format == "tflite" and tensor.scalar(TensorSlot.EXTERNAL_BUFFER, "I"):
             return "stored in an external file"
-        if quantization and quantization.scalar(4, "B") > 1:
+        if quantization and quantization.scalar(QuantizationParametersSlot.DETAILS_TYPE, "B") > 1:
             return "quantised in blocks or along several axes"
         return None
 
     def operator(self, subgraph: int, index: int, table: StoredTable) -> Operator:
-        code_index = table.scalar(0, "I")
+        code_index = table.scalar(OperatorSlot.OPCODE_INDEX, "I")
         if code_index >= len(self.codes):
             raise ModelError(
                 f"refers to operator code {code_index}, but there are {len(self.codes)}",
                 Location(self.source, subgraph, index),
             )
         code = self.codes[code_index]
-        custom_options = self.payload(table, 5, 9)
+        offset_slot = OperatorSlot.LARGE_CUSTOM_OPTIONS_OFFSET
+        custom_options = self.payload(table, OperatorSlot.CUSTOM_OPTIONS, offset_slot)
         self.file.spend(len(custom_options))
-        is_composite = code.opcode == Op.STABLEHLO_COMPOSITE
-        tag, options = (
-            (0, table.table(12)) if is_composite else (table.scalar(3, "B"), table.table(4))
+        tag, slot = (
+            table.scalar(OperatorSlot.BUILTIN_OPTIONS_TYPE, "B"),
+            OperatorSlot.BUILTIN_OPTIONS,
         )
+        if code.opcode == Op.STABLEHLO_COMPOSITE:
+            tag, slot = 0, OperatorSlot.BUILTIN_OPTIONS2
         return Operator(
             index=index,
             opcode=code.opcode,
-            inputs=table.integers(1),
-            outputs=table.integers(2),
-            options=read_options(code.opcode, tag, options),
-            intermediates=table.integers(8),
+            inputs=table.integers(OperatorSlot.INPUTS),
+            outputs=table.integers(OperatorSlot.OUTPUTS),
+            options=read_options(code.opcode, tag, table.table(slot)),
+            intermediates=table.integers(OperatorSlot.INTERMEDIATES),
             custom_code=code.custom_code,
             custom_options=bytes(custom_options),
             version=code.version,
-            outside=_is_outside(table, 9),
+            outside=_is_outside(table, offset_slot),
             stored_at=table.position,
         )
 
@@ -206,7 +249,8 @@ def _is_outside(table: StoredTable, offset_slot: int) -> bool:
 
 
 def read_quantization(table: StoredTable, rank: int, where: Location) -> Quantization | None:
-    scales, stored = table.array(2, "f"), table.array(3, "q")
+    scales = table.array(QuantizationParametersSlot.SCALE, "f")
+    stored = table.array(QuantizationParametersSlot.ZERO_POINT, "q")
     if not len(scales):
         return None
     if len(stored) not in (0, 1, len(scales)):
@@ -215,13 +259,15 @@ def read_quantization(table: StoredTable, rank: int, where: Location) -> Quantiz
     if len(stored) != len(scales):
         zero_points = np.broadcast_to(stored if len(stored) else np.int64(0), scales.shape)
     # Old converters gave a depthwise bias the axis of its filter.
-    axis = table.scalar(6, "i") if rank > 1 else 0
+    axis = table.scalar(QuantizationParametersSlot.QUANTIZED_DIMENSION, "i") if rank > 1 else 0
     return Quantization(scales, zero_points, axis, has_zero_points=bool(len(stored)))
 
 
 def _signature(table: StoredTable) -> Signature:
-    inputs, outputs = (
-        MappingProxyType({entry.string(0): entry.scalar(1, "I") for entry in table.tables(slot)})
-        for slot in (0, 1)
-    )
-    return Signature(table.string(2), table.scalar(4, "I"), inputs, outputs)
+    def entry(pair: StoredTable) -> tuple[str, int]:
+        return pair.string(TensorMapSlot.NAME), pair.scalar(TensorMapSlot.TENSOR_INDEX, "I")
+
+    slots = SignatureDefSlot.INPUTS, SignatureDefSlot.OUTPUTS
+    inputs, outputs = (MappingProxyType(dict(map(entry, table.tables(slot)))) for slot in slots)
+    subgraph = table.scalar(SignatureDefSlot.SUBGRAPH_INDEX, "I")
+    return Signature(table.string(SignatureDefSlot.SIGNATURE_KEY), subgraph, inputs, outputs)

@@ -6,6 +6,7 @@ from microtwin.schema.errors import ModelError
 from microtwin.schema.flatbuffer import Flatbuffer, StoredTable
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.schema.model import Model
+from microtwin.schema.slots import DimensionMetadataSlot, SparsityParametersSlot, TensorSlot
 from microtwin.schema.tensor import Array, Tensor
 
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
@@ -15,7 +16,8 @@ def dense_values(model: Model, tensor: Tensor) -> Array | None:
     """With zeros for what the file leaves out. None for any other encoding, or a damaged one."""
     if tensor.encoding != "sparse" or tensor.data is None or tensor.type == "int4":
         return None
-    sparsity = StoredTable(Flatbuffer(model.data or model.base), tensor.stored_at).table(6)
+    stored = StoredTable(Flatbuffer(model.data or model.base), tensor.stored_at)
+    sparsity = stored.table(TensorSlot.SPARSITY)
     if sparsity is None or not tensor.is_numeric or tensor.size > DEFAULT_LIMITS.elements:
         return None
     try:
@@ -26,11 +28,11 @@ def dense_values(model: Model, tensor: Tensor) -> Array | None:
 
 def _scatter(tensor: Tensor, sparsity: StoredTable, values: Array) -> Array:
     """The axes past the tensor's rank run within blocks, each of the axis that the map names."""
-    order, block_map, levels = sparsity.integers(0), sparsity.integers(1), sparsity.tables(2)
-    rank = len(tensor.shape)
+    order = sparsity.integers(SparsityParametersSlot.TRAVERSAL_ORDER)
+    levels, rank = sparsity.tables(SparsityParametersSlot.DIM_METADATA), len(tensor.shape)
     coordinates = dict(zip(order, _walk(levels, tensor.size), strict=True))
-    for within, axis in enumerate(block_map, rank):
-        extent = levels[order.index(within)].scalar(1, "i")
+    for within, axis in enumerate(sparsity.integers(SparsityParametersSlot.BLOCK_MAP), rank):
+        extent = levels[order.index(within)].scalar(DimensionMetadataSlot.DENSE_SIZE, "i")
         coordinates[axis] = coordinates[axis] * extent + coordinates[within]
     dense = np.zeros(tensor.shape, tensor.dtype)
     dense[tuple(coordinates[axis] for axis in range(rank))] = values
@@ -42,15 +44,16 @@ def _walk(levels: list[StoredTable], most: int) -> list[Array]:
     coordinates: list[Array] = []
     count = 1
     for level in levels:
-        if level.scalar(0, "b"):
-            segments, indices = (_index_vector(level, slot) for slot in (2, 4))
-            children = np.diff(segments)
+        is_compressed = level.scalar(DimensionMetadataSlot.FORMAT, "b")
+        if is_compressed:
+            children = np.diff(_index_vector(level, DimensionMetadataSlot.ARRAY_SEGMENTS_TYPE))
+            indices = _index_vector(level, DimensionMetadataSlot.ARRAY_INDICES_TYPE)
         else:
-            children = np.full(count, level.scalar(1, "i"))
+            children = np.full(count, level.scalar(DimensionMetadataSlot.DENSE_SIZE, "i"))
         if len(children) != count or not 0 <= children.sum() <= most:
             raise ValueError("the levels do not fit each other")
-        if not level.scalar(0, "b"):
-            indices = np.tile(np.arange(level.scalar(1, "i")), count)
+        if not is_compressed:
+            indices = np.tile(np.arange(level.scalar(DimensionMetadataSlot.DENSE_SIZE, "i")), count)
         coordinates = [*(np.repeat(outer, children) for outer in coordinates), indices]
         count = len(indices)
     return coordinates

@@ -28,6 +28,14 @@ from microtwin.schema.reader import (
     read_operator_code,
     read_quantization,
 )
+from microtwin.schema.slots import (
+    BufferSlot,
+    MetadataSlot,
+    ModelSlot,
+    OperatorSlot,
+    SubGraphSlot,
+    TensorSlot,
+)
 from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
 
 _SCHEMA_VERSION = 3
@@ -70,7 +78,7 @@ class _Writer:
         self.root = self.stored(model.stored_at)
         self.packer = Packer(model.format, len(self.old.data) + 1024)
         self.buffers = _Buffers(model)
-        self.old_codes = self.old.root().tables(1) if self.old.data else []
+        self.old_codes = self.old.root().tables(ModelSlot.OPERATOR_CODES) if self.old.data else []
         self.codes = self.operator_codes()
         self.code_numbers = {code: n for n, (code, _) in reversed(list(enumerate(self.codes)))}
         known = members(model.format, "TensorType")
@@ -87,10 +95,11 @@ class _Writer:
         buffers = [self.buffer(number) for number in range(len(self.buffers.contents))]
         signatures = [self.signature(signature) for signature in model.signatures]
         same_format = self.old.data[4:8] == _IDENTIFIERS[model.format]
+        version = self.old.root().scalar(ModelSlot.VERSION, "I") if same_format else _SCHEMA_VERSION
         root = packer.table(
             "Model",
             self.root,
-            version=self.old.root().scalar(0, "I") if same_format else _SCHEMA_VERSION,
+            version=version,
             operator_codes=packer.references([self.operator_code(*code) for code in self.codes]),
             subgraphs=packer.references(subgraphs),
             description=self.text(model.description),
@@ -109,7 +118,8 @@ class _Writer:
         """A file may give one name several entries, of which a Model shows the last."""
         model, packer = self.model, self.packer
         numbers = {name: self.buffers.number(content) for name, content in model.metadata.items()}
-        old = [(t.string(0), t.scalar(1, "I")) for t in self.root.tables(6)] if self.root else []
+        stored = self.root.tables(ModelSlot.METADATA) if self.root else []
+        old = [(t.string(MetadataSlot.NAME), t.scalar(MetadataSlot.BUFFER, "I")) for t in stored]
         unchanged = dict(dict(old).items() & numbers.items())
         entries = [entry for entry in old if entry[0] in unchanged]
         entries += [entry for entry in numbers.items() if entry[0] not in unchanged]
@@ -158,7 +168,7 @@ class _Writer:
             type=self.type_codes[tensor.type],
             buffer=self.buffer_number(tensor),
             name=self.text(tensor.name),
-            quantization=self.quantization(tensor, old.table(4) if old else None),
+            quantization=self.quantization(tensor, old and old.table(TensorSlot.QUANTIZATION)),
             is_variable=tensor.is_variable,
             shape_signature=packer.vector(signature) if signature else None,
         )
@@ -185,9 +195,9 @@ class _Writer:
 
     def operator(self, op: Operator) -> int:
         packer, old = self.packer, self.stored(op.stored_at)
-        if old and read_operator_code(self.old_codes[old.scalar(0, "I")]).opcode != op.opcode:
-            old = None
-        code = old.scalar(0, "I") if old else len(self.codes)
+        code = old.scalar(OperatorSlot.OPCODE_INDEX, "I") if old else len(self.codes)
+        if old and read_operator_code(self.old_codes[code]).opcode != op.opcode:
+            old, code = None, len(self.codes)
         # A file may list one code twice, so the old number is tried first.
         if code >= len(self.codes) or self.codes[code][0] != _code(op):
             code = self.code_numbers[_code(op)]
@@ -208,7 +218,8 @@ class _Writer:
     def options(self, op: Operator, old: StoredTable | None) -> dict[str, int]:
         """The operator's fields that must change: none if its options are as they were."""
         tag, layout = option_layout(op.opcode)
-        old_tag, table = (old.scalar(3, "B"), old.table(4)) if old else (0, None)
+        old_tag = old.scalar(OperatorSlot.BUILTIN_OPTIONS_TYPE, "B") if old else 0
+        table = old and old.table(OperatorSlot.BUILTIN_OPTIONS)
         if not tag or (old and op.options == read_options(op.opcode, old_tag, table)):
             return {}
         kind = members(self.model.format, "BuiltinOptions")[tag]
@@ -248,13 +259,15 @@ class _Writer:
     def append_outside(self, data: bytearray) -> None:
         """Append the bytes that belong after the flatbuffer, and fill in their offsets."""
         root = Flatbuffer(bytes(data)).root()
-        buffers, subgraphs = root.tables(4), root.tables(2)
+        buffers, subgraphs = root.tables(ModelSlot.BUFFERS), root.tables(ModelSlot.SUBGRAPHS)
         parts: list[tuple[int | None, bytes | memoryview]] = [
-            (buffers[n].field(1), self.buffers.contents[n]) for n in sorted(self.model.outside)
+            (buffers[n].field(BufferSlot.OFFSET), self.buffers.contents[n])
+            for n in sorted(self.model.outside)
         ]
         for subgraph, table in zip(self.model.subgraphs, subgraphs, strict=True):
-            operators = zip(subgraph.operators, table.tables(3), strict=True)
-            parts += [(new.field(9), op.custom_options) for op, new in operators if op.outside]
+            operators = zip(subgraph.operators, table.tables(SubGraphSlot.OPERATORS), strict=True)
+            slot = OperatorSlot.LARGE_CUSTOM_OPTIONS_OFFSET
+            parts += [(new.field(slot), op.custom_options) for op, new in operators if op.outside]
         for field, content in parts:
             assert field is not None
             data += bytes(-len(data) % ALIGNMENT)

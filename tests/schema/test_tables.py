@@ -3,6 +3,7 @@
 import pytest
 
 from microtwin.schema import Activation, Op, Padding
+from microtwin.schema import slots as schema_slots
 from microtwin.schema.bindings import members, table_fields
 from microtwin.schema.options import option_layout
 from microtwin.schema.tensor import TYPE_NAMES
@@ -38,3 +39,17 @@ def test_options(format):
             theirs = generated.get(ours.name) or generated[CIRCLE_NAMES[ours.name]]
             kind = theirs.code or ("ints" if theirs.item_size == 4 else "text")
             assert (ours.slot, ours.kind, ours.default or 0) == (theirs.slot, kind, theirs.default)
+
+
+@formats
+def test_slots(format):
+    of_one_schema = {
+        "tflite": {"compression_type", "external_buffer"},
+        "circle": {"external_buffer"},
+    }
+    for table, slots in vars(schema_slots).items():
+        if table.endswith("Slot"):
+            theirs = table_fields(format, table.removesuffix("Slot"))
+            ours = {name.lower(): slot for name, slot in vars(slots).items() if name.isupper()}
+            for name in ours.keys() - of_one_schema[format]:
+                assert ours[name] == theirs[name].slot, (table, name)
