@@ -11,4 +11,8 @@ def needs(program):
     return pytest.mark.skipif(missing, reason=f"{program} is not installed")
 
 
+needs_posix = pytest.mark.skipif(
+    os.name != "posix", reason="it needs POSIX: its signals, limits, links, pipes or shell"
+)
+
 STRICT_C = ["gcc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]

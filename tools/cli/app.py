@@ -4,33 +4,39 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from microtwin import __version__
 from microtwin.schema import MicrotwinError
 from microtwin.tools.cli.endings import NO_ANSWER
 from microtwin.tools.cli.terminal import warn
 
-# Each is a module of this package with a Typer `app`. Only the one that is asked for is imported.
-COMMANDS = (
-    "run",
-    "stream",
-    "inspect",
-    "profile",
-    "check",
-    "fix",
-    "memory",
-    "latency",
-    "devices",
-    "optimize",
-    "golden",
-    "diff",
-    "eval",
-    "export",
-    "calibrate",
-)
+JOBS = {
+    "Will it run": ("check", "fix", "inspect", "devices"),
+    "Make it fit": ("memory", "optimize"),
+    "Make it fast": ("latency", "calibrate", "profile"),
+    "Prove it": ("run", "eval", "stream", "diff", "golden"),
+    "Ship it": ("export",),
+}
+"""The commands under their headings in --help. Each is a module here with a Typer `app`."""
+COMMANDS = [name for names in JOBS.values() for name in names]
+
+
+class _CommandsByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """List each command with the whole first sentence of its help."""
+        width = max(map(len, COMMANDS))
+        for job, names in JOBS.items():
+            helps = {
+                name: self.commands[name].help or "" for name in names if name in self.commands
+            }
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(n.ljust(width), h.split(". ")[0].rstrip(".")) for n, h in helps.items()]
+                )
 
 
 def _print_version(asked: bool) -> None:
@@ -49,6 +55,7 @@ def _options(
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_CommandsByJob,
         help="Run TFLite and Circle models as a microcontroller would.",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -56,17 +63,18 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
+    # Only the command that is asked for is imported.
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
         app.add_typer(importlib.import_module(f"{__package__}.{name}").app)
     return app
 
 
 def run_command(arguments: Sequence[str] | None, loaded: Callable[[], None]) -> int:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    """Run these arguments, or else the process's, whose wildcards Typer expands on Windows."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(message)
-            application = _application(arguments)
+            application = _application(sys.argv[1:] if arguments is None else arguments)
             loaded()
             application(arguments, prog_name="microtwin")
     except SystemExit as ending:

@@ -1,5 +1,6 @@
-"""Each way of ending as an exit status. Left to Python, most would give 1, which CI reads as no."""
+"""Turning every failure into exit status 2, since CI takes Python's own 1 for a negative answer."""
 
+import errno
 import io
 import os
 import signal
@@ -14,8 +15,9 @@ NO_ANSWER = 2
 def exit_status(run: Callable[[], int]) -> int:
     if sys.stderr is None:  # It was closed, and print() would turn to standard output.
         sys.stderr = io.StringIO()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Redirected on Windows, it has a legacy encoding.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         if sys.stdout is None:
             raise OSError("standard output is closed")
@@ -24,12 +26,12 @@ def exit_status(run: Callable[[], int]) -> int:
         return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        complaint = ""
-    except (OSError, MemoryError) as error:
+    except MemoryError as error:
         complaint = f"error: {str(error) or 'out of memory'}\n"
+    except OSError as error:
+        complaint = "" if _is_closed_pipe(error) else f"error: {error}\n"
     except Exception:
-        complaint = f"{traceback.format_exc()}error: this is a fault of microtwin or of a plugin\n"
+        complaint = f"{traceback.format_exc()}error: this is a bug in microtwin or in a plugin\n"
     with suppress(OSError):
         sys.stderr.write(complaint)
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -38,3 +40,8 @@ def exit_status(run: Callable[[], int]) -> int:
         except OSError:  # Python would try again at exit, and change the status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return NO_ANSWER
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    on_windows = os.name == "nt" and error.errno == errno.EINVAL and error.filename is None
+    return on_windows or isinstance(error, BrokenPipeError)

@@ -107,3 +107,10 @@ def test_a_second_device_is_never_dropped(command, tmp_path):
     result = microtwin(command, INT8, *output, "--device", "esp32", "--device", "nrf52840")
     assert (result.status, "more than once: esp32, nrf52840" in result.err) == (2, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_help_groups_the_commands_and_cuts_no_summary():
+    text = " ".join(microtwin("--help").out.split())
+    assert "Will it run: check List everything" in text and "Ship it: export" in text
+    assert "..." not in text.partition("Will it run")[2]
+    assert [name for name in COMMANDS if f" {name} " not in text] == []

@@ -1,7 +1,7 @@
 """Ctrl-C, a full disk and a closed pipe leave no half-written file and no traceback."""
 
+import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -11,6 +11,7 @@ import pytest
 
 from support.cli import microtwin
 from support.digits import INT8
+from support.programs import needs_posix
 
 COMMAND = Path(sys.executable).with_name("microtwin")
 WRITERS = {
@@ -29,8 +30,11 @@ def old_file(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
+@needs_posix
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_full_disk(old_file, writer):
+    import resource
+
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
@@ -56,6 +60,7 @@ def test_ctrl_c_while_writing(old_file, monkeypatch, interruptible, writer):
     assert microtwin(*WRITERS[writer], old_file).status == 130
 
 
+@needs_posix
 def test_ctrl_c_while_running(old_file):
     def allow_interrupt():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -98,6 +103,7 @@ def shell(line, *arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+@needs_posix
 def test_standard_output_as_a_file_adds_to_the_log(tmp_path):
     (log := tmp_path / "ci.log").write_text("earlier\n")
     assert shell('"$0" memory "$1" --csv /dev/stdout >> "$2"', INT8, log).returncode == 0
@@ -106,12 +112,22 @@ def test_standard_output_as_a_file_adds_to_the_log(tmp_path):
     assert log.read_text() == "earlier\n" + table + microtwin("memory", INT8).out
 
 
-def test_a_name_that_the_console_cannot_show(tmp_path):
+def test_output_is_utf_8_whatever_the_locale(tmp_path):
     (model := tmp_path / "数.tflite").write_bytes(INT8.read_bytes())
-    result = shell('"$0" inspect "$1"', model, PYTHONIOENCODING="ascii")
-    assert (result.returncode, "\\u6570.tflite" in result.stdout) == (0, True)
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    command = COMMAND, "check", model, tmp_path / "é.tflite", "--markdown"
+    result = subprocess.run(command, capture_output=True, env=environment)
+    assert "数.tflite" in result.stdout.decode() and "é.tflite" in result.stderr.decode()
 
 
+def test_wildcards_are_expanded():
+    """By the shell, or on Windows by the command itself."""
+    line = f'"{COMMAND}" memory *.tflite --json'
+    printed = subprocess.check_output(line, shell=True, cwd=INT8.parent)
+    assert len(json.loads(printed)["models"]) == 2
+
+
+@needs_posix
 def test_closed_streams():
     result = shell('"$0" check "$1" >&-', INT8)
     assert (result.returncode, result.stderr) == (2, "error: standard output is closed\n")
