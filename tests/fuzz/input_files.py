@@ -14,11 +14,11 @@ from PIL import Image
 
 from fuzz.mutations import damaged_bytes, pick
 from microtwin.schema import MicrotwinError
-from microtwin.tools.evaluation.classes import Classes
 from microtwin.tools.evaluation.datasets import open_dataset
 from microtwin.tools.evaluation.task import Task
-from microtwin.tools.evaluation.truth import Question
+from microtwin.tools.evaluation.truth import TruthSpec
 from microtwin.tools.inputs import InputOptions, read_inputs, read_labels
+from microtwin.tools.inputs.labels import Classes
 from support.inputs import tensor
 
 INT8 = tensor((1, 2, 3), "int8", 0.1, 3)
@@ -66,8 +66,8 @@ def as_input(path, wanted, **options):
 
 
 def as_dataset(data, task, truth=None):
-    question = Question(task, Classes(task.classes, NAMES[: task.classes]), InputOptions(), truth)
-    return lambda: list(open_dataset(data, [INT8], question, None).shards)
+    spec = TruthSpec(task, Classes(task.classes, NAMES[: task.classes]), InputOptions(), truth)
+    return lambda: list(open_dataset(data, [INT8], spec, None).shards)
 
 
 def damaged_text(rng, data):
@@ -170,9 +170,14 @@ def read_picture(data):
     path = saved(data, "x.png")
     any_of(
         as_input(
-            path, tensor((4, 4, 3), "int8", 1), resize="crop", filter="bilinear", background="red"
+            path,
+            tensor((4, 4, 3), "int8", 1),
+            resize="crop",
+            std=(1,),
+            filter="bilinear",
+            background="red",
         ),
-        as_input(path, tensor((6, 8))),
+        as_input(path, tensor((6, 8)), std=(255,)),
     )
 
 

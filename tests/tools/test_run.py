@@ -130,7 +130,7 @@ def test_a_detector_gives_a_row_for_each_box(labels):
 def test_the_report_gives_the_whole_arena_and_only_a_time_that_means_something():
     minimum = microtwin("memory", INT8, "--json").json["arena"]["minimum"]
     slow, fast = (microtwin("run", INT8, "--target", name).out for name in ("fallback", "native"))
-    assert f"arena: {minimum:,} bytes on cortex-m4, with a head of 2,048" in slow
+    assert f"arena: {minimum:,} bytes on cortex-m4, of which 2,048 are tensors" in slow
     assert "time:" not in slow and "time:" in fast
 
 

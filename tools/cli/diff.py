@@ -16,7 +16,7 @@ from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.common.names import short_name
 from microtwin.tools.diff import DiffReport, ErrorFigures, LayerDiff, diff_models
 from microtwin.tools.diff.report import by_blame
-from microtwin.tools.inputs.kinds import SUFFIXES
+from microtwin.tools.io.sources import SUFFIXES
 
 app = typer.Typer()
 

@@ -1,26 +1,41 @@
 """microtwin eval"""
 
 from dataclasses import asdict, fields
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import InputFlags, LabelsOption, note
+from microtwin.tools.cli.input_options import WORKERS, InputFlags, note
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import print_json, print_table, progress_bar, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.evaluation import Evaluation, evaluate
-from microtwin.tools.evaluation.classes import TruthAs
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, NAMES, RATIOS, parse_metric
-from microtwin.tools.evaluation.task import Score
-from microtwin.tools.evaluation.truth import TruthOrder
 from microtwin.tools.inputs import InputOptions
 
 app = typer.Typer()
 
 _MOST_CLASSES_SHOWN = 24
 _MISTAKES_SHOWN = 20
+_FLAGS = flags_of(
+    evaluate,
+    truth=Flag("Each sample's class, values or mask.", "FILE"),
+    truth_column=Flag("The ground truth's column, or FIRST:LAST.", "NAME_OR_N"),
+    truth_order=Flag("Whether a truth table's ids or rows give its order."),
+    truth_as=Flag("Whether a true class such as 3 is a class's number or its name."),
+    mask_255=Flag("Whether 255 in a mask of two classes is class 1 or left out."),
+    labels=Flag("The names of the classes, or alphabetical for the data's own, sorted.", "FILE"),
+    metrics=Flag(f"{', '.join(NAMES)}. Repeatable.", "NAME", ("--metric",), repeats=True),
+    require=Flag('Exit 1 unless "mae<=0.1" or the like holds. Repeatable.', "GATE", repeats=True),
+    score=Flag("reconstruction scores an autoencoder by its squared error."),
+    threshold=Flag("Of two classes, choose the second above T.", "T"),
+    max_fpr=Flag("The false positive rate at which pauc ends.", "RATE"),
+    output_index=Flag("Which output to measure, from 0.", "N"),
+    against=Flag("A second model to compare with.", "MODEL"),
+    skip_unreadable=Flag("Name such samples and go on."),
+    **WORKERS,
+)
 
 
 @app.command("eval")
@@ -31,84 +46,15 @@ def command(
         str, typer.Argument(metavar="DATA", help=".npy, .npz, CSV rows, or a folder of samples.")
     ],
     *,
-    truth: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Each sample's class, values or mask.")
-    ] = None,
-    truth_column: Annotated[
-        str | None, typer.Option(metavar="NAME_OR_N", help="The truth's column, or FIRST:LAST.")
-    ] = None,
-    truth_order: Annotated[
-        TruthOrder, typer.Option(help="Whether a truth table's ids or rows give its order.")
-    ] = "auto",
-    truth_as: Annotated[
-        TruthAs, typer.Option(help="What true classes are, where --labels names them by number.")
-    ] = "auto",
-    labels: LabelsOption = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMES)}. Repeatable.")
-    ] = None,
-    require: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="GATE", help='Exit 1 unless "mae<=0.1" or the like holds. Repeatable.'
-        ),
-    ] = None,
-    score: Annotated[
-        Score, typer.Option(help="reconstruction scores an autoencoder by its squared error.")
-    ] = "auto",
-    threshold: Annotated[
-        float | None, typer.Option(metavar="T", help="Of two classes, choose the second above T.")
-    ] = None,
-    max_fpr: Annotated[
-        float, typer.Option(metavar="RATE", help="The false positive rate at which pauc ends.")
-    ] = 0.1,
-    output_index: Annotated[
-        int | None, typer.Option(metavar="N", help="Which output to measure, from 0.")
-    ] = None,
-    against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A second model to compare with.")
-    ] = None,
-    skip_unreadable: Annotated[
-        bool, typer.Option("--skip-unreadable", help="Name such samples and go on.")
-    ] = False,
-    workers: options.WorkersOption = 1,
-    scheduler: options.SchedulerOption = None,
-    device: options.DeviceOption = None,
-    target: options.TargetOption = None,
-    arithmetic: options.DeviceArithmeticOption = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    flags: Annotated[dict[str, Any], _FLAGS],
+    setup: options.RunSetup,
     json: options.JsonOption = False,
     input_options: InputFlags,
 ) -> None:
     """Measure a model on a dataset with the device's arithmetic: accuracy, F1, AUC, MAE, IoU."""
+    flags |= setup.keywords | {"plugins": setup.plugins, "options": input_options}
     with progress_bar("samples") as progress:
-        found = evaluate(
-            options.open_model(model, plugin, limit),
-            data,
-            truth=truth,
-            truth_column=truth_column,
-            truth_order=truth_order,
-            truth_as=truth_as,
-            labels=labels,
-            metrics=metric or (),
-            require=require or (),
-            score=score,
-            threshold=threshold,
-            max_fpr=max_fpr,
-            output_index=output_index,
-            against=against,
-            options=input_options,
-            skip_unreadable=skip_unreadable,
-            workers=workers,
-            scheduler=scheduler,
-            device=device,
-            target=options.parse_targets(target),
-            arithmetic=arithmetic,
-            plugins=plugin or (),
-            progress=progress,
-            limits=options.parse_limits(limit),
-        )
+        found = evaluate(model, data, progress=progress, **flags)
     _print_remarks(found)
     if json:
         print_json(asdict(found) | {"passed": found.passed, "input_options": input_options})
@@ -150,13 +96,9 @@ def _print_summary(found: Evaluation, settings: InputOptions) -> None:
     say(f"samples: {found.samples:,}{hint}")
     if found.unreadable:
         say(f"unreadable, and left out: {len(found.unreadable):,}")
-    given = [
-        (f.name, value)
-        for f in fields(settings)
-        if (value := getattr(settings, f.name)) != f.default
-    ]
-    if given:
-        say(f"input: {', '.join(f'{name} {value}' for name, value in given)}")
+    values = ((field, getattr(settings, field.name)) for field in fields(settings))
+    if given := [f"{field.name} {value}" for field, value in values if value != field.default]:
+        say(f"input: {', '.join(given)}")
 
 
 def _figure(name: str, value: float) -> str:
@@ -166,8 +108,8 @@ def _figure(name: str, value: float) -> str:
 
 def _basis(name: str, found: Evaluation) -> str:
     metric, names = parse_metric(name), found.class_names
-    if metric.kind == "accuracy" and found.confusion is not None:
-        return f" ({found.correct:,} of {found.confusion.sum():,})"
+    if metric.kind == "accuracy" and found.confusion_cells is not None:
+        return f" ({found.correct:,} of {found.confusion_cells[:, 2].sum():,})"
     if metric.kind in RATIOS and metric.of is None:
         return f" (of the class {names[1]})" if len(names) == 2 else " (mean of the classes)"
     return ""
@@ -178,10 +120,10 @@ def _print_classes(found: Evaluation) -> None:
     if not found.predicted.any():
         return
     say()
-    if confusion is None:
+    if found.confusion_cells is None:
         chosen = zip(names, found.predicted.tolist(), strict=True)
         print_table(("class", "predicted"), (row for row in chosen if row[1]))
-    elif len(names) <= _MOST_CLASSES_SHOWN:
+    elif confusion is not None and len(names) <= _MOST_CLASSES_SHOWN:
         shown = ("precision", "recall", "iou" if found.task == "masks" else "f1")
         rows = (
             (name, *confusion[i].tolist(), *(f"{found.by_class[kind][i]:.3f}" for kind in shown))
@@ -189,8 +131,6 @@ def _print_classes(found: Evaluation) -> None:
         )
         print_table(("true \\ predicted", *names, *shown), rows)
     else:
-        cells = [(int(confusion[t, p]), t, p) for t, p in np.argwhere(confusion) if t != p]
-        commonest = sorted(cells, key=lambda cell: -cell[0])[:_MISTAKES_SHOWN]
-        print_table(
-            ("mistakes", "true", "predicted"), ((n, names[t], names[p]) for n, t, p in commonest)
-        )
+        cells = sorted(found.confusion_cells.tolist(), key=lambda cell: -cell[2])
+        mistakes = [(count, names[t], names[p]) for t, p, count in cells if t != p]
+        print_table(("mistakes", "true", "predicted"), mistakes[:_MISTAKES_SHOWN])

@@ -6,80 +6,62 @@ from typing import Annotated
 import typer
 
 from microtwin.schema import Array, Model, UsageError
-from microtwin.tools.cli.options import Flags
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import warn
 from microtwin.tools.inputs import InputOptions, read_inputs
-from microtwin.tools.inputs.options import DEFAULT_OPTIONS, Color, Filter, Meaning, Resize
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 
 InputsArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, pictures or clips."),
+    typer.Argument(metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, images or sound."),
 ]
 RandomOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Add N runs on random inputs.")
 ]
 SeedOption = Annotated[int, typer.Option(metavar="S", min=0, help="The seed of random inputs.")]
-LabelsOption = Annotated[
-    str | None, typer.Option(metavar="FILE", help="The names of the classes, one a line.")
-]
+LABELS = Flag("The names of the classes, one a line.", "FILE")
+FEEDS = Flag(
+    "Carry an output to the next run's input, as output_3=input_1. Repeatable.",
+    "OUTPUT=INPUT",
+    ("--feed",),
+    repeats=True,
+)
+WORKERS = {
+    "workers": Flag("How many threads.", "N"),
+    "scheduler": Flag("Run on this Dask cluster.", "ADDRESS"),
+}
 
 
-def _input_options(
-    *,
-    values: Annotated[
-        Meaning, typer.Option(help="Real values, the stored integers, or shades of 0 to 255.")
-    ] = "auto",
-    mean: Annotated[
-        str | None,
-        typer.Option(
-            metavar="M[,M...]", help="real = (value - mean) / std, for all or by channel."
-        ),
-    ] = None,
-    std: Annotated[str | None, typer.Option(metavar="S[,S...]", help="See --mean.")] = None,
-    resize: Annotated[
-        Resize, typer.Option(help="How to fit a picture or clip of another size.")
-    ] = "none",
-    filter: Annotated[
-        Filter, typer.Option(help="For --resize; bilinear is tf.image.resize.")
-    ] = "antialias",
-    color: Annotated[Color, typer.Option(help="The channels that the model takes.")] = "auto",
-    background: Annotated[
-        str | None, typer.Option(metavar="COLOR", help="The colour behind transparent pixels.")
-    ] = None,
-    sample_rate: Annotated[
-        int | None, typer.Option(metavar="HZ", help="The model's rate; clips are resampled to it.")
-    ] = None,
-    header: Annotated[
-        bool | None,
-        typer.Option("--header/--no-header", help="Whether a table's first row is a heading."),
-    ] = None,
-    columns: Annotated[
-        str | None,
-        typer.Option(metavar="A,B,FIRST:LAST", help="A table's inputs, by heading or from 0."),
-    ] = None,
-) -> InputOptions:
-    return InputOptions(
-        values=values,
-        mean=_numbers("--mean", mean),
-        std=_numbers("--std", std),
-        resize=resize,
-        color=color,
-        background=background,
-        sample_rate=sample_rate,
-        filter=filter,
-        header=header,
-        columns=tuple(map(str.strip, columns.split(","))) if columns else (),
-    )
-
-
-def _numbers(flag: str, text: str | None) -> tuple[float, ...]:
+def parse_numbers(text: str) -> tuple[float, ...]:
     try:
-        return tuple(float(part) for part in text.split(",")) if text else ()
+        return tuple(map(float, text.split(",")))
     except ValueError:
-        raise UsageError(f"{flag} is {text!r}, not numbers such as 127.5 or 124,116,104") from None
+        raise UsageError(f"invalid numbers {text!r}", fix="Write them as 0.5 or 124,116") from None
 
 
-InputFlags = Annotated[InputOptions, Flags(_input_options)]
+_FLAGS = flags_of(
+    InputOptions,
+    InputOptions,
+    values=Flag("Real values, the stored integers, or pixels of 0 to 255."),
+    mean=Flag(
+        "real = (value - mean) / std, for all or by channel.", "M[,M...]", parse=parse_numbers
+    ),
+    std=Flag("See --mean.", "S[,S...]", parse=parse_numbers),
+    resize=Flag("How to fit an image or clip of another size."),
+    filter=Flag("For --resize; bilinear is tf.image.resize."),
+    color=Flag("The channels that the model takes."),
+    background=Flag("The colour behind transparent pixels.", "COLOR"),
+    sample_rate=Flag(
+        "The model's rate; sound is resampled to it.", "HZ", parse=lambda r: r if r % 1 else int(r)
+    ),
+    header=Flag("Whether a table's first row is a header.", names=("--header/--no-header",)),
+    columns=Flag(
+        "A table's inputs, by header or from 0.",
+        "A,B,FIRST:LAST",
+        parse=lambda text: tuple(map(str.strip, text.split(","))),
+    ),
+)
+InputFlags = Annotated[InputOptions, _FLAGS]
 
 
 def read_runs(

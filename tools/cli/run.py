@@ -1,13 +1,13 @@
 """microtwin run"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from microtwin.schema import Array
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import InputFlags
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import as_fields, print_json_rows, print_table, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.names import short_name
@@ -18,6 +18,19 @@ app = typer.Typer()
 
 _MOST_RUNS_SHOWN = 10
 _MOST_VALUES_SHOWN = 64
+_FLAGS = flags_of(
+    run_model,
+    random=Flag("Add N runs on random inputs.", "N"),
+    seed=Flag("The seed of random inputs.", "S"),
+    feeds=given.FEEDS,
+    output=Flag("Save as .npz, .npy, .bin, .csv, .png or .wav.", "FILE", ("--output", "-o")),
+    real=Flag("Save real values, not the stored integers."),
+    labels=given.LABELS,
+    top=Flag("How many classes to show.", "N"),
+    threshold=Flag("Of a single score, choose the second class above T.", "T"),
+    allocator=Flag("One arena, or a heap."),
+    inplace=Flag("Let outputs overwrite dying inputs."),
+)
 
 
 @app.command()
@@ -26,53 +39,15 @@ def run(
     model: options.ModelArgument,
     inputs: given.InputsArgument = None,
     *,
-    random: given.RandomOption = None,
-    seed: given.SeedOption = 0,
-    feed: options.FeedOption = None,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Save as .npz, .npy, .bin, .csv, .png or .wav."
-        ),
-    ] = None,
-    real: Annotated[
-        bool, typer.Option("--real", help="Save real values, not the stored integers.")
-    ] = False,
-    labels: given.LabelsOption = None,
-    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many classes to show.")] = 3,
-    device: options.DeviceOption = None,
-    allocator: options.AllocatorOption = "static",
-    inplace: options.InplaceOption = False,
-    target: options.TargetOption = None,
-    arithmetic: options.DeviceArithmeticOption = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    flags: Annotated[dict[str, Any], _FLAGS],
+    setup: options.RunSetup,
     json: options.JsonOption = False,
-    input_options: InputFlags,
+    input_options: given.InputFlags,
 ) -> None:
     """Run a model on files or random inputs."""
-    loaded = options.open_model(model, plugin, limit)
-    refuse_overwrite([output], [model, *(plugin or ())])
-    report = run_model(
-        loaded,
-        inputs or (),
-        random=random,
-        seed=seed,
-        feeds=feed or (),
-        labels=labels,
-        top=top,
-        output=output,
-        real=real,
-        options=input_options,
-        device=device,
-        arithmetic=arithmetic,
-        allocator=allocator,
-        inplace=inplace,
-        target=options.parse_targets(target),
-        limits=options.parse_limits(limit),
-        note=given.note,
-        warn=warn,
-    )
+    refuse_overwrite([flags.get("output")], [model, *setup.files])
+    flags |= setup.keywords | {"options": input_options, "note": given.note, "warn": warn}
+    report = run_model(setup.load(model), inputs or (), **flags)
     warn_about_device(report.on_device)
     if json:
         print_json_rows(as_fields(report, "stacks", "runs"), "runs", report.runs)
@@ -114,9 +89,9 @@ def _print_summary(report: RunReport) -> None:
     if report.arena_minimum is not None:
         about = "about " * bool(report.arena_estimates)
         whole = f"{about}{report.arena_minimum:,} bytes on {report.arena_device}"
-        say(f"arena: {whole}, with a head of {report.arena_bytes:,}")
+        say(f"arena: {whole}, of which {report.arena_bytes:,} are tensors")
     elif report.allocator == "static":
-        say(f"head: {report.arena_bytes:,} bytes of planned tensors, in place")
+        say(f"tensors: {report.arena_bytes:,} bytes, in place")
     else:
         say(f"heap: {report.arena_bytes:,} bytes at its peak")
     if report.compiled:

@@ -1,33 +1,47 @@
 """microtwin stream"""
 
-from typing import Annotated
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from microtwin.schema import UsageError
-from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import InputFlags, LabelsOption, note
-from microtwin.tools.cli.terminal import (
-    as_fields,
-    print_json_rows,
-    print_table,
-    progress_bar,
-    say,
-    warn,
-)
+from microtwin.schema import Location, UsageError
+from microtwin.tools.cli import input_options as given
+from microtwin.tools.cli import options, terminal
+from microtwin.tools.cli.options import Flag, flags_of
+from microtwin.tools.cli.terminal import as_fields, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.io.files import refuse_overwrite, write_files
+from microtwin.tools.io.times import describe_seconds
 from microtwin.tools.stream import StreamReport, stream_recordings
-from microtwin.tools.stream.durations import describe_seconds
-from microtwin.tools.stream.manifest import read_manifest
-from microtwin.tools.stream.page import render_page
-from microtwin.tools.stream.saving import is_table, save_scores
+from microtwin.tools.stream.output import render_page, save_scores
+from microtwin.tools.stream.recordings import list_recordings
 
 app = typer.Typer()
 
 _MOST_WARNINGS = 5
 _MOST_CLASSES_SHOWN = 8
+_FLAGS = flags_of(
+    stream_recordings,
+    front_end=Flag("Computes the features of each frame.", "MODEL"),
+    hop=Flag("Between frames, as 20ms or in samples.", "TIME"),
+    stride=Flag("Run the model every N frames or rows.", "N"),
+    feeds=given.FEEDS,
+    reset=Flag("Reset a stateful model before each window."),
+    score=Flag("The output with the scores, or reconstruction.", "OUTPUT"),
+    labels=given.LABELS,
+    watch=Flag("By default, all.", "CLASS[,CLASS...]", parse=",".join, repeats=True),
+    smooth=Flag("Average the last N scores.", "N"),
+    threshold=Flag("The score of an event; 0.5 by default for a probability.", "T"),
+    refractory=Flag("Between a class's events; 1s by default.", "TIME"),
+    truth=Flag("When events really happen.", "FILE_OR_TIMES"),
+    tolerance=Flag("How late a hit may be; 1s by default.", "TIME"),
+    sweep=Flag("The thresholds to judge.", "T[,T...]", parse=given.parse_numbers),
+    **given.WORKERS,
+)
 
 
 @app.command()
@@ -41,106 +55,46 @@ def stream(
         typer.Argument(metavar="RECORDING", help="Sound, tables of sensor rows, or folders."),
     ],
     *,
-    front_end: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Computes the features of each frame.")
-    ] = None,
-    hop: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Between frames, as 20ms or in samples.")
-    ] = None,
-    stride: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Run the model every N frames or rows.")
-    ] = None,
-    feed: options.FeedOption = None,
-    reset: Annotated[
-        bool, typer.Option("--reset", help="Reset a stateful model before each window.")
-    ] = False,
-    score: Annotated[
-        str | None,
-        typer.Option(metavar="OUTPUT", help="The output with the scores, or reconstruction."),
-    ] = None,
-    labels: LabelsOption = None,
-    watch: Annotated[
-        list[str] | None, typer.Option(metavar="CLASS[,CLASS...]", help="By default, all.")
-    ] = None,
-    smooth: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Average the last N scores.")
-    ] = None,
-    threshold: Annotated[
-        float | None, typer.Option(metavar="T", help="The score of an event; 0.5 by default.")
-    ] = None,
-    refractory: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Between a class's events; 1s by default.")
-    ] = None,
-    truth: Annotated[
-        str | None, typer.Option(metavar="FILE_OR_TIMES", help="When events really happen.")
-    ] = None,
+    flags: Annotated[dict[str, Any], _FLAGS],
     no_events: Annotated[
         bool, typer.Option("--no-events", help="Every event is a false accept.")
     ] = False,
-    tolerance: Annotated[str, typer.Option(metavar="TIME", help="How late a hit may be.")] = "1s",
-    sweep: Annotated[
-        str | None, typer.Option(metavar="T[,T...]", help="The thresholds to judge.")
-    ] = None,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save every score: .csv or .npz."),
     ] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the plots.")] = None,
-    workers: options.WorkersOption = 1,
-    scheduler: options.SchedulerOption = None,
-    device: options.DeviceOption = None,
-    target: options.TargetOption = None,
-    arithmetic: options.DeviceArithmeticOption = None,
-    plugin: options.PluginOption = None,
-    limit: options.LimitOption = None,
+    setup: options.RunSetup,
     json: options.JsonOption = False,
-    input_options: InputFlags,
+    input_options: given.InputFlags,
 ) -> None:
     """Find timed events in long recordings."""
-    if truth and no_events:
+    if no_events and "truth" in flags:
         raise UsageError("--truth and --no-events contradict each other", fix="Give one")
-    manifest = read_manifest(model)
-    sources = [model, front_end, labels, truth, device, *recordings, *(plugin or ())]
-    refuse_overwrite([output, html], [*sources, str(manifest.model) if manifest else None])
-    if output:
-        is_table(output)
+    if output and not output.lower().endswith((".csv", ".npz")):
+        raise UsageError("cannot hold scores", Location(output), "End the name in .csv or .npz")
+    sources = [model, *map(flags.get, ("front_end", "labels", "truth")), *setup.files]
+    if model.lower().endswith(".json"):
+        from microtwin.tools.io.manifest import read_manifest  # pydantic is slow to load.
+
+        sources.append(read_manifest(Path(model)).model)
+    for path in recordings:
+        sources += map(str, list_recordings(path)) if Path(path).is_dir() else [path]
+    refuse_overwrite([output, html], sources)
     if html:
         refuse_misleading_name(html, ".html")
-    with progress_bar("%") as progress:
-        report = stream_recordings(
-            model,
-            recordings,
-            front_end=front_end,
-            hop=hop,
-            stride=stride,
-            feeds=feed or (),
-            reset=reset,
-            score=score,
-            labels=labels,
-            watch=",".join(watch) if watch else (),
-            smooth=smooth,
-            threshold=threshold,
-            refractory=refractory,
-            truth=() if no_events else truth and (_numbers(truth) or truth),
-            tolerance=tolerance,
-            sweep=_thresholds(sweep),
-            keep_outputs=bool(output),
-            options=input_options,
-            device=device,
-            arithmetic=arithmetic,
-            target=options.parse_targets(target),
-            workers=workers,
-            scheduler=scheduler,
-            plugins=plugin or (),
-            progress=lambda done, total: progress(100 * done // max(total, 1), 100),
-            limits=options.parse_limits(limit),
-        )
+    with suppress(KeyError, UsageError):  # Anything but times is a file.
+        flags["truth"] = () if no_events else given.parse_numbers(flags["truth"])
+    flags |= setup.keywords | {"plugins": setup.plugins, "options": input_options}
+    with terminal.progress_bar("%") as bar:
+        flags["progress"] = lambda done, total: bar(100 * done // max(total, 1), 100)
+        report = stream_recordings(model, recordings, keep_outputs=bool(output), **flags)
     if output:
         save_scores(report, output)
     if html:
         write_files({html: render_page(report, model)})
     for text in report.notes:
-        note(text)
+        given.note(text)
     for text in report.warnings[:_MOST_WARNINGS]:
         warn(text)
     if more := len(report.warnings[_MOST_WARNINGS:]):
@@ -149,22 +103,9 @@ def stream(
     if json:
         lengths = [as_fields(x, "curve", "times", "outputs", "scores") for x in report.recordings]
         others = as_fields(report, "events") | {"recordings": lengths}
-        print_json_rows(others, "events", report.events)
+        terminal.print_json_rows(others, "events", report.events)
     else:
         _print(report)
-
-
-def _numbers(text: str) -> list[float] | None:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        return None
-
-
-def _thresholds(text: str | None) -> list[float] | None:
-    if text is not None and not _numbers(text):
-        raise UsageError(f"--sweep is {text!r}, not numbers such as 0.5,0.9")
-    return _numbers(text or "")
 
 
 def _print(report: StreamReport) -> None:
@@ -184,20 +125,10 @@ def _print(report: StreamReport) -> None:
             say(f"{event.seconds:10.3f}  {event.label:{width}}  {event.score:8.4f}{where}")
     if report.sweep:
         say()
-        print_table(
-            ("threshold", "hits", "misses", "false accepts", "an hour", "% above"),
-            (
-                (
-                    f"{p.threshold:g}",
-                    p.hits,
-                    p.misses,
-                    p.false_accepts,
-                    p.false_accepts_per_hour,
-                    100 * p.share_above,
-                )
-                for p in report.sweep
-            ),
-        )
+        header = "threshold", "hits", "misses", "false accepts", "an hour", "% above"
+        counts = attrgetter("hits", "misses", "false_accepts", "false_accepts_per_hour")
+        rows = ((f"{p.threshold:g}", *counts(p), 100 * p.share_above) for p in report.sweep)
+        terminal.print_table(header, rows)
     say()
     highest = sorted(report.highest.items(), key=lambda item: -item[1])[:_MOST_CLASSES_SHOWN]
     say(f"highest: {', '.join(f'{label} ({score:.3g})' for label, score in highest) or 'none'}")

@@ -41,10 +41,6 @@ class OnDevice:
     findings: tuple[Finding, ...] = ()
 
 
-def arithmetic_for(device: DeviceSource, arithmetic: str | None = None) -> str:
-    return Setup.of(device, arithmetic).arithmetic or "tflm"
-
-
 def on_device(graph: Graph, device: DeviceSource = None) -> OnDevice:
     """Return whether the device computes the numbers of the interpreter that has this graph."""
     setup = Setup.of(device)

@@ -8,16 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from microtwin.schema import Array, Location, Tensor, UsageError, squeezed
-from microtwin.tools.inputs.kinds import C_SOURCES, SUFFIXES
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
 from microtwin.tools.inputs.quantization import dequantize
 from microtwin.tools.inputs.reading import Notify
-from microtwin.tools.inputs.samples import picture_frame
+from microtwin.tools.inputs.samples import image_layout
 from microtwin.tools.io.files import PathLike, atomic_file, write_arrays, write_files
+from microtwin.tools.io.sources import C_SOURCES, SUFFIXES
 
 _FORMATS = (".npz", ".npy", ".bin", ".csv", ".png", ".wav")
 _OTHER_FORMATS = (".tflite", ".circle", *C_SOURCES, ".json", ".html")
 _MOST_SOUND_CHANNELS = 8
+_MOST_OVERSHOOT = 32
+"""Further beyond 0 to 255, an output is not an image of the usual range."""
 
 
 def refuse_misleading_name(path: PathLike, suffix: str) -> None:
@@ -39,8 +41,8 @@ def output_format(path: PathLike, tensors: Sequence[Tensor], runs: int = 1) -> s
         fault = "one output"
     elif suffix != ".npz" and any(t.dtype.kind not in "biuf" or not t.size for t in tensors):
         fault = "plain numbers"
-    elif suffix == ".png" and (runs != 1 or not picture_frame(tensors[0].shape)):
-        fault = "one picture of 1, 3 or 4 channels"
+    elif suffix == ".png" and (runs != 1 or not image_layout(tensors[0].shape)):
+        fault = "one image of 1, 3 or 4 channels"
     elif suffix == ".wav" and _sound_channels(tensors[0]) > _MOST_SOUND_CHANNELS:
         fault = "a row of samples"
     if fault:
@@ -56,7 +58,7 @@ def write_outputs(
     tensors: Sequence[Tensor],
     *,
     real: bool = False,
-    sample_rate: int | None = None,
+    sample_rate: float | None = None,
     warn: Notify = warnings.warn,
 ) -> None:
     """Each stack holds a tensor's stored values, with the runs along its first axis."""
@@ -70,7 +72,7 @@ def write_outputs(
         ".npy": lambda: _write_array(path, arrays[0]),
         ".bin": lambda: write_files({str(path): arrays[0].tobytes()}),
         ".csv": lambda: _write_table(path, stacks),
-        ".png": lambda: _write_picture(path, arrays[0], warn),
+        ".png": lambda: _write_image(path, arrays[0], warn),
         ".wav": lambda: _write_sound(path, stacks[0], tensors[0], sample_rate),
     }
     writers[suffix]()
@@ -90,39 +92,41 @@ def _write_table(path: PathLike, stacks: Sequence[Array]) -> None:
     """A row for each run. Floats have the fewest digits that read back the same."""
     flat = [stack.reshape(len(stack), -1) for stack in stacks]
     flat = [rows.view(np.uint8) if rows.dtype == bool else rows for rows in flat]
-    headings = (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
+    headers = (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
     with atomic_file(path) as file:
-        file.write(f"{','.join(headings)}\n".encode())
+        file.write(f"{','.join(headers)}\n".encode())
         for run in zip(*flat, strict=True):
             file.write(f"{','.join(str(value) for row in run for value in row)}\n".encode())
 
 
-def _write_picture(path: PathLike, values: Array, warn: Notify) -> None:
-    """Undoes the rule by which a picture becomes an input."""
+def _write_image(path: PathLike, values: Array, warn: Notify) -> None:
+    """Write int8 as value + 128, other integers as they are, and real values times 255."""
     from PIL import Image
 
-    frame = picture_frame(values.shape)
-    assert frame is not None
+    layout = image_layout(values.shape)
+    assert layout is not None
     if values.dtype.kind in "fb":
-        shades = np.rint(values.astype(np.float64) * 255)
+        levels = np.rint(values.astype(np.float64) * 255)
     else:
-        shades = values.astype(np.float64) + (128 if values.dtype == np.int8 else 0)
-    pixels = np.clip(np.nan_to_num(shades), 0, 255)
-    if clipped := np.count_nonzero(pixels != shades):
-        warn(
-            f"{path}: {clipped:,} of {values.size:,} values lie beyond black and white and were "
-            f"clipped: they run from {values.min():.6g} to {values.max():.6g}. A .npy keeps them"
-        )
-    pixels = frame.channels_last(pixels).astype(np.uint8)
+        levels = values.astype(np.float64) + (128 if values.dtype == np.int8 else 0)
+    pixels = np.clip(np.nan_to_num(levels), 0, 255)
+    span = f"they run from {values.min():.6g} to {values.max():.6g}"
+    if not np.abs(pixels - levels).max() < _MOST_OVERSHOOT:
+        message = f"cannot hold these values as pixels: {span}"
+        raise UsageError(message, Location(str(path)), "Use .npy")
+    if clipped := np.count_nonzero(pixels != levels):
+        warn(f"{path}: {clipped:,} values lie just beyond black and white, and are clipped: {span}")
+    planes = pixels.reshape(-1, *layout[:2]).transpose(1, 2, 0)
+    pixels = (planes if layout.channels_first else pixels).reshape(layout[:3]).astype(np.uint8)
     with atomic_file(path) as file:
-        Image.fromarray(pixels[..., 0] if frame.channels == 1 else pixels).save(file, "PNG")
+        Image.fromarray(pixels[..., 0] if layout.channels == 1 else pixels).save(file, "PNG")
 
 
 def _sound_channels(tensor: Tensor) -> int:
     return tensor.size // (squeezed(tensor.shape) or (1,))[0]
 
 
-def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: int | None) -> None:
+def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: float | None) -> None:
     """The runs follow each other."""
     import soundfile
 
@@ -130,5 +134,5 @@ def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: int | None)
     subtype = "PCM_16" if sound.dtype == np.int16 else "FLOAT"
     sound = sound if sound.dtype == np.int16 else sound.astype(np.float32)
     # Through memory, as soundfile prints and drops the errors of a Python file.
-    soundfile.write(content, sound, rate or USUAL_SAMPLE_RATE, subtype, format="WAV")
+    soundfile.write(content, sound, round(rate or USUAL_SAMPLE_RATE), subtype, format="WAV")
     write_files({str(path): content.getvalue()})

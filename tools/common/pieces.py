@@ -16,10 +16,9 @@ from microtwin.tools.common.setup import Subject
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.generation import draw_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
-from microtwin.tools.inputs.reading import Notify, common_count, piece_length, read_pieces
+from microtwin.tools.inputs.reading import Notify, batch_length, common_count, read_batches
 from microtwin.tools.io.files import PathLike
 
-_MOST_RUNS = 4096
 _PIECES_AHEAD = 32
 
 
@@ -81,8 +80,8 @@ class Runs:
         items = [self.inputs] if is_file(self.inputs) else self.inputs
         for are_files, alike in groupby(items, is_file):
             if are_files:
-                context: dict[str, Any] = {"note": self.note, "warn": self.warn, "model": model}
-                for stacks in read_pieces(list(alike), tensors, self.options, **context):
+                context = self.options, self.note, self.warn, model
+                for stacks in read_batches(list(alike), tensors, *context):
                     yield Piece(len(stacks[0]), stacks)
             else:
                 runs = (match_inputs([run], tensors, model.source) for run in alike)
@@ -102,7 +101,7 @@ def source_of(subject: Subject) -> object:
 def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Piece]:
     """Each run is copied at once, since a generator may refill one array."""
     copies = ([array.copy() for array in run] for run in runs)
-    while some := list(islice(copies, piece_length(tensors, _MOST_RUNS))):
+    while some := list(islice(copies, batch_length(tensors))):
         yield Piece(len(some), [np.array(arrays) for arrays in zip(*some, strict=True)])
 
 

@@ -1,16 +1,18 @@
 """Working through items on threads or on a Dask cluster, in order and only a few at a time."""
 
+import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
-from microtwin.interpreter import load_plugin
-from microtwin.schema import UsageError
+from microtwin.interpreter import Interpreter, load_plugin
+from microtwin.schema import Model, UsageError
 from microtwin.tools.common.cluster import Pool, dask_pool
+from microtwin.tools.common.setup import Setup
 
 Job = TypeVar("Job")
 Item = TypeVar("Item")
@@ -25,7 +27,7 @@ def map_in_order(
     workers: int = 1,
     scheduler: str | None = None,
 ) -> Iterator[Result]:
-    """Gives `function(job, item)` for each item. For Dask, all of these must pickle."""
+    """Yield `function(job, item)` for each item. For Dask, all of these must pickle."""
     if workers < 1:
         raise UsageError(f"workers is {workers}, but must be at least 1")
     work = partial(function, job)
@@ -39,13 +41,21 @@ def map_in_order(
             yield pending.popleft()()
 
 
-def once_per_thread(key: str, plugins: Iterable[str], build: Callable[[], Result]) -> Result:
-    """What a worker needs for the job with this key. It is kept until another job comes."""
-    if getattr(_kept, "key", None) != key:
-        for plugin in plugins:
-            load_plugin(plugin)
-        _kept.value, _kept.key = build(), key
-    return cast(Result, _kept.value)
+class WorkerModels:
+    """A job's models, for which each thread or Dask worker builds its own interpreters once."""
+
+    def __init__(self, models: Iterable[Model], setup: Setup) -> None:
+        self._key, self._models, self._plugins = secrets.token_hex(8), list(models), setup.plugins
+        self._settings: dict[str, Any] = {"target": setup.target, "limits": setup.limits}
+        self._settings["arithmetic"] = setup.arithmetic or "tflm"
+
+    def interpreters(self) -> list[Interpreter]:
+        if getattr(_kept, "key", None) != self._key:
+            for plugin in self._plugins:
+                load_plugin(plugin)
+            built = [Interpreter(model, **self._settings) for model in self._models]
+            _kept.interpreters, _kept.key = built, self._key
+        return list(_kept.interpreters)
 
 
 @contextmanager

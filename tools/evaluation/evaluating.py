@@ -1,60 +1,48 @@
 """From a model and a dataset to its metrics."""
 
-import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.devices import DeviceSource
-from microtwin.interpreter import Interpreter, TargetChoice, load_plugin
+from microtwin.interpreter import TargetChoice
 from microtwin.schema import (
     DEFAULT_LIMITS,
+    Array,
     InputError,
     Limits,
     Location,
     ModelSource,
     UsageError,
-    load_model,
     names_wrong_arguments,
 )
-from microtwin.tools.common.classes import Labels, class_names
-from microtwin.tools.common.on_device import arithmetic_for, on_device
-from microtwin.tools.common.workers import map_in_order
-from microtwin.tools.evaluation.classes import Classes, TruthAs
+from microtwin.tools.common.on_device import on_device
+from microtwin.tools.common.setup import Setup
+from microtwin.tools.common.workers import WorkerModels, map_in_order
 from microtwin.tools.evaluation.datasets import Data, describe_data, open_dataset
 from microtwin.tools.evaluation.metrics import (
     ERRORS,
+    RATIOS,
     Metric,
+    Sums,
     chosen_class,
+    class_ratios,
+    measure,
     parse_gate,
     parse_metric,
 )
-from microtwin.tools.evaluation.report import Evaluation
-from microtwin.tools.evaluation.scoring import Job, Scored, score_shard
-from microtwin.tools.evaluation.summary import summarize
-from microtwin.tools.evaluation.sums import Sums
-from microtwin.tools.evaluation.task import (
-    Score,
-    Task,
-    autoencoder_error,
-    find_task,
-    refuse_misfits,
-)
-from microtwin.tools.evaluation.truth import Question, TruthOrder
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.options import DEFAULT_OPTIONS
+from microtwin.tools.evaluation.report import Comparison, Evaluation
+from microtwin.tools.evaluation.scoring import EvaluationJob, Scored, score_shard
+from microtwin.tools.evaluation.task import Score, Task, find_task
+from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec
+from microtwin.tools.inputs.labels import Classes, Labels, class_names
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions, require_choice
 from microtwin.tools.io.files import PathLike
 
-_ANOMALY_NAMES = ("normal", "anomaly")
 _MOST_CLASSES_OF_INPUT_SIZE = 32
-
-
-class _Unstated(str):
-    """The released default, which gives way to a device's arithmetic as a stated one does not."""
-
-
-_UNSTATED = _Unstated("tflm")
+_MOST_CLASSES_IN_MATRIX = 1024
 
 
 @names_wrong_arguments
@@ -66,6 +54,7 @@ def evaluate(
     truth_column: str | int | None = None,
     truth_order: TruthOrder = "auto",
     truth_as: TruthAs = "auto",
+    mask_255: Mask255 = "auto",
     labels: Labels | None = None,
     metrics: Sequence[str] = (),
     require: Sequence[str] = (),
@@ -80,7 +69,7 @@ def evaluate(
     scheduler: str | None = None,
     device: DeviceSource = None,
     target: TargetChoice = None,
-    arithmetic: str | None = _UNSTATED,
+    arithmetic: str | None = None,
     plugins: Sequence[str] = (),
     progress: Callable[[int, int], object] | None = None,
     limits: Limits = DEFAULT_LIMITS,
@@ -91,101 +80,163 @@ def evaluate(
     in a .npz. `truth` and `labels` are paths or the values themselves. Each worker loads the
     `plugins`. `progress(done, total)` is called as samples finish.
     """
-    for value, choices in ((score, Score), (truth_order, TruthOrder), (truth_as, TruthAs)):
-        if value not in get_args(choices):
-            raise UsageError(f"{value!r} is none of: {', '.join(get_args(choices))}")
+    require_choice("score", score, Score)
+    require_choice("truth_order", truth_order, TruthOrder)
+    require_choice("truth_as", truth_as, TruthAs)
+    require_choice("mask_255", mask_255, Mask255)
     if not 0 < max_fpr <= 1:
-        raise UsageError(f"max_fpr is {max_fpr}, but must lie above 0 and up to 1")
+        raise UsageError(f"invalid max_fpr {max_fpr}", fix="Give a rate above 0 and up to 1")
     gates = [parse_gate(text) for text in _listed(require)]
     asked = [*map(parse_metric, _listed(metrics)), *(gate.metric for gate in gates)]
     if against is None and any(metric.kind == "agreement" for metric in asked):
         raise UsageError("agreement needs a second model", fix="Give it as --against")
-    for plugin in plugins:
-        load_plugin(plugin)
-    arithmetic = None if arithmetic is _UNSTATED else arithmetic
-    settings: dict[str, Any] = {"arithmetic": arithmetic_for(device, arithmetic), "limits": limits}
-    sources = [model] if against is None else [model, against]
-    models = [load_model(source, limits=limits) for source in sources]
-    probes = [Interpreter(loaded, target="fallback", **settings) for loaded in models]
-    task = _common_task(probes, asked, score, output_index, threshold)
+    setup = Setup.of(device, arithmetic, target, plugins, limits)
+    models = list(map(setup.load, [model] if against is None else [model, against]))
+    probes = [setup.interpreter(loaded, target="fallback") for loaded in models]
+    for probe in probes:
+        probe.prepare()
+    tasks = [find_task(probe, asked, score, output_index, threshold) for probe in probes]
+    forms = [
+        f"inputs of {[tensor.size for tensor in probe.inputs]} values and {task.describe()}"
+        for probe, task in zip(probes, tasks, strict=True)
+    ]
+    if forms[0] != forms[-1]:
+        raise UsageError(f"the models cannot be compared: {' against '.join(forms)}")
+    task, where = tasks[0], Location(describe_data(data))
     may_rebuild_input = task.may_rebuild_input and labels is None
     if may_rebuild_input and task.classes > _MOST_CLASSES_OF_INPUT_SIZE:
-        raise autoencoder_error(task, models[0].source)
+        raise _may_be_autoencoder(task)
 
-    classes = Classes(task.classes, _class_names(labels, task), truth_as)
-    question = Question(task, classes, options, truth, truth_column, truth_order)
-    if len(probes[0].outputs) > 1 and output_index is None:
-        question.notes.append(f"output {task.position} is measured; --output-index takes another")
-    dataset = open_dataset(data, probes[0].inputs, question, labels)
-    where = Location(describe_data(data))
-    wanted = _with_defaults(asked, task, dataset.has_truth, question.classes, where)
-    job = Job(
-        key=secrets.token_hex(8),
-        models=[loaded.data for loaded in models],
-        settings=settings | {"target": target},
-        plugins=plugins,
-        options=options,
-        skip_unreadable=skip_unreadable,
-        metrics=wanted,
-        score=score,
-        output=output_index,
-        threshold=threshold,
+    is_alphabetical = isinstance(labels, str) and labels == "alphabetical"
+    classes = Classes(task.classes, _class_names(None if is_alphabetical else labels, task))
+    spec = TruthSpec(
+        task,
+        classes,
+        options,
+        truth,
+        truth_column,
+        truth_order,
+        truth_as,
+        mask_255,
+        is_alphabetical,
     )
+    dataset = open_dataset(data, probes[0].inputs, spec, labels)
+    wanted, classes = _with_defaults(asked, spec, dataset.has_truth, where), spec.classes
+    kinds = {metric.kind for metric in wanted}
+    job = EvaluationJob(WorkerModels(models, setup), tasks, options, skip_unreadable, kinds)
     total = Scored([Sums() for _ in models])
     for scored in map_in_order(score_shard, job, dataset.shards, workers, scheduler):
         total.add(scored)
         if progress:
-            progress(total.samples + len(total.unreadable), dataset.count)
-    if not total.samples:
+            progress(total.counts["samples"] + len(total.unreadable), dataset.count)
+    if not (samples := total.counts["samples"]):
         raise InputError(f"has no readable sample: {total.unreadable[0]}", where)
-    on_devices = [on_device(probe.graph, device) for probe in probes]
-    found = summarize(total, question, wanted, gates, max_fpr, on_devices)
-    if may_rebuild_input and found.confusion is not None and not found.confusion[2:].any():
-        raise autoencoder_error(task, models[0].source)
-    return found
+    cells = total.sums[0].cells()
+    _refuse_misread_truth(cells, spec, dataset.has_truth, may_rebuild_input)
+
+    choices = total.counts["choices"]
+    agreement = total.counts["agreeing"] / choices if choices else None
+    first, *second = (
+        {
+            m.name: agreement or 0.0
+            if m.kind == "agreement"
+            else measure(m, sums, classes, max_fpr, its_task.may_be_logits)
+            for m in wanted
+        }
+        for sums, its_task in zip(total.sums, tasks, strict=True)
+    )
+    verdicts = [on_device(probe.graph, setup.device) for probe in probes]
+    comparison = None
+    if second:
+        accuracy = _accuracy(total.sums[1].cells())
+        comparison = Comparison(
+            agreement, accuracy, total.largest_difference, second[0], verdicts[1]
+        )
+    counts, predicted = total.sums[0].by_class(task.classes), np.zeros(task.classes, np.int64)
+    for (_, chosen), count in total.sums[0].pairs.items():
+        predicted[chosen] += count
+    confusion = None
+    if len(cells) and task.classes <= _MOST_CLASSES_IN_MATRIX:
+        confusion = np.zeros((task.classes, task.classes), np.int64)
+        confusion[cells[:, 0], cells[:, 1]] = cells[:, 2]
+    return Evaluation(
+        samples=samples,
+        correct=int(counts[0].sum()) if len(cells) else None,
+        accuracy=_accuracy(cells),
+        confusion=confusion,
+        predicted=predicted,
+        class_names=tuple(classes.names or map(str, range(task.classes))),
+        against=comparison,
+        clipped=total.counts["clipped"],
+        unreadable=tuple(total.unreadable),
+        notes=(*spec.notes, *_counted(total.notes, samples)),
+        task=task.kind,
+        metrics=first,
+        by_class={kind: class_ratios(kind, *counts) for kind in RATIOS if len(cells)},
+        requirements=tuple(gate.judge(first[gate.metric.name]) for gate in gates),
+        warnings=_counted(total.warnings, samples),
+        on_device=verdicts[0],
+        confusion_cells=cells if len(cells) else None,
+    )
 
 
 def _listed(texts: Sequence[str]) -> Sequence[str]:
     return [texts] if isinstance(texts, str) else texts
 
 
-def _common_task(
-    probes: Sequence[Interpreter],
-    metrics: Sequence[Metric],
-    score: Score,
-    position: int | None,
-    threshold: float | None,
-) -> Task:
-    forms, tasks = [], []
-    for probe in probes:
-        probe.prepare()
-        tasks.append(task := find_task(probe, metrics, score, position))
-        refuse_misfits(task, metrics, threshold)
-        forms.append(f"inputs of {[t.size for t in probe.inputs]} values and {task.describe()}")
-    if forms[0] != forms[-1]:
-        raise UsageError(f"the models cannot be compared: {' against '.join(forms)}")
-    return tasks[0]
-
-
 def _class_names(labels: Labels | None, task: Task) -> Sequence[str] | None:
     if labels is None:
-        return _ANOMALY_NAMES if task.kind == "reconstruction" else None
+        return ("normal", "anomaly") if task.kind == "reconstruction" else None
     if not task.classes:
         raise UsageError("values have no classes to name", fix="Leave out --labels")
     return class_names(labels, task.classes)
 
 
 def _with_defaults(
-    asked: Sequence[Metric], task: Task, has_truth: bool, classes: Classes, where: Location
-) -> list[Metric]:
-    rebuilds = task.kind == "reconstruction"
+    asked: Sequence[Metric], spec: TruthSpec, has_truth: bool, where: Location
+) -> Sequence[Metric]:
+    rebuilds = spec.task.kind == "reconstruction"
     for metric in asked:
-        chosen_class(metric, classes)
+        chosen_class(metric, spec.classes)
         if not (has_truth or metric.kind == "agreement" or (rebuilds and metric.kind in ERRORS)):
             fix = "Give it with --truth or --truth-column"
-            raise InputError(f"holds no truth, which {metric.name} needs", where, fix)
-    if asked:
-        return list(asked)
-    if rebuilds:
-        return list(map(parse_metric, ("auc", "pauc") if has_truth else ERRORS))
-    return list(map(parse_metric, ("accuracy", "precision", "recall", "f1") if has_truth else ()))
+            raise InputError(f"holds no ground truth, which {metric.name} needs", where, fix)
+    usual = ("auc", "pauc") if rebuilds else ("accuracy", "precision", "recall", "f1")
+    return asked or list(map(parse_metric, usual if has_truth else ERRORS if rebuilds else ()))
+
+
+def _refuse_misread_truth(
+    cells: Array, spec: TruthSpec, has_truth: bool, may_rebuild_input: bool
+) -> None:
+    true, predicted, count = cells.T
+    if spec.task.kind == "masks" and has_truth and not len(cells) and spec.task.chooses:
+        raise InputError("the masks leave out every pixel")
+    if may_rebuild_input and len(cells) and true.max() < 2:
+        raise _may_be_autoencoder(spec.task)
+    # A set that lacks its last class passes for one that counts from 0.
+    is_shifted = (
+        2 * count[true == predicted + 1].sum() > count.sum() and 0 < true.min() < true.max()
+    )
+    if is_shifted and spec.numbers_as == "auto":
+        raise InputError(
+            "the true classes seem to count from 1: none is 0, and most are one above the model's",
+            fix="If so, name them 1, 2... in a file for --labels and pass --truth-as names. "
+            "Otherwise pass --truth-as numbers",
+        )
+
+
+def _may_be_autoencoder(task: Task) -> UsageError:
+    return UsageError(
+        f"the model gives {task.output.describe()}, as it takes, so it may not be a classifier",
+        fix="Pass --score reconstruction for an autoencoder, --metric mae for values, "
+        "or --score output if they are the scores of classes",
+    )
+
+
+def _accuracy(cells: Array) -> float | None:
+    true, predicted, count = cells.T
+    return int(count[true == predicted].sum()) / int(count.sum()) if len(cells) else None
+
+
+def _counted(texts: Counter[str], samples: int) -> tuple[str, ...]:
+    return tuple(t if n >= samples else f"{t} ({n:,} of the samples)" for t, n in texts.items())

@@ -2,15 +2,18 @@
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from math import sqrt
 
 import numpy as np
 
 from microtwin.schema import Array, InputError, UsageError
-from microtwin.tools.evaluation.classes import Classes
-from microtwin.tools.evaluation.sums import Sums
+from microtwin.tools.inputs.labels import Classes
+
+UNKNOWN = -1
+"""The true class of a sample without one, or of a pixel that a mask leaves out."""
 
 # Each from a class's hits, its number of samples, and how often it was chosen.
 RATIOS: dict[str, Callable[[Array, Array, Array], tuple[Array, Array]]] = {
@@ -35,7 +38,7 @@ _GATE = re.compile(r"(.+?)(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+
 @dataclass(frozen=True, slots=True)
 class Metric:
     name: str
-    """As the user wrote it."""
+    """The name as the user wrote it."""
     kind: str
     of: str | None = None
     """A class, or "mean"."""
@@ -75,7 +78,7 @@ def parse_metric(name: str) -> Metric:
 def parse_gate(text: str) -> Gate:
     if not (match := _GATE.fullmatch(text)):
         fix = 'Write it as "mae<=0.1" or "accuracy>=95%", in quotes for the shell'
-        raise UsageError(f"{text!r} is no requirement", fix=fix)
+        raise UsageError(f"invalid requirement {text!r}", fix=fix)
     metric = parse_metric(match[1])
     digits, _, exponent = match[3].lower().partition("e")
     bound = float(f"{digits}e{int(exponent or 0) - (2 if match[4] else 0)}")  # Rounded only once.
@@ -85,18 +88,73 @@ def parse_gate(text: str) -> Gate:
     return Gate(text, metric, match[2], bound)
 
 
+@dataclass(slots=True)
+class Sums:
+    """What the metrics need to know of some samples, in a form that adds up."""
+
+    pairs: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """Counts by true and predicted class."""
+    ranks: Counter[int] = field(default_factory=Counter)
+    """Counts by the number of classes that score above the true one."""
+    values: int = 0
+    absolute_error: float = 0.0
+    squared_error: float = 0.0
+    scores: list[Array] = field(default_factory=list)
+    truths: list[Array] = field(default_factory=list)
+    """The true classes. They and the scores are kept only for an area under the curve."""
+
+    def add(self, other: "Sums") -> None:
+        for name in (found.name for found in fields(self)):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if isinstance(ours, Counter):  # Its += goes through all that it holds.
+                ours.update(theirs)
+            else:
+                ours += theirs
+                setattr(self, name, ours)
+
+    def add_errors(self, errors: Array) -> None:
+        self.values += errors.size
+        self.absolute_error += float(np.abs(errors).sum())
+        self.squared_error += float(np.square(errors).sum())
+
+    def add_choices(self, truth: Array, chosen: Array) -> None:
+        span = int(chosen.max()) + 1
+        codes, counts = np.unique(truth.astype(np.int64) * span + chosen, return_counts=True)
+        pairs = (divmod(code, span) for code in codes.tolist())
+        self.pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
+
+    def add_ranks(self, truth: Array, scores: Array) -> None:
+        """Of equal scores the later class comes first, as in scikit-learn."""
+        own = np.take_along_axis(scores, truth[:, None], axis=1)
+        is_later = np.arange(scores.shape[1]) > truth[:, None]
+        self.ranks.update(((scores > own) | ((scores == own) & is_later)).sum(axis=1).tolist())
+
+    def cells(self) -> Array:
+        """Return the confusion matrix's filled cells, as rows of true, predicted and count."""
+        filled = sorted((*pair, n) for pair, n in self.pairs.items() if pair[0] != UNKNOWN)
+        return np.array(filled, np.int64).reshape(-1, 3)
+
+    def by_class(self, classes: int) -> tuple[Array, Array, Array]:
+        """Return each class's hits, its number of samples, and how often it was predicted."""
+        true, predicted, count = self.cells().T
+        sides = (true, count * (true == predicted)), (true, count), (predicted, count)
+        hits, samples, chosen = (np.bincount(*side, minlength=classes) for side in sides)
+        return hits, samples, chosen
+
+
 def chosen_class(metric: Metric, classes: Classes) -> int | None:
-    """None for the mean over classes. Of two classes, the second is the one to find."""
+    """Return the class that a metric is about, or None for the mean. Of two, it is the second."""
     if metric.of is None:
         return 1 if classes.count == 2 else None
     found = classes.find(metric.of)
     if found is None and metric.of != "mean":
-        message = f"{metric.name} names no class: they are {classes.describe()}"
-        raise UsageError(message)
+        raise UsageError(f"{metric.name} names no class: they are {classes.describe()}")
     return found
 
 
-def measure(metric: Metric, sums: Sums, classes: Classes, max_fpr: float) -> float:
+def measure(
+    metric: Metric, sums: Sums, classes: Classes, max_fpr: float, may_be_logits: bool
+) -> float:
     if metric.kind in ERRORS:
         mean = (sums.absolute_error if metric.kind == "mae" else sums.squared_error) / sums.values
         return mean if metric.kind == "mae" else sqrt(mean)
@@ -104,31 +162,41 @@ def measure(metric: Metric, sums: Sums, classes: Classes, max_fpr: float) -> flo
         return sum(n for rank, n in sums.ranks.items() if rank < metric.top) / sums.ranks.total()
     one = chosen_class(metric, classes)
     if metric.kind not in AREAS:
-        confusion = sums.confusion(classes.count)
-        assert confusion is not None
+        hits, samples, chosen = counts = sums.by_class(classes.count)
         if metric.kind == "accuracy":
-            return float(confusion.trace() / confusion.sum())
-        ratios, occurs = class_ratios(metric.kind, confusion), (confusion + confusion.T).any(axis=0)
-        return float(ratios[occurs].mean() if one is None else ratios[one])
+            return float(hits.sum() / samples.sum())
+        ratios = class_ratios(metric.kind, *counts)
+        return float(ratios[samples + chosen > 0].mean() if one is None else ratios[one])
     scores, truth = np.concatenate(sums.scores), np.concatenate(sums.truths)
     wanted = np.unique(truth) if one is None else np.array([one])
     if len(np.unique(truth)) < 2 or not np.isin(wanted, truth).all():
         raise InputError(f"{metric.name} needs samples both of a class and of others")
+    scores = _log_softmax(scores) if may_be_logits and not are_shares(scores) else scores
     limit = max_fpr if metric.kind == "pauc" else 1.0
     return float(np.mean([_area_under_roc(scores[:, c], truth == c, limit) for c in wanted]))
 
 
-def class_ratios(kind: str, confusion: Array) -> Array:
-    """0 where there is nothing to divide by."""
-    part, whole = RATIOS[kind](confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0))
+def class_ratios(kind: str, *counts: Array) -> Array:
+    """Return a ratio for each class, which is 0 where there is nothing to divide by."""
+    part, whole = RATIOS[kind](*counts)
     return np.asarray(part / np.maximum(whole, 1))
 
 
-def _area_under_roc(scores: Array, is_positive: Array, max_fpr: float) -> float:
-    """Up to a false positive rate, scaled as McClish does: chance gives 0.5, and the best 1.
+def are_shares(scores: Array) -> bool:
+    """Return whether every row of scores is a probability distribution already."""
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=0.02))
 
-    Equal scores make one straight piece of the curve.
-    """
+
+def _log_softmax(logits: Array) -> Array:
+    """A logit means something only beside the others. log1p keeps sure samples apart."""
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    others = np.exp(shifted)
+    others[np.arange(len(others)), shifted.argmax(axis=1)] = 0
+    return np.asarray(shifted - np.log1p(others.sum(axis=1, keepdims=True)))
+
+
+def _area_under_roc(scores: Array, is_positive: Array, max_fpr: float) -> float:
+    """Return the area up to a false positive rate, scaled as McClish does: chance gives 0.5."""
     _, level = np.unique(-scores, return_inverse=True)
     false, true = (
         np.concatenate([[0], np.bincount(level, side).cumsum() / side.sum()])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from microtwin.schema import Array
 from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.evaluation.metrics import Requirement
-from microtwin.tools.evaluation.task import Kind
+from microtwin.tools.evaluation.task import TaskKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class Comparison:
     """The share of samples on which both models choose the same class, if they choose any."""
     accuracy: float | None
     largest_difference: float
-    """Between the two models' real scores."""
+    """The largest difference between the two models' real scores."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     on_device: OnDevice = field(default_factory=OnDevice)
 
@@ -27,11 +27,11 @@ class Evaluation:
     """A model's results on a dataset. For masks, classes are counted by the pixel."""
 
     samples: int
-    """Those that were run."""
+    """The number of samples that were run."""
     correct: int | None
     accuracy: float | None
     confusion: Array | None
-    """[true class, predicted class]. Like the two above, None without true classes."""
+    """Counts by [true class, predicted class]. None without true classes, or for over 1,024."""
     predicted: Array
     """How often each class was chosen."""
     class_names: tuple[str, ...]
@@ -41,14 +41,16 @@ class Evaluation:
     unreadable: tuple[str, ...]
     notes: tuple[str, ...]
     """How the files were read."""
-    task: Kind = "classes"
+    task: TaskKind = "classes"
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """By the names that were asked for."""
+    """The values, by the names that were asked for."""
     by_class: Mapping[str, Array] = field(default_factory=dict)
     """Each class's precision, recall, f1 and iou."""
     requirements: tuple[Requirement, ...] = ()
     warnings: tuple[str, ...] = ()
     on_device: OnDevice = field(default_factory=OnDevice)
+    confusion_cells: Array | None = None
+    """The confusion matrix's filled cells, as rows of true class, predicted class and count."""
 
     @property
     def passed(self) -> bool:

@@ -1,129 +1,145 @@
 """What a worker does with a shard, on a thread or on a cluster."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from microtwin.interpreter import Interpreter
-from microtwin.schema import Array, InputError, Tensor, UsageError
+from microtwin.schema import Array, InputError, Location, Model, Tensor, UsageError
 from microtwin.tools.common.running import same_encoding
-from microtwin.tools.common.workers import once_per_thread
-from microtwin.tools.evaluation.metrics import AREAS, ERRORS, Metric
-from microtwin.tools.evaluation.readable import convert_shard
-from microtwin.tools.evaluation.shards import Shard
-from microtwin.tools.evaluation.sums import UNKNOWN, Sums
-from microtwin.tools.evaluation.task import Score, Task, find_task
+from microtwin.tools.common.workers import WorkerModels
+from microtwin.tools.evaluation.datasets import Shard
+from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, Sums, are_shares
+from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs import InputOptions, dequantize
-from microtwin.tools.inputs.conversion import Converted, convert, describe_coarseness
-from microtwin.tools.inputs.quantization import first_quantized
+from microtwin.tools.inputs.conversion import Converted, convert
+from microtwin.tools.inputs.reading import open_samples
 from microtwin.tools.inputs.samples import Samples
-
-_REAL = InputOptions(values="real")
+from microtwin.tools.io.sources import HeldFile
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class EvaluationJob:
     """All that is the same for every shard."""
 
-    key: str
-    models: Sequence[bytes]
-    settings: Mapping[str, Any]
-    """Of each Interpreter."""
-    plugins: Sequence[str]
+    models: WorkerModels
+    tasks: Sequence[Task]
     options: InputOptions
     skip_unreadable: bool
-    metrics: Sequence[Metric]
-    score: Score
-    output: int | None
-    threshold: float | None
+    metric_kinds: set[str]
 
 
 @dataclass(slots=True)
 class Scored:
-    """Of a shard, or of all so far."""
+    """The results of a shard, or of all shards so far."""
 
     sums: list[Sums]
-    """For each model."""
-    samples: int = 0
-    choices: int = 0
-    agreeing: int = 0
+    """One for each model."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """The samples, the clipped values, the choices of a class, and the agreeing ones among them."""
     largest_difference: float = 0.0
-    clipped: int = 0
     notes: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
-    """Like the notes, with the number of samples that each is about."""
+    """Each note and warning has the number of samples that it is about."""
     unreadable: list[str] = field(default_factory=list)
 
     def add(self, other: "Scored") -> None:
         for ours, theirs in zip(self.sums, other.sums, strict=True):
             ours.add(theirs)
-        self.samples += other.samples
-        self.choices += other.choices
-        self.agreeing += other.agreeing
+        self.counts += other.counts
         self.largest_difference = max(self.largest_difference, other.largest_difference)
-        self.clipped += other.clipped
         self.notes += other.notes
         self.warnings += other.warnings
         self.unreadable += other.unreadable
 
 
-def _models(job: Job) -> list[tuple[Interpreter, Task]]:
-    interpreters = [Interpreter(model, **job.settings) for model in job.models]
-    return [(x, find_task(x, job.metrics, job.score, job.output)) for x in interpreters]
-
-
-def score_shard(job: Job, shard: Shard) -> Scored:
-    models = once_per_thread(job.key, job.plugins, lambda: _models(job))
-    (first, task), tensors = models[0], models[0][0].inputs
-    has_windows = task.kind == "reconstruction"
-    found = convert_shard(
-        shard, first.model, tensors, job.options, skips=job.skip_unreadable, has_windows=has_windows
-    )
-    scored = Scored([Sums() for _ in models], len(found.places), unreadable=found.faults)
-    if not found.groups:
+def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
+    interpreters, scored = job.models.interpreters(), Scored([Sums() for _ in job.tasks])
+    tensors = interpreters[0].inputs
+    groups, places = _convert_shard(job, shard, interpreters[0].model, tensors, scored)
+    if not groups:
         return scored
-    for parts in found.groups:
-        samples = len(found.places) // len(found.groups)
-        scored.clipped += sum(part.clipped for part in parts)
-        scored.notes.update({note: samples for part in parts for note in part.notes})
-        coarse = (tensor for tensor, part in zip(tensors, parts, strict=True) if part.is_coarse)
-        scored.warnings.update(
-            {describe_coarseness(first_quantized(t, first.model)): samples for t in coarse}
-        )
-    by_input = list(zip(*found.groups, strict=True))
-    truth = None if shard.truth is None else shard.truth[found.places]
-    all_scores, all_choices = [], []
-    for (interpreter, task), sums in zip(models, scored.sums, strict=True):
+    samples = len(places) // len(groups)
+    for part in (part for parts in groups for part in parts):
+        scored.counts["clipped"] += part.clipped
+        scored.notes.update(dict.fromkeys(part.notes, samples))
+        scored.warnings.update({part.coarseness: samples} if part.coarseness else {})
+    by_input, all_scores, choices = list(zip(*groups, strict=True)), [], []
+    truth = None if shard.truth is None else shard.truth[places]
+    for interpreter, task, sums in zip(interpreters, job.tasks, scored.sums, strict=True):
         stacks = list(map(_stack, by_input, tensors, interpreter.inputs))
         scores = _real_outputs(interpreter, task, stacks)
-        if has_windows:
+        if task.kind == "reconstruction":
             scores = _reconstruction_errors(scores, by_input[0], bool(shard.files), sums)
         if task.classes:
             scores = _by_class(scores, task)
-            all_choices.append(_classify(scores, truth, task, job, sums))
+            choices.append(_classify(scores, truth, task, job.metric_kinds, sums))
         elif truth is not None:
             sums.add_errors(scores - truth)
         all_scores.append(scores)
-    if chosen := [choices for choices in all_choices if choices is not None]:
-        scored.choices, scored.agreeing = chosen[0].size, int(np.sum(chosen[0] == chosen[-1]))
-    if len(models) > 1:
+    scored.counts["samples"] = len(places)
+    if choices and choices[0] is not None and choices[-1] is not None:
+        scored.counts.update(
+            choices=choices[0].size, agreeing=int(np.sum(choices[0] == choices[-1]))
+        )
+    if len(interpreters) > 1:
         scored.largest_difference = float(np.abs(all_scores[0] - all_scores[1]).max())
     return scored
 
 
+def _convert_shard(
+    job: EvaluationJob, shard: Shard, model: Model, tensors: Sequence[Tensor], scored: Scored
+) -> tuple[list[list[Converted]], list[int]]:
+    """Return groups of readable samples, with a part for each input, and the samples' places."""
+
+    def converted(samples: Samples, tensor: Tensor) -> Converted:
+        part = convert(samples, tensor, job.options, model)
+        if (odd := ~np.isfinite(part.stored).reshape(len(part.stored), -1).all(axis=1)).any():
+            where = Location(samples.locate(int(odd.argmax())))
+            raise InputError("holds a value that is not finite", where)
+        return part
+
+    def decoded(file: HeldFile | InputError) -> Samples:
+        if isinstance(file, InputError):
+            raise file
+        (found,) = open_samples(file, None, tensors, job.options)
+        if found.count > 1 and job.tasks[0].kind != "reconstruction":
+            fix = "For long recordings, use microtwin stream"
+            raise InputError(f"holds {found.count:,} samples, not one", Location(str(file)), fix)
+        return next(found.batches(found.count))
+
+    count, groups, places = len(shard.files or shard.arrays[0].values), [], []
+    try:
+        if shard.arrays:
+            return [list(map(converted, shard.arrays, tensors))], list(range(count))
+    except InputError:
+        if not job.skip_unreadable:
+            raise
+    for place in range(count):
+        try:
+            one = [samples.one(place) for samples in shard.arrays] or [decoded(shard.files[place])]
+            groups.append(list(map(converted, one, tensors)))
+            places.append(place)
+        except InputError as error:
+            if not job.skip_unreadable:
+                raise
+            scored.unreadable.append(str(error))
+    return groups, places
+
+
 def _stack(parts: Sequence[Converted], read_for: Tensor, tensor: Tensor) -> Array:
-    """A second model gets the real values that the first one's stand for."""
+    """Return one input's stack. A second model gets the real values of the first one's."""
     if same_encoding(read_for, tensor):
         return np.concatenate([part.stored for part in parts]).reshape(-1, *tensor.shape)
     real = np.concatenate([part.real for part in parts]).reshape(-1, *tensor.shape)
-    return convert(Samples("the second model's input", real), tensor, _REAL).stored
+    samples = Samples("the second model's input", real)
+    return convert(samples, tensor, InputOptions(values="real")).stored
 
 
 def _real_outputs(interpreter: Interpreter, task: Task, stacks: Sequence[Array]) -> Array:
-    """A flat row for each sample. A stateful model starts each from a reset."""
+    """Return a flat row for each sample. A stateful model starts each from a reset."""
 
     def from_reset(*sample: Array) -> Array:
         interpreter.reset()
@@ -143,7 +159,7 @@ def _real_outputs(interpreter: Interpreter, task: Task, stacks: Sequence[Array])
 def _reconstruction_errors(
     outputs: Array, inputs: Sequence[Converted], are_files: bool, sums: Sums
 ) -> Array:
-    """The mean squared error of each sample, or of all the windows in each file."""
+    """Return the mean squared error of each sample, or of all the windows in each file."""
     errors = outputs - np.concatenate([part.real for part in inputs]).reshape(outputs.shape)
     sums.add_errors(errors)
     means = np.square(errors).mean(axis=1, keepdims=True)
@@ -152,19 +168,20 @@ def _reconstruction_errors(
 
 
 def _by_class(outputs: Array, task: Task) -> Array:
-    """A row of scores for each sample or pixel. A single score is that of the second class."""
+    """Return a row of scores for each sample or pixel. A single score is the second class's."""
     if task.is_index:
         return np.asarray(outputs.reshape(-1, 1) == np.arange(task.classes), float)
-    if task.has_one_score or task.kind == "reconstruction":
-        return np.stack([1 - outputs.reshape(-1), outputs.reshape(-1)], axis=1)
+    if task.has_one_score:
+        return np.stack([2 * (task.threshold or 0) - outputs.ravel(), outputs.ravel()], axis=1)
     if task.channels_first:
         outputs = outputs.reshape(len(outputs), task.classes, -1).swapaxes(1, 2)
     return outputs.reshape(-1, task.classes)
 
 
-def _classify(scores: Array, truth: Array | None, task: Task, job: Job, sums: Sums) -> Array | None:
-    """Adds what the metrics need to the sums, and gives the chosen classes, if any are."""
-    kinds = {metric.kind for metric in job.metrics}
+def _classify(
+    scores: Array, truth: Array | None, task: Task, kinds: set[str], sums: Sums
+) -> Array | None:
+    """Add what the metrics need to the sums, and return the predicted classes, if there are any."""
     truth = np.full(len(scores), UNKNOWN) if truth is None else truth.reshape(-1)
     known = truth != UNKNOWN
     if kinds & {*AREAS}:
@@ -174,17 +191,11 @@ def _classify(scores: Array, truth: Array | None, task: Task, job: Job, sums: Su
         sums.add_ranks(truth[known], scores[known])
     if kinds & {*ERRORS} and task.kind != "reconstruction":
         sums.add_errors(scores[known, 1] - truth[known])
-    if job.threshold is not None:
-        chosen = (scores[:, 1] > job.threshold).astype(np.int64)
-    elif task.kind == "reconstruction":
+    if not task.chooses:
         return None
-    elif task.has_one_score and (reach := np.abs(scores[:, 1] - 0.5)).max() > 1:
-        if kinds <= {*AREAS, *ERRORS}:
-            return None
-        message = f"the model gives {scores[reach.argmax(), 1]:.6g}, which is no probability"
-        fix = "Pass --threshold 0 for a logit, or --metric mae for a value to predict"
-        raise UsageError(message, fix=fix)
-    else:
-        chosen = scores.argmax(axis=1)
-    sums.add_choices(truth, chosen)
+    if task.threshold is not None and task.may_be_logits and not are_shares(scores):
+        message = "the model gives two logits, and the second means nothing without the first"
+        raise UsageError(message, fix="Leave out --threshold: the larger one is chosen")
+    chosen = scores.argmax(axis=1) if task.threshold is None else scores[:, 1] > task.threshold
+    sums.add_choices(truth, chosen.astype(np.int64))
     return np.asarray(chosen)

@@ -6,37 +6,46 @@ from math import prod
 from typing import Literal
 
 from microtwin.interpreter import Interpreter
-from microtwin.schema import Location, Model, Op, Operator, Shape, Tensor, UsageError, squeezed
+from microtwin.schema import Location, Model, Op, Shape, Tensor, UsageError, squeezed
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, Metric
-from microtwin.tools.inputs.scores import class_count
+from microtwin.tools.inputs.scores import class_count, default_threshold, is_probability, origin
 
-Kind = Literal["classes", "masks", "values", "reconstruction"]
+TaskKind = Literal["classes", "masks", "values", "reconstruction"]
 Score = Literal["auto", "output", "reconstruction"]
 
 _OTHER_TASKS = (
     "Pass --metric mae for values, --metric iou for masks, "
     "or --score reconstruction for an autoencoder"
 )
-_PASSING = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RESHAPE, Op.SQUEEZE, Op.CAST)
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    kind: Kind
+    kind: TaskKind
     position: int
-    """Among the outputs."""
+    """The output's position among the model's."""
     output: Tensor
     truth_shape: Shape
-    """Of one sample's truth."""
+    """The shape of one sample's ground truth."""
     classes: int = 0
     is_index: bool = False
     """Whether the output is an ARG_MAX's, in place of scores."""
     channels_first: bool = False
     may_rebuild_input: bool = False
+    may_be_logits: bool = False
+    """Whether there are several scores, which the model does not keep between 0 and 1."""
+    threshold: float | None = None
+    """The score above which the second of two classes is chosen."""
 
     @property
     def has_one_score(self) -> bool:
-        return not self.is_index and self.output.size == prod(self.truth_shape)
+        is_single = not self.is_index and self.output.size == prod(self.truth_shape)
+        return is_single or self.kind == "reconstruction"
+
+    @property
+    def chooses(self) -> bool:
+        """Whether a class is predicted. A single score needs a threshold for that."""
+        return self.threshold is not None or not self.has_one_score
 
     def describe(self) -> str:
         what = f"{self.classes:,} classes" if self.classes else "values"
@@ -44,13 +53,17 @@ class Task:
 
 
 def find_task(
-    interpreter: Interpreter, metrics: Sequence[Metric], score: Score, position: int | None
+    interpreter: Interpreter,
+    metrics: Sequence[Metric],
+    score: Score,
+    position: int | None,
+    threshold: float | None,
 ) -> Task:
-    """Of the first output that suits the metrics, unless `position` chooses one."""
+    """Return the task of the output at `position`, or of the only one that suits the metrics."""
     model, outputs, inputs = interpreter.model, interpreter.outputs, interpreter.inputs
+    kinds, where = {metric.kind for metric in metrics}, Location(model.source)
     if position is not None and not 0 <= position < len(outputs):
-        raise UsageError(f"has no output {position}, only {len(outputs)}", Location(model.source))
-    kinds = {metric.kind for metric in metrics} - {"agreement"}
+        raise UsageError(f"has no output {position}, only {len(outputs)}", where)
     usable = [
         (place, tensor)
         for place, tensor in enumerate(outputs)
@@ -60,21 +73,31 @@ def find_task(
     if score == "reconstruction":
         tasks = [Task("reconstruction", *pair, (), 2) for pair in rebuilt]
         needed, fix = "an output of its input's size", "Leave out --score reconstruction"
-    elif kinds and kinds <= {*ERRORS}:
+    elif kinds & {*ERRORS} and kinds <= {*ERRORS, "agreement"}:
         tasks = [Task("values", place, tensor, tensor.shape) for place, tensor in usable]
         needed, fix = "an output of numbers", "Use microtwin run or diff"
     else:
         found = (_classifying(model, *pair, pair in rebuilt and score == "auto") for pair in usable)
-        tasks = [task for task in found if task and (kinds or task.kind == "classes")]
-        tasks.sort(key=lambda task: (task.kind == "masks") != ("iou" in kinds))
+        tasks = [t for t in found if t and (kinds - {"agreement"} or t.kind == "classes")]
+        tasks = [t for t in tasks if (t.kind == "masks") == ("iou" in kinds)] or tasks
         needed, fix = "a score for each class", _OTHER_TASKS
-    if not tasks:
+    if len(tasks) != 1:
         given = ", ".join(tensor.describe() for tensor in outputs) or "nothing"
-        raise UsageError(f"gives {given}, but eval needs {needed}", Location(model.source), fix)
-    return tasks[0]
+        if tasks:
+            needed, fix = "one output to measure", "Choose it with --output-index"
+        raise UsageError(f"gives {given}, but eval needs {needed}", where, fix)
+    (task,) = tasks
+    _refuse_misfits(task, metrics, threshold)
+    if not task.has_one_score:
+        task = replace(task, may_be_logits=not is_probability(model, task.output))
+    elif threshold is None and task.kind in ("classes", "masks"):
+        needs_choices = not kinds or not kinds <= {*AREAS, *ERRORS}
+        if needs_choices or is_probability(model, task.output):
+            threshold = default_threshold(model, task.output, "--metric mae for a value to predict")
+    return replace(task, threshold=threshold)
 
 
-def refuse_misfits(task: Task, metrics: Sequence[Metric], threshold: float | None) -> None:
+def _refuse_misfits(task: Task, metrics: Sequence[Metric], threshold: float | None) -> None:
     if threshold is not None and (task.classes != 2 or task.is_index):
         raise UsageError(f"--threshold parts two classes, but the model gives {task.describe()}")
     for metric in metrics:
@@ -94,41 +117,20 @@ def refuse_misfits(task: Task, metrics: Sequence[Metric], threshold: float | Non
             raise UsageError(f"{metric.name} does not suit a model of {task.describe()}", fix=fix)
 
 
-def autoencoder_error(task: Task, source: str | None) -> UsageError:
-    return UsageError(
-        f"gives {task.output.describe()}, as many values as it takes, so it may be no classifier",
-        Location(source),
-        "Pass --score reconstruction for an autoencoder, --metric mae for values, "
-        "or --score output if they are the scores of classes",
-    )
-
-
 def _classifying(model: Model, position: int, output: Tensor, has_input_size: bool) -> Task | None:
-    maker = _maker(model, output)
-    opcode, shape = maker.opcode if maker else None, output.shape
-    if maker and "Detection_PostProcess" in maker.name:
+    operator, shape = origin(model, output)[0], squeezed(output.shape)
+    if operator and "Detection_PostProcess" in operator.name:
         return None
-    kind: Kind = "classes" if output.size == 1 else "masks"
-    if maker and opcode == Op.ARG_MAX:
-        classes = model.main.tensors[maker.inputs[0]].size // output.size
-        return Task(kind, position, output, squeezed(shape), classes, is_index=True)
+    is_softmax = operator and operator.opcode in (Op.SOFTMAX, Op.LOG_SOFTMAX)
+    task = Task("classes" if output.size == 1 else "masks", position, output, shape, 2)
+    if operator and operator.opcode in (Op.ARG_MAX, Op.ARG_MIN):
+        classes = model.main.tensors[operator.inputs[0]].size // output.size
+        return replace(task, classes=classes, is_index=True)
     if count := class_count(output):
-        doubt = has_input_size and opcode not in (Op.SOFTMAX, Op.LOG_SOFTMAX) and count > 2
-        return Task("classes", position, output, (), count, may_rebuild_input=doubt)
-    task, shape = Task(kind, position, output, squeezed(shape), 2), squeezed(shape)
-    if len(shape) < 3 and opcode != Op.SOFTMAX:
+        may_rebuild_input = has_input_size and not is_softmax and count > 2
+        return Task("classes", position, output, (), count, may_rebuild_input=may_rebuild_input)
+    if len(shape) < 3 and not is_softmax:
         return task
-    if len(shape) == 3 and shape[0] < min(shape[1:]) and opcode != Op.SOFTMAX:
+    if len(shape) == 3 and shape[0] < min(shape[1:]) and not is_softmax:
         return replace(task, truth_shape=shape[1:], classes=shape[0], channels_first=True)
     return replace(task, truth_shape=shape[:-1], classes=shape[-1])
-
-
-def _maker(model: Model, output: Tensor) -> Operator | None:
-    """The last operator that does more to it than change its type or shape."""
-    index = output.index
-    for operator in reversed(model.main.operators):
-        if index in operator.outputs:
-            if operator.opcode not in _PASSING:
-                return operator
-            index = operator.inputs[0]
-    return None

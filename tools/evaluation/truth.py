@@ -1,8 +1,8 @@
-"""Each sample's truth as the task needs it: a class, a mask or values."""
+"""Each sample's ground truth as the task needs it: a class, a mask or values."""
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
@@ -10,103 +10,126 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.schema import Array, InputError, Location
-from microtwin.tools.evaluation.classes import BOOLEANS, Classes
-from microtwin.tools.evaluation.sums import UNKNOWN
+from microtwin.tools.evaluation.metrics import UNKNOWN
 from microtwin.tools.evaluation.task import Task
-from microtwin.tools.inputs.arrays import AnyArray, HeldArray
-from microtwin.tools.inputs.delimited import parse_numbers
+from microtwin.tools.inputs.labels import BOOLEANS, Classes
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.samples import count_samples
+from microtwin.tools.io.arrays import LazyArray, held_array
 from microtwin.tools.io.files import PathLike
+from microtwin.tools.io.tables import parse_numbers
 
-Answers = Callable[[int], Iterator[Array]]
-"""Gives the truth from the start, so many samples at a time."""
+TruthBatches = Callable[[int], Iterator[Array]]
+"""Yields the ground truth from the start, as a flat row for each of so many samples at a time."""
 TruthOrder = Literal["auto", "ids", "rows"]
-
-_ROWS_AT_ONCE = 4096
-_WHITE = 255
+TruthAs = Literal["auto", "numbers", "names"]
+Mask255 = Literal["auto", "class", "void"]
 
 
 @dataclass(slots=True)
-class Question:
-    """What truth is wanted, and what the user has said about where it is."""
+class TruthSpec:
+    """What ground truth the task needs, and what the user has said about it."""
 
     task: Task
     classes: Classes
     options: InputOptions
-    truth: PathLike | ArrayLike | None = None
+    source: PathLike | ArrayLike | None = None
     column: str | int | None = None
     order: TruthOrder = "auto"
+    numbers_as: TruthAs = "auto"
+    mask_255: Mask255 = "auto"
+    is_alphabetical: bool = False
+    """Whether the classes are the ground truth's own names, sorted as Keras sorts folders."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
         return prod(self.task.truth_shape)
 
+    def class_indices(self, texts: list[str], where: Location) -> Array:
+        """Return the class that each text means."""
+        if self.is_alphabetical:
+            names, count = sorted(set(texts)), self.classes.count
+            if len(names) != count:
+                message = f"names {len(names):,} classes, but the model has {count:,}"
+                raise InputError(message, where, "List them all in a file for --labels")
+            self.classes, self.numbers_as = Classes(count, names), "names"
+        return self.classes.indices(texts, self.numbers_as, where)
 
-def answers_of(array: AnyArray, count: int, question: Question) -> Answers:
-    task, where = question.task, Location(array.source)
+
+def truth_from_array(array: LazyArray, count: int, spec: TruthSpec) -> TruthBatches:
+    task, where = spec.task, Location(array.source)
 
     def has(*shape: int) -> bool:
         if prod(shape) == 1:  # As a row or as a column.
             return prod(array.shape) == count == max(array.shape, default=1)
-        return count_samples(array.shape, replace(task.output, shape=shape)) == count
+        return count_samples(array.shape, shape) == count
 
-    if task.kind == "values" and has(*task.truth_shape):
+    is_plain = has(*task.truth_shape)
+    if not is_plain and (task.kind == "values" or not has(*task.truth_shape, task.classes)):
+        raise _misfit(array, count, task)
+    if task.kind == "values":
         if is_quantized(task.output) and array.dtype == task.output.dtype:
             message = f"holds {array.dtype}, as the output stores, and may not be real values"
             raise InputError(message, where, "Save the real values as floats")
-        return lambda step: (_numbers(rows, where) for rows in array.pieces(count, step))
-    is_plain = has(*task.truth_shape)
-    if task.kind == "values" or not (is_plain or has(*task.truth_shape, task.classes)):
-        raise _misfit(array, count, task)
+        return lambda step: (_numbers(rows, where) for rows in array.batches(count, step))
 
-    def pieces(step: int) -> Iterator[Array]:
-        for rows in array.pieces(count, step):
-            yield rows if is_plain else _hot(_numbers(rows, where), task.classes, where)
+    def batches(step: int) -> Iterator[Array]:
+        for rows in array.batches(count, step):
+            rows = rows if is_plain else _from_one_hot(_numbers(rows, where), task.classes, where)
+            yield (
+                _mask(_numbers(rows, where), task.classes, where) if task.kind == "masks" else rows
+            )
 
     if task.kind == "masks":
-        return lambda step: (mask_classes(rows, task.classes, where) for rows in pieces(step))
-    found = np.concatenate(list(pieces(_ROWS_AT_ONCE)))
+        return batches
+    found = np.concatenate(list(batches((1 << 20) // task.classes + 1)))
     if is_plain:
-        distinct, places = np.unique(
-            found.astype(str) if found.dtype == object else found, return_inverse=True
-        )
-        found = question.classes.indices(_texts(distinct, where), where)[places]
-    return held_answers(found)
+        found = found.astype(str) if found.dtype == object else found
+        distinct, places = np.unique(found, return_inverse=True)
+        found = spec.class_indices(_texts(distinct, where), where)[places]
+    return held_truth(found)
 
 
-def held_answers(found: Array) -> Answers:
-    return lambda step: HeldArray("", found).pieces(len(found), step)
+def held_truth(rows: Array) -> TruthBatches:
+    return lambda step: held_array("", rows).batches(len(rows), step)
 
 
-def mask_classes(masks: Array, classes: int, where: Location) -> Array:
-    """White is the class 1 of a mask in black and white. Elsewhere 255 leaves a pixel out."""
-    masks = _numbers(masks, where)
-    is_white = (masks == _WHITE) & (classes <= _WHITE)
-    if (odd := ~is_white & ((masks < 0) | (masks >= classes) | (masks % 1 != 0))).any():
-        message = f"has a pixel of {masks[odd][0]:g}, but the classes are 0 to {classes - 1}"
+def resolve_255(masks: TruthBatches, spec: TruthSpec) -> TruthBatches:
+    """Return the masks with 255 as class 1 or as void, decided once for the whole set."""
+    meaning = "void" if spec.classes.count > 2 else spec.mask_255
+    if meaning == "auto":
+        kinds = {(1 in mask, 255 in mask) for batch in masks(16) for mask in batch}
+        meaning = "void" if (True, True) in kinds else "class"
+        if meaning == "class" and kinds >= {(True, False), (False, True)}:
+            message = "some masks hold 1 and others 255, which may be class 1 or void"
+            raise InputError(message, fix="Pass --mask-255 class or --mask-255 void")
+    value = 255 if spec.classes.count > 255 else UNKNOWN if meaning == "void" else 1
+    return lambda step: (np.where(batch == 255, value, batch) for batch in masks(step))
+
+
+def _mask(pixels: Array, classes: int, where: Location) -> Array:
+    if (odd := (pixels != 255) & ((pixels < 0) | (pixels >= classes) | (pixels % 1 != 0))).any():
+        message = f"has a pixel of {pixels[odd][0]:g}, but the classes are 0 to {classes - 1}"
         raise InputError(message, where, "If they are values to predict, pass --metric mae")
-    is_two_tone = (classes == 2) & ~(masks == 1).any(axis=1, keepdims=True)
-    return np.where(is_white, np.where(is_two_tone, 1, UNKNOWN), masks).astype(np.int32)
+    return pixels.astype(np.int32)
 
 
-def _hot(rows: Array, classes: int, where: Location) -> Array:
+def _from_one_hot(rows: Array, classes: int, where: Location) -> Array:
     scores = rows.reshape(len(rows), -1, classes)
-    top = scores.max(axis=2, keepdims=True)
-    if (unclear := (scores == top).sum(axis=2) > 1).any():
-        row = scores[unclear][0]
-        message = f"has the one-hot row {row[:20].tolist()}, which marks no single class"
+    if (unclear := (scores == scores.max(axis=2, keepdims=True)).sum(axis=2) > 1).any():
+        row = scores[unclear][0][:20].tolist()
+        message = f"has the one-hot row {row}, which marks no single class"
         raise InputError(message, where, "For several labels or none, pass --metric mae")
     return np.asarray(scores.argmax(axis=2))
 
 
 def _texts(values: Array, where: Location) -> list[str]:
     texts = values.reshape(-1)
-    if texts.dtype.kind == "S":
-        texts = np.strings.decode(texts, errors="replace")
-    texts = texts.astype(str)
+    texts = (
+        np.strings.decode(texts, errors="replace") if texts.dtype.kind == "S" else texts
+    ).astype(str)
     if np.frombuffer(texts.tobytes(), texts.dtype.byteorder + "u4").max(initial=0) > sys.maxunicode:
         raise InputError("holds damaged text", where)
     return [text.strip() for text in texts.tolist()]
@@ -124,7 +147,7 @@ def _numbers(rows: Array, where: Location) -> Array:
     return numbers.reshape(rows.shape)
 
 
-def _misfit(array: AnyArray, count: int, task: Task) -> InputError:
+def _misfit(array: LazyArray, count: int, task: Task) -> InputError:
     needed, fix = "a class or a one-hot row", "If they are values to predict, pass --metric mae"
     if task.kind == "values":
         needed = f"{task.output.size:,} values"

@@ -1,135 +1,128 @@
-"""Truth in a text file of its own: which row belongs to which sample, and which column counts."""
+"""Ground truth in a table: which column holds it, and which row belongs to which sample."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
-from microtwin.schema import InputError, Location
-from microtwin.tools.evaluation.classes import BOOLEANS
-from microtwin.tools.evaluation.truth import Answers, Question, answers_of
-from microtwin.tools.inputs.arrays import HeldArray
-from microtwin.tools.inputs.delimited import (
-    NO_SEPARATOR,
+from microtwin.schema import Array, InputError, Tensor
+from microtwin.tools.evaluation.truth import TruthBatches, TruthSpec, held_truth, truth_from_array
+from microtwin.tools.inputs.samples import SampleFile, Samples
+from microtwin.tools.inputs.tables import input_columns, label_column, table_samples
+from microtwin.tools.io.arrays import held_array
+from microtwin.tools.io.sources import InputFile, index_by_name
+from microtwin.tools.io.tables import (
     Row,
-    find_separator,
+    Table,
+    header_role,
     is_number,
     parse_numbers,
-    read_rows,
+    read_table,
 )
-from microtwin.tools.inputs.sources import InputFile
-from microtwin.tools.inputs.tables import label_column
-from microtwin.tools.inputs.text_table import TextTable, counts_columns, table_from
 
-_SAY_ORDER = "Pass --truth-order rows if the rows are in the samples' order, or ids to sort them"
+_ROWS_TO_JUDGE = 20_000
 
 
-def truth_in_order(
-    file: InputFile, count: int, question: Question, sample_ids: Sequence[str] | None = None
-) -> Answers:
-    """The last rows are the samples', and any above them must be headings."""
-    separator, rows = _rows(file, question)
-    body = [row for row in rows if not row.is_comment]
-    if len(body) == 1 and count > 1:
-        body = rows = [Row(n, [cell], 1, False) for n, cell in enumerate(body[0].cells, 1)]
-    surplus = [row.cells for row in body[:-count]]
-    if surplus and (question.options.header or counts_columns(surplus[-1])):
-        surplus.pop()
-    if len(body) < count or any(_is_like(row, body[-1].cells, question) for row in surplus):
-        fix = "If the first is a heading, pass --header" if len(surplus) == 1 else None
-        raise InputError(f"has {len(body):,} rows for {count:,} samples", Location(str(file)), fix)
-    table, body = table_from(file, separator, rows, body[-count].line), body[-count:]
-    key = _id_column(table, body, question)
-    if key is not None and question.order != "rows":
-        body = [
-            body[i] for i in _order(table, key, _column(table, body, key), sample_ids, question)
-        ]
-    return _answers(table, body, key, question)
+def labelled_samples(
+    table: Table, tensor: Tensor, spec: TruthSpec
+) -> tuple[SampleFile, TruthBatches | None, list[str]]:
+    """Return a table's samples, the ground truth beside them if any, and their ids if any."""
+    columns = _truth_columns(table, tensor, spec)
+    inputs = input_columns(table, spec.options, tensor.size, columns)
+    if spec.source is None and (both := sorted({*inputs} & {*columns})):
+        message = f"has the column {table.describe(both)} both as an input and as the truth"
+        raise table.error(message, "Change --columns or --truth-column")
+    samples, rows = table_samples(table, tensor, spec.options, columns), table.rows()
+    if spec.source is not None or not columns:
+        keys = table.with_role("id")[-1:] if len(inputs) == tensor.size else []
+        return samples, None, ["".join(row.cells[k : k + 1]) for k in keys for row in rows]
+    spec.notes.append(f"the truth is the column {table.describe(columns)}")
+    distinct, faults = dict[tuple[str, ...], int](), dict[int, str]()
+    places = np.zeros(samples.count, np.int32)
+    for index in range(samples.count):
+        try:
+            truth = _sample_truth(table, list(islice(rows, tensor.size // len(inputs))), columns)
+            places[index] = distinct.setdefault(tuple(truth), len(distinct))
+        except InputError as error:
+            faults[index] = error.message
+    if not distinct:
+        raise table.error(faults[0])
+
+    def batches(step: int) -> Iterator[Samples]:
+        for number, batch in enumerate(samples.batches(step)):
+            own = {i: faults[at] for i in range(step) if (at := number * step + i) in faults}
+            yield replace(batch, faults={**own, **batch.faults})
+
+    found = next(_from_cells(table, list(distinct), spec)(len(distinct)))
+    return SampleFile(samples.count, batches), held_truth(found[places]), []
 
 
-def truth_by_file(file: InputFile, files: Sequence[str], question: Question) -> Answers:
-    """One column names the files, by path, or by a name or stem that no other has."""
-    (separator, rows), places, where = _rows(file, question), _spellings(files), Location(str(file))
-    body = [row for row in rows if not row.is_comment]
+def truth_in_order(file: InputFile, count: int, spec: TruthSpec, ids: list[str]) -> TruthBatches:
+    """Return a table's ground truth, in the order of its rows or of their ids."""
+    table, rows = _read(file, count, spec, {})
+    if len(rows) == 1 < count:
+        return _from_cells(table, [[cell] for cell in rows[0].cells], spec, count)
+    if len(rows) != count:
+        fix = "If the first is a header, pass --header" if len(rows) == count + 1 else None
+        raise table.error(f"has {len(rows):,} rows for {count:,} samples", fix)
+    key = _id_column(table, rows, spec)
+    if key is not None and spec.order != "rows":
+        rows = [rows[index] for index in _order(table, key, rows, ids, spec)]
+    return _from_rows(table, rows, key, spec)
 
-    def place(row: Row, column: int) -> int | None:
-        cell = "".join(row.cells[column : column + 1]).replace("\\", "/")
-        ends = (cell[cut.end() :] for cut in re.finditer("^|/", cell[:1000]))
-        return next((places[end] for end in ends if end in places), None)
+
+def truth_by_file(file: InputFile, files: Sequence[str], spec: TruthSpec) -> TruthBatches:
+    """Return a table's ground truth for a folder, whose files one of its columns names."""
+    index = index_by_name(list(map(Path, files)))
+    table, rows = _read(file, len(files), spec, index)
 
     def merit(column: int) -> tuple[int, bool, bool]:
-        """Classes and indexes look like stems, but a class repeats and an index has no heading."""
-        named = {place(row, column) for row in body} - {None}
-        heading = "".join(body[0].cells[column : column + 1])
-        return len(named), not is_number(body[-1].cells[column]), bool(heading)
+        """Classes and indexes look like stems, but a class repeats and an index has no header."""
+        cells = [table.cells(row, [column])[0] for row in rows]
+        named = {_place(cell, index) for cell in cells} - {None}
+        return len(named), not is_number(cells[-1]), bool(table.names(column))
 
-    key = max(range(len(body[-1].cells)), key=merit) if body else 0
-    start = next((i for i, row in enumerate(body) if place(row, key) is not None), None)
-    if start is None:
-        fix = "Write rows such as cat1.png,3"
-        raise InputError("has no row with a file of the folder and a class", where, fix)
-    by_place: dict[int, Row] = {}
-    for row in body[start + bool(question.options.header and not start) :]:
-        if (found := place(row, key)) is None:
-            raise InputError(f"line {row.line} names no one file of the folder: {row.cells}", where)
-        if (other := by_place.setdefault(found, row)).cells != row.cells:
-            raise InputError(
-                f"lines {other.line} and {row.line} are both for {files[found]}", where
-            )
-    if missing := [name for index, name in enumerate(files) if index not in by_place]:
-        raise InputError(f"has no row for {missing[0]} and {len(missing) - 1:,} more", where)
-    table = table_from(file, separator, rows, min(row.line for row in by_place.values()))
-    return _answers(table, [by_place[index] for index in range(len(files))], key, question)
+    key, by_place = max(range(table.width), key=merit), dict[int, Row]()
+    for row in rows:
+        if (place := _place(table.cells(row, [key])[0], index)) is None:
+            message = f"line {row.line} names no one file of the folder: {row.cells}"
+            raise table.error(message, "Write rows such as cat1.png,3")
+        if (other := by_place.setdefault(place, row)).cells != row.cells:
+            raise table.error(f"lines {other.line} and {row.line} are both for {files[place]}")
+    if missing := [name for place, name in enumerate(files) if place not in by_place]:
+        raise table.error(f"has no row for {missing[0]} and {len(missing) - 1:,} more")
+    return _from_rows(table, [by_place[place] for place in range(len(files))], key, spec)
 
 
-def _rows(file: InputFile, question: Question) -> tuple[str, list[Row]]:
-    """Lines that are names of classes stay whole, whatever spaces and commas they have."""
-    separator = find_separator(file)
-    rows = list(read_rows(file, separator))
-    if question.classes.names and any(len(row.cells) > 1 for row in rows):
-        with suppress(InputError):
-            lines = list(read_rows(file, NO_SEPARATOR))
-            if not is_number(last := lines[-1].cells[0]) and _may_be_truth(last, question):
-                return NO_SEPARATOR, lines
-    return separator, rows
+def _place(cell: str, index: dict[str, int | None]) -> int | None:
+    """Return the file that a path ends in, whichever folder it was written from."""
+    path = cell[:1000].replace("\\", "/")
+    ends = (path[cut.end() :] for cut in re.finditer("^|/", path))
+    return next((index[end] for end in ends if end in index), None)
 
 
-def _may_be_truth(cell: str, question: Question) -> bool:
-    return is_number(cell) or question.classes.find(cell) is not None
+def _read(
+    file: InputFile, count: int, spec: TruthSpec, files: dict[str, int | None]
+) -> tuple[Table, list[Row]]:
+    def is_value(cell: str) -> bool:
+        return _may_be_truth(cell, spec) or bool(files and _place(cell, files) is not None)
+
+    def read(header: bool | None) -> tuple[Table, list[Row]]:
+        try:
+            table = read_table(file, header, is_value)
+        except InputError:  # It may hold only names, and none that is known.
+            table = read_table(file, header, lambda cell: bool(cell) and not header_role(cell))
+        return table, list(table.rows())
+
+    table, rows = read(bool(spec.options.header))  # The count shows if 0,1 is a header.
+    return read(spec.options.header) if len(rows) == count + 1 else (table, rows)
 
 
-def _is_like(cells: Sequence[str], data: Sequence[str], question: Question) -> bool:
-    """Whether a row has its classes and numbers where a row of data has."""
-    pairs = [
-        (cell, like)
-        for cell, like in zip(cells, data, strict=False)
-        if _may_be_truth(like, question)
-    ]
-    return len(cells) >= len(data) and all(_may_be_truth(cell, question) for cell, _ in pairs)
-
-
-def _column(table: TextTable, body: Sequence[Row], column: int) -> list[str]:
-    if misfit := next((row for row in body if table.cells(row, ()) is None), None):
-        raise InputError(table.misfit(misfit), table.where)
-    return ["".join(row.cells[column : column + 1]) for row in body]
-
-
-def _id_column(table: TextTable, body: Sequence[Row], question: Question) -> int | None:
-    """One that is headed so, or one at either end that numbers the rows in any order."""
-    if table.width <= question.size:
-        return None
-    headed = [column for column in range(table.width) if table.role(column) == "id"]
-    if headed:
-        return max(headed, key=lambda column: bool(table.plain_names(column)))
-    if table.width == question.classes.count and len(body) <= 2:  # These may be one-hot rows.
-        return None
-    for end in (0, table.width - 1):
-        others = body[0].cells[:end] + body[0].cells[end + 1 :]
-        has_truth_beside = any(_may_be_truth(cell, question) for cell in others)
-        if has_truth_beside and not table.role(end) and _are_places(_column(table, body, end)):
-            return end
-    return None
+def _may_be_truth(cell: str, spec: TruthSpec) -> bool:
+    return is_number(cell) or spec.classes.find(cell) is not None
 
 
 def _are_places(ids: Sequence[str]) -> bool:
@@ -137,69 +130,127 @@ def _are_places(ids: Sequence[str]) -> bool:
     return numbers[0] in (0, 1) and np.array_equal(numbers, numbers[0] + np.arange(len(ids)))
 
 
+def _id_column(table: Table, rows: Sequence[Row], spec: TruthSpec) -> int | None:
+    """Return the column that is headed as ids, or one at either end that numbers the rows."""
+    if table.width <= spec.size:
+        return None
+    if headed := table.with_role("id"):
+        return max(headed, key=lambda column: bool(table.names(column)))
+    if table.width == spec.classes.count and len(rows) <= 2:  # These may be one-hot rows.
+        return None
+    for end in {0, table.width - 1} & {*table.with_role(None)}:
+        others = rows[0].cells[:end] + rows[0].cells[end + 1 :]
+        has_truth_beside = spec.is_alphabetical or any(_may_be_truth(c, spec) for c in others)
+        if has_truth_beside and _are_places([table.cells(row, [end])[0] for row in rows]):
+            return end
+    return None
+
+
 def _order(
-    table: TextTable,
-    key: int,
-    ids: Sequence[str],
-    sample_ids: Sequence[str] | None,
-    question: Question,
+    table: Table, key: int, rows: Sequence[Row], sample_ids: Sequence[str], spec: TruthSpec
 ) -> Sequence[int]:
-    """For each sample, its row."""
+    """Return each sample's row."""
+    ids = [table.cells(row, [key])[0] for row in rows]
     row_of, as_they_stand = {text: row for row, text in enumerate(ids)}, list(range(len(ids)))
     if sample_ids and len(row_of) == len(ids) and set(sample_ids) == set(row_of):
         return [row_of[text] for text in sample_ids]
-    are_numbers = all(map(is_number, ids))
-    order: list[int] = np.argsort(parse_numbers(ids) if are_numbers else ids, stable=True).tolist()
+    keys = parse_numbers(ids) if all(map(is_number, ids)) else ids
+    order: list[int] = np.argsort(keys, stable=True).tolist()
     # pandas keeps the old index when it shuffles samples and classes together.
-    is_pandas = bool(table.names[key]) and not table.plain_names(key)
-    if question.order == "ids" or (_are_places(ids) and not is_pandas and not sample_ids):
-        if order != as_they_stand:
-            question.notes.append("the truth is sorted by its ids; --truth-order rows would not")
+    is_pandas, are_places = bool(table.headers[key]) and not table.names(key), _are_places(ids)
+    if spec.order == "ids" or (are_places and not is_pandas and not sample_ids):
+        spec.notes += ["the truth is sorted by its ids"] * (order != as_they_stand)
         return order
-    if sample_ids is None and (order == as_they_stand or (is_pandas and not _are_places(ids))):
-        return as_they_stand
-    if sample_ids and _are_places(ids) and order == as_they_stand:
+    if order == as_they_stand and (are_places or not sample_ids):
+        return order
+    if is_pandas and not are_places and not sample_ids:
         return as_they_stand
     why = "are not those of the samples" if sample_ids else "are out of order"
-    raise InputError(f"has ids that {why}: {', '.join(ids[:4])}...", table.where, _SAY_ORDER)
+    fix = "Pass --truth-order rows if the rows are in the samples' order, or ids to sort them"
+    raise table.error(f"has ids that {why}: {', '.join(ids[:4])}...", fix)
 
 
-def _answers(table: TextTable, body: Sequence[Row], key: int | None, question: Question) -> Answers:
-    """Of the columns that could hold the truth, all that can be read must agree."""
-
-    def read(columns: Sequence[int]) -> Answers:
-        cells = np.array([_column(table, body, column) for column in columns], object).T
-        return answers_of(HeldArray(str(table.file), cells), len(body), question)
-
-    if question.column is not None:
-        return read(table.choose([question.column], "--truth-column"))
-    free = [c for c in range(table.width) if c != key and table.role(c) in (None, "label")]
-    named = [c for c in free if table.role(c) == "label" or c == label_column(table)]
-    flags = [c for c in free if {cell.lower() for cell in table.first_cells(c)} & BOOLEANS.keys()]
-    numeric = [column for column in free if column in flags or not table.holds_text(column)]
-    if len(numeric) > 1 and (
-        question.size > 1 or (len(numeric) == question.classes.count and not named)
-    ):
-        return read(numeric)
-    if len(candidates := named or free) == 1:
-        return read(candidates)
-    readings = {}
-    for column in candidates:
-        with suppress(InputError):
-            answers = read([column])
-            readings[next(answers(len(body))).tobytes()] = column, answers
-    if len(readings) != 1:
-        message = f"has no single column of truth among {table.describe(range(table.width))}"
-        raise InputError(message, table.where, "Pass --truth-column with a heading or a number")
-    ((column, answers),) = readings.values()
-    question.notes.append(f"the truth is the column {table.describe([column])} of {table.file}")
-    return answers
+def _from_rows(table: Table, rows: Sequence[Row], key: int | None, spec: TruthSpec) -> TruthBatches:
+    free = [column for column in table.with_role(None, "label") if column != key]
+    named = [c for c in free if table.role(c) or c == label_column(table)]
+    usable = [c for c in free if any(_may_be_truth(cell, spec) for cell in table.first_cells(c))]
+    if spec.column is not None:
+        columns = table.choose([spec.column], "--truth-column")
+    elif len(usable) > 1 and (spec.size > 1 or (len(usable) == spec.classes.count and not named)):
+        columns = usable
+    else:  # A class's number and its name may stand side by side.
+        columns = named or usable or free
+        cells = zip(*(table.cells(row, columns) for row in rows), strict=True)
+        if len({tuple(map(spec.classes.find, column)) for column in cells}) != 1 or (
+            len(columns) > 1 and not spec.classes.count
+        ):
+            message = f"has no single column of truth among {table.describe(range(table.width))}"
+            raise table.error(message, "Pass --truth-column with a header or a number")
+        columns = columns[:1]
+    return _from_cells(table, [table.cells(row, columns) for row in rows], spec)
 
 
-def _spellings(files: Sequence[str]) -> dict[str, int | None]:
-    places: dict[str, int | None] = {}
-    for index, file in enumerate(files):
-        name = file.rpartition("/")[2]
-        for spelling in {name, name.rpartition(".")[0], file.rpartition(".")[0]} - {""}:
-            places[spelling] = None if spelling in places else index
-    return places | {file: index for index, file in enumerate(files)}
+def _from_cells(
+    table: Table, cells: Sequence[Sequence[str]], spec: TruthSpec, count: int | None = None
+) -> TruthBatches:
+    array = held_array(str(table.file), np.array(cells, object))
+    return truth_from_array(array, count or len(cells), spec)
+
+
+def _sample_truth(table: Table, rows: Sequence[Row], columns: Sequence[int]) -> list[str]:
+    first = table.cells(rows[0], columns)
+    # "None" and "null" are common names of a class.
+    if any(cell.lower() in ("", "nan") or cell.startswith("#") for cell in first):
+        raise table.error(f"line {rows[0].line} has no truth, but {first}")
+    for row in rows[1:]:
+        if (cells := table.cells(row, columns)) != first:
+            raise table.error(f"line {row.line} has {cells}, but its sample starts with {first}")
+    return first
+
+
+def _truth_columns(table: Table, tensor: Tensor, spec: TruthSpec) -> list[int]:
+    """Return the columns of --truth-column, the one headed as a label, or the only one to spare."""
+    if spec.column is not None and spec.source is None:
+        return table.choose([spec.column], "--truth-column")
+    if (headed := label_column(table, tensor.size)) is not None:
+        return [headed]
+    inputs = input_columns(table, spec.options, tensor.size)
+    if len(inputs) == tensor.size + 1 and not spec.options.columns:
+        if len(found := _class_ends(table, inputs, spec)) != 1:
+            ends = table.describe([inputs[0], inputs[-1]])
+            fix = "Pass --truth-column with its header, 0 or -1, or the inputs as --columns"
+            raise table.error(f"has a column more than the input needs: is it {ends}?", fix)
+        return found
+    texts = [c for c in table.with_role(None) if c not in inputs and table.holds_text(c)]
+    named = [c for c in texts if any(_may_be_truth(cell, spec) for cell in table.first_cells(c))]
+    named = texts if spec.is_alphabetical else named
+    return named if len(named) == 1 and spec.source is None else []
+
+
+def _class_ends(table: Table, inputs: Sequence[int], spec: TruthSpec) -> list[int]:
+    """Return those of the first and the last column that cannot be ruled out as the truth."""
+    ends = [inputs[0], inputs[-1]]
+    # The header p63 belongs with p62, and "digit" does not.
+    stems = {c: {re.sub(r"\d+", "", name) for name in table.names(c)} for c in inputs}
+    odd = [end for end in ends if stems[end] != stems[inputs[len(inputs) // 2]]]
+    if len(inputs) > 2 and len(odd) == 1:
+        return odd
+    if spec.task.kind not in ("classes", "reconstruction"):
+        return []
+    rows = [row for row in islice(table.rows(), _ROWS_TO_JUDGE) if len(row.cells) > ends[1]]
+    columns = (np.unique(parse_numbers([row.cells[end] for row in rows])) for end in ends)
+    seen = {end: values[~np.isnan(values)] for end, values in zip(ends, columns, strict=True)}
+
+    def may_be_classes(values: Array) -> bool:
+        """Classes from 1, or as -1 and 1, count too, and so do ids: none of them is a feature."""
+        are_small = np.all((values >= -1) & (values <= spec.classes.count))
+        are_ids = 2 < len(values) == len(rows) == np.ptp(values) + 1
+        are_names = all(spec.classes.find(str(value)) is not None for value in values)
+        return not np.any(values % 1) and bool(are_small or are_ids or are_names)
+
+    found = [end for end in ends if may_be_classes(seen[end])]
+    # A corner pixel is often 0 in every sample, and a class is not.
+    varied = [end for end in found if len(seen[end]) > 1]
+    if len(found) == 1 and len(rows) > 1 and not np.any(seen[found[0]]):
+        return found if any(np.any(values % 1) for values in seen.values()) else []
+    return varied or found

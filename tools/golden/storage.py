@@ -6,6 +6,7 @@ import json
 import os
 import zipfile
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,8 +25,8 @@ from microtwin.schema import (
 )
 from microtwin.tools.common.feeding import Feed
 from microtwin.tools.common.layers import Layer, Outline
-from microtwin.tools.common.npy import read_npy_header
 from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.io.arrays import read_npy_header
 from microtwin.tools.io.files import PathLike, read_file, write_arrays
 
 FORMAT = "microtwin-golden"
@@ -197,15 +198,15 @@ def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Sha
         raise ValueError(f"it has no array {name!r}") from None
     with open_member(archive, member) as file:
         try:
-            header = read_npy_header(file, member.file_size)
+            found, fortran_order, its_dtype = read_npy_header(file, member.file_size)
         except ValueError as fault:
             raise ValueError(f"its array {name!r} is unreadable: {fault}") from None
         data = file.read(member.file_size)
-    if header.dtype != dtype or header.fortran_order or shape not in (None, header.shape):
+    if its_dtype != dtype or fortran_order or shape not in (None, found):
         raise ValueError(f"its array {name!r} has another type or shape than the manifest states")
-    if header.length + len(data) != header.file_length:
+    if len(data) != prod(found) * dtype.itemsize:
         raise ValueError(f"its array {name!r} has another length than its header states")
-    return np.frombuffer(data, dtype).reshape(header.shape)
+    return np.frombuffer(data, dtype).reshape(found)
 
 
 def _layer(entry: object) -> Layer:

@@ -1,12 +1,7 @@
-"""Arrays in files or in memory, read in pieces so that their size does not matter."""
+"""Samples from NumPy's files, raw bytes and C arrays, and which named array is which."""
 
-import io
-import zipfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from math import prod
-from typing import IO, Any
+import re
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,170 +9,160 @@ from microtwin.schema import (
     Array,
     InputError,
     Location,
-    Shape,
     Tensor,
-    naming_damage,
-    open_member,
+    array_code,
+    declaration_before,
+    parse_integer,
     squeezed,
 )
-from microtwin.tools.common.npy import NpyHeader, read_npy_header
-from microtwin.tools.inputs.conversion import are_real_values
+from microtwin.tools.inputs.conversion import pixel_range
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.quantization import is_quantized
-from microtwin.tools.inputs.samples import Samples, Stack, count_samples, expectation
-from microtwin.tools.inputs.sources import InputFile, open_file
+from microtwin.tools.inputs.samples import (
+    SampleFile,
+    Samples,
+    count_samples,
+    expectation,
+    image_layout,
+)
+from microtwin.tools.io.arrays import LazyArray, held_array
+from microtwin.tools.io.sources import HeldFile, InputFile, open_file, text_lines
+from microtwin.tools.io.tables import parse_numbers
 
-_SAMPLES_TO_SURVEY = 64
-
-
-@dataclass(frozen=True, slots=True)
-class HeldArray:
-    source: str
-    values: Array
-
-    @property
-    def shape(self) -> Shape:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
-
-    def pieces(self, count: int, step: int) -> Iterator[Array]:
-        """The array as `count` flat samples in C order, `step` at a time."""
-        rows = self.values.reshape(count, -1)
-        return (rows[first : first + step] for first in range(0, count, step))
+_INPUT_WORDS = {"x", "input", "inputs", "images", "features", "data", "samples"}
+_TRUTH_WORDS = {"y", "label", "labels", "target", "targets", "truth", "masks"}
+# Numbers in braces, or rows of them in further braces.
+_INITIALIZER = re.compile(rb"\{[{\s]*+[-+.0-9(][^{};]*+(?:\}[},\s]*+\{[{\s]*+[^{};]*+)*+\}")
 
 
-@dataclass(frozen=True, slots=True)
-class ArrayFile:
-    """A .npy file, a member of a .npz, or raw bytes."""
-
-    file: InputFile
-    member: str | None
-    header: NpyHeader
-
-    @property
-    def source(self) -> str:
-        return _source(self.file, self.member)
-
-    @property
-    def shape(self) -> Shape:
-        return self.header.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.header.dtype
-
-    def pieces(self, count: int, step: int) -> Iterator[Array]:
-        size = prod(self.shape) // count
-        with _opened(self.file, self.member) as (stream, _):
-            stream.read(self.header.length)
-            if self.header.fortran_order:  # Each sample is spread over the whole file.
-                whole = self._read(stream, count * size).reshape(self.shape, order="F")
-                yield from HeldArray(self.source, whole).pieces(count, step)
-                return
-            for first in range(0, count, step):
-                taken = min(step, count - first)
-                yield self._read(stream, taken * size).reshape(taken, size)
-
-    def _read(self, stream: IO[bytes], items: int) -> Array:
-        return np.frombuffer(stream.read(items * self.dtype.itemsize), self.dtype, items)
-
-
-AnyArray = HeldArray | ArrayFile
-
-
-def open_array(file: InputFile, member: str | None = None) -> ArrayFile:
-    with _opened(file, member) as (stream, length):
-        return ArrayFile(file, member, read_npy_header(stream, length))
-
-
-def array_names(file: InputFile) -> list[str]:
-    with _damage_named(file, None), open_file(file) as stream, zipfile.ZipFile(stream) as archive:
-        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-
-
-def array_stack(array: AnyArray, tensor: Tensor, options: InputOptions, *notes: str) -> Stack:
-    count = count_samples(array.shape, tensor)
+def array_samples(array: LazyArray, tensor: Tensor) -> SampleFile:
+    count = count_samples(array.shape, tensor.shape)
     if not count or not tensor.size or array.dtype.kind not in "biufc":
         message = f"holds {array.dtype.name}{list(array.shape)}, but {expectation(tensor)}"
         raise InputError(message, Location(array.source))
-    sample = array.shape[count > 1 :]
-    if len(squeezed(sample)) > len(squeezed(tensor.shape)):
-        notes += (f"each {list(sample)} flattened row by row",)
-    if array.dtype.kind in "iu" and array.dtype.itemsize > 2 and array.dtype != tensor.dtype:
-        are_real_values(_small_extremes(array, count), False, tensor, options, array.source)
+    sample = squeezed(array.shape[count > 1 :])
+    is_flattened = len(sample) > max(len(squeezed(tensor.shape)), 1)
+    notes = (f"each {list(sample)} flattened row by row",) * is_flattened
+    channels = (sample[-1], 1) if is_flattened else None
 
-    def pieces(step: int) -> Iterator[Samples]:
-        for index, piece in enumerate(array.pieces(count, step)):
-            values = piece.reshape(len(piece), *tensor.shape)
-            first = index * step if count > 1 else None
-            yield Samples(array.source, values, notes=notes, first=first)
+    def batches(step: int) -> Iterator[Samples]:
+        for index, batch in enumerate(array.batches(count, step)):
+            values, first = batch.reshape(len(batch), *tensor.shape), index * step
+            yield Samples(
+                array.source, values, "numbers", notes, channels, first if count > 1 else None
+            )
 
-    return Stack(count, pieces)
+    return SampleFile(count, batches)
 
 
-def raw_stack(file: InputFile, tensor: Tensor, options: InputOptions) -> Stack:
-    """Raw bytes have the tensor's type, unless --values says otherwise."""
-    with _opened(file, None) as (_, length):
-        where = Location(str(file))
+def raw_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> SampleFile:
+    """Return raw bytes as values of the tensor's type, unless --values says otherwise."""
+    with open_file(file) as stream:
+        length, where = stream.seek(0, 2), Location(str(file))
     dtype = np.dtype(np.uint8) if options.values == "pixels" else tensor.dtype
     dtype = np.dtype(np.float32) if is_quantized(tensor) and options.values == "real" else dtype
-    needed, notes = tensor.size * dtype.itemsize, []
+    needed, layout = tensor.size * dtype.itemsize, image_layout(tensor.shape)
     if not length or not needed or length % needed:
         message = f"has {length:,} bytes, but {expectation(tensor)}: {needed:,} bytes of {dtype}"
         fix = "If each byte is a pixel, pass --values pixels" if length == tensor.size else None
         raise InputError(message, where, fix)
-    count = length // needed
-    if options.values == "auto" and dtype != np.uint8:
-        notes.append(f"bytes taken as {dtype}; --values pixels takes them as shades of 0 to 255")
-        if options.scales and dtype == np.int8:
-            message = "has bytes that may be int8 or shades of 0 to 255, to be scaled"
-            raise InputError(message, where, "For shades, pass --values pixels")
-    if (
-        count > 1
-        and length == 4 * tensor.size
-        and is_quantized(tensor)
-        and options.values == "auto"
-    ):
-        message = f"has the size of one sample in float32, and of {count} in {tensor.type}"
-        raise InputError(message, where, "Pass --values real or --values quantized")
-    array = ArrayFile(file, None, NpyHeader((count, *tensor.shape), dtype))
-    return array_stack(array, tensor, options, *notes)
+    if options.values == "auto" and is_quantized(tensor):
+        may_be_image = options.scales or (layout and (layout.channels > 1 or pixel_range(tensor)))
+        if may_be_image and dtype == np.int8:
+            message = "has bytes that may be int8, or a camera's pixels of 0 to 255"
+            raise InputError(message, where, "Pass --values quantized or --values pixels")
+        if length == 4 * tensor.size > needed:
+            message = f"has the size of one sample in float32, and of several in {tensor.type}"
+            raise InputError(message, where, "Pass --values real or --values quantized")
+    return array_samples(
+        LazyArray(str(file), (length // needed, *tensor.shape), dtype, file), tensor
+    )
 
 
-def _small_extremes(array: AnyArray, count: int) -> Array | None:
-    """None as soon as a value lies beyond -1 and 1, so that few files are read twice."""
-    ends: list[int] = []
-    for piece in array.pieces(count, _SAMPLES_TO_SURVEY):
-        ends += [int(piece.min()), int(piece.max())]
-        if max(map(abs, ends[-2:])) > 1:
-            return None
-    return np.array([min(ends), max(ends)])
+def c_samples(
+    file: InputFile, name: str | None, tensor: Tensor, options: InputOptions
+) -> SampleFile:
+    """Return the named C array, or the only one that is long enough. Bytes count as a raw file."""
+    code = array_code("".join(text_lines(file)).encode())
+    found = [(declaration_before(code, m.start()), m[0]) for m in _INITIALIZER.finditer(code)]
+    suiting = [
+        (array, text)
+        for array, text in found
+        if name == array.name or (name is None and text.count(b",") + 1 >= tensor.size)
+    ]
+    if len(suiting) != 1:
+        message = f"has the arrays {[a.name for a, _ in found[:10]]}, and {expectation(tensor)}"
+        fix = f"Choose one of {tensor.size:,} values as {file}:NAME"
+        raise InputError(message, Location(str(file)), fix)
+    source, (array, text) = f"{file}:{suiting[0][0].name}", suiting[0]
+    values = _c_values(text, array.element_type, Location(source))
+    if values.dtype == np.uint8:
+        return raw_samples(HeldFile(source, values.tobytes()), tensor, options)
+    if len(values) > tensor.size > 0 and not len(values) % tensor.size:
+        values = values.reshape(-1, tensor.size)
+    return array_samples(held_array(source, values), tensor)
 
 
-def _source(file: InputFile, member: str | None) -> str:
-    return str(file) if member is None else f"{file}:{member}"
+def _c_values(initializer: bytes, element_type: str | None, where: Location) -> Array:
+    bodies = re.findall(rb"\{([^{}]*+)\}", initializer)
+    rows = [body.rstrip().removesuffix(b",").split(b",") for body in bodies]
+    if len(set(map(len, rows))) > 1:
+        raise InputError("has rows of different lengths", where, "Write out every value")
+    texts = [text.strip() for row in rows for text in row]
+    whole = list(map(parse_integer, texts))
+    pairs = zip(texts, whole, strict=True)
+    numbers = parse_numbers([t.rstrip(b"fF").decode() if n is None else str(n) for t, n in pairs])
+    if element_type is None:  # Only the spelling tells.
+        is_hex = all(re.fullmatch(rb"0[xX]..", text) for text in texts)
+        element_type = "float64" if None in whole else "uint8" if is_hex else "int64"
+    dtype, misfits = np.dtype(element_type), np.isnan(numbers)
+    if dtype.kind != "f":  # A compiler takes -1 and 0xff alike for either kind of byte.
+        span = 2.0 ** min(8 * dtype.itemsize, 53)
+        misfits |= (numbers % 1 != 0) | (numbers < -span / 2) | (numbers >= span)
+    if misfits.any():
+        shown = texts[index := int(misfits.argmax())].decode()[:40]
+        raise InputError(f"element {index:,} is {shown!r}, not a valid {element_type}", where)
+    return numbers if dtype.kind == "f" else numbers.astype(np.int64).astype(dtype)
 
 
-@contextmanager
-def _opened(file: InputFile, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
-    """The stream and its length."""
-    with _damage_named(file, member), open_file(file) as stream:
-        if member is None:
-            length = stream.seek(0, io.SEEK_END)
-            stream.seek(0)
-            yield stream, length
-            return
-        if member not in (names := array_names(file)):
-            raise InputError(f"has no array {member!r}, only {names}", Location(str(file)))
-        with zipfile.ZipFile(stream) as archive:
-            entry = archive.getinfo(f"{member}.npy")
-            with open_member(archive, entry) as inside:
-                yield inside, entry.file_size
+def input_names(names: Sequence[str], tensors: Sequence[Tensor], source: str) -> list[str]:
+    """Return each input's array, by name or position. A single one may be called x or x_test."""
+    positions = range(len(tensors))
+    schemes = [
+        [tensor.signature_name or tensor.name for tensor in tensors],
+        [tensor.name for tensor in tensors],
+        [f"input_{position}" for position in positions],
+    ]
+    if len(tensors) == 1:
+        splits = {name: _split(name, _INPUT_WORDS) for name in names}
+        usual = [name for name, split in splits.items() if split in ((), ("test",))]
+        others = [name for name, split in splits.items() if split is not None]
+        schemes += (found for found in (usual, others, list(names)) if len(found) == 1)
+    schemes.append([f"arr_{position}" for position in positions])
+    if found := next((scheme for scheme in schemes if set(scheme) <= set(names)), None):
+        return found
+    wanted = ", ".join(f"{tensor.name!r} {tensor.describe()}" for tensor in tensors)
+    message = f"holds the arrays {list(names)}, but the model takes {wanted}"
+    fix = f"Name them input_0, input_1 and so on, or choose one as {source}:NAME"
+    raise InputError(message, Location(source), fix)
 
 
-def _damage_named(file: InputFile, member: str | None) -> AbstractContextManager[None]:
-    where = Location(_source(file, member))
-    return naming_damage(lambda cause: InputError(f"is no usable array file: {cause}", where))
+def truth_name(names: Sequence[str], input_name: str | None, source: str) -> str | None:
+    """Return the array of ground truth that pairs with an input's, as y_val does with x_val."""
+    truths = {name: split for name in names if (split := _split(name, _TRUTH_WORDS)) is not None}
+    wanted = _split(input_name or "", _INPUT_WORDS) or ()
+    found = [name for name, split in truths.items() if split == wanted]
+    if not found and len(truths) == 1:  # It serves only if no other array can own it.
+        (split,) = truths.values()
+        owners = [name for name in names if _split(name, _INPUT_WORDS) == split]
+        found = [] if set(owners) - {input_name} or (split and wanted) else list(truths)
+    if truths and len(found) != 1:
+        message = f"has {list(truths)}, but which is the truth of {input_name or 'the samples'}?"
+        raise InputError(message, Location(source), f"Choose it as --truth {source}:NAME")
+    return found[0] if found else None
+
+
+def _split(name: str, words: set[str]) -> tuple[str, ...] | None:
+    """Return what a name says beside one of the words, such as ("val",). None without any."""
+    parts = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return tuple(part for part in parts if part not in words) if words & set(parts) else None

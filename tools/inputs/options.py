@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import isfinite
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from microtwin.schema import UsageError
 
@@ -15,42 +15,47 @@ USUAL_SAMPLE_RATE = 16_000
 """A model does not record its rate, and nearly all on microcontrollers have this one."""
 
 
+def require_choice(name: str, value: object, choices: Any) -> None:
+    """Refuse a value that the `Literal` type `choices` does not list."""
+    if value not in get_args(choices):
+        fix = f"Use one of: {', '.join(get_args(choices))}"
+        raise UsageError(f"invalid {name} {value!r}", fix=fix)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InputOptions:
     """How files become tensors. Each field is a flag of the commands that take inputs."""
 
     values: Meaning = "auto"
-    """Whether a file holds real values, the integers that the tensor stores, or shades."""
+    """Whether a file holds real values, the integers that the tensor stores, or pixels."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    """real = (value - mean) / std, with one number or one for each channel."""
+    """real = (value - mean) / std, with one number or one for each channel or column."""
     resize: Resize = "none"
     color: Color = "auto"
     background: str | None = None
     """The colour behind transparent pixels."""
-    sample_rate: int | None = None
-    """The model's, in hertz. Clips are resampled to it."""
+    sample_rate: float | None = None
+    """The model's rate in hertz. Sound is resampled to it."""
     filter: Filter = "antialias"
-    """How `resize` computes a picture's new pixels."""
+    """How `resize` computes an image's new pixels."""
     header: bool | None = None
-    """Whether a table's first row is a heading, where it could be a sample."""
+    """Whether a table's first row is a header, where it could be a sample."""
     columns: tuple[str | int, ...] = ()
-    """A table's columns to take, in order: headings, numbers from 0, or "FIRST:LAST"."""
+    """A table's columns to take, in order: headers, numbers from 0, or "FIRST:LAST"."""
 
     def __post_init__(self) -> None:
         kinds = {"values": Meaning, "resize": Resize, "color": Color, "filter": Filter}
         for name, choices in kinds.items():
-            if getattr(self, name) not in get_args(choices):
-                fix = f"Use one of: {', '.join(get_args(choices))}"
-                raise UsageError(f"{name} is {getattr(self, name)!r}", fix=fix)
+            require_choice(name, getattr(self, name), choices)
         if isinstance(self.columns, str):
-            raise UsageError(f"columns is {self.columns!r}", fix='Give a tuple, such as ("x", "y")')
+            raise UsageError(f"invalid columns {self.columns!r}", fix='Give a tuple, as ("x", "y")')
         if not all(map(isfinite, (*self.mean, *self.std))) or 0 in self.std:
             raise UsageError("mean and std must be finite, and std must not be 0")
         if self.scales and self.values == "quantized":
             raise UsageError("mean and std apply to real values, not to quantized ones")
         if self.sample_rate is not None and not 0 < self.sample_rate <= 1_000_000:
-            raise UsageError(f"the sample rate is {self.sample_rate}, but must be 1 to 1,000,000")
+            raise UsageError(f"invalid sample rate {self.sample_rate}", fix="Give up to 1,000,000")
 
     @property
     def scales(self) -> bool:

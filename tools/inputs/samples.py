@@ -1,9 +1,9 @@
-"""What every reader gives: samples in the shape of a tensor, but not yet in its type."""
+"""What every reader returns: samples in the shape of a tensor, but not yet in its type."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from microtwin.schema import Array, Shape, Tensor, squeezed
 from microtwin.tools.inputs.quantization import is_quantized
@@ -18,7 +18,8 @@ class Samples:
     """Pixels run from 0 to 255 and audio from -32768 to 32767, whatever the file's depth."""
     notes: tuple[str, ...] = ()
     """What the reader did that the user should know."""
-    channel_axis: int = -1
+    channels: tuple[int, int] | None = None
+    """The number of the file's channels or columns, and how many values in a row each has."""
     first: int | None = None
     """Where these begin in a file of several samples."""
     faults: Mapping[int, str] = field(default_factory=dict)
@@ -37,43 +38,34 @@ class Samples:
 
 
 @dataclass(frozen=True, slots=True)
-class Stack:
-    """A file of many samples, which is read in pieces."""
+class SampleFile:
+    """A file's samples for one input."""
 
     count: int
-    pieces: Callable[[int], Iterator[Samples]]
+    batches: Callable[[int], Iterator[Samples]]
     """Reads from the start, so many samples at a time."""
 
 
-@dataclass(frozen=True, slots=True)
-class PictureFrame:
-    """The picture that a tensor holds."""
+class ImageLayout(NamedTuple):
+    """How a tensor holds an image."""
 
     height: int
     width: int
     channels: int
     channels_first: bool = False
 
-    def channels_last(self, values: Array) -> Array:
-        if self.channels_first:
-            return values.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
-        return values.reshape(self.height, self.width, self.channels)
 
-
-def picture_frame(shape: Shape) -> PictureFrame | None:
+def image_layout(shape: Shape) -> ImageLayout | None:
     shape = shape[1:] if len(shape) > 2 and shape[0] == 1 else shape
     if len(squeezed(shape)) < 2 or len(shape) > 3:
         return None
-    if len(shape) == 2:
-        return PictureFrame(shape[0], shape[1], 1)
-    if shape[2] in (1, 3, 4):
-        return PictureFrame(shape[0], shape[1], shape[2])
-    if shape[0] in (1, 3, 4):
-        return PictureFrame(shape[1], shape[2], shape[0], channels_first=True)
-    return None
+    if len(shape) == 2 or shape[2] in (1, 3, 4):
+        return ImageLayout(shape[0], shape[1], prod(shape[2:]))
+    return ImageLayout(shape[1], shape[2], shape[0], True) if shape[0] in (1, 3, 4) else None
 
 
 def expectation(tensor: Tensor) -> str:
+    """Return what an input takes, for a message."""
     text = f"the input {tensor.name!r} takes {tensor.describe()}"
     if tensor.quantization and is_quantized(tensor) and not tensor.quantization.per_channel:
         scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
@@ -81,16 +73,14 @@ def expectation(tensor: Tensor) -> str:
     return text
 
 
-def count_samples(shape: Shape, tensor: Tensor) -> int | None:
-    """How many of the tensor an array holds: one, or a stack along its first axis.
+def count_samples(shape: Shape, wanted: Shape) -> int | None:
+    """Return how many samples an array holds: one, or a stack along its first axis.
 
     Axes of length 1 do not count, and either side may be flat.
     """
 
     def fits(sample: Shape) -> bool:
-        found, wanted = squeezed(sample), squeezed(tensor.shape)
-        return found == wanted or (prod(found) == tensor.size and 1 in (len(found), len(wanted)))
+        ours, theirs = squeezed(sample), squeezed(wanted)
+        return ours == theirs or (prod(ours) == prod(theirs) and 1 in (len(ours), len(theirs)))
 
-    if fits(shape):
-        return 1
-    return shape[0] if shape and fits(shape[1:]) else None
+    return 1 if fits(shape) else shape[0] if shape and fits(shape[1:]) else None

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter import DetectionPostProcess, Interpreter
-from microtwin.schema import Array, InputError, Op, Tensor, UsageError
-from microtwin.tools.common.classes import Labels, class_names, scored_class_names
-from microtwin.tools.inputs.scores import class_count, class_scores
+from microtwin.schema import Array, InputError, Tensor, UsageError
+from microtwin.tools.inputs.labels import Labels, class_names, foreground_names
+from microtwin.tools.inputs.scores import class_count, class_scores, default_threshold, origin
 
 Row = dict[str, Any]
-
-_PASS_ON = (Op.QUANTIZE, Op.DEQUANTIZE, Op.CAST, Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +20,12 @@ class Classifier:
     tensor: Tensor
     names: list[str]
     top: int
+    threshold: float
+    """The value at which a single score parts its two classes."""
 
     def rank(self, stacks: Sequence[Array]) -> list[list[Row]]:
-        """For each run, the best classes."""
-        scores = class_scores(stacks[self.position], self.tensor)
+        """Return the best classes of each run."""
+        scores = class_scores(stacks[self.position], self.tensor, self.threshold)
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self.top]
         runs = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
         return [
@@ -58,17 +58,15 @@ class Detector:
 
 
 def find_meaning(
-    interpreter: Interpreter, labels: Labels | None, top: int
+    interpreter: Interpreter, labels: Labels | None, top: int, threshold: float | None
 ) -> Classifier | Detector | None:
     """Without a detector, the names belong to the first output that has as many classes."""
     outputs, graph = interpreter.outputs, interpreter.graph
-    origins = [tensor.index for tensor in outputs]
-    for node in reversed(graph.nodes[graph.entry]):
+    origins = [origin(graph.model, tensor)[1] for tensor in outputs]
+    for node in graph.nodes[graph.entry]:
         written = node.operator.outputs
-        if node.operator.opcode in _PASS_ON:
-            origins = [node.operator.inputs[0] if i in written else i for i in origins]
-        elif isinstance(node.params, DetectionPostProcess) and set(written) <= set(origins):
-            names = None if labels is None else scored_class_names(labels, node.params.classes)
+        if isinstance(node.params, DetectionPostProcess) and set(written) <= set(origins):
+            names = None if labels is None else foreground_names(labels, node.params.classes)
             return Detector([origins.index(index) for index in written], node.params, names)
     if labels is None:
         return None
@@ -76,8 +74,12 @@ def find_meaning(
     for position, tensor in enumerate(outputs):
         if classes := class_count(tensor):
             try:
-                return Classifier(position, tensor, class_names(labels, classes), top)
+                names = class_names(labels, classes)
             except InputError as fault:
                 faults.append(fault)
+                continue
+            if threshold is None and tensor.size == 1:
+                threshold = default_threshold(interpreter.model, tensor)
+            return Classifier(position, tensor, names, top, threshold or 0)
     found = ", ".join(tensor.describe() for tensor in outputs)
     raise faults[0] if faults else UsageError(f"--labels needs a vector of scores, not {found}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from microtwin.schema import Array, Tensor
 from microtwin.tools.inputs import dequantize
-from microtwin.tools.inputs.reading import piece_length
+from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.run.meaning import Classifier, Detector, Row
 
 _MOST_RUNS = 1024
@@ -45,7 +45,7 @@ class Results(Sequence[Run]):
         return next(self._runs(chosen, chosen + 1))
 
     def __iter__(self) -> Iterator[Run]:
-        step = piece_length(self.tensors, _MOST_RUNS)
+        step = batch_length(self.tensors, _MOST_RUNS)
         for first in range(0, self.length, step):
             yield from self._runs(first, min(first + step, self.length))
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from microtwin.devices import DeviceSource, load_device, measure_arena
+from microtwin.devices import DeviceSource, measure_arena
 from microtwin.interpreter import Allocator, TargetChoice
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError, names_wrong_arguments
-from microtwin.tools.common.classes import Labels
 from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
-from microtwin.tools.common.on_device import OnDevice, arithmetic_for, on_device
+from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
-from microtwin.tools.common.setup import Subject
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 from microtwin.tools.inputs import InputOptions
+from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.io.files import PathLike, refuse_overwrite
@@ -62,6 +62,7 @@ def run_model(
     feeds: Feeds = (),
     labels: Labels | None = None,
     top: int = 3,
+    threshold: float | None = None,
     output: PathLike | None = None,
     real: bool = False,
     options: InputOptions = DEFAULT_OPTIONS,
@@ -81,8 +82,8 @@ def run_model(
     outputs, with their `real` values if wanted.
     """
     if top < 1:
-        raise UsageError(f"top is {top}, but must be at least 1")
-    profile = load_device(device)
+        raise UsageError(f"invalid top {top}", fix="Give 1 or more")
+    setup = Setup.of(device, arithmetic, target, (), limits)
     if output:
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         listed = [inputs] if is_file(inputs) or isinstance(inputs, Mapping) else inputs
@@ -93,11 +94,11 @@ def run_model(
         allocator=allocator,
         inplace=inplace,
         target=target,
-        arithmetic=arithmetic_for(device, arithmetic),
+        arithmetic=setup.arithmetic or "tflm",
         limits=limits,
     )
     interpreter, tensors = feeder.interpreter, feeder.interpreter.outputs
-    meaning = find_meaning(interpreter, labels, top)
+    meaning = find_meaning(interpreter, labels, top, threshold)
     if output:
         output_format(output, tensors)
 
@@ -120,7 +121,7 @@ def run_model(
         note(f"if some inputs are state, pass {' '.join(f'--feed {feed}' for feed in likely)}")
 
     as_tflm = interpreter.plan is not None and not inplace
-    arena = measure_arena(interpreter.graph, profile) if as_tflm else None
+    arena = measure_arena(interpreter.graph, setup.chip) if as_tflm else None
     return RunReport(
         outputs=tuple(map(summarize_tensor, tensors)),
         stacks=stacks,
@@ -130,7 +131,7 @@ def run_model(
         allocator="dynamic" if interpreter.plan is None else "static",
         arena_bytes=interpreter.arena_bytes,
         arena_minimum=arena.minimum if arena else None,
-        arena_device=profile.name,
+        arena_device=setup.chip.name,
         arena_estimates=arena.estimates if arena else (),
         seconds_per_run=_warm_seconds(feeder, first)
         if interpreter.is_compiled
@@ -141,7 +142,7 @@ def run_model(
 
 
 def _warm_seconds(feeder: Feeder, first: Sequence[Array]) -> float:
-    """The best of a few repeats of the first run, which itself had to load the kernels."""
+    """Return the best time of a few repeats of the first run, which had to load the kernels."""
     times: list[float] = []
     while len(times) < _TIMED_RUNS and sum(times) < _TIMING_SECONDS:
         feeder.reset()

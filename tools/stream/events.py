@@ -24,8 +24,8 @@ class Smoother:
 
 
 class Triggers:
-    """One for each threshold and class. It fires when its score rises to the threshold, unless it
-    has fired within the refractory time."""
+    """A trigger for each threshold and class. Each fires when its score rises to the threshold,
+    unless it has fired within the refractory time."""
 
     def __init__(self, thresholds: Sequence[float], classes: int, refractory: float) -> None:
         self._thresholds = thresholds
@@ -36,7 +36,7 @@ class Triggers:
         """By threshold, the runs in which any class was at it or higher."""
 
     def push(self, times: Array, scores: Array) -> Iterator[tuple[int, int, int]]:
-        """(threshold, run, class) of each event, by position."""
+        """Yield the positions of each event's threshold, run and class."""
         scores = np.concatenate([self._before, scores])
         self._before = scores[-1:]
         for level, (threshold, fired) in enumerate(zip(self._thresholds, self._fired, strict=True)):

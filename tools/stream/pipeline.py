@@ -12,17 +12,20 @@ from microtwin.tools.common.feeding import Feeder, carrier, likely_feeds
 from microtwin.tools.common.names import describe_ports
 from microtwin.tools.inputs import dequantize
 from microtwin.tools.inputs.quantization import is_quantized, quantize_counting
-from microtwin.tools.inputs.reading import piece_length
+from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.inputs.samples import expectation
-from microtwin.tools.stream.durations import Hop, describe_seconds
+from microtwin.tools.io.times import describe_seconds
 from microtwin.tools.stream.recordings import Recording
 from microtwin.tools.stream.windows import Framing, Windows, frame
 
+Hop = Fraction | int
+"""Seconds, or a number of samples."""
+
 _MOST_RUNS = 1 << 14
-_PIECES_AT_ONCE = 8
+_BATCHES_AT_ONCE = 8
 
 
-class Block(NamedTuple):
+class RunBlock(NamedTuple):
     """Some runs of a model."""
 
     ends: Array
@@ -32,18 +35,18 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
+class WindowedModel:
     model: Feeder
     framing: Framing
     step: int
     resets: bool = False
     """Whether each window starts from a reset."""
 
-    def run(self, blocks: Iterable[tuple[Array, Array]], threads: int | None) -> Iterator[Block]:
-        """Each block is some rows with their `ends`."""
+    def run(self, blocks: Iterable[tuple[Array, Array]], threads: int | None) -> Iterator[RunBlock]:
+        """Yield the runs on blocks of rows, each of which comes with its `ends`."""
         self.model.reset()
         clock, data = (Windows(self.framing.length, self.step) for _ in range(2))
-        most = _PIECES_AT_ONCE * piece_length([self.framing.tensor], _MOST_RUNS)
+        most = _BATCHES_AT_ONCE * batch_length([self.framing.tensor], _MOST_RUNS)
         most = 1 if self.resets else most
         for ends, rows in blocks:
             times, windows = clock.push(ends)[:, -1], data.push(rows)
@@ -52,7 +55,7 @@ class Stage:
                     self.model.reset()
                 stack = self.framing.stack(windows[first : first + most])
                 outputs = self.model.run_batch([stack], len(stack), threads)
-                yield Block(times[first : first + most], stack, outputs)
+                yield RunBlock(times[first : first + most], stack, outputs)
 
 
 def require_one_input(model: Feeder) -> Tensor:
@@ -69,8 +72,8 @@ def require_one_input(model: Feeder) -> Tensor:
     return model.inputs[0]
 
 
-class Pipeline:
-    """For one recording. A stateless model's window slides, and a stateful one's steps."""
+class StreamPipeline:
+    """Runs the models along one recording. A stateless model's window slides by a row."""
 
     def __init__(
         self,
@@ -86,27 +89,13 @@ class Pipeline:
         framing = frame(first.inputs[0], recording.width)
         if framing is None:
             message = f"has rows of {recording.width} values, but {expectation(first.inputs[0])}"
-            raise InputError(
-                message, where, "Give a row for each moment, and choose with --columns"
-            )
-        self.rate = Fraction(recording.rate or 1)
-        self.has_clock = recording.rate is not None or isinstance(hop, Fraction)
-        self.notes: list[str] = []
-        if recording.rate is None:
-            apart = "one --hop" if self.has_clock else "a second"
-            self.notes.append(
-                f"the rows are taken to be {apart} apart; --sample-rate gives their rate"
-            )
-        if recording.rate is None and isinstance(hop, Fraction):
-            if front_end:
-                fix = "Give --sample-rate, or --hop as a number of rows"
-                raise UsageError("has no rate by which to measure --hop", where, fix)
-            self.rate, hop = 1 / hop, None
+            raise InputError(message, where, "Give a row for each moment, or choose --columns")
+        self.rate = recording.rate
         step = self._rows(hop) if hop else None
-        self.front: Stage | None = None
+        self.front: WindowedModel | None = None
         self.clipped = self.features = 0
         if front_end:
-            self.front = Stage(front_end, framing, step or _own_step(front_end, framing))
+            self.front = WindowedModel(front_end, framing, step or _own_step(front_end, framing))
             framing, step = _feature_framing(front_end, model), None
         elif step and stride:
             raise UsageError("--hop and --stride both set how far the window moves", fix="Give one")
@@ -114,7 +103,7 @@ class Pipeline:
         if not (step or stride or whole or front_end) and recording.is_sound:
             raise UsageError("--hop is needed", fix="Give the time between runs, as --hop 100ms")
         step = step or stride or (framing.length if whole else 1)
-        self.main = Stage(model, framing, step, resets and model.is_stateful)
+        self.main = WindowedModel(model, framing, step, resets and model.is_stateful)
         self.repeats_rows = whole and step != framing.length
 
     def describe(self) -> str:
@@ -127,13 +116,15 @@ class Pipeline:
         state = ", with state" if self.main.model.is_stateful and not self.main.resets else ""
         return f"{seen}, every {self._time(step)}{state}"
 
-    def run(self, blocks: Iterable[Array], threads: int | None) -> Iterator[Block]:
+    def run(self, blocks: Iterable[Array], threads: int | None) -> Iterator[RunBlock]:
         rows = _counted(blocks)
         if self.front:
             rows = self._features(self.front, self.front.run(rows, threads))
         return self.main.run(rows, threads)
 
-    def _features(self, front: Stage, blocks: Iterable[Block]) -> Iterator[tuple[Array, Array]]:
+    def _features(
+        self, front: WindowedModel, blocks: Iterable[RunBlock]
+    ) -> Iterator[tuple[Array, Array]]:
         tensors, target = front.model.interpreter.outputs, self.main.framing.tensor
         position = _features_position(front.model)
         source, carry = tensors[position], carrier(tensors[position], target)
@@ -142,8 +133,6 @@ class Pipeline:
             i for i, tensor in enumerate(tensors) if tensor.type == "bool" and tensor.size == 1
         ]
         may_clip = is_quantized(target) and (is_quantized(source) or source.dtype != target.dtype)
-        if is_quantized(target) and not may_clip:
-            self.notes.append("the features have no scale, so the model takes them as they are")
         for ends, _, outputs in blocks:
             values = outputs[position]
             if flags:
@@ -157,17 +146,13 @@ class Pipeline:
 
     def _rows(self, hop: Hop) -> int:
         rows = hop * self.rate if isinstance(hop, Fraction) else Fraction(hop)
-        if rows.denominator != 1:
-            message = (
-                f"--hop is {float(rows):g} samples at {self.rate} Hz, which is no whole number"
-            )
+        if not round(rows) or abs(rows - round(rows)) > rows / 100:  # A logger's rate is not exact.
+            message = f"--hop is {float(rows):g} samples, which is not a whole number"
             raise UsageError(message, fix=f"Give it in samples, as --hop {max(round(rows), 1)}")
-        return int(rows)
+        return round(rows)
 
     def _time(self, rows: int) -> str:
-        if self.has_clock:
-            return describe_seconds(float(rows / self.rate))
-        return f"{rows:,} row{'s' * (rows > 1)}"
+        return describe_seconds(float(rows / self.rate))
 
 
 def _counted(blocks: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
@@ -178,7 +163,7 @@ def _counted(blocks: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
 
 
 def _own_step(front_end: Feeder, framing: Framing) -> int:
-    """One that cuts its own frames takes every sample once."""
+    """Return the step of a front end that cuts its own frames: it takes each sample once."""
     if not any(node.name == "SignalFramer" for node in front_end.interpreter.graph.all_nodes):
         fix = "Give the step that the model was trained with: 20ms for micro_speech"
         raise UsageError("--hop is needed: a front end does not record it", fix=fix)

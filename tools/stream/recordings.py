@@ -1,38 +1,42 @@
-"""A recording as blocks of rows, in the type of the tensor that takes them."""
+"""Finding recordings, and reading each as blocks of rows at a known rate."""
 
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from math import prod
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import nan, prod
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from microtwin.schema import Array, InputError, Location, Tensor, UsageError, split_choice, squeezed
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.array_names import input_names
-from microtwin.tools.inputs.arrays import array_names, open_array
-from microtwin.tools.inputs.conversion import convert, describe_clipping
-from microtwin.tools.inputs.kinds import CLIPS, TABLES, kind_of
-from microtwin.tools.inputs.reading import file_stacks, piece_length
+from microtwin.tools.inputs.arrays import array_samples, input_names
+from microtwin.tools.inputs.options import InputOptions
+from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.inputs.samples import Samples
-from microtwin.tools.inputs.sources import HeldFile, InputFile, open_file, rereadable
-from microtwin.tools.inputs.tables import data_width
+from microtwin.tools.inputs.tables import input_columns, open_table, table_samples
+from microtwin.tools.io.arrays import array_names, open_array
 from microtwin.tools.io.files import PathLike
-
-_SOUNDS = (*CLIPS, ".ogg", ".mp3", ".pcm")
-_SUFFIXES = (*_SOUNDS, *TABLES, ".npy", ".npz")
-_KNOWN_KINDS = f"Give files whose names end in one of: {' '.join(_SUFFIXES)}"
-_MOST_BLOCK_ROWS = 4096
+from microtwin.tools.io.sources import (
+    HeldFile,
+    InputFile,
+    kind_of,
+    list_data,
+    open_file,
+    rereadable,
+    text_lines,
+)
+from microtwin.tools.io.tables import Table
+from microtwin.tools.io.times import parse_time, split_unit
 
 Recordings = PathLike | Array | Iterable[PathLike | Array]
 
+_MOST_BLOCK_ROWS = 4096
 
-@dataclass(frozen=True, slots=True)
-class Source:
+
+class RecordingFile(NamedTuple):
     file: InputFile
     member: str | None = None
 
@@ -43,81 +47,96 @@ class Source:
     def size(self) -> int:
         return self.file.stat().st_size if isinstance(self.file, Path) else len(self.file.content)
 
-    def held(self) -> "Source":
-        """For a worker with no shared disk."""
-        with open_file(self.file) as stream:
-            return replace(self, file=HeldFile(str(self.file), stream.read()))
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    width: int
+    rows: int
+    rate: Fraction
+    """The number of rows in a second."""
+    blocks: Iterator[Samples]
+    is_sound: bool = False
 
 
-def list_recordings(recordings: Recordings) -> list[Source]:
-    """A folder stands for the recordings in it and below it."""
-    found: list[Source] = []
-    one = isinstance(recordings, str | os.PathLike | np.ndarray)
-    for given in cast("Iterable[PathLike | Array]", [recordings] if one else recordings):
+def list_recordings(recordings: Recordings, others: Iterable[object] = ()) -> list[RecordingFile]:
+    """Return the recordings. A folder stands for its files, but for `others` and saved scores."""
+    found: list[RecordingFile] = []
+    is_one = isinstance(recordings, str | os.PathLike | np.ndarray)
+    for given in cast("Iterable[PathLike | Array]", [recordings] if is_one else recordings):
         if isinstance(given, np.ndarray):
             np.save(content := io.BytesIO(), given)
-            found.append(Source(HeldFile(f"array {len(found)}", content.getvalue())))
+            found.append(RecordingFile(HeldFile(f"array {len(found)}", content.getvalue())))
             continue
         path, member = split_choice(given)
-        if not path.is_dir():
-            found.append(Source(rereadable(path), member))
-            open_file(found[-1].file).close()
-            continue
-        visible = (p for p in path.rglob("*") if not p.name.startswith("."))
-        inside = sorted(p for p in visible if p.suffix.lower() in _SUFFIXES and p.is_file())
-        if not inside:
-            raise InputError("holds no recording", Location(str(path)), _KNOWN_KINDS)
-        # Text beside sound is its labels or its transcript.
-        found += map(Source, [p for p in inside if p.suffix.lower() in _SOUNDS] or inside)
+        if path.is_dir():
+            files = (path / name for name in list_data(path, others))
+            found += (RecordingFile(file) for file in files if not _holds_scores(file))
+        else:
+            found.append(RecordingFile(rereadable(path), member))
+    for recording in found:
+        open_file(recording.file).close()
     if not found:
         raise UsageError("there are no recordings")
     return found
 
 
-@dataclass(slots=True)
-class Recording:
-    width: int
-    rows: int
-    rate: int | None
-    """Rows a second. A table has none of its own."""
-    pieces: Iterator[Samples]
-    is_sound: bool = False
-    notes: dict[str, None] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def blocks(self, tensor: Tensor, options: InputOptions) -> Iterator[Array]:
-        row, clipped = _row(tensor, self.width), 0
-        for samples in self.pieces:
-            converted = convert(samples, row, options)
-            self.notes |= dict.fromkeys(converted.notes)
-            clipped += converted.clipped
-            yield converted.stored
-        if clipped:
-            self.warnings.append(describe_clipping(clipped, self.rows * self.width, row))
+def _holds_scores(file: Path) -> bool:
+    """Return whether `stream -o` wrote the file."""
+    if file.suffix.lower() == ".npz":
+        return array_names(file)[:3] == ["recording", "seconds", "scores"]
+    is_table = file.suffix.lower() == ".csv"
+    return is_table and next(text_lines(file), "").startswith("recording,seconds,")
 
 
-def _row(tensor: Tensor, width: int) -> Tensor:
-    return replace(tensor, shape=(width,))
+def open_recording(source: RecordingFile, tensor: Tensor, options: InputOptions) -> Recording:
+    (file, member), where, stated = source, Location(str(source)), None
+    kind = "sound" if file.suffix.lower() == ".pcm" else kind_of(file)
+    if kind == "sound":
+        from microtwin.tools.inputs.sounds import sound_samples  # Its libraries are slow to load.
 
-
-def open_recording(
-    source: Source, tensor: Tensor, options: InputOptions, files: ExitStack
-) -> Recording:
-    file, member, where = source.file, source.member, Location(str(source))
-    kind = "clip" if file.suffix.lower() in _SOUNDS else kind_of(file)
-    if kind == "clip":
-        from microtwin.tools.stream.sound import open_sound_blocks  # Its library is slow to load.
-
-        return Recording(*open_sound_blocks(file, tensor, options, files), is_sound=True)
+        channels, length, rate, blocks = sound_samples(file, tensor, options)
+        return Recording(channels, length, Fraction(str(rate)), blocks, is_sound=True)
     if kind == "table":
-        width = data_width(file, options) or 1
+        table = open_table(file, options)
+        row = replace(tensor, shape=(len(input_columns(table, options)) or 1,))
+        samples, stated = table_samples(table, row, options), _stated_rate(table, options)
     elif kind in ("npy", "npz"):
         if kind == "npz" and not member:
             (member,) = input_names(array_names(file), [tensor], str(file))
-        width = prod(squeezed(open_array(file, member).shape)[1:])
+        array = open_array(file, member)
+        row = replace(tensor, shape=(prod(squeezed(array.shape)[1:]),))
+        samples = array_samples(array, row)
     else:
-        raise InputError("is no known kind of recording", where, _KNOWN_KINDS)
-    row = _row(tensor, width)
-    (stack,) = file_stacks(file, member, [row], options)
-    pieces = stack.pieces(piece_length([row], _MOST_BLOCK_ROWS))
-    return Recording(width, stack.count, options.sample_rate, pieces)
+        fix = "Give sound, a table, a .npy or a .npz. In a folder, move other files away"
+        raise InputError("is not a known kind of recording", where, fix)
+    if not (given := options.sample_rate or stated):
+        message = "does not state the time between its rows"
+        raise InputError(message, where, "Pass --sample-rate with the number of rows in a second")
+    blocks = samples.batches(batch_length([row], _MOST_BLOCK_ROWS))
+    return Recording(row.size, samples.count, Fraction(f"{given:.9g}"), blocks)
+
+
+def _stated_rate(table: Table, options: InputOptions) -> float | None:
+    """Return the rows in a second, by the first column of times whose unit is known."""
+    for column in table.with_role("time"):
+        unit = split_unit(table.headers[column])[1] or nan
+        cells = ("".join(row.cells[column : column + 1]) for row in table.rows())
+        if np.isnan(parse_time("".join(table.first_cells(column)[:1]), unit)):
+            continue
+        times = np.fromiter((parse_time(cell, unit) for cell in cells), float)
+        period = (times[-1] - times[0]) / max(len(times) - 1, 1)
+        error = np.abs(times - times[0] - period * np.arange(len(times))).max()
+        is_even = period > 0 and error <= max(period, 0.05)
+        if not is_even and not options.sample_rate:
+            fix = "Split it at its gaps, or pass --sample-rate to take the rows as evenly spaced"
+            raise table.error(f"has uneven times in {table.describe([column])}", fix)
+        # Rounded times give the rate only to within their rounding.
+        slack = 0.02 + (np.diff(times).max(initial=0) - period) / (period * len(times) or 1)
+        if is_even and options.sample_rate and abs(options.sample_rate * period - 1) > 2 * slack:
+            message = (
+                f"has {1 / period:.6g} rows a second by its times, not {options.sample_rate:g}"
+            )
+            raise table.error(message, "Resample it, or leave out --sample-rate")
+        if is_even:
+            return float(1 / period)
+    return None

@@ -14,7 +14,7 @@ class Event:
     """When the last sample that the model had seen arrived."""
     label: str
     score: float
-    """Smoothed."""
+    """The smoothed score."""
     recording: str
 
 
@@ -30,7 +30,7 @@ class OperatingPoint:
     false_accepts: int
     false_accepts_per_hour: float
     share_above: float
-    """Of the runs. It shows a score that has few events because it never falls."""
+    """The share of runs at the threshold or above. A score that never falls has few events."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +65,13 @@ class StreamReport:
     threshold: float
     smooth: int
     refractory: float
-    """In seconds."""
+    """The refractory time in seconds."""
     features: str
     """What computed the model's input."""
     windows: str
     """How much each run sees, and how often there is one."""
     at_threshold: OperatingPoint | None
-    """None without a truth."""
+    """None without ground truth."""
     sweep: tuple[OperatingPoint, ...]
     recordings: tuple[StreamedRecording, ...]
     notes: tuple[str, ...]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from microtwin.interpreter import roles_of
 from microtwin.schema import Array, Location, Tensor, UsageError
-from microtwin.tools.common.classes import Labels, class_names, scored_class_names
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.common.names import describe_ports, positions_called
 from microtwin.tools.inputs import dequantize
-from microtwin.tools.inputs.scores import class_count
+from microtwin.tools.inputs.labels import Classes, Labels, class_names, foreground_names
+from microtwin.tools.inputs.scores import class_count, default_threshold, origin
 
 RECONSTRUCTION = "reconstruction"
 
@@ -22,7 +23,9 @@ class Scoring:
     """Whether the one score is the mean squared error between the input and the output."""
     names: tuple[str, ...]
     columns: tuple[int, ...]
-    """The watched ones."""
+    """The watched classes."""
+    is_chosen: bool
+    """Whether the user said which classes to watch, or there is only one."""
 
     @property
     def watched(self) -> tuple[str, ...]:
@@ -30,6 +33,15 @@ class Scoring:
 
     def describe(self) -> str:
         return "the reconstruction error" if self.reconstructs else f"output_{self.output}"
+
+    def usual_threshold(self, model: Feeder) -> float:
+        """Return 0.5, unless the scores are errors or logits, which have no usual threshold."""
+        if self.reconstructs:
+            raise UsageError("an error has no usual size", fix="Give its limit as --threshold")
+        loaded, tensor = model.interpreter.model, model.interpreter.outputs[self.output]
+        operator = origin(loaded, tensor)[0]
+        is_weighted = operator and roles_of(operator.opcode).weights is not None
+        return default_threshold(loaded, tensor) if is_weighted or tensor.size == 1 else 0.5
 
     def scores(self, model: Feeder, windows: Array, outputs: Sequence[Array]) -> Array:
         real = _rows(outputs[self.output], model.interpreter.outputs[self.output])
@@ -46,17 +58,22 @@ def _rows(stack: Array, tensor: Tensor) -> Array:
 def choose_scoring(
     model: Feeder, score: str | None, labels: Labels | None, watch: Sequence[str], name: str | None
 ) -> Scoring:
-    """`name` is for a model with one score that the user does not name."""
+    """Return the scores to watch. `name` is for a single one that the user does not name."""
     output, reconstructs = _choose_output(model, score), score == RECONSTRUCTION
     count = 1 if reconstructs else model.interpreter.outputs[output].size
     if labels is not None:
-        names = (class_names if count > 1 else scored_class_names)(labels, count)
+        names = (class_names if count > 1 else foreground_names)(labels, count)
     elif count == 1:
         names = [*watch, name or (RECONSTRUCTION if reconstructs else "score")][:1]
     else:
         names = [str(column) for column in range(count)]
-    columns = [_column(wanted, names) for wanted in watch] or range(count)
-    return Scoring(output, reconstructs, tuple(names), tuple(dict.fromkeys(columns)))
+    columns = dict.fromkeys(Classes(count, names).find(wanted) for wanted in watch)
+    if None in columns:
+        listed = ", ".join(names[:20]) + (", ..." if names[20:] else "")
+        fix = "Name the classes with --labels, or give their numbers"
+        raise UsageError(f"invalid --watch {','.join(watch)}: the classes are {listed}", fix=fix)
+    watched = tuple(column or 0 for column in columns or range(count))
+    return Scoring(output, reconstructs, tuple(names), watched, bool(watch) or count == 1)
 
 
 def _choose_output(model: Feeder, score: str | None) -> int:
@@ -66,8 +83,7 @@ def _choose_output(model: Feeder, score: str | None) -> int:
         free = [i for i in range(len(outputs)) if i not in fed] or range(len(outputs))
         size = model.inputs[0].size
         found = [i for i in free if (outputs[i].size == size if score else class_count(outputs[i]))]
-        found = found[:1]
-        fault = "has no output of its input's size" if score else "gives no vector of scores"
+        fault = f"has {len(found)} outputs that may be {'its input again' if score else 'scores'}"
     else:
         found = positions_called(str(score), "output", outputs)
         fault = f"has {'several outputs' if found else 'no output'} called {score!r}"
@@ -75,13 +91,3 @@ def _choose_output(model: Feeder, score: str | None) -> int:
         fix = f"Give --score an output's position, or {RECONSTRUCTION} for an autoencoder"
         raise UsageError(f"{fault}: it gives {describe_ports('output', outputs)}", where, fix)
     return found[0]
-
-
-def _column(wanted: str, names: Sequence[str]) -> int:
-    if wanted in names:
-        return names.index(wanted)
-    if wanted.isdecimal() and int(wanted) < len(names):
-        return int(wanted)
-    listed = ", ".join(names[:20]) + (", ..." if names[20:] else "")
-    fix = "Name the classes with --labels, or give their numbers"
-    raise UsageError(f"--watch has {wanted!r}, but the classes are {listed}", fix=fix)

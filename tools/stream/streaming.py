@@ -1,18 +1,18 @@
 """From a model and recordings to events."""
 
-import secrets
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from math import isfinite
 from numbers import Integral
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from microtwin.devices import DeviceSource
-from microtwin.interpreter import Interpreter, TargetChoice, load_plugin
+from microtwin.interpreter import TargetChoice
 from microtwin.schema import (
     DEFAULT_LIMITS,
     InputError,
@@ -20,22 +20,26 @@ from microtwin.schema import (
     Location,
     ModelSource,
     UsageError,
-    load_model,
     names_wrong_arguments,
 )
-from microtwin.tools.common.classes import Labels
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.on_device import Outcome, arithmetic_for, on_device
-from microtwin.tools.common.workers import map_in_order
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.options import DEFAULT_OPTIONS
-from microtwin.tools.stream.durations import parse_hop, parse_seconds
-from microtwin.tools.stream.listening import Heard, Job, Task, listen
-from microtwin.tools.stream.manifest import ESPHOME_FEATURES, Manifest, read_manifest
+from microtwin.tools.common.on_device import Outcome, on_device
+from microtwin.tools.common.setup import Setup
+from microtwin.tools.common.workers import WorkerModels, map_in_order
+from microtwin.tools.inputs.labels import Labels
+from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
+from microtwin.tools.io.sources import in_memory
+from microtwin.tools.io.times import parse_duration
 from microtwin.tools.stream.pipeline import require_one_input
-from microtwin.tools.stream.recordings import Recordings, Source, list_recordings
+from microtwin.tools.stream.processing import (
+    RecordingResult,
+    RecordingTask,
+    StreamJob,
+    process_recording,
+)
+from microtwin.tools.stream.recordings import RecordingFile, Recordings, list_recordings
 from microtwin.tools.stream.report import OperatingPoint, StreamReport
-from microtwin.tools.stream.scoring import Scoring, choose_scoring
+from microtwin.tools.stream.scoring import choose_scoring
 from microtwin.tools.stream.truth import Occurrence, TruthSource, read_truth
 
 Progress = Callable[[int, int], object]
@@ -43,6 +47,11 @@ Progress = Callable[[int, int], object]
 _MOST_RUNS = 1_000_000
 _PROBABILITIES = (*(step / 10 for step in range(1, 10)), 0.95, 0.97, 0.99)
 _MULTIPLES = (0.25, 0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2, 4)
+_ESPHOME_REFRACTORY_FRAMES = 100
+_ESPHOME_FEATURES = (
+    "ESPHome computes its features with TFLM's microfrontend library and not with a front end "
+    "model, so its scores can differ from these"
+)
 
 
 @names_wrong_arguments
@@ -82,108 +91,109 @@ def stream_recordings(
     such as "20ms", or a number of samples. `truth=()` says that the recordings hold no event.
     `progress(done, total)` counts the recordings' bytes.
     """
-    for plugin in plugins:
-        load_plugin(plugin)
-    manifest = read_manifest(model)
-    defaults = manifest or Manifest(model)
-    smooth = defaults.smooth if smooth is None else smooth
-    threshold = float(defaults.threshold if threshold is None else threshold)
-    hop = defaults.hop if hop is None else hop
-    for name, count in (("smooth", smooth), ("stride", 1 if stride is None else stride)):
-        if not isinstance(count, Integral) or not 1 <= count <= _MOST_RUNS:
-            raise UsageError(
-                f"{name} is {count!r}, but must be a whole number from 1 to {_MOST_RUNS:,}"
-            )
+    setup, wake_word = Setup.of(device, arithmetic, target, plugins, limits), None
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".json":
+        from microtwin.tools.io.manifest import read_manifest  # pydantic is slow to load.
 
-    settings: dict[str, Any] = {"arithmetic": arithmetic_for(device, arithmetic), "limits": limits}
-    loaded = load_model(defaults.model, limits=limits)
-    front = None if front_end is None else load_model(front_end, limits=limits)
-    probes = [
-        Feeder(Interpreter(one, target="fallback", **settings), its_feeds)
-        for one, its_feeds in ((loaded, feeds), (front, ()))
-        if one
-    ]
+        manifest = read_manifest(Path(model))
+        model, wake_word, step = (
+            manifest.model,
+            manifest.wake_word,
+            manifest.micro.feature_step_size,
+        )
+        hop = f"{step}ms" if hop is None else hop
+        smooth = manifest.micro.sliding_window_size if smooth is None else smooth
+        threshold = manifest.micro.probability_cutoff if threshold is None else threshold
+        refractory = step * _ESPHOME_REFRACTORY_FRAMES / 1000 if refractory is None else refractory
+    for name, count in (("smooth", smooth), ("stride", stride)):
+        if count is not None and not (isinstance(count, Integral) and 1 <= count <= _MOST_RUNS):
+            raise UsageError(f"invalid {name} {count!r}", fix=f"Give 1 to {_MOST_RUNS:,}")
+    if sweep is not None and truth is None:
+        raise UsageError("--sweep needs --truth or --no-events")
+    rows_or_time = None
+    if hop is not None:
+        rows_or_time = int(hop) if str(hop).isdecimal() else parse_duration("--hop", str(hop))
+        if not rows_or_time:
+            raise UsageError("--hop must be more than 0")
+
+    models = list(map(setup.load, [model] if front_end is None else [model, front_end]))
+    probes = list(
+        map(Feeder, (setup.interpreter(m, target="fallback") for m in models), (feeds, ()))
+    )
     for feeder in probes:
         require_one_input(feeder)
     wanted = [part.strip() for part in watch.split(",")] if isinstance(watch, str) else watch
-    scoring = choose_scoring(probes[0], score, labels, list(map(str, wanted)), defaults.wake_word)
-    sources = list_recordings(recordings)
-    occurrences = read_truth(() if truth is None else truth, list(map(str, sources)), scoring)
-    levels = [] if truth is None else _sweep(threshold, scoring, sweep)
-    if sweep is not None and truth is None:
-        raise UsageError("--sweep needs --truth or --no-events")
-    if not all(map(isfinite, (threshold, *levels))):
+    scoring = choose_scoring(probes[0], score, labels, list(map(str, wanted)), wake_word)
+    threshold = scoring.usual_threshold(probes[0]) if threshold is None else float(threshold)
+    sources = list_recordings(recordings, [truth, labels, models[0].source, *setup.files])
+    occurrences = [list[Occurrence]() for _ in sources]
+    if truth is not None:
+        occurrences = read_truth(truth, list(map(str, sources)), scoring)
+    if sweep is None and truth is not None:
+        is_probability = 0 < threshold <= 1 and not scoring.reconstructs
+        sweep = _PROBABILITIES if is_probability else [threshold * m for m in _MULTIPLES]
+    thresholds = list(dict.fromkeys([threshold, *map(float, () if sweep is None else sweep)]))
+    if not all(map(isfinite, thresholds)):
         raise UsageError("a threshold must be finite")
-    job = Job(
-        key=secrets.token_hex(8),
-        model=loaded,
-        front_end=front,
-        settings=settings | {"target": target},
-        plugins=plugins,
+    job = StreamJob(
+        models=WorkerModels(models, setup),
         feeds=probes[0].feeds,
         options=options,
-        hop=None if hop is None else parse_hop(hop),
+        hop=rows_or_time,
         stride=stride,
         resets=reset,
         scoring=scoring,
-        smooth=int(smooth),
-        thresholds=[threshold, *(level for level in levels if level != threshold)],
-        refractory=float(
-            parse_seconds("--refractory", defaults.refractory if refractory is None else refractory)
-        ),
-        tolerance=float(parse_seconds("--tolerance", tolerance)),
+        smooth=int(smooth or 1),
+        thresholds=thresholds,
+        refractory=float(parse_duration("--refractory", 1 if refractory is None else refractory)),
+        tolerance=float(parse_duration("--tolerance", tolerance)),
         keep_outputs=keep_outputs,
         threads=None if workers == 1 and not scheduler else 1,
     )
-    heard = list(_listen_to_all(job, sources, occurrences, workers, scheduler, progress))
-    if not any(one.recording.runs for one in heard):
-        message = f"is too short for one run of the model, which takes {heard[0].windows}"
+    results = list(_process_all(job, sources, occurrences, workers, scheduler, progress))
+    streamed = tuple(result.recording for result in results)
+    if not any(recording.runs for recording in streamed):
+        message = f"is too short for one run of the model, which takes {results[0].windows}"
         raise InputError(message, Location(str(sources[0])))
 
-    points = [] if truth is None else _operating_points(job, heard, sum(map(len, occurrences)))
-    notes = [note for one in heard for note in one.notes]
-    features = "the recording itself"
-    if front:
-        features = f"the front end model {front.source or 'given as bytes'}"
-        notes += [ESPHOME_FEATURES] if manifest else []
-    verdicts = [on_device(feeder.interpreter.graph, device) for feeder in probes]
+    points = [] if truth is None else _operating_points(job, results, sum(map(len, occurrences)))
+    notes, features = [note for result in results for note in result.notes], "the recording itself"
+    if front_end is not None:
+        features = f"the front end model {models[1].source or 'given as bytes'}"
+        notes += [_ESPHOME_FEATURES] if wake_word else []
+    curves = np.concatenate([recording.curve[:, 1:] for recording in streamed])
+    verdicts = [on_device(feeder.interpreter.graph, setup.device) for feeder in probes]
     return StreamReport(
-        events=tuple(event for one in heard for event in one.events),
-        seconds=sum(one.recording.seconds for one in heard),
-        runs=sum(one.recording.runs for one in heard),
+        events=tuple(event for result in results for event in result.events),
+        seconds=sum(recording.seconds for recording in streamed),
+        runs=sum(recording.runs for recording in streamed),
         watched=scoring.watched,
-        highest=_highest(heard, scoring),
+        highest=dict(zip(scoring.watched, np.fmax.reduce(curves).tolist(), strict=True))
+        if len(curves)
+        else {},
         scores_from=scoring.describe(),
         threshold=threshold,
-        smooth=smooth,
+        smooth=job.smooth,
         refractory=job.refractory,
         features=features,
-        windows=heard[0].windows,
+        windows=results[0].windows,
         at_threshold=points[0] if points else None,
         sweep=tuple(sorted(points, key=lambda point: point.threshold)),
-        recordings=tuple(one.recording for one in heard),
+        recordings=streamed,
         notes=tuple(dict.fromkeys(notes)),
-        warnings=tuple(dict.fromkeys(text for one in heard for text in one.warnings)),
+        warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings)),
         on_device=min(verdicts, key=lambda x: (list(Outcome).index(x.outcome), not x.warning)),
     )
 
 
-def _sweep(threshold: float, scoring: Scoring, chosen: Iterable[float] | None) -> list[float]:
-    if chosen is not None:
-        return list(dict.fromkeys(map(float, chosen)))
-    if 0 <= threshold <= 1 and not scoring.reconstructs:
-        return list(_PROBABILITIES)
-    return [threshold * multiple for multiple in _MULTIPLES]
-
-
-def _listen_to_all(
-    job: Job,
-    sources: Sequence[Source],
+def _process_all(
+    job: StreamJob,
+    sources: Sequence[RecordingFile],
     truth: Sequence[Sequence[Occurrence]],
     workers: int,
     scheduler: str | None,
     progress: Progress | None,
-) -> Iterator[Heard]:
+) -> Iterator[RecordingResult]:
     sizes = [source.size for source in sources]
     shares, total, done = [0] * len(sources), sum(sizes), 0
     turn, ended = threading.Lock(), threading.Event()
@@ -199,39 +209,30 @@ def _listen_to_all(
                 progress(done, total)
 
     tasks = (
-        Task(source.held(), truth[number])
+        RecordingTask(source._replace(file=in_memory(source.file)), truth[number])
         if scheduler
-        else Task(source, truth[number], partial(advance, number))
+        else RecordingTask(source, truth[number], partial(advance, number))
         for number, source in enumerate(sources)
     )
     try:
-        for number, heard in enumerate(map_in_order(listen, job, tasks, workers, scheduler)):
+        results = map_in_order(process_recording, job, tasks, workers, scheduler)
+        for number, result in enumerate(results):
             advance(number, 1)
-            yield heard
+            yield result
     finally:
         ended.set()
 
 
-def _highest(heard: Sequence[Heard], scoring: Scoring) -> dict[str, float]:
-    scores = np.concatenate([one.recording.curve[:, 1:] for one in heard])
-    return (
-        dict(zip(scoring.watched, np.fmax.reduce(scores).tolist(), strict=True))
-        if len(scores)
-        else {}
-    )
-
-
-def _operating_points(job: Job, heard: Sequence[Heard], expected: int) -> list[OperatingPoint]:
-    hours = sum(one.recording.seconds for one in heard) / 3600
-    runs = sum(max(one.recording.runs - job.smooth + 1, 0) for one in heard) or 1
-    points = []
-    for level, threshold in enumerate(job.thresholds):
-        hits = sum(int(one.hits[level]) for one in heard)
-        wrong = sum(int(one.false_accepts[level]) for one in heard)
+def _operating_points(
+    job: StreamJob, results: Sequence[RecordingResult], expected: int
+) -> list[OperatingPoint]:
+    hours = sum(result.recording.seconds for result in results) / 3600
+    runs = sum(max(result.recording.runs - job.smooth + 1, 0) for result in results) or 1
+    counts, points = np.sum([result.counts for result in results], axis=0).tolist(), []
+    for threshold, (hits, wrong, above) in zip(job.thresholds, counts, strict=True):
         misses = expected - hits
-        miss_rate = misses / expected if expected else None
-        above = sum(int(one.runs_above[level]) for one in heard) / runs
+        rate = misses / expected if expected else None
         points.append(
-            OperatingPoint(threshold, hits, misses, miss_rate, wrong, wrong / hours, above)
+            OperatingPoint(threshold, hits, misses, rate, wrong, wrong / hours, above / runs)
         )
     return points

@@ -1,142 +1,196 @@
 """When events really happen, and counting hits and false accepts against that."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from math import isfinite
+from heapq import heappop, heappush
+from math import inf, isnan
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.schema import InputError, Location
-from microtwin.tools.inputs.delimited import is_number, parse_numbers, split_cells
-from microtwin.tools.inputs.sources import text_lines
+from microtwin.schema import InputError, Location, UsageError
+from microtwin.tools.inputs.labels import Classes
+from microtwin.tools.inputs.tables import as_table
 from microtwin.tools.io.files import PathLike
+from microtwin.tools.io.sources import index_by_name, rereadable
+from microtwin.tools.io.tables import Table, read_table
+from microtwin.tools.io.times import parse_time, split_unit
 from microtwin.tools.stream.scoring import Scoring
 
 TruthSource = PathLike | Iterable[float | Sequence[float | str]]
 """A file, or its rows."""
 
-_HEADINGS = {
-    "start": ("seconds", "time", "start", "onset"),
-    "end": ("end", "stop", "offset"),
-    "label": ("label", "class", "event", "word"),
-    "recording": ("recording", "file", "filename", "path"),
+_HEADERS = {
+    name: role
+    for role, names in {
+        "start": "start,start time,time,timestamp,t,onset,begin,begin time",
+        "end": "end,end time,stop,offset",
+        "duration": "duration,length",
+        "label": "label,class,event,event label,word,keyword,gesture,activity",
+        "recording": "recording,file,filename,file name,path",
+        "": ",id,index,note,notes,comment,comments,remark,remarks,description",
+    }.items()
+    for name in names.split(",")
 }
 _FORM = (
-    "Give a row for each event, under the heading recording,start,end,label. Only start is needed"
+    "Give a row for each event, under the header recording,start,end,label, or pass --no-events. "
+    "Only start is needed"
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Occurrence:
+class Occurrence(NamedTuple):
     start: float
     end: float | None
     column: int | None
-    """Among the watched classes. None stands for any."""
+    """The class's position among the watched ones. None stands for any."""
 
 
 def read_truth(
     source: TruthSource, recordings: Sequence[str], scoring: Scoring
 ) -> list[list[Occurrence]]:
-    """The occurrences of watched classes in each recording."""
+    """Return the occurrences of watched classes in each recording."""
+    index = index_by_name([Path(path).absolute() for path in recordings])
+    classes, where, header = Classes(0, scoring.names), "truth", None
+
+    def role_of(cell: str) -> str | None:
+        if not isnan(parse_time(cell, 1)):
+            return "start"
+        return "recording" if _file_name(cell) in index and classes.find(cell) is None else None
+
     if isinstance(source, str | os.PathLike):
-        where, rows = str(source), [_cells(line) for line in text_lines(Path(source))]
-    else:
-        where, rows = "truth", [list(map(str, np.ravel(np.array(x, object)))) for x in source]
-    numbered = [(line, cells) for line, cells in enumerate(rows, 1) if cells]
-    heading = None
-    if numbered and not any(map(is_number, numbered[0][1])):
-        heading = [_role(cell) for cell in numbered.pop(0)[1]]
-    found: list[list[Occurrence]] = [[] for _ in recordings]
-    for line, cells in numbered:
+        where, file = str(source), as_table(rereadable(Path(source)))
         try:
-            roles = heading or _guess_roles(cells, recordings, scoring)
-            row = {role: cell for role, cell in zip(roles, cells, strict=False) if cell}
-            recording, label = _recording(row.get("recording"), recordings), row.get("label")
-            times = _times(row)
-            if label is None or label in scoring.watched:
-                column = None if label is None else scoring.watched.index(label)
-                found[recording].append(Occurrence(*times, column))
-            elif label not in scoring.names:
+            table = read_table(
+                file, False, lambda c: bool(role_of(c)) or classes.find(c) is not None
+            )
+        except InputError as error:
+            raise InputError(error.message, error.location, error.fix or _FORM) from None
+        # Audacity puts a label's frequencies on a line that starts with a backslash.
+        rows = [
+            (r.line, table.cells(r, range(table.width))) for r in table.rows() if r.cells[0] != "\\"
+        ]
+        header = _header(table) if table.headers[0] else None
+    else:
+        rows = list(enumerate((list(map(str, np.ravel(np.array(x, object)))) for x in source), 1))
+    found, named = [list[Occurrence]() for _ in recordings], set[int | None]()
+    watched = {number: column for column, number in enumerate(scoring.columns)}
+    for line, cells in rows:
+        try:
+            roles = header or _roles(cells, list(map(role_of, cells)), classes)
+            row = {
+                role: (cell, unit) for (role, unit), cell in zip(roles, cells, strict=True) if cell
+            }
+            start, end = (0, inf) if where.endswith(".labels") else _times(row)
+            label, name = (row.get(role, ("", 1))[0] for role in ("label", "recording"))
+            if (number := classes.find(label) if label else None) is None and label:
                 raise ValueError(f"has the label {label!r}, which is none of {scoring.names[:20]}")
+            recording = index.get(_file_name(name)) if name or recordings[1:] else 0
+            if recording is None:
+                raise ValueError(f"names {name!r}, which is none of the recordings, or several")
         except ValueError as fault:
             raise InputError(f"line {line} {fault}", Location(where), _FORM) from None
+        named.add(number)
+        if number is None or number in watched:
+            found[recording].append(
+                Occurrence(start, end, None if number is None else watched[number])
+            )
+    if not scoring.is_chosen and (None in named or len(named) < len(scoring.names)):
+        message = "every class is watched, so that one such as silence would count as an event"
+        raise UsageError(message, fix="Name the classes of events with --watch")
     return found
 
 
-def _cells(line: str) -> list[str]:
-    """Audacity puts a label's frequencies on a line that starts with a backslash."""
-    delimiter = next((mark for mark in "\t;," if mark in line), " ")
-    return [] if line.startswith(("#", "\\")) else split_cells(line, delimiter)
+def _file_name(cell: str) -> str:
+    return cell.replace("\\", "/").removeprefix("./")
 
 
-def _role(heading: str) -> str:
-    word = heading.lower().replace("_", " ").replace("(", " ").partition(" ")[0]
-    in_seconds = not heading.lower().rstrip(")]").endswith("ms")
-    return next((role for role, words in _HEADINGS.items() if word in words and in_seconds), "")
+def _header(table: Table) -> list[tuple[str, float]]:
+    """Return each column's role, and the seconds in its unit."""
+    names, units = zip(*map(split_unit, table.headers), strict=True)
+    roles = [_HEADERS.get(n or "start" * bool(unit)) for n, unit in zip(names, units, strict=True)]
+    if odd := [
+        c for c, role in enumerate(roles) if role is None or (role and roles.count(role) > 1)
+    ]:
+        message = f"has the unknown or repeated header {table.describe(odd)}"
+        raise table.error(message, f"{_FORM}. Head any other column note")
+    times = {
+        unit
+        for role, unit in zip(roles, units, strict=True)
+        if role in ("start", "end", "duration")
+    }
+    if None in times and times - {None, 1}:
+        raise table.error("gives the unit of only some times", "Give each its own, as end (ms)")
+    return [(role or "", unit or 1) for role, unit in zip(roles, units, strict=True)]
 
 
-def _guess_roles(cells: Sequence[str], recordings: Sequence[str], scoring: Scoring) -> list[str]:
-    numbers = iter(("start", "end", "label"))
-    suffixes = tuple({Path(path).suffix.lower() or "/" for path in recordings})
+def _roles(
+    cells: Sequence[str], kinds: Sequence[str | None], classes: Classes
+) -> list[tuple[str, float]]:
+    """Return the roles in a row that has no header: its times in order, and its names."""
+    times = iter(("start", "end", "label"))
     roles = [
-        next(numbers, "")
-        if is_number(cell)
-        else ("recording" if cell.lower().endswith(suffixes) else "label")
-        for cell in cells
+        "" if not cell else next(times, "start") if kind == "start" else kind or "label"
+        for cell, kind in zip(cells, kinds, strict=True)
     ]
-    if "end" in roles and "label" not in roles and cells[roles.index("end")] in scoring.names:
+    if (
+        "end" in roles
+        and "label" not in roles
+        and cells[roles.index("end")] in (classes.names or ())
+    ):
         raise ValueError("has a number that may be an end or a class")
-    if len(set(roles)) < len(roles) or "" in roles:
-        raise ValueError(f"has the cells {list(cells)}, whose meaning is not clear")
-    return roles
+    if any(role and roles.count(role) > 1 for role in roles):
+        raise ValueError(
+            f"has the cells {list(cells)}, which are none of the recordings or unclear"
+        )
+    return [(role, 1) for role in roles]
 
 
-def _times(row: dict[str, str]) -> tuple[float, float | None]:
-    start, end = parse_numbers(
-        [row.get("start", ""), row.get("end", row.get("start", ""))]
-    ).tolist()
-    if not (isfinite(end) and 0 <= start <= end):
+def _times(row: dict[str, tuple[str, float]]) -> tuple[float, float | None]:
+    start = parse_time(*row.get("start", ("", 1)))
+    end = (
+        parse_time(*row["end"])
+        if "end" in row
+        else start + parse_time(*row.get("duration", ("0", 1)))
+    )
+    if not 0 <= start <= end:
         raise ValueError("needs a start in seconds, and no earlier end")
     return start, end if end > start else None
 
 
-def _recording(name: str | None, recordings: Sequence[str]) -> int:
-    if name is None:
-        if len(recordings) > 1:
-            raise ValueError("does not say which of the recordings it is about")
-        return 0
-    parts = Path(name.replace("\\", "/")).parts
-    found = [
-        number
-        for number, path in enumerate(map(Path, recordings))
-        if path.absolute().parts[-len(parts) :] == parts or path.stem == name
-    ]
-    if len(found) != 1:
-        raise ValueError(
-            f"names {name!r}, which is {'several' if found else 'none'} of the recordings"
-        )
-    return found[0]
-
-
 class Scorecard:
-    """One recording's hits and false accepts, for each threshold.
+    """One recording's hits and false accepts at one threshold. Events must come in order.
 
     An event hits from an occurrence's start until `tolerance` after its end. A single time may mark
     either, so it has the tolerance on both sides. A repeated hit counts as nothing.
     """
 
-    def __init__(self, truth: Sequence[Occurrence], thresholds: int, tolerance: float) -> None:
-        self._first = np.array([x.start - (tolerance if x.end is None else 0) for x in truth])
-        self._last = np.array([(x.end or x.start) + tolerance for x in truth])
-        self._columns = np.array([-1 if x.column is None else x.column for x in truth])
-        self.hit = np.zeros((thresholds, len(truth)), bool)
-        self.false_accepts = np.zeros(thresholds, int)
+    def __init__(self, truth: Sequence[Occurrence], tolerance: float) -> None:
+        spans = (
+            (
+                x.start - (tolerance if x.end is None else 0),
+                (x.end or x.start) + tolerance,
+                x.column,
+            )
+            for x in truth
+        )
+        self._ahead = sorted(spans, key=lambda span: -span[0])
+        self._unhit: dict[int | None, list[float]] = defaultdict(list)
+        """For each class, a heap of the times at which its begun occurrences end."""
+        self._open_until: dict[int | None, float] = defaultdict(lambda: -inf)
+        self.hits = self.false_accepts = 0
 
-    def add(self, level: int, seconds: float, column: int) -> None:
-        fits = (self._first <= seconds) & (seconds <= self._last)
-        fits &= (self._columns == column) | (self._columns < 0)
-        self.false_accepts[level] += not fits.any()
-        if (waiting := fits & ~self.hit[level]).any():
-            self.hit[level, np.where(waiting, self._last, np.inf).argmin()] = True
+    def add(self, seconds: float, column: int) -> None:
+        while self._ahead and self._ahead[-1][0] <= seconds:
+            _, last, key = self._ahead.pop()
+            heappush(self._unhit[key], last)
+            self._open_until[key] = max(self._open_until[key], last)
+        heaps = self._unhit[column], self._unhit[None]
+        for heap in heaps:
+            while heap and heap[0] < seconds:
+                heappop(heap)
+        if any(heaps):
+            heappop(min(filter(None, heaps), key=lambda heap: heap[0]))
+            self.hits += 1
+        self.false_accepts += max(self._open_until[column], self._open_until[None]) < seconds

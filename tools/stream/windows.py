@@ -12,7 +12,7 @@ from microtwin.schema import Array, Tensor, squeezed
 
 
 class Windows:
-    """Gives each window once, wherever the blocks end."""
+    """Cuts a stream into windows, wherever its blocks end."""
 
     def __init__(self, length: int, step: int) -> None:
         self._length, self._step = length, step
@@ -20,7 +20,7 @@ class Windows:
         self._skip = 0
 
     def push(self, rows: Array) -> Array:
-        """A view of the windows that these rows complete, with time as its last axis."""
+        """Return a view of the windows that these rows complete, with time as its last axis."""
         rows = rows if self._pending is None else np.concatenate([self._pending, rows])
         rows, self._skip = rows[self._skip :], max(self._skip - len(rows), 0)
         count = max((len(rows) - self._length) // self._step + 1, 0)
@@ -38,7 +38,7 @@ class Framing:
     tensor: Tensor
     length: int
     time_last: bool
-    """As in a model from PyTorch."""
+    """Whether time is the last axis, as in a model from PyTorch."""
 
     def stack(self, windows: Array) -> Array:
         ordered = windows if self.time_last else windows.swapaxes(1, 2)
@@ -46,7 +46,7 @@ class Framing:
 
 
 def frame(tensor: Tensor, width: int) -> Framing | None:
-    """None if rows of `width` values do not fit. A flat input takes them one after another."""
+    """Return how rows of `width` values fill a tensor, or None if they do not fit."""
     shape = squeezed(tensor.shape)
     if not width or not tensor.size or tensor.size % width:
         return None

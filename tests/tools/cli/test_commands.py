@@ -41,7 +41,14 @@ def test_a_wrong_shape_shows_what_is_expected(tmp_path):
 @needs_shared
 @pytest.mark.parametrize(("picture", "is_person"), [("person.bmp", True), ("no_person.bmp", False)])
 def test_person_detection(picture, is_person):
-    result = microtwin("run", model_path("person_detect"), SHARED / "samples" / picture, "--json")
+    result = microtwin(
+        "run",
+        model_path("person_detect"),
+        SHARED / "samples" / picture,
+        "--values",
+        "quantized",
+        "--json",
+    )
     (((nobody, person),),) = result.json["runs"][0]["outputs"]
     assert (person > nobody) == is_person
 

@@ -139,7 +139,11 @@ DATASETS = {
         "digit",
     ],
     "numbered subfolders": lambda f: [pictures(f, lambda i, y: f"{y}/{i}.png")],
-    "named subfolders": lambda f: [pictures(f, lambda i, y: f"{NAMES[y].title()}/deep/{i}.bin")],
+    "named subfolders": lambda f: [
+        pictures(f, lambda i, y: f"{NAMES[y].title()}/deep/{i}.bin"),
+        "--values",
+        "quantized",
+    ],
     "arrays in subfolders": lambda f: [pictures(f, lambda i, y: f"{y}/{i}.npy")],
     "file and class": lambda f: by_file(f, "{i}.png,{y},\r\n", "Set 1\nfile,label\n"),
     "class before a numbered stem": lambda f: by_file(f, "{y},{i}\n", "label,id\n"),
@@ -207,7 +211,8 @@ def test_numbers_that_are_names_too_need_the_flag():
             evaluate(INT8, X[kept], truth=truth, labels=labels, truth_as=truth_as).correct
             == expected
         )
-    assert "count from 1" in evaluate(INT8, X[kept], truth=Y[kept] + 1).warnings[0]
+    with pytest.raises(InputError, match=r"count from 1.*--truth-as"):
+        evaluate(INT8, X[kept], truth=Y[kept] + 1)
 
 
 AMBIGUOUS = {
@@ -254,7 +259,9 @@ def test_clips_in_alphabetical_subfolders(tmp_path):
         (tmp_path / name).mkdir()
         soundfile.write(tmp_path / name / "a.wav", np.full((rate // 100, 2), level), rate)
     (tmp_path / "m.tflite").write_bytes(b.build())
-    result = microtwin("eval", tmp_path / "m.tflite", tmp_path, "--sample-rate", 16_000)
+    command = "eval", tmp_path / "m.tflite", tmp_path, "--sample-rate", 16_000
+    assert "--labels alphabetical" in microtwin(*command).err
+    result = microtwin(*command, "--labels", "alphabetical")
     assert "accuracy: 100.00% (2 of 2)" in result.out and "sample_rate 16000" in result.out
     assert "resampled from 48,000 to 16,000 Hz (1 of the samples)" in result.err
 

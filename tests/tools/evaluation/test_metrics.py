@@ -6,7 +6,7 @@ from PIL import Image
 from sklearn import metrics as sklearn
 
 from microtwin import Interpreter, MicrotwinError, evaluate
-from microtwin.tools.inputs import dequantize, quantize
+from microtwin.tools.inputs import InputOptions, dequantize, quantize
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import FLOAT, INT8, LABELS, TEST_SET
@@ -186,7 +186,14 @@ def test_masks_in_black_and_white_pictures(tmp_path):
         Image.fromarray(picture).save(tmp_path / f"{index}.bmp")
         Image.fromarray(mask).convert("RGB").save(tmp_path / "masks" / f"{index}.png")
     expected = {"iou": sklearn.jaccard_score(masks.ravel(), pictures.ravel() > 127)}
-    assert_metrics(expected, copying(5, 6, 1), tmp_path, truth=tmp_path / "masks")
+    assert_metrics(
+        expected,
+        copying(5, 6, 1),
+        tmp_path,
+        truth=tmp_path / "masks",
+        threshold=0.5,
+        options=InputOptions(std=(255,)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +204,7 @@ def test_masks_in_black_and_white_pictures(tmp_path):
         (["accuracy<=1e0%"], 1, "FAIL: accuracy<=1e0%"),
         (["agreement>=1"], 1, "with 0.997222"),
         (["accuracy>=95"], 2, "has a %"),
-        (["accuracy=0.9"], 2, "is no requirement"),
+        (["accuracy=0.9"], 2, "invalid requirement"),
         (["acuracy>0.9"], 2, "no metric 'acuracy'"),
         (["recall:ten>0.9"], 2, "names no class"),
     ],
@@ -221,7 +228,12 @@ def test_requirements(gates, status, text):
         (halving(4), np.eye(4), {"score": "reconstruction", "metrics": ["f1"]}, "--threshold"),
         (halving(4), np.eye(4), {"truth": np.eye(4) * np.nan, "metrics": ["mae"]}, "'nan'"),
         (copying(4, 4, 1), np.eye(4), {"truth": np.eye(4)}, "--metric iou"),
-        (copying(4, 4, 1), np.eye(4), {"truth": np.eye(4) / 2, "metrics": ["iou"]}, "--metric mae"),
+        (
+            copying(4, 4, 1),
+            np.eye(4),
+            {"truth": np.eye(4) / 2, "metrics": ["iou"], "threshold": 0},
+            "--metric mae",
+        ),
     ],
     ids=range(11),
 )

@@ -89,7 +89,7 @@ def test_arrays(tmp_path, form, suffix):
     ("array", "message"),
     [
         (ROWS.T, r"float32\[3, 2\], but the input 'x' takes int8\[1, 2, 3\]"),
-        (np.full((2, 3), 200), "holds the value 200"),
+        (np.full((2, 3), 200), "holds whole numbers.*--values"),
         (np.full((2, 3), 200, np.uint8), "holds uint8.*--values real"),
         (np.full((2, 3), np.nan), "holds the value nan"),
         (np.full((2, 3), None), "Python objects"),
@@ -101,12 +101,17 @@ def test_faulty_arrays(tmp_path, array, message):
         read(tmp_path / "x.npy", tensor((1, 2, 3), "int8", 0.25, 3))
 
 
-def test_whole_numbers_are_stored_ones_unless_the_flag_says_otherwise(tmp_path):
+def test_whole_numbers_need_the_flag_that_says_what_they_are(tmp_path):
     (tmp_path / "x.csv").write_text("1,2,3\n")
+    np.save(tmp_path / "whole", np.int64([1, 2, 3]))
     np.save(tmp_path / "x", np.float32([1, 2, 3]))
     wanted = tensor((3,), "int8", 0.5)
-    assert read(tmp_path / "x.csv", wanted).tolist() == [[1, 2, 3]]
-    assert read(tmp_path / "x.csv", wanted, values="real").tolist() == [[2, 4, 6]]
+    for path in (tmp_path / "x.csv", tmp_path / "whole.npy"):
+        with pytest.raises(InputError, match=r"--values real.*--values quantized"):
+            read(path, wanted)
+        assert read(path, wanted, values="quantized").tolist() == [[1, 2, 3]]
+        assert read(path, wanted, values="real").tolist() == [[2, 4, 6]]
+        assert read(path, tensor((3,), "int8", 1)).tolist() == [[1, 2, 3]]
     assert read(tmp_path / "x.npy", wanted).tolist() == [[2, 4, 6]]
     assert read(tmp_path / "x.npy", wanted, values="quantized").tolist() == [[1, 2, 3]]
 
@@ -155,7 +160,7 @@ def test_picture_options(tmp_path):
     path, wanted = tmp_path / "x.png", tensor((1, 2, 2, 3))
     Image.new("RGBA", (6, 5), (0, 0, 0, 0)).save(path)
     with pytest.raises(InputError, match="--background"):
-        read(path, wanted)
+        read(path, wanted, resize="crop")
     with pytest.raises(InputError, match=r"6 x 5 pixels.*--resize"):
         read(path, wanted, background="red")
     options = {
@@ -169,7 +174,9 @@ def test_picture_options(tmp_path):
 
 
 def tone(rate):
-    return 0.5 * np.sin(2 * np.pi * 400 * np.arange(rate // 100) / rate)
+    """It fades in and out, since a resampler takes silence to lie around a clip."""
+    seconds = np.arange(rate // 100) / rate
+    return 0.5 * np.sin(2 * np.pi * 400 * seconds) * np.sin(np.pi * 100 * seconds) ** 2
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import soundfile
 from PIL import Image
 
 from microtwin.schema import InputError
-from microtwin.tools.inputs import read_inputs, read_labels
+from microtwin.tools.inputs import read_labels
 from support.builder import Builder
 from support.c_source import elements, xxd
 from support.cli import microtwin
@@ -97,7 +97,7 @@ def test_a_first_row_that_counts_may_be_a_sample(saved):
     ("values", "form", "scale", "stored"),
     [
         ([0, 1], "%.18e", 1 / 255, [-128, 127]),
-        ([-128, 50], "%.18e", 1 / 255, [-128, 50]),
+        ([-128, 50], "%.18e", 1 / 255, None),
         ([0, 255], "%.1f", 1, [-128, 127]),
         ([0, 1], "%d", 1 / 255, None),
         ([3, 90], "%.18e", 1, None),
@@ -141,7 +141,7 @@ def test_labels(saved, text, names):
 
 
 def test_json_that_is_no_list_of_names(saved):
-    with pytest.raises(InputError, match="no valid JSON list"):
+    with pytest.raises(InputError, match="not a valid JSON"):
         read_labels(saved('{"model": "a", "labels": ["b"]}'), 2)
 
 
@@ -169,7 +169,9 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_c_arrays_and_files_with_no_telling_suffix(saved, name):
-    found = read(saved(FORMS[name], name), tensor((2, 3), "int8", 0.5))
+    scale = 1 if name in ("picture", "bitmap.img") else 0.5
+    values = "quantized" if name in ("text", "table.dat") else "auto"
+    found = read(saved(FORMS[name], name), tensor((2, 3), "int8", scale), values=values)
     np.testing.assert_array_equal(found, [STORED])
 
 
@@ -188,22 +190,24 @@ def test_a_pipe_is_read_once(tmp_path):
     assert read(pipe, tensor((2,))).tolist() == [[1.5, 2]]
 
 
-@pytest.mark.parametrize("wanted", [tensor((2, 3), "int8", 1 / 255, -128), tensor((2, 3))])
-def test_a_cameras_bytes_give_the_pictures_values(saved, wanted):
+def test_a_cameras_bytes_give_the_pictures_values(saved):
+    wanted = tensor((2, 3), "int8", 1 / 255, -128)
     raw, picture = saved(SHADES.tobytes(), "x.raw"), saved(FORMS["picture"], "x.png")
     np.testing.assert_array_equal(read(raw, wanted, values="pixels"), read(picture, wanted))
 
 
-def test_raw_bytes_say_how_they_were_taken(saved):
-    notes = []
-    read_inputs([saved(b"ab", "x.raw")], [tensor((2,), "int8", 1)], note=notes.append)
-    assert "taken as int8; --values pixels" in notes[0]
+def test_raw_bytes_for_an_int8_image_need_the_flag(saved):
+    raw, wanted = saved(STORED.tobytes(), "x.bin"), tensor((2, 3), "int8", 1 / 255, -128)
+    with pytest.raises(InputError, match="--values quantized or --values pixels"):
+        read(raw, wanted)
+    np.testing.assert_array_equal(read(raw, wanted, values="quantized"), [STORED])
 
 
 @pytest.mark.parametrize(
     ("scale", "flags", "warning"),
     [
-        (1, [], "at most 3 levels"),
+        (1, [], None),
+        (1, ["--std", "255"], "at most 3 levels"),
         (1, ["--values", "real"], None),
         (1 / 255, [], None),
         (1 / 255, ["--values", "real"], "63 of 64 values were clipped"),
@@ -224,7 +228,7 @@ PHOTO = np.add.outer(np.arange(64), np.arange(64) * 3).astype(np.uint8)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_an_int8_frame_is_a_grey_bmp_that_wraps(tmp_path, channels):
+def test_an_image_is_an_int8_frame_only_if_the_flag_says_so(tmp_path, channels):
     wanted = tensor((32, 32, channels), "int8", 1)
     for name, shades in (
         ("photo.bmp", PHOTO),
@@ -236,18 +240,8 @@ def test_an_int8_frame_is_a_grey_bmp_that_wraps(tmp_path, channels):
     def taken(name, values="auto"):
         return read(tmp_path / name, wanted, resize="stretch", values=values).tolist()
 
-    assert taken("frame.bmp") == taken("frame.png", "quantized") == taken("photo.bmp")
-    assert taken("frame.bmp", "pixels") == taken("frame.png") != taken("photo.bmp")
-
-
-def test_a_noisy_scan_is_no_int8_frame(tmp_path):
-    rng = np.random.default_rng(0)
-    ink = rng.exponential(16, (96, 96)).clip(0, 110).astype(np.uint8)
-    scan = np.where(np.arange(96) // 4 % 2, ink, 255 - ink)
-    Image.fromarray(scan).save(tmp_path / "x.bmp")
-    np.testing.assert_array_equal(
-        read(tmp_path / "x.bmp", tensor((96, 96), "int8", 1))[0], scan - 128.0
-    )
+    assert taken("frame.bmp", "quantized") == taken("frame.png", "quantized") == taken("photo.bmp")
+    assert taken("frame.bmp") == taken("frame.png") != taken("photo.bmp")
 
 
 @pytest.mark.parametrize("size", [(5, 7), (40, 31)])

@@ -9,7 +9,7 @@ import soundfile
 
 from microtwin import Interpreter, quantize, stream_recordings
 from microtwin.tools.inputs import InputOptions
-from microtwin.tools.stream import sound
+from microtwin.tools.io import audio
 from support.builder import Builder
 from support.cli import microtwin
 from support.peers import needs_tflm, run_tflm
@@ -30,7 +30,7 @@ def clips(tmp_path):
 @needs_shared
 @needs_tflm
 def test_joined_clips_give_no_and_yes_with_the_wheels_scores(clips, tmp_path, monkeypatch):
-    monkeypatch.setattr(sound, "_BLOCK_SAMPLES", 7001)
+    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 7001)
     (tmp_path / "labels.txt").write_text("silence\nunknown\nyes\nno\n")
     result = microtwin(
         *("stream", SPEECH, clips[0], *FRONT_END, "--hop", "20ms", "--watch", "yes,no"),
@@ -97,10 +97,11 @@ def test_a_manifest_supplies_the_model_and_the_settings(clips, tmp_path, version
     [
         (["--hop", "20ms"], "--front-end"),
         (FRONT_END, "--hop is needed"),
-        ([*FRONT_END, "--hop", "0.01ms"], "no whole number"),
+        ([*FRONT_END, "--hop", "0.01ms"], "not a whole number"),
         ([*FRONT_END, "--hop", "0.02"], "with its unit"),
         ([*FRONT_END, "--hop", "1s"], "too short for one run"),
         ([*FRONT_END, "--hop", "20ms", "--watch", "yes"], "--labels"),
+        ([*FRONT_END, "--hop", "20"], "Write --hop 20ms"),
         (["--front-end", SPEECH, "--hop", "20ms"], "suits features"),
     ],
 )
@@ -137,14 +138,13 @@ def test_a_front_end_that_cuts_its_own_frames_needs_no_hop(tmp_path):
     )
     np.arange(10, dtype="<i2").tofile(tmp_path / "ramp.pcm")
     model = passing((1, 6), "int16")
-    report = stream_recordings(model, tmp_path, front_end=b.build(), keep_outputs=True)
+    report = stream_recordings(
+        model,
+        tmp_path,
+        front_end=b.build(),
+        options=InputOptions(sample_rate=16000),
+        keep_outputs=True,
+    )
     (recording,) = report.recordings
     assert recording.outputs[0].tolist() == [list(range(at, at + 6)) for at in (0, 2, 4)]
     assert (recording.times * 16000).tolist() == [6, 8, 10]
-
-
-@needs_shared
-@pytest.mark.parametrize(("hop", "is_doubted"), [("20", True), ("320", False), ("20ms", False)])
-def test_a_hop_that_seems_to_lack_its_unit_is_doubted(clips, hop, is_doubted):
-    report = stream_recordings(SPEECH, clips[0], front_end=FRONT_END[1], hop=hop)
-    assert any("write --hop 20ms" in warning for warning in report.warnings) == is_doubted

@@ -64,7 +64,9 @@ def test_events_equal_those_of_a_plain_loop(tmp_path, monkeypatch, seed):
                 fired[column] = run
             high[column] = mean >= 0.5
     model = chain(["in", "out"], 2)
-    report = stream_recordings(model, tmp_path, hop="100ms", smooth=smooth, refractory=gap / 10)
+    report = stream_recordings(
+        model, tmp_path, options=TEN_HERTZ, smooth=smooth, refractory=gap / 10
+    )
     assert [(event.seconds, event.label, event.score) for event in report.events] == expected
 
 
@@ -72,14 +74,16 @@ def test_events_equal_those_of_a_plain_loop(tmp_path, monkeypatch, seed):
 def test_feeds_carry_state_along_a_recording(tmp_path, reset, expected):
     np.savez(tmp_path / "x.npz", [[1.0, 0], [2, 0], [3, 0]])
     options = {"feeds": "output_0=state", "reset": reset, "watch": [0], "keep_outputs": True}
-    report = stream_recordings(accumulator(), tmp_path, **options)
+    report = stream_recordings(accumulator(), tmp_path, options=TEN_HERTZ, **options)
     assert report.recordings[0].scores[:, 0].tolist() == expected
 
 
 def test_an_autoencoder_is_scored_by_its_error():
     rows = np.array([[1.0, 2], [-3, 1], [1, 1]])
-    (event,) = stream_recordings(chain(["in", "out"], 2), rows, score="reconstruction").events
-    assert (event.seconds, event.label, event.score) == (2, "reconstruction", 4.5)
+    (event,) = stream_recordings(
+        chain(["in", "out"], 2), rows, score="reconstruction", threshold=0.5, options=TEN_HERTZ
+    ).events
+    assert (event.seconds, event.label, event.score) == (0.2, "reconstruction", 4.5)
 
 
 @pytest.fixture
@@ -92,7 +96,17 @@ def bursts(tmp_path, monkeypatch):
     np.save("b.npy", scores[::-1])
     (tmp_path / "m.tflite").write_bytes(chain(["in", "out"], 2))
     (tmp_path / "labels.txt").write_text("up\ndown\n")
-    return "stream", "m.tflite", "--labels", "labels.txt", "--sample-rate", 10, "a.npy"
+    return (
+        "stream",
+        "m.tflite",
+        "--labels",
+        "labels.txt",
+        "--sample-rate",
+        10,
+        "--watch",
+        "0,1",
+        "a.npy",
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +135,7 @@ def test_misses_and_false_accepts_for_each_threshold(bursts, tmp_path, text):
         ("5,upp", "'upp'"),
         ("c.npy,5,up", "none of the recordings"),
         ("5,4,up", "no earlier end"),
-        ("time_ms,label\n5,up", "a start in seconds"),
+        ("end,label\n5,up", "a start in seconds"),
     ],
 )
 def test_a_doubtful_truth_is_refused(bursts, tmp_path, text, cause):
@@ -143,7 +157,9 @@ def test_threads_and_dask_agree_with_one_worker(bursts):
 def test_progress_rises_to_the_whole(bursts, monkeypatch):
     monkeypatch.setattr(recordings, "_MOST_BLOCK_ROWS", 100)
     seen = []
-    stream_recordings("m.tflite", ["a.npy", "b.npy"], progress=lambda a, b: seen.append(a / b))
+    stream_recordings(
+        "m.tflite", ["a.npy", "b.npy"], options=TEN_HERTZ, progress=lambda a, b: seen.append(a / b)
+    )
     assert seen == sorted(seen) and len(set(seen)) == 8 and seen[-1] == 1
 
 

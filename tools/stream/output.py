@@ -1,10 +1,15 @@
-"""The self-contained HTML page."""
+"""A report as files: every run's scores, and the self-contained HTML page."""
+
+import csv
+import io
 
 import numpy as np
 
 from microtwin.schema import Array
+from microtwin.tools.io.files import PathLike, atomic_file, write_arrays
 from microtwin.tools.io.templates import render
-from microtwin.tools.stream.durations import describe_seconds
+from microtwin.tools.io.text import spreadsheet_text
+from microtwin.tools.io.times import describe_seconds
 from microtwin.tools.stream.report import Event, StreamReport
 
 _MOST_RECORDINGS = 50
@@ -12,9 +17,30 @@ _MOST_EVENTS = 1000
 _COLORS = ("#3b8bc9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c", "#7a5195")
 
 
+def save_scores(report: StreamReport, path: PathLike) -> None:
+    """Write a .npz, or else a CSV file. The report must have kept its outputs."""
+    recordings = report.recordings
+    if str(path).lower().endswith(".npz"):
+        arrays = {
+            "recording": np.repeat(np.arange(len(recordings)), [x.runs for x in recordings]),
+            "seconds": np.concatenate([recording.times for recording in recordings]),
+            "scores": np.concatenate([recording.scores for recording in recordings]),
+        }
+        outputs = enumerate(zip(*(recording.outputs for recording in recordings), strict=True))
+        write_arrays(path, arrays | {f"output_{i}": np.concatenate(x) for i, x in outputs})
+        return
+    with atomic_file(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+        table = csv.writer(text, lineterminator="\n")
+        table.writerow(["recording", "seconds", *map(spreadsheet_text, report.watched)])
+        for one in recordings:
+            name, rows = spreadsheet_text(one.path), zip(one.times, one.scores, strict=True)
+            table.writerows([name, seconds, *scores.tolist()] for seconds, scores in rows)
+        text.detach()
+
+
 def render_page(report: StreamReport, title: str) -> str:
-    """The trade-off, and each recording's scores over time. Of many, it shows the most eventful
-    recordings and the highest classes."""
+    """Return a page that plots the trade-off, and the most eventful recordings' scores."""
     curves = np.concatenate([recording.curve[:, 1:] for recording in report.recordings])
     curves = np.where(np.isfinite(curves), curves, report.threshold)
     peaks = curves.max(axis=0, initial=-np.inf)
