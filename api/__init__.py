@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from microtwin.interpreter import Interpreter
     from microtwin.schema import MicrotwinError
     from microtwin.tools.calibration import calibrate
-    from microtwin.tools.check import check_model, check_models
+    from microtwin.tools.check import check_devices, check_model, check_models
     from microtwin.tools.devices import describe_devices
     from microtwin.tools.diff import diff_models
     from microtwin.tools.evaluation import evaluate
@@ -63,6 +63,7 @@ __all__ = [
     "MicrotwinError",
     "__version__",
     "calibrate",
+    "check_devices",
     "check_golden",
     "check_log",
     "check_model",

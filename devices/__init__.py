@@ -36,6 +36,12 @@ if TYPE_CHECKING:
         count_resource_variables,
         method_name,
     )
+    from microtwin.devices.footprint import (
+        Footprint,
+        code_savings,
+        int8_registrations,
+        measure_footprint,
+    )
     from microtwin.devices.library import Aliasing
     from microtwin.devices.loading import (
         PINNED_DEVICE,
@@ -57,4 +63,4 @@ if TYPE_CHECKING:
 else:
     __getattr__ = load_on_use(globals())
 
-__all__ = ["ArenaSize", "Device", "DeviceSource", "list_devices", "load_device"]
+__all__ = ["ArenaSize", "Device", "DeviceSource", "Footprint", "list_devices", "load_device"]

@@ -110,6 +110,8 @@ def parse_profile(text: str, path: Path) -> Device:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
+        if first["type"] == "extra_forbidden":
+            raise InputError(f"has the unknown key {key!r}", where, "See docs/devices.md") from None
         raise InputError(f"invalid key `{key}`: {first['msg']}", where) from None
     except UsageError as error:
         raise InputError(error.message, where, error.fix) from None

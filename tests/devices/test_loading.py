@@ -111,14 +111,6 @@ def test_a_chip_says_that_its_budget_is_all_of_its_ram():
     assert not check_model(INT8, "rp2040", ram="100K").notes
 
 
-def test_an_arena_lies_in_one_piece():
-    b = Builder()
-    b.op("RELU", [b.input((80_000,))], [b.output((80_000,))])
-    (warning,) = check_model(b.build(), "stm32h743").warnings
-    assert "524,288" in warning.message
-    assert not check_model(b.build(), "stm32h743", ram="8M").warnings
-
-
 def test_the_command_lists_devices(write):
     listed = {row["name"]: row for row in microtwin("devices", "--json").json["devices"]}
     assert sorted(listed) == list_devices()
@@ -231,3 +223,20 @@ def test_the_manual_lists_every_device_and_every_librarys_defect():
     defects = {defect.name for build in builds for defect in build.library.defects}
     names = [name for name in list_devices() if not name.startswith("nucleo")]
     assert [name for name in (*names, *defects) if f"`{name}`" not in page] == []
+
+
+def test_a_lock_file_beside_a_named_sdkconfig(write):
+    lock = write(LOCK, "dependencies.lock")
+    write("CONFIG_ESP_DEFAULT_CPU_FREQ_MHZ=80\n", "sdkconfig.defaults")
+    write('CONFIG_IDF_TARGET="esp32"\nCONFIG_ESP_DEFAULT_CPU_FREQ_MHZ=80\n', "sdkconfig.other-chip")
+    write('CONFIG_IDF_TARGET="esp32s3"\nCONFIG_ESP_DEFAULT_CPU_FREQ_MHZ=160\n', "sdkconfig.kitchen")
+    assert load_device(lock).mhz == 160
+    write("CONFIG_NN_ANSI_C=y\n", "sdkconfig.hall")
+    with pytest.raises(InputError, match=r"sdkconfig\.hall and sdkconfig\.kitchen"):
+        load_device(lock)
+
+
+def test_a_quirk_may_list_its_operators(write):
+    quirk = 'operators = ["SOFTMAX", "SLICE"]\nverdict = "refuses"\nmessage = "m"\nfix = "f"'
+    (blocker,) = check_model(INT8, write(f'extends = "esp32"\n[[quirks]]\n{quirk}')).blockers
+    assert blocker.location.opcode == "SOFTMAX"

@@ -102,7 +102,7 @@ def test_csv_keeps_a_formula_as_text(tmp_path, monkeypatch):
 
 
 HOVER = """<script>
-const seen = [...document.querySelectorAll(".map .mark")].map(mark => {
+const seen = [...document.querySelectorAll(".map .mark:not(.band)")].map(mark => {
   const box = mark.getBoundingClientRect();
   const [clientX, clientY] = [box.x + box.width / 2, box.y + box.height / 2];
   const event = new PointerEvent("pointermove", { bubbles: true, clientX, clientY });

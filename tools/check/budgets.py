@@ -1,21 +1,26 @@
-"""Holding a model's arena and file against their budgets, with advice that can reach them."""
+"""Holding a model's memory and time against their budgets, with advice that can reach them."""
 
 from collections.abc import Iterator
 from math import inf
 
 from microtwin.devices import (
     HEAP_ALLOWANCE,
-    ArenaSize,
     Device,
+    Footprint,
+    code_savings,
     fill_arena,
     measure_arena,
     was_probed,
 )
+from microtwin.devices.latency import Latency, check_positive, describe_time
 from microtwin.interpreter import FULL_INTEGER, Cause, Finding, Graph, Verdict
 from microtwin.passes import strip
 from microtwin.schema import Location, write_model
 from microtwin.tools.check.int8_sizes import as_int8
 
+NEEDS_PSRAM = "needs-psram"
+
+_ASK_ALONE = "Check this device alone for advice"
 _REFUSES = Verdict.TFLM_REFUSES
 _TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_type to tf.int8"
 
@@ -40,21 +45,36 @@ def unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Iterator[Findin
         yield Finding(Verdict.TFLM_MISBEHAVES, Cause.RAM, where, message, fix, doubt)
 
 
-def arena_findings(graph: Graph, device: Device, arena: ArenaSize, ram: int) -> Iterator[Finding]:
-    where, needed = Location(graph.model.source), arena.minimum
-    if needed > ram:
-        message = f"its arena needs {needed:,} bytes, {needed - ram:,} over the budget"
-        if log := fill_arena(graph, device, ram).log:
+def arena_findings(
+    graph: Graph, device: Device, needed: int, beside: Footprint, ram: int | None, advise: bool
+) -> Iterator[Finding]:
+    """Hold an arena against `ram`, or else against what the runtime leaves of the device's RAM."""
+    where, internal = Location(graph.model.source), device.ram or 0
+    outside = beside.static_ram + beside.stack if ram is None and device.whole_chip else 0
+    budget = (internal if ram is None else ram) - outside
+    piece = min(device.largest_block or inf, internal - outside) if device.whole_chip else inf
+    if piece < needed <= min(device.psram or 0, ram or inf):
+        message = f"its arena of {needed:,} bytes fits only in the board's external RAM (PSRAM)"
+        fix = "Allocate it there, which is slower, or try microtwin optimize --split"
+        doubt = "it runs if the firmware enables that RAM and puts the arena there"
+        yield Finding(_REFUSES, Cause.RAM, where, message, fix, doubt, NEEDS_PSRAM)
+    elif needed > budget:
+        message = f"its arena needs {needed:,} bytes, {needed - budget:,} over the budget"
+        if outside:
+            message += f", which also holds {outside:,} of static RAM and stack"
+        elif advise and (log := fill_arena(graph, device, budget).log):
             message += f'. TFLM would log "{log}"'
-        yield Finding(_REFUSES, Cause.RAM, where, message, _smaller_arena(graph, device, ram))
-    elif device.whole_chip and needed + HEAP_ALLOWANCE > ram:
+        fix = _smaller_arena(graph, device, int(min(budget, piece))) if advise else _ASK_ALONE
+        yield Finding(_REFUSES, Cause.RAM, where, message, fix)
+    elif needed > piece and budget <= internal:
+        message = f"its arena needs {needed:,} bytes in one piece; the chip's largest has {piece:,}"
+        fix = _smaller_arena(graph, device, int(piece)) if advise else _ASK_ALONE
+        fix += ". If the board has external RAM, pass its size as --ram"
+        yield Finding(_REFUSES, Cause.RAM, where, message, fix, defect="ram-in-one-piece")
+    elif device.whole_chip and needed + HEAP_ALLOWANCE > budget:
         message = "its arena fits only if it starts at a multiple of 16"
         fix = f"Align it, or give one from the heap {needed + HEAP_ALLOWANCE:,} bytes"
         yield Finding(_REFUSES, Cause.RAM, where, message, fix, "it depends on the arena's address")
-    elif ram == device.ram and needed > (block := device.largest_block or inf):
-        message = f"its arena must lie in one piece, but the chip's largest has {block:,} bytes"
-        fix = "Try microtwin optimize, or put the arena in external RAM and pass its size as --ram"
-        yield Finding(_REFUSES, Cause.RAM, where, message, fix, "a board may have more RAM outside")
 
 
 def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
@@ -79,11 +99,25 @@ def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
     return ". ".join(ways)
 
 
-def flash_findings(graph: Graph, flash: int) -> Iterator[Finding]:
-    if (size := len(graph.model.data)) > flash:
-        message = f"the file takes {size:,} bytes of flash, {size - flash:,} over the budget"
-        where = Location(graph.model.source)
-        yield Finding(_REFUSES, Cause.FLASH, where, message, _smaller_file(graph, flash))
+def flash_findings(
+    graph: Graph, device: Device, beside: Footprint, flash: int, advise: bool
+) -> Iterator[Finding]:
+    """Hold the model's file and the runtime's code together against the budget."""
+    size = len(graph.model.data)
+    if (excess := size + beside.code - flash) > 0:
+        message = (
+            f"the file's {size:,} bytes and {'about ' * beside.estimated}{beside.code:,} of TFLM's "
+            f"code are {excess:,} over the flash budget"
+        )
+        fix = _less_flash(graph, device, excess) if advise else _ASK_ALONE
+        yield Finding(_REFUSES, Cause.FLASH, Location(graph.model.source), message, fix)
+
+
+def _less_flash(graph: Graph, device: Device, excess: int) -> str:
+    savings, room = code_savings(graph, device), len(graph.model.data) - excess
+    ways = [f"Building with {way} saves about {saved:,} bytes" for way, saved in savings.items()]
+    smaller = _smaller_file(graph, room) if room > 0 else "The code alone is over the budget"
+    return ". ".join([*ways, smaller] if max(savings.values()) >= excess else [smaller, *ways])
 
 
 def _smaller_file(graph: Graph, flash: int) -> str:
@@ -102,3 +136,20 @@ def _smaller_file(graph: Graph, flash: int) -> str:
 
 def _stripped_size(graph: Graph) -> int:
     return len(write_model(strip(graph.stored_model).model))
+
+
+def time_findings(latency: Latency, max_ms: float, where: Location) -> Iterator[Finding]:
+    """Hold a run's time against the budget. One that cannot be judged does not pass."""
+    check_positive(max_ms, "the time budget in milliseconds")
+    time, fix = latency.milliseconds, "microtwin latency shows the costliest layers"
+    if time is None:
+        reason, _, fix = latency.basis.partition(". ")
+        message = f"no time can be promised: {reason}"
+        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix)
+    elif time.high > max_ms:
+        doubt = None if time.low > max_ms else "the range straddles the budget"
+        message = f"a run takes {describe_time(time)}, against a budget of {max_ms:g} ms"
+        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix, doubt)
+    elif latency.unbounded:
+        message = f"a run may take longer than the budget of {max_ms:g} ms"
+        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix, latency.unbounded)

@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from microtwin.devices import (
     HEAP_ALLOWANCE,
     ArenaSize,
     DeviceSource,
+    Footprint,
     OldestTflm,
+    OperatorSource,
     as_graph,
     measure_arena,
+    measure_footprint,
     oldest_tflm,
     parse_size,
     was_probed,
 )
 from microtwin.devices.latency import Milliseconds, estimate_latency
-from microtwin.interpreter import Cause, Finding, Verdict
+from microtwin.interpreter import Cause, Finding, Graph, Verdict
 from microtwin.passes.repair import fix_flags
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -26,20 +30,31 @@ from microtwin.schema import (
     ModelSource,
     names_wrong_arguments,
 )
-from microtwin.tools.check.budgets import arena_findings, flash_findings, unknown_fit
+from microtwin.tools.check.budgets import (
+    NEEDS_PSRAM,
+    arena_findings,
+    flash_findings,
+    time_findings,
+    unknown_fit,
+)
 from microtwin.tools.check.c_source import array_findings
-from microtwin.tools.check.time_budget import time_findings
+from microtwin.tools.check.scores import crushed_scores
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import gather_findings
+from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
 
+Size = int | str | None
+
+_FIRST_MANIFESTS_ARENA = 45_672
+"""What ESPHome gives a wake word whose manifest, of version 1, states no arena."""
 _CONVERT_AGAIN = "Convert the model again with a current converter, or replace this layer"
 _MOST_OPERATORS_TO_TRY = 200
 """For warnings alone, a dry run of the repairs on a larger model takes too long."""
 _SIZES = (Cause.RAM, Cause.FLASH)
 _WHOLE_CHIP = (
-    "the budget is the whole chip's RAM, of which the firmware needs a part. Pass --ram for what "
-    f"is left, and allow {HEAP_ALLOWANCE} bytes more for an arena from the heap"
+    "the budgets are the whole chip's, of which your application needs a part. Pass --ram for "
+    f"what is left for the arena, and allow {HEAP_ALLOWANCE} bytes more for one from the heap"
 )
 
 
@@ -53,7 +68,7 @@ class SizeChange:
 
 
 @dataclass(frozen=True, slots=True)
-class CheckReport:
+class CheckReport(Report):
     """One model's verdict on one device."""
 
     model: str | None
@@ -69,6 +84,8 @@ class CheckReport:
     flash_bytes: int
     ram_budget: int | None
     flash_budget: int | None
+    firmware: Footprint
+    """What TFLM takes beside the model and its arena."""
     basis: str | None = None
     """What the device's arena figures rest on."""
     oldest_tflm: OldestTflm | None = None
@@ -84,6 +101,28 @@ class CheckReport:
     """Whether it is within the budgets for RAM and flash. None if that is not known."""
     change: SizeChange | None = None
 
+    @property
+    def needs_psram(self) -> bool:
+        return any(finding.defect == NEEDS_PSRAM for finding in self.warnings)
+
+
+@dataclass(frozen=True, slots=True)
+class Budgets:
+    """What the user asked of a model. A size that is None is the device's own."""
+
+    ram: int | None
+    flash: int | None
+    max_ms: float | None
+    mhz: float | None
+    strict: bool
+
+    @classmethod
+    def of(
+        cls, ram: Size, flash: Size, max_ms: float | None, mhz: float | None, strict: bool
+    ) -> Self:
+        ram, flash = (None if size is None else parse_size(size) for size in (ram, flash))
+        return cls(ram, flash, max_ms, mhz, strict)
+
 
 @names_wrong_arguments
 def check_model(
@@ -95,22 +134,35 @@ def check_model(
     max_ms: float | None = None,
     mhz: float | None = None,
     strict: bool = False,
+    operators: OperatorSource | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> CheckReport:
-    """Budgets are bytes or sizes such as "256K". They replace those of the device's profile.
+    """Say whether a device runs a model, or a wake word's manifest, and has room for it.
 
-    `max_ms` is one for a run's time, at the device's clock or at `mhz`. With `strict`, a warning
-    fails the model too.
+    `ram` is a budget for the arena, and `flash` one for the model and TFLM's code, in bytes or as
+    "256K". They replace the device's. `max_ms` is one for a run, at the device's clock or at `mhz`.
+    With `strict`, a warning fails the model too. `operators` are all that the firmware registers.
     """
-    setup = Setup.of(device, limits=limits)
-    graph, target = as_graph(model, limits), setup.device
-    budgeted = ram is not None or (target.ram is not None and not target.whole_chip)
-    ram = target.ram if ram is None else parse_size(ram)
-    flash = target.flash if flash is None else parse_size(flash)
+    setup = Setup.of(device, limits=limits, operators=operators)
+    graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setup)
+    return judge(graph, setup, budgets)
+
+
+def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Graph, Budgets]:
+    """Configure a model. A wake word's manifest names one, and gives the budget for its arena."""
+    return as_graph(model, setup.limits), budgets
+
+
+def judge(graph: Graph, setup: Setup, budgets: Budgets, advise: bool = True) -> CheckReport:
+    """Return the verdict. With `advise`, remedies are tried so as to name those that work."""
+    target, max_ms = setup.device, budgets.max_ms
+    budgeted = budgets.ram is not None or (target.ram is not None and not target.whole_chip)
+    ram = target.ram if budgets.ram is None else budgets.ram
+    flash = target.flash if budgets.flash is None else budgets.flash
     examine = partial(gather_findings, device=target)
     findings = examine(graph)
     small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
-    worth_a_try = any(finding.blocks or small for finding in findings)
+    worth_a_try = advise and any(finding.blocks or small for finding in findings)
     repairs = fix_flags(graph, target, examine) if worth_a_try else {}
     try:
         layout = measure_arena(graph, target)
@@ -118,14 +170,15 @@ def check_model(
         layout = None
         if not any(finding.message == error.message for finding in findings):
             findings.append(Finding(Verdict.TFLM_REFUSES, Cause.RAM, error.location, error.message))
-    findings += array_findings(graph.model)
+    findings += (*array_findings(graph.model), *crushed_scores(graph))
     runs = not any(finding.blocks for finding in findings)
+    footprint = measure_footprint(graph, setup.chip)
     findings += unknown_fit(graph, target, budgeted)
     if layout and ram is not None:
-        findings += arena_findings(graph, target, layout.figures, ram)
+        findings += arena_findings(graph, target, layout.minimum, footprint, budgets.ram, advise)
     if flash is not None:
-        findings += flash_findings(graph, flash)
-    latency = estimate_latency(graph, target, mhz) if runs or max_ms is not None else None
+        findings += flash_findings(graph, setup.chip, footprint, flash, advise)
+    latency = estimate_latency(graph, target, budgets.mhz) if runs or max_ms is not None else None
     if latency and max_ms is not None:
         findings += time_findings(latency, max_ms, Location(graph.model.source))
     findings = [_for_the_user(f, graph.model, repairs.get(f)) for f in findings]
@@ -137,7 +190,7 @@ def check_model(
     return CheckReport(
         model=graph.model.source,
         device=setup.device_name,
-        passed=not (findings if strict else blockers),
+        passed=not (findings if budgets.strict else blockers),
         blockers=blockers,
         warnings=tuple(finding for finding in findings if not finding.blocks),
         arena=layout.figures if layout else None,
@@ -145,8 +198,9 @@ def check_model(
         flash_bytes=len(graph.model.data),
         ram_budget=ram,
         flash_budget=flash,
+        firmware=footprint,
         basis=target.basis,
-        oldest_tflm=oldest_tflm(graph),
+        oldest_tflm=oldest_tflm(graph) if advise else None,
         notes=(*([_WHOLE_CHIP] if target.whole_chip and not budgeted else ()), *target.notes),
         milliseconds=latency.milliseconds if latency else None,
         time_basis=latency.basis if latency else None,

@@ -1,10 +1,10 @@
-"""Checking several models, and how they changed since a baseline."""
+"""Checking several models against a baseline, or one model on several devices."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from microtwin.devices import DeviceSource
+from microtwin.devices import DeviceSource, OperatorSource, shipped_names
 from microtwin.schema import (
     DEFAULT_LIMITS,
     InputError,
@@ -15,7 +15,7 @@ from microtwin.schema import (
     UsageError,
     names_wrong_arguments,
 )
-from microtwin.tools.check.checking import CheckReport, SizeChange, check_model
+from microtwin.tools.check.checking import Budgets, CheckReport, SizeChange, judge, open_subject
 from microtwin.tools.common.baselines import (
     SAVE_AGAIN,
     Entry,
@@ -24,6 +24,7 @@ from microtwin.tools.common.baselines import (
     require_device,
     shared_ending,
 )
+from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.io.files import PathLike
 
@@ -35,7 +36,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True, slots=True)
-class CheckSurvey:
+class CheckSurvey(Report):
     """Several models' reports. Its JSON serves as a later baseline."""
 
     passed: bool
@@ -45,6 +46,47 @@ class CheckSurvey:
     """The models that the baseline lacks."""
     removed: tuple[str | None, ...] = ()
     """The baseline's models that were not given."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceSurvey(Report):
+    """One model's reports on several devices, with those that run it and fit it first."""
+
+    passed: bool
+    """Whether every named device passes or, for "all", whether some board has room for it too."""
+    devices: tuple[CheckReport, ...]
+
+
+@names_wrong_arguments
+def check_devices(
+    model: ModelSource,
+    devices: Iterable[DeviceSource] | Literal["all"] = "all",
+    *,
+    ram: int | str | None = None,
+    flash: int | str | None = None,
+    max_ms: float | None = None,
+    mhz: float | None = None,
+    strict: bool = False,
+    operators: OperatorSource | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> DeviceSurvey:
+    """Check a model on each device, or on all that are shipped, without searching for remedies."""
+    sources: list[DeviceSource] = [devices] if isinstance(devices, str) else list(devices)
+    if not sources:
+        raise UsageError("there are no devices to check")
+    if everywhere := "all" in sources:
+        sources = [*(source for source in sources if source != "all"), *shipped_names()]
+    setups = [Setup.of(source, limits=limits, operators=operators) for source in sources]
+    graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setups[0])
+    reports = {s.device.name: judge(graph, s, budgets, advise=False) for s in setups}.values()
+    passing = [report.passed and (not everywhere or bool(report.fits)) for report in reports]
+    return DeviceSurvey((any if everywhere else all)(passing), tuple(sorted(reports, key=_rank)))
+
+
+def _rank(report: CheckReport) -> tuple[object, ...]:
+    """Order by the verdict, then the smallest board first."""
+    verdict = not report.passed, not report.fits, not report.runs, report.needs_psram
+    return *verdict, report.ram_budget or 0, report.flash_budget or 0
 
 
 @names_wrong_arguments
@@ -58,28 +100,20 @@ def check_models(
     max_ms: float | None = None,
     mhz: float | None = None,
     strict: bool = False,
+    operators: OperatorSource | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> CheckSurvey:
-    """`check_model` for each. `baseline` is the saved JSON of `check` or of `memory`."""
+    """Check each model as `check_model` does. `baseline` is the JSON of `check` or `memory`."""
     if isinstance(models, str | bytes) or not isinstance(models, Iterable):
         raise UsageError("models must be a list", fix="Use check_model for one")
-    setup = Setup.of(device)
+    setup = Setup.of(device, limits=limits, operators=operators)
+    budgets = Budgets.of(ram, flash, max_ms, mhz, strict)
     entries = [] if baseline is None else read_baseline(baseline)
     reports, unreadable = [], []
     for model in models:
         try:
-            reports.append(
-                check_model(
-                    model,
-                    setup.device,
-                    ram=ram,
-                    flash=flash,
-                    max_ms=max_ms,
-                    mhz=mhz,
-                    strict=strict,
-                    limits=limits,
-                )
-            )
+            graph, own = open_subject(model, budgets, setup)
+            reports.append(judge(graph, setup, own))
         except ModelError as error:
             unreadable.append(Unreadable(error.location.file, str(error)))
     passed = not unreadable and all(report.passed for report in reports)

@@ -1,14 +1,14 @@
 """microtwin check"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from microtwin.devices.latency import describe_time
-from microtwin.schema import UsageError
-from microtwin.tools.check import CheckReport, check_models
+from microtwin.schema import ModelError, UsageError
+from microtwin.tools.check import CheckReport, check_devices, check_models
 from microtwin.tools.cli import options
-from microtwin.tools.cli.check_table import print_markdown, print_survey
+from microtwin.tools.cli.check_table import print_devices, print_models
 from microtwin.tools.cli.endings import NO_ANSWER
 from microtwin.tools.cli.terminal import as_fields, print_json, say, warn
 from microtwin.tools.cli.verdicts import describe_findings
@@ -20,11 +20,23 @@ app = typer.Typer()
 @options.with_flags
 def check(
     models: options.ModelsArgument,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME_OR_FILE",
+            help="A name from `microtwin devices`, a dependencies.lock or a .toml profile. "
+            "Repeat it, or write `all`, for a table of devices.",
+        ),
+    ] = None,
+    operators: Annotated[
+        str | None, typer.Option(metavar="FILE", help="All that the firmware registers.")
+    ] = None,
     ram: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The budget for the arena, such as 256K.")
     ] = None,
     flash: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The budget for the model, such as 1M.")
+        str | None,
+        typer.Option(metavar="SIZE", help="The budget for the model and TFLM's code, such as 1M."),
     ] = None,
     max_ms: Annotated[
         float | None, typer.Option(metavar="N", help="The budget for one run, in milliseconds.")
@@ -38,33 +50,33 @@ def check(
         bool, typer.Option("--markdown", help="Print a table for a pull request.")
     ] = False,
     *,
-    setup: options.DeviceSetup,
+    setup: options.ModelSetup,
     json: options.JsonOption = False,
 ) -> None:
     """List everything that keeps models from running or fitting. Exits 1 on a blocker."""
     if json and markdown:
         raise UsageError("--json and --markdown exclude each other")
-    survey = check_models(
-        models if models[1:] else [setup.load(models[0])],
-        setup.device,
-        baseline=baseline,
-        ram=ram,
-        flash=flash,
-        max_ms=max_ms,
-        mhz=mhz,
-        strict=strict,
-        limits=setup.limits,
-    )
+    names = list(dict.fromkeys(device or ()))
+    asked: dict[str, Any] = {"ram": ram, "flash": flash, "max_ms": max_ms, "mhz": mhz}
+    asked |= {"strict": strict, "operators": operators, "limits": setup.limits}
+    if names[1:] or names == ["all"]:
+        if models[1:] or baseline:
+            message = "a table of devices takes one model, and no --baseline"
+            raise UsageError(message, fix="Run this command once for each model or device")
+        boards = check_devices(models[0], names, **asked)
+        print_json(boards) if json else print_devices(boards, markdown)
+        raise typer.Exit(0 if boards.passed else 1)
+    survey = check_models(models, names[0] if names else None, baseline=baseline, **asked)
+    if survey.unreadable and not models[1:]:
+        raise ModelError(survey.unreadable[0].error)
     alone = survey.models[0] if len(models) == len(survey.models) == 1 else None
     if json:
         listed = {"added": survey.added, "removed": survey.removed} if baseline else {}
         print_json(as_fields(alone) | listed if alone else survey)
-    elif markdown:
-        print_markdown(survey, compared=bool(baseline))
-    elif alone and not baseline:
+    elif alone and not (baseline or markdown):
         _print(alone)
     else:
-        print_survey(survey, compared=bool(baseline))
+        print_models(survey, bool(baseline), markdown)
     for each in survey.unreadable:
         warn(each.error, "error")
     raise typer.Exit(NO_ANSWER if survey.unreadable else 0 if survey.passed else 1)
@@ -85,7 +97,12 @@ def _print(report: CheckReport) -> None:
         say(f"arena: {size}{_budget(report.ram_budget)} bytes on {device}{basis}")
     for reason in report.estimates if report.passed else ():
         say(f"estimated: {reason}")
-    say(f"flash: {report.flash_bytes:,}{_budget(report.flash_budget)} bytes for the model alone")
+    beside, about = report.firmware, "about " * report.firmware.estimated
+    say(
+        f"flash: {about}{report.flash_bytes + beside.code:,}{_budget(report.flash_budget)} bytes: "
+        f"{report.flash_bytes:,} for the model and {beside.code:,} for TFLM's code"
+    )
+    say(f"other RAM: {beside.static_ram:,} static and {beside.stack:,} of stack ({beside.basis})")
     if report.milliseconds:
         time = describe_time(report.milliseconds)
         budget = f"; the budget is {report.ms_budget:g}" if report.ms_budget else ""

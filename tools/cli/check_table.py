@@ -1,55 +1,104 @@
-"""Several models' verdicts as one table, for a terminal or for a pull request."""
+"""Several models' or devices' verdicts as one table, for a terminal or for a pull request."""
 
 import html
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from microtwin.devices.latency import rounded_time
-from microtwin.tools.check import CheckReport, CheckSurvey
+from microtwin.tools.check import CheckReport, CheckSurvey, DeviceSurvey
 from microtwin.tools.cli.terminal import print_table, say
 from microtwin.tools.cli.verdicts import describe_findings, summarize_findings
 from microtwin.tools.io.text import one_line
 
 _HEADERS = ("model", "verdict", "runs", "fits", "arena", "flash", "ms")
 _FIRST_FIGURE = _HEADERS.index("arena")
+_MOST_DETAILED = 8
+"""Up to this many devices, their findings follow the table."""
 _ANSWERS = {True: "yes", False: "no", None: ""}
 _MARKUP = re.compile(r"[\\`*|\[\]~$#!@]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def print_survey(survey: CheckSurvey, compared: bool) -> None:
-    cells = list(_table(survey, compared))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    headers, *rows = (
-        [*row[:_FIRST_FIGURE], *map(str.rjust, row[_FIRST_FIGURE:], widths[_FIRST_FIGURE:])]
-        for row in cells
+def print_models(survey: CheckSurvey, compared: bool, markdown: bool) -> None:
+    reports, errors = survey.models, [each.error for each in survey.unreadable] * markdown
+    notes = [*errors, *_remarks(survey)]
+    _print(
+        list(_table(survey, compared)),
+        {str(r.model): r for r in reports},
+        notes,
+        _verdict(survey),
+        markdown,
     )
-    print_table(headers, rows)
-    for report in survey.models:
-        if report.blockers or report.warnings:
-            say(f"\n{report.model}")
-        for kind, findings in (("blocker", report.blockers), ("warning", report.warnings)):
-            for line in describe_findings(kind, findings):
-                say(f"  {line}")
-    say()
-    for remark in (*_remarks(survey), _verdict(survey)):
-        say(remark)
 
 
-def print_markdown(survey: CheckSurvey, compared: bool) -> None:
-    headers, *rows = _table(survey, compared)
-    rule = ["---" if column < _FIRST_FIGURE else "--:" for column in range(len(headers))]
-    say(f"**{_escaped(_verdict(survey))}**\n")
-    for row in (headers, rule, *([_escaped(cell) for cell in row] for row in rows)):
-        say(f"| {' | '.join(row)} |")
-    lines = [
-        f"{report.model}, {kind}: {line}"
-        for report in survey.models
-        for kind, findings in (("blocker", report.blockers), ("warning", report.warnings))
-        for line in summarize_findings(findings)
+def print_devices(survey: DeviceSurvey, markdown: bool) -> None:
+    """Print a row for each device, with the ids of the findings that fail it."""
+    reports = survey.devices
+    table: list[Sequence[str]] = [
+        ("device", *_HEADERS[1:], "RAM budget", "flash budget", "why not")
     ]
+    for report in reports:
+        budgets = (
+            "" if size is None else f"{size:,}" for size in (report.ram_budget, report.flash_budget)
+        )
+        _, *figures = _figures(report, report.firmware.code)
+        failed = report.blockers or (() if report.passed else report.warnings)
+        table.append(
+            (
+                str(report.device),
+                *figures,
+                *budgets,
+                ", ".join(dict.fromkeys(f.defect for f in failed)),
+            )
+        )
+    notes = [
+        "Sizes are bytes. Flash is the model and TFLM's code, and ms is the likely time",
+        "`about` marks a build that was not measured. Check one device for its basis and advice",
+    ]
+    passing = sum(report.passed for report in reports)
+    verdict = "PASS" if survey.passed else "FAIL"
+    verdict += f" for {reports[0].model} ({passing} of {len(reports)} devices pass)"
+    detailed = {str(r.device): r for r in reports} if len(reports) <= _MOST_DETAILED else {}
+    _print(table, detailed, notes, verdict, markdown)
+
+
+def _print(
+    table: Sequence[Sequence[str]],
+    reports: Mapping[str, CheckReport],
+    notes: Sequence[str],
+    verdict: str,
+    markdown: bool,
+) -> None:
+    """Print a table, then the findings of `reports`, then the notes."""
+    is_figure = [i >= _FIRST_FIGURE and name != "why not" for i, name in enumerate(table[0])]
+    found = [
+        (name, kind, findings)
+        for name, report in reports.items()
+        for kind, findings in (("blocker", report.blockers), ("warning", report.warnings))
+        if findings
+    ]
+    if markdown:
+        say(f"**{_escaped(verdict)}**\n")
+        rule = ["--:" if figure else "---" for figure in is_figure]
+        for row in (table[0], rule, *([_escaped(cell) for cell in row] for row in table[1:])):
+            say(f"| {' | '.join(row)} |")
+        say()
+        lines = (f"{n}, {k}: {line}" for n, k, each in found for line in summarize_findings(each))
+        for line in (*lines, *notes):
+            say(f"- {_escaped(line)}")
+        return
+    columns = zip(zip(*table, strict=True), is_figure, strict=True)
+    widths = [max(map(len, column)) * figure for column, figure in columns]
+    headers, *rows = ([*map(str.rjust, row, widths)] for row in table)
+    print_table(headers, rows)
+    for name, group in groupby(found, itemgetter(0)):
+        say(f"\n{name}")
+        for line in (line for _, kind, each in group for line in describe_findings(kind, each)):
+            say(f"  {line}")
     say()
-    for line in (*lines, *(each.error for each in survey.unreadable), *_remarks(survey)):
-        say(f"- {_escaped(line)}")
+    for line in (*notes, verdict):
+        say(line)
 
 
 def _escaped(text: str) -> str:
@@ -67,14 +116,14 @@ def _table(survey: CheckSurvey, compared: bool) -> Iterator[Sequence[str]]:
     yield from ((str(model), "removed", *blanks) for model in survey.removed)
 
 
-def _figures(report: CheckReport) -> list[str]:
+def _figures(report: CheckReport, code: int = 0) -> list[str]:
     return [
         str(report.model),
         "PASS" if report.passed else "FAIL",
         _ANSWERS[report.runs],
-        _ANSWERS[report.fits],
+        "in PSRAM" if report.fits and report.needs_psram else _ANSWERS[report.fits],
         f"{'about ' * bool(report.estimates)}{report.arena.minimum:,}" if report.arena else "",
-        f"{report.flash_bytes:,}",
+        f"{'about ' * bool(code and report.firmware.estimated)}{report.flash_bytes + code:,}",
         rounded_time(report.milliseconds.likely) if report.milliseconds else "",
     ]
 
@@ -95,6 +144,7 @@ def _remarks(survey: CheckSurvey) -> Iterator[str]:
     stated = [f"{size:,} bytes of {name}" for name, size in budgets.items() if size is not None]
     stated += [f"{first.ms_budget:g} ms"] if first.ms_budget else []
     yield f"Budget for each model: {', '.join(stated) or 'none'}"
+    yield "Flash is the model's file; the budget also counts TFLM's code"
     yield f"Arena in bytes on {first.device or 'cortex-m4'}: {first.basis}"
     for basis in dict.fromkeys(report.time_basis for report in survey.models if report.time_basis):
         yield f"Time: {basis}"

@@ -10,7 +10,18 @@ from microtwin.tools.devices import DeviceSummary, describe_devices
 
 app = typer.Typer()
 
-_HEADERS = ("name", "MHz", "RAM KiB", "flash KiB", "TFLM", "kernels", "arena figures", "what it is")
+_HEADERS = (
+    "name",
+    "MHz",
+    "RAM KiB",
+    "in one piece",
+    "PSRAM KiB",
+    "flash KiB",
+    "TFLM",
+    "kernels",
+    "arena figures",
+    "what it is",
+)
 
 
 @app.command()
@@ -36,6 +47,7 @@ def devices(
 
 
 def _row(device: DeviceSummary) -> tuple[object, ...]:
-    sizes = (size and size // 1024 for size in (device.ram, device.flash))
+    memory = device.ram, device.largest_block or device.ram, device.psram, device.flash
+    sizes = (size and size // 1024 for size in memory)
     kernels = " ".join(filter(None, (device.kernels, device.kernels_version, device.variant)))
     return device.name, device.mhz, *sizes, device.tflm, kernels, device.basis, device.description

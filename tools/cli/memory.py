@@ -40,7 +40,8 @@ def memory(
         bool, typer.Option("--shared", help="Size one arena for models that take turns.")
     ] = False,
     detail: Annotated[
-        bool, typer.Option("--detail", help="Also the tail's parts, the peak and each operator.")
+        bool,
+        typer.Option("--detail", help="Also the overhead's parts, the peak and each operator."),
     ] = False,
     *,
     setup: options.DeviceSetup,
@@ -81,7 +82,9 @@ def _print_shared(arena: SharedArena, reports: Sequence[MemoryReport]) -> None:
     apart, device = sum(report.arena.minimum for report in reports), reports[0].device
     size = _size(arena.minimum, arena.estimates)
     say(f"On {device}, one arena of {size} serves them all, in place of {apart:,} apart.")
-    say(f"head {arena.head:,}, tail {arena.tail:,}, used {arena.used:,} ({reports[0].basis})")
+    say(
+        f"tensors {arena.head:,}, overhead {arena.tail:,}, used {arena.used:,} ({reports[0].basis})"
+    )
     say("They must take turns, and a run overwrites the others' inputs and outputs.")
     for reason in arena.estimates:
         say(f"Estimated: {reason}.")
@@ -91,9 +94,10 @@ def _print_shared(arena: SharedArena, reports: Sequence[MemoryReport]) -> None:
 def _print(report: MemoryReport, detail: bool) -> None:
     size = _size(report.arena.minimum, report.estimates)
     say(f"On {report.device}, {report.model} needs an arena of {size}.")
-    say(
-        f"The model takes {report.flash.total:,} bytes of flash. The arena's rules: {report.basis}."
-    )
+    beside, about = report.firmware, "about " * report.firmware.estimated
+    say(f"The arena's figures: {report.basis}.")
+    say(f"Flash: {report.flash.total:,} bytes of model, {about}{beside.code:,} of TFLM's code.")
+    say(f"Other RAM: {beside.static_ram:,} bytes static, {beside.stack:,} of stack.")
     if peak := report.peak:
         say(f"The peak is at operator {peak.operator} ({peak.opcode}).")
     arena, *others = tables.summary_tables(report)

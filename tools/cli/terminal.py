@@ -4,11 +4,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from typing import Any
 
-import numpy as np
-
+from microtwin.tools.common.records import as_fields as as_fields
+from microtwin.tools.common.records import strict_json
 from microtwin.tools.io.text import one_line, plain
 
 
@@ -65,33 +63,13 @@ def _cell(value: object) -> str:
 
 def print_json(value: object) -> None:
     """Strict JSON from records and arrays; a float that is not finite becomes null."""
-    print(json.dumps(json.loads(_strict_json(value)), indent=2))
+    print(json.dumps(json.loads(strict_json(value)), indent=2))
 
 
 def print_json_rows(others: Mapping[str, object], key: str, rows: Iterable[object]) -> None:
     """The other fields, then under `key` a list of any length, a row to a line."""
-    head = json.dumps(json.loads(_strict_json({**others, key: []})), indent=2)
+    head = json.dumps(json.loads(strict_json({**others, key: []})), indent=2)
     sys.stdout.write(head.rpartition("]")[0])
     for number, row in enumerate(rows):
-        sys.stdout.write(f"{',' if number else ''}\n    {_strict_json(row)}")
+        sys.stdout.write(f"{',' if number else ''}\n    {strict_json(row)}")
     print("\n  ]\n}")
-
-
-def _strict_json(value: object) -> str:
-    try:
-        return json.dumps(value, default=_to_json, allow_nan=False)
-    except ValueError:
-        lenient = json.dumps(value, default=_to_json)
-        return json.dumps(json.loads(lenient, parse_constant=lambda name: None))
-
-
-def as_fields(record: Any, *left_out: str) -> dict[str, Any]:
-    return {f.name: getattr(record, f.name) for f in fields(record) if f.name not in left_out}
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if is_dataclass(value) and not isinstance(value, type):
-        return as_fields(value)
-    return str(value)

@@ -43,6 +43,7 @@ def shared_ending(a: object, b: object) -> int:
 
 def require_device(entry: Entry, device: str, baseline: PathLike) -> None:
     """`check` writes null for the device whose arena it gives by default."""
-    if (saved := entry.get("device", device) or "cortex-m4") != device:
+    saved = entry.get("device", device) or "cortex-m4"
+    if saved not in (device, device.replace("@esphome", "@1.3.3+1.1.2")):  # As 0.2 wrote it.
         message = f"is for the device {saved!r}, not {device!r}"
         raise InputError(message, Location(str(baseline)), SAVE_AGAIN)

@@ -2,10 +2,18 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from microtwin.devices import PINNED_DEVICE, Device, DeviceSource, load_device, pinned_device
+from microtwin.devices import (
+    PINNED_DEVICE,
+    Device,
+    DeviceSource,
+    OperatorSource,
+    load_device,
+    pinned_device,
+    with_operators,
+)
 from microtwin.interpreter import Graph, Interpreter, TargetChoice, load_plugin
 from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, load_model
 from microtwin.tools.io.files import PathLike
@@ -26,7 +34,7 @@ class Setup:
     plugins: tuple[str, ...]
     limits: Limits
     files: tuple[PathLike, ...]
-    """The plugins and the profile, which no output may overwrite."""
+    """The plugins, the profile and the list of operators, which no output may overwrite."""
 
     @classmethod
     def of(
@@ -36,16 +44,19 @@ class Setup:
         target: TargetChoice = None,
         plugins: Iterable[str] = (),
         limits: Limits = DEFAULT_LIMITS,
+        operators: OperatorSource | None = None,
     ) -> "Setup":
         """Load the plugins and the device that a public function's keywords name."""
         plugins = tuple(plugins)
         for plugin in plugins:
             load_plugin(plugin)
-        loaded = pinned_device() if device is None else load_device(device)
+        loaded = with_operators(
+            pinned_device() if device is None else load_device(device), operators
+        )
         if loaded.name != PINNED_DEVICE:
             arithmetic = arithmetic or loaded.build.arithmetic
-        profile = [device] if isinstance(device, str | os.PathLike) else []
-        return cls(loaded, arithmetic, target, plugins, limits, (*plugins, *profile))
+        files = (source for source in (device, operators) if isinstance(source, str | os.PathLike))
+        return cls(loaded, arithmetic, target, plugins, limits, (*plugins, *files))
 
     @property
     def device_name(self) -> str | None:
@@ -55,7 +66,10 @@ class Setup:
     @property
     def chip(self) -> Device:
         """The device whose arena and time are reported: the named one, or else cortex-m4."""
-        return self.device if self.device_name else load_device()
+        if self.device_name:
+            return self.device
+        default = load_device()
+        return replace(default, build=replace(default.build, firmware=self.device.build.firmware))
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -17,6 +17,9 @@ class DeviceSummary:
     ram: int | None
     """A shipped chip's is its whole RAM, of which the firmware needs a part."""
     flash: int | None
+    largest_block: int | None
+    """The longest stretch of that RAM which can hold an arena, if it is shorter."""
+    psram: int | None
     tflm: str
     kernels: str
     """The kernel library's name."""
@@ -47,6 +50,8 @@ def _summary(source: DeviceSource, name: str | None = None) -> DeviceSummary:
         fpu=device.fpu,
         ram=device.ram,
         flash=device.flash,
+        largest_block=device.largest_block,
+        psram=device.psram,
         tflm=device.tflm,
         kernels=device.kernels,
         kernels_version=build.library.version,

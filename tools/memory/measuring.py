@@ -9,6 +9,7 @@ from microtwin.devices import (
     as_graph,
     load_device,
     measure_arena,
+    measure_footprint,
     measure_shared_arena,
     was_probed,
 )
@@ -49,7 +50,7 @@ from microtwin.tools.memory.report import (
 def measure_memory(
     model: ModelSource, device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> MemoryReport:
-    """The arena and the flash that a model takes, found without running it."""
+    """Size the arena, the flash and the other RAM that a model takes, without running it."""
     graph, device = as_graph(model, limits), load_device(device)
     layout, model = measure_arena(graph, device), graph.model
     # A split model's slices lie within their parents, and must not count twice.
@@ -73,6 +74,7 @@ def measure_memory(
         estimates=layout.estimates,
         tail_parts=layout.tail_parts,
         flash=measure_flash(model),
+        firmware=measure_footprint(graph, device),
         lower_bound=max(live),
         peak=peak,
         peak_buffers=tuple(sorted(at_peak, key=lambda buffer: -buffer.size)),
@@ -94,6 +96,8 @@ def measure_memory(
         buffers=buffers,
         basis=Basis.USER if was_probed(graph, device) else device.basis,
         notes=device.notes,
+        ram_budget=device.ram,
+        flash_budget=device.flash,
     )
 
 
@@ -101,7 +105,7 @@ def measure_memory(
 def measure_shared_memory(
     models: Sequence[ModelSource], device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> SharedArena:
-    """One arena for several models, allocated in this order, that never run at the same time."""
+    """Size one arena for models that take turns, and are allocated in this order."""
     if isinstance(models, str | bytes):
         raise UsageError("models must be a list", fix="Use measure_memory for one")
     if not models:

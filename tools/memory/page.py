@@ -1,6 +1,7 @@
 """The self-contained HTML page."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from math import log10
 
 from microtwin.tools.io.templates import render
@@ -11,29 +12,74 @@ _MOST_TICKS = 8
 
 
 def render_page(reports: Sequence[MemoryReport], *, same_scale: bool = False) -> str:
-    """One page with each model's map of the arena, its curve of live bytes and its tables.
+    """Return one page with each model's whole arena, its live bytes, its flash and its tables.
 
-    With `same_scale`, as for one model before and after `optimize`, all maps share their axis.
+    With `same_scale`, the reports are one model before and after a change, and stand side by side.
     """
-    heights = [max(report.arena.head, report.lower_bound, 1) for report in reports]
-    heights = [max(heights)] * len(heights) if same_scale else heights
+    alike = [reports if same_scale else [report] for report in reports]
     return render(
         "microtwin.tools.memory",
         "page.html",
+        answer=_answer(reports[-1], reports[0] if same_scale else None),
+        side_by_side=same_scale and len(reports) == 2,
         comparison=tables.comparison_table(reports) if len(reports) > 1 else None,
-        sections=list(map(_section, reports, heights)),
+        sections=list(map(_section, reports, alike)),
     )
 
 
-def _section(report: MemoryReport, height: int) -> dict[str, object]:
+def _answer(report: MemoryReport, before: MemoryReport | None = None) -> str:
+    size, budget = report.arena.minimum, report.ram_budget
+    text = (
+        f"On {report.device} it needs an arena of {'about ' * bool(report.estimates)}{size:,} bytes"
+    )
+    if budget is None:
+        text += ", with no budget set"
+    elif size > budget:
+        text += f", {size - budget:,} over the budget of {budget:,}"
+    else:
+        text += f", {size / max(budget, 1):.0%} of the budget of {budget:,}"
+    if before is None:
+        saved = report.strategies.no_reuse - report.arena.head
+        return f"{text}; reusing the tensors' bytes saves {max(saved, 0):,}."
+    saved, old = before.arena.minimum - size, before.arena.minimum
+    change = f"saves {saved:,} ({saved / old:.0%}) of" if saved >= 0 else f"adds {-saved:,} to"
+    return f"{text}; this {change} the {old:,} that it needed before."
+
+
+def _section(report: MemoryReport, alike: Sequence[MemoryReport]) -> dict[str, object]:
+    arena, flash = report.arena, report.flash
+    height = max(max(each.arena.minimum, each.lower_bound, 1) for each in alike)
     steps = 1 + max((buffer.last_step for buffer in report.buffers), default=0)
-    labelled = report.operators[:: _tick_spacing(len(report.operators) / 2)]
+    # The tail grows down from the arena's end, and what is only borrowed lies beneath it.
+    borrowed = (
+        f"only needed while {report.minimum_set_by}"
+        if arena.minimum - arena.used >= 16
+        else "padding"
+    )
+    bands = [("borrowed", borrowed, arena.minimum - arena.used)]
+    bands += (
+        ("overhead", tables.TAIL_PARTS[k], size)
+        for k, size in reversed([*report.tail_parts.items()])
+    )
+    starts = accumulate((size for *_, size in bands), initial=arena.head)
     return {
         "report": report,
+        "answer": _answer(report),
         "steps": max(steps, 1),
         "height": height,
+        "bands": [
+            (*band, start) for band, start in zip(bands, starts, strict=False) if band[2] > 0
+        ],
         "byte_ticks": range(0, height + 1, _tick_spacing(height)),
-        "step_ticks": labelled,
+        "step_ticks": report.operators[
+            :: _tick_spacing(len(report.operators) / (3 - len(alike[:2])))
+        ],
+        "flash": {
+            "weights": flash.weights,
+            "structure": flash.structure,
+            "code": report.firmware.code,
+        },
+        "flash_scale": max(each.flash.total + each.firmware.code for each in alike),
         "summary": tables.summary_tables(report),
         "details": [tables.peak_table(report), tables.operator_table(report)],
         "remarks": tables.remarks(report),
@@ -41,6 +87,6 @@ def _section(report: MemoryReport, height: int) -> dict[str, object]:
 
 
 def _tick_spacing(span: float) -> int:
-    """The smallest of 1, 2, 5, 10, 20 and so on that leaves few ticks."""
+    """Return the smallest of 1, 2, 5, 10, 20 and so on that leaves few ticks."""
     decade: int = 10 ** int(log10(max(span / _MOST_TICKS, 1)))
     return next(decade * step for step in (1, 2, 5, 10) if decade * step * _MOST_TICKS >= span)

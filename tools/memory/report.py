@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from microtwin.devices import ArenaSize
+from microtwin.devices import ArenaSize, Footprint
+from microtwin.tools.common.records import Report
 
 BufferKind = Literal["input", "output", "activation", "scratch", "variable"]
 
 
 @dataclass(frozen=True, slots=True)
 class Flash:
-    """The model's file. TFLM's code comes on top."""
+    """The model's file. The report's `firmware` has TFLM's code."""
 
     total: int
     weights: int
@@ -26,7 +27,7 @@ class PlacedBuffer:
     kind: BufferKind
     subgraph: int
     tensor: int | None
-    """None for scratch."""
+    """The tensor's index, or None for scratch."""
     name: str
     type: str
     size: int
@@ -69,7 +70,7 @@ class Strategies:
 
 
 @dataclass(frozen=True, slots=True)
-class MemoryReport:
+class MemoryReport(Report):
     """What one model takes on one device."""
 
     model: str | None
@@ -80,6 +81,8 @@ class MemoryReport:
     """Why the arena's figures may be off. They are exact if there is no reason."""
     tail_parts: Mapping[str, int]
     flash: Flash
+    firmware: Footprint
+    """What TFLM takes beside the model and its arena."""
     lower_bound: int
     """No head is smaller for this order of operators, unless live tensors overlap."""
     peak: StepUse | None
@@ -94,3 +97,6 @@ class MemoryReport:
     """What the arena's figures rest on, such as "measured on an emulator"."""
     notes: tuple[str, ...] = ()
     """What else to know about the device."""
+    ram_budget: int | None = None
+    """The device's RAM, or its profile's budget for the arena."""
+    flash_budget: int | None = None

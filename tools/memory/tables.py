@@ -9,13 +9,13 @@ from microtwin.tools.common.names import short_name
 from microtwin.tools.io.text import spreadsheet_text
 from microtwin.tools.memory.report import MemoryReport
 
-_TAIL_PARTS = {
+TAIL_PARTS = {
     "allocator": "TFLM's allocator",
     "tensors": "tensor records",
     "nodes": "operator records",
     "options": "operators' options",
     "operator_data": "kernels' own data",
-    "prepared": "rescale tables and the like",
+    "prepared": "requantisation and other tables",
     "scratch_handles": "scratch handles",
     "variables": "state",
     "inputs_outputs": "input and output records",
@@ -30,21 +30,26 @@ class ReportTable:
 
 def summary_tables(report: MemoryReport) -> list[ReportTable]:
     arena, flash, sizes = report.arena, report.flash, astuple(report.strategies)
+    beside = report.firmware
     needed = f"kTensorArenaSize; TFLM needs the most while {report.minimum_set_by}"
     figures = [
-        ("head", arena.head, "activations and scratch"),
-        ("tail", arena.tail, "what persists"),
+        ("tensors", arena.head, "activations and scratch: TFLM's head"),
+        ("overhead", arena.tail, "TFLM's records, kernels' data and state: its tail"),
         ("used", arena.used, "arena_used_bytes()"),
         ("minimum", arena.minimum, needed),
     ]
     strategies = zip(("no reuse", "dynamic", "static"), sizes[::2], sizes[1::2], strict=True)
-    stored = [("weights", flash.weights), ("structure", flash.structure), ("total", flash.total)]
+    stored = [("weights", flash.weights), ("structure", flash.structure)]
+    stored += ("TFLM's code", beside.code), ("total", flash.total + beside.code)
     return [
         ReportTable(("arena", "bytes", ""), figures),
         ReportTable(
-            ("tail", "bytes"), [(_TAIL_PARTS[k], v) for k, v in report.tail_parts.items() if v]
+            ("overhead", "bytes"), [(TAIL_PARTS[k], v) for k, v in report.tail_parts.items() if v]
         ),
         ReportTable(("flash", "bytes"), stored),
+        ReportTable(
+            ("other RAM", "bytes"), [("static", beside.static_ram), ("stack", beside.stack)]
+        ),
         ReportTable(("strategy", "bytes", "in place"), list(strategies)),
     ]
 
@@ -80,6 +85,7 @@ def remarks(report: MemoryReport) -> list[str]:
         f"A run overwrites input {position}: set it again every time."
         for position in report.overwritten_inputs
     )
+    lines.append(f"Code, static RAM and stack: {report.firmware.basis}.")
     lines += (f"Note: {note}." for note in report.notes)
     return lines + [f"Estimated: {reason}." for reason in report.estimates]
 
@@ -99,7 +105,7 @@ def comparison_table(reports: Sequence[MemoryReport]) -> ReportTable:
 
 
 def as_csv(table: ReportTable) -> str:
-    """Text that a spreadsheet would evaluate gets a leading apostrophe."""
+    """Return the table as CSV. Text that a spreadsheet would evaluate gets an apostrophe."""
 
     def as_text(cell: object) -> object:
         return spreadsheet_text(cell) if isinstance(cell, str) else cell

@@ -89,7 +89,7 @@ def test_a_narrow_bias_is_a_blocker():
 
 
 def test_budgets_hold_to_the_byte():
-    ram, flash = measure_arena(INT8).minimum, INT8.stat().st_size
+    ram, flash = measure_arena(INT8).minimum, INT8.stat().st_size + check_model(INT8).firmware.code
     budgets = (ram, flash), (ram - 1, flash), (ram, flash - 1), ("256K", "1M"), ("lots", "1M")
     statuses = [microtwin("check", INT8, "--ram", r, "--flash", f).status for r, f in budgets]
     assert statuses == [0, 1, 1, 0, 2]

@@ -1,0 +1,133 @@
+"""What TFLM takes beside the model and its arena: code, static RAM and stack.
+
+footprint.json has ten Cortex-M builds, in which each registration was linked alone. What the
+linker kept is grouped into `blocks` of [flash, RAM], and `needs` lists each registration's blocks.
+docs/memory.md gives the method.
+"""
+
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from microtwin.devices.build import Basis, Device
+from microtwin.devices.reference.history import MEASURED_TFLM
+from microtwin.interpreter import Graph, Node
+from microtwin.schema import Op
+
+SAVINGS = {"TF_LITE_STRIP_ERROR_STRINGS": ", no error strings", "-Os": ", -Os"}
+"""The ways to build smaller code, with the ending of that build's name in the table."""
+
+_RESOLVER_RAM = 36
+"""The bytes that the resolver keeps for each operator."""
+_INT8_STACK = 900
+"""The most that an int8-only kernel took."""
+_LINKED_AS = {"cortex-m0plus": "m0", "cortex-m3": "m0", "cortex-m55": "m55", "cortex-m85": "m55"}
+_LINKED_CORES = "cortex-m0plus", "cortex-m4", "cortex-m55"
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The bytes that the runtime takes beside the model and its arena."""
+
+    code: int
+    """The flash for the interpreter and the registered kernels."""
+    static_ram: int
+    stack: int
+    """The most that allocating or running takes below its caller."""
+    basis: str
+    """What the figures rest on."""
+    estimated: bool
+    """Whether the code may be off by more than 1%."""
+
+
+@cache
+def linked_builds() -> dict[str, Any]:
+    table: dict[str, Any] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    return table
+
+
+def linked_size(build: str, registrations: Collection[str]) -> tuple[int, int]:
+    """Return the flash and the RAM for registrations such as "CONV_2D:int8" in a linked build."""
+    table, needed = linked_builds()[build], set()
+    for name in (*registrations, *["resource variables"] * ("VAR_HANDLE" in registrations)):
+        needed.update(table["needs"].get(name, ()))
+    blocks = [table["interpreter"], *(table["blocks"][index] for index in needed)]
+    flash, ram = map(sum, zip(*blocks, strict=True))
+    # GCC inlines about a dozen Add calls, and later ones cost less.
+    calls = min(first + each * len(registrations) for first, each in table["resolver"])
+    return flash + calls, ram + _RESOLVER_RAM * len(registrations)
+
+
+def int8_registrations(graph: Graph, device: Device) -> set[str]:
+    """Return the operators that the model runs in int8 alone, and that have such a kernel."""
+    if not _is_linked_source(device) or device.kernels != "cmsis-nn":
+        return set()
+    needs, nodes = linked_builds()["cortex-m4-cmsis-nn"]["needs"], graph.all_nodes
+    typed = {node.name for node in nodes if f"{node.name}:int8" in needs}
+    return typed - device.build.own_kernels - {n.name for n in nodes if not _is_int8(n)}
+
+
+def measure_footprint(graph: Graph, device: Device) -> Footprint:
+    """Size the firmware for the resolver that `export` writes, or for the firmware's own."""
+    registrations, build = _registrations(graph, device), _linked_build(device)
+    code, ram = linked_size(build, registrations)
+    known = linked_builds()[build]["needs"]
+    if not (_is_linked_source(device) and device.kernels in ("reference", "cmsis-nn")):
+        why = f"{Basis.GUESS}, from a Cortex-M build of TFLM {MEASURED_TFLM.name}"
+    elif device.core not in _LINKED_CORES:
+        why = f"an estimate, from the build for a {build.removesuffix('-cmsis-nn')}"
+    elif unknown := [n for n in registrations if n not in known or n in device.build.own_kernels]:
+        why = f"an estimate, without the kernel of {', '.join(unknown)}"
+    else:
+        why = ""
+    stack = _stack(graph.all_nodes, registrations, _linked_build(device, "m4"))
+    basis = why or "linked with GCC 12 at -O2; the stack measured on an emulated Cortex-M4"
+    return Footprint(code, ram, stack, basis, bool(why))
+
+
+def code_savings(graph: Graph, device: Device) -> dict[str, int]:
+    """Return the bytes of code that each of `SAVINGS` saves, as measured on a Cortex-M4."""
+    registrations, build = _registrations(graph, device), _linked_build(device, "m4")
+    code = linked_size(build, registrations)[0]
+    return {way: code - linked_size(build + end, registrations)[0] for way, end in SAVINGS.items()}
+
+
+def _registrations(graph: Graph, device: Device) -> list[str]:
+    if firmware := device.build.firmware:
+        typed = {name for name, only in firmware.operators.items() if only == "int8"}
+        names: Iterable[str] = firmware.operators
+    else:
+        names, typed = {node.name for node in graph.all_nodes}, int8_registrations(graph, device)
+    needs = linked_builds()[_linked_build(device)]["needs"]
+    return sorted(f"{n}:int8" if n in typed and f"{n}:int8" in needs else n for n in names)
+
+
+def _is_linked_source(device: Device) -> bool:
+    return device.tflm == MEASURED_TFLM.name
+
+
+def _linked_build(device: Device, core: str | None = None) -> str:
+    core = core or _LINKED_AS.get(device.core or "", "m4")
+    return f"cortex-{core}" + "-cmsis-nn" * (device.kernels != "reference")
+
+
+def _is_int8(node: Node) -> bool:
+    operands = [node.input(position) for position in node.data_positions]
+    return {t.type for t in filter(None, (*operands, node.weights, *node.outputs))} == {"int8"}
+
+
+def _stack(nodes: Collection[Node], registrations: Collection[str], build: str) -> int:
+    """Return the deepest kernel's stack. One that was not run counts as the deepest that was."""
+    table = linked_builds()[build]
+    has_lstm = Op.UNIDIRECTIONAL_SEQUENCE_LSTM in {node.operator.opcode for node in nodes}
+    deepest = max(size for by_type in table["stack"].values() for size in by_type.values())
+    sizes = [table["allocate"][has_lstm]]
+    for node in nodes:
+        by_type = table["stack"].get(node.name, {})
+        kind = next((tensor.type for tensor in node.inputs), "none")
+        size = by_type.get(kind) or max(by_type.values(), default=deepest)
+        sizes.append(min(size, _INT8_STACK) if f"{node.name}:int8" in registrations else size)
+    return int(max(sizes))

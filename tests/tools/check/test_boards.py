@@ -1,0 +1,96 @@
+"""RAM in one piece, PSRAM, the table of devices, and warnings that hold on any of them."""
+
+import pytest
+
+from microtwin import check_devices, check_model, list_devices
+from support.builder import Builder
+from support.cli import microtwin
+from support.digits import INT8
+from support.shared import SHARED, needs_shared
+
+
+def needing(nbytes):
+    """A model whose tensors take so many bytes."""
+    b = Builder()
+    b.op("RELU", [b.input((nbytes // 8,))], [b.output((nbytes // 8,))])
+    return b.build()
+
+
+def ids(findings):
+    return [finding.defect for finding in findings]
+
+
+def test_an_arena_lies_in_one_piece():
+    assert check_model(needing(180_000), "esp32").passed
+    for ram in (None, "300K"):
+        (blocker,) = check_model(needing(180_736), "esp32", ram=ram).blockers
+        assert "180,736" in blocker.message and "--inplace" in blocker.fix
+    assert check_model(needing(180_736), "esp32", ram="4M").passed
+
+
+def test_a_chips_ram_also_holds_static_data_and_the_stack():
+    model = needing(65_536 - 1024)
+    assert check_model(model, "nrf52832", ram="64K").passed
+    assert "static RAM and stack" in check_model(model, "nrf52832").blockers[0].message
+
+
+def test_a_model_that_needs_psram_is_told_so():
+    assert not check_model(needing(100_000), "xiao-esp32-s3").warnings
+    report = check_model(needing(1_000_000), "xiao-esp32-s3")
+    assert report.passed and ids(report.warnings) == ["needs-psram"]
+    assert not check_model(needing(1_000_000), "xiao-esp32-s3", ram="100K").passed
+    assert not check_model(needing(1_000_000), "esp32-s3").passed
+    assert not check_model(needing(5_000_000), "esp32-cam").passed
+
+
+def test_the_boards_that_fit_come_first():
+    model = needing(300_000)
+    survey = check_devices(model)
+    assert survey.passed and len(survey.devices) == len(list_devices())
+    fitting = [bool(report.passed and report.fits) for report in survey.devices]
+    assert fitting == sorted(fitting, reverse=True) and not fitting[-1]
+    for report in survey.devices[::9]:
+        alone = check_model(model, report.device)
+        assert (report.passed, report.arena, report.firmware) == (
+            alone.passed,
+            alone.arena,
+            alone.firmware,
+        )
+    assert not check_devices(needing(20_000_000)).passed
+
+
+def test_named_devices_must_all_pass():
+    command = "check", INT8, "--device", "nrf52840@chirale", "--device", "nrf52840"
+    result = microtwin(*command, "--json")
+    verdicts = [(report["device"], report["passed"]) for report in result.json["devices"]]
+    assert result.status == 1 and [passed for _, passed in verdicts] == [True, False]
+    assert "dense-per-channel" in microtwin(*command).out
+    assert "| nrf52840 | PASS | yes | yes |" in microtwin(*command, "--markdown").out
+    assert microtwin(*command, INT8).status == 2
+
+
+@pytest.mark.parametrize(("scale", "warned"), [(1.3, True), (1 / 200, False)])
+def test_scores_that_are_joined_to_boxes(scale, warned):
+    b = Builder()
+    scores, coarse = b.tensor((1, 2), "int8", 1 / 256, -128), b.tensor((1, 2), "int8", scale, -128)
+    b.op("LOGISTIC", [b.input((1, 2), "int8", 0.1, 0)], [scores])
+    b.op("QUANTIZE", [scores], [coarse])
+    boxes, joined = b.input((1, 4), "int8", scale, -128), b.output((1, 6), "int8", scale, -128)
+    b.op("CONCATENATION", [boxes, coarse], [joined], axis=1)
+    assert ids(check_model(b.build()).warnings) == ["crushed-scores"] * warned
+
+
+@needs_shared
+def test_a_detector_whose_scores_are_crushed():
+    (warning,) = check_model(SHARED / "open_faults/crushed_scores.tflite", "esp32").warnings
+    assert "from 0 to 1" in warning.message and "1.3" in warning.message
+
+
+def test_a_report_is_plain_data_and_a_table(tmp_path):
+    (path := tmp_path / "<b>.tflite").write_bytes(INT8.read_bytes())
+    report = check_model(path, "nrf52840", ram=1000)
+    command = "check", path, "--device", "nrf52840", "--ram", 1000, "--json"
+    assert report.to_dict() == microtwin(*command).json
+    page = report._repr_html_()
+    assert "<td>arena.minimum</td><td>3,728</td>" in page and "<caption>blockers" in page
+    assert "&lt;b&gt;.tflite" in page and "<b>" not in page
