@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         int8_registrations,
         measure_footprint,
     )
+    from microtwin.devices.idf_project import IDF_COMPONENT, idf_component
     from microtwin.devices.library import Aliasing
     from microtwin.devices.loading import (
         PINNED_DEVICE,

@@ -1,15 +1,15 @@
-"""The device that an ESP-IDF project builds for, from its dependencies.lock."""
+"""The files of an ESP-IDF project: its dependencies.lock and sdkconfig, and idf_component.yml."""
 
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from microtwin.devices.build import Device
 from microtwin.devices.catalog import espressif_device, is_espressif, shipped_name
 from microtwin.schema import InputError, Location, read_text
+
+IDF_COMPONENT = "idf_component.yml"
 
 _BUILD_FIRST = "Add it to the project and run `idf.py reconfigure`, or write esp32-s3@1.4.0+1.2.3"
 _SETTINGS = "NN_ANSI_C", "NN_SKIP_NUDGE", "ESP_DEFAULT_CPU_FREQ_MHZ"
@@ -18,6 +18,8 @@ _SKIPS_NUDGE = "CONFIG_NN_SKIP_NUDGE can move rare outputs of 1x1 convolutions b
 
 def read_lock(path: Path) -> Device:
     """Return the lock file's device. An sdkconfig beside it adds the clock and ESP-NN's options."""
+    import yaml  # An export needs this module, but not the parser.
+
     where = Location(str(path))
     try:
         lock = yaml.load(read_text(path), yaml.BaseLoader)  # It leaves 1.10 a string.
@@ -37,6 +39,19 @@ def read_lock(path: Path) -> Device:
         device = replace(device, notes=(*device.notes, _SKIPS_NUDGE))
     mhz = config.get("ESP_DEFAULT_CPU_FREQ_MHZ", "")
     return replace(device, mhz=int(mhz)) if re.fullmatch(r"[1-9]\d{1,3}", mhz) else device
+
+
+def idf_component(device: Device) -> str | None:
+    """Return an idf_component.yml that pins the device's versions, if both are releases."""
+    name, _, wrappers = device.tflm.partition(" ")
+    versions = wrappers, device.build.library.version
+    if name != "esp-tflite-micro" or not all(re.fullmatch(r"\d+\.\d+\.\d+", v) for v in versions):
+        return None
+    return (
+        "# The versions that microtwin judged. Without these lines a project gets the newest\n"
+        "# ESP-NN, whose scratch buffers may need a larger arena.\n"
+        'dependencies:\n  espressif/esp-tflite-micro: "=={}"\n  espressif/esp-nn: "=={}"\n'
+    ).format(*versions)
 
 
 def _entry(table: object, key: str) -> object:

@@ -1,6 +1,7 @@
 """A firmware's own operators, ESPHome's demands, and what TFLM takes beside the arena."""
 
 import json
+import shutil
 
 import pytest
 
@@ -47,6 +48,21 @@ def test_of_the_real_models_esphome_loads_its_own():
     for name in ("okay_nabu_v1", "okay_nabu_v2", "vad_v2"):
         assert check_model(model_path(name), ESPHOME).passed
     assert not check_model(model_path("micro_speech_quantized"), ESPHOME).passed
+
+
+@needs_shared
+def test_a_manifest_names_the_model_and_the_budget(tmp_path):
+    shutil.copy(model_path("okay_nabu_v2"), tmp_path / "nabu.tflite")
+    micro = {"probability_cutoff": 0.9, "sliding_window_size": 5, "feature_step_size": 10}
+    top = {"wake_word": "Okay Nabu", "model": "nabu.tflite", "version": 2}
+    manifest = tmp_path / "nabu.json"
+    for arena, status in ((26_080, 0), (25_808, 0), (25_807, 1)):
+        manifest.write_text(json.dumps(top | {"micro": micro | {"tensor_arena_size": arena}}))
+        result = microtwin("check", manifest, "--device", ESPHOME, "--json")
+        assert (result.status, result.json["ram_budget"]) == (status, arena)
+    assert check_model(manifest, ESPHOME, ram="32K").passed
+    refused = microtwin("check", manifest)
+    assert refused.status == 2 and "--device" in refused.err
 
 
 RESOLVER = """

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Self
 
 from microtwin.devices import (
@@ -28,6 +30,7 @@ from microtwin.schema import (
     Model,
     ModelError,
     ModelSource,
+    UsageError,
     names_wrong_arguments,
 )
 from microtwin.tools.check.budgets import (
@@ -150,6 +153,18 @@ def check_model(
 
 def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Graph, Budgets]:
     """Configure a model. A wake word's manifest names one, and gives the budget for its arena."""
+    if isinstance(model, str | PathLike) and Path(model).suffix.lower() == ".json":
+        from microtwin.tools.io.manifest import read_manifest  # Its validator is slow to load.
+
+        manifest = read_manifest(Path(model))
+        if not setup.device_name:
+            message = "a wake word's manifest does not name the chip, which decides the arena"
+            raise UsageError(
+                message, Location(str(model)), "Pass --device esp32-s3@esphome, or another"
+            )
+        stated = manifest.micro.tensor_arena_size or _FIRST_MANIFESTS_ARENA
+        ram = stated if budgets.ram is None else budgets.ram
+        model, budgets = manifest.model, replace(budgets, ram=ram)
     return as_graph(model, setup.limits), budgets
 
 

@@ -28,9 +28,7 @@ def check(
             "Repeat it, or write `all`, for a table of devices.",
         ),
     ] = None,
-    operators: Annotated[
-        str | None, typer.Option(metavar="FILE", help="All that the firmware registers.")
-    ] = None,
+    operators: options.OperatorsOption = None,
     ram: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The budget for the arena, such as 256K.")
     ] = None,
@@ -50,7 +48,7 @@ def check(
         bool, typer.Option("--markdown", help="Print a table for a pull request.")
     ] = False,
     *,
-    setup: options.ModelSetup,
+    setup: options.JudgeSetup,
     json: options.JsonOption = False,
 ) -> None:
     """List everything that keeps models from running or fitting. Exits 1 on a blocker."""

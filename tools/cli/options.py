@@ -4,11 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, NamedTuple, get_origin
+from typing import Annotated, Any, Literal
 
 import typer
 
-from microtwin.schema import Limits, UsageError
+from microtwin.interpreter import load_plugin
+from microtwin.schema import Limits, Model, UsageError, load_model
 from microtwin.tools.common.setup import Setup
 
 
@@ -18,40 +19,6 @@ class Flags:
 
     build: Callable[..., object]
     without: tuple[str, ...] = ()
-
-
-class Flag(NamedTuple):
-    """How a function's keyword appears on the command line."""
-
-    help: str
-    metavar: str | None = None
-    names: tuple[str, ...] = ()
-    parse: Callable[[Any], object] = lambda value: value
-    repeats: bool = False
-
-
-def flags_of(
-    function: Callable[..., object], into: Callable[..., object] = dict, /, **flags: Flag
-) -> Flags:
-    """Return a group of flags that have the types and defaults of the function's keywords.
-
-    What is not a number, a switch or a choice is given as text. `into` gathers the values.
-    """
-
-    def build(**values: Any) -> object:
-        return into(**{name: flags[name].parse(v) for name, v in values.items() if v is not None})
-
-    keywords, parameters = inspect.signature(function, eval_str=True).parameters, []
-    plain = bool, int, float, bool | None, int | None, float | None
-    for name, flag in flags.items():
-        kind, default = keywords[name].annotation, keywords[name].default
-        if kind not in plain and get_origin(kind) is not Literal:
-            kind, default = list[str] | None if flag.repeats else str | None, None
-        names = flag.names or [f"--{name.replace('_', '-')}"]
-        option = Annotated[kind, typer.Option(*names, metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
-        parameters.append(keywords[name].replace(annotation=option, default=default))
-    vars(build)["__signature__"] = inspect.Signature(parameters)
-    return Flags(build)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -102,6 +69,14 @@ TargetOption = Annotated[
         metavar="[OPERATOR=]NAME", help="fallback, native or a plugin's target. Repeatable."
     ),
 ]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME_OR_FILE",
+        help="A name from `microtwin devices`, such as esp32-s3 or esp32-s3@1.3.3+1.1.2; "
+        "an ESP-IDF project's dependencies.lock; or a .toml profile.",
+    ),
+]
 FeedOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -109,8 +84,19 @@ FeedOption = Annotated[
         help="Carry an output to the next run's input, as output_3=input_1. Repeatable.",
     ),
 ]
+WorkersOption = Annotated[int, typer.Option(metavar="N", min=1, help="How many threads.")]
+SchedulerOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+]
 MhzOption = Annotated[
     float | None, typer.Option("--mhz", metavar="MHZ", help="The clock, if not the chip's highest.")
+]
+OperatorsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="All that the firmware registers: a list of names, or C++ with the Add calls.",
+    ),
 ]
 PluginOption = Annotated[
     list[str] | None,
@@ -139,6 +125,15 @@ def parse_limits(settings: Sequence[str] | None) -> Limits:
     return Limits(**values)
 
 
+def open_model(
+    path: str, plugins: Sequence[str] | None = None, limits: Sequence[str] | None = None
+) -> Model:
+    """Load the plugins that were asked for, then the model."""
+    for plugin in plugins or ():
+        load_plugin(plugin)
+    return load_model(path, limits=parse_limits(limits))
+
+
 def _setup(
     *,
     device: Annotated[
@@ -153,20 +148,29 @@ def _setup(
     arithmetic: DeviceArithmeticOption = None,
     plugin: PluginOption = None,
     limit: LimitOption = None,
+    operators: OperatorsOption = None,
 ) -> Setup:
     names = list(dict.fromkeys(device or ()))
     if len(names) > 1:
         message = f"--device is given more than once: {', '.join(names)}"
         raise UsageError(message, fix="Run this command once for each device")
     name = names[0] if names else None
-    return Setup.of(name, arithmetic, parse_targets(target), plugin or (), parse_limits(limit))
+    return Setup.of(
+        name, arithmetic, parse_targets(target), plugin or (), parse_limits(limit), operators
+    )
 
 
-RunSetup = Annotated[Setup, Flags(_setup)]
+RunSetup = Annotated[Setup, Flags(_setup, without=("operators",))]
 """For a command that runs a model as a device would."""
-DeviceSetup = Annotated[Setup, Flags(_setup, without=("target", "arithmetic"))]
+DeviceSetup = Annotated[Setup, Flags(_setup, without=("target", "arithmetic", "operators"))]
 """For a command that judges a model for a device without running it."""
-HostSetup = Annotated[Setup, Flags(_setup, without=("device",))]
+FirmwareSetup = Annotated[Setup, Flags(_setup, without=("target", "arithmetic"))]
+"""For a command that keeps a model within the operators of a firmware."""
+JudgeSetup = Annotated[
+    Setup, Flags(_setup, without=("device", "target", "arithmetic", "operators"))
+]
+"""For `check`, which takes several devices."""
+HostSetup = Annotated[Setup, Flags(_setup, without=("device", "operators"))]
 """For a command that runs a model on this computer alone."""
-ModelSetup = Annotated[Setup, Flags(_setup, without=("device", "arithmetic"))]
+ModelSetup = Annotated[Setup, Flags(_setup, without=("device", "arithmetic", "operators"))]
 """For a command that only reads a model."""

@@ -39,8 +39,8 @@ def _answer(report: MemoryReport, before: MemoryReport | None = None) -> str:
     else:
         text += f", {size / max(budget, 1):.0%} of the budget of {budget:,}"
     if before is None:
-        saved = report.strategies.no_reuse - report.arena.head
-        return f"{text}; reusing the tensors' bytes saves {max(saved, 0):,}."
+        head, apart = report.arena.head, report.strategies.no_reuse
+        return f"{text}; by reusing bytes its tensors take {head:,} in place of {apart:,}."
     saved, old = before.arena.minimum - size, before.arena.minimum
     change = f"saves {saved:,} ({saved / old:.0%}) of" if saved >= 0 else f"adds {-saved:,} to"
     return f"{text}; this {change} the {old:,} that it needed before."
@@ -49,6 +49,7 @@ def _answer(report: MemoryReport, before: MemoryReport | None = None) -> str:
 def _section(report: MemoryReport, alike: Sequence[MemoryReport]) -> dict[str, object]:
     arena, flash = report.arena, report.flash
     height = max(max(each.arena.minimum, each.lower_bound, 1) for each in alike)
+    peak = max(max(each.lower_bound, 1) for each in alike)
     steps = 1 + max((buffer.last_step for buffer in report.buffers), default=0)
     # The tail grows down from the arena's end, and what is only borrowed lies beneath it.
     borrowed = (
@@ -71,6 +72,8 @@ def _section(report: MemoryReport, alike: Sequence[MemoryReport]) -> dict[str, o
             (*band, start) for band, start in zip(bands, starts, strict=False) if band[2] > 0
         ],
         "byte_ticks": range(0, height + 1, _tick_spacing(height)),
+        "peak": peak,
+        "live_ticks": range(0, peak + 1, _tick_spacing(2 * peak)),
         "step_ticks": report.operators[
             :: _tick_spacing(len(report.operators) / (3 - len(alike[:2])))
         ],
