@@ -89,7 +89,7 @@ def _is_users(node: Node) -> bool:
 
 
 def _spoils(node: Node, message: str, tensor: Tensor | None, fix: str, defect: str) -> None:
-    node.tflm_misbehaves(message, tensor, fix, cause=Cause.ENCODING, doubt=None, defect=defect)
+    node.tflm_misbehaves(defect, message, tensor, fix, cause=Cause.ENCODING)
 
 
 def report_shapes(node: Node, already_reported: set[int | None]) -> None:
@@ -109,12 +109,11 @@ def report_shapes(node: Node, already_reported: set[int | None]) -> None:
         if not harmless:
             message = f"has the stored shape {list(stored)}, but the inputs give {list(inferred)}"
             node.tflm_misbehaves(
+                "stale-shape",
                 f"{message}, and TFLM trusts the file",
                 tensor,
                 FIXED_SHAPES,
                 cause=Cause.SHAPE,
-                doubt=None,
-                defect="stale-shape",
             )
 
 

@@ -155,9 +155,7 @@ class Node:
             raise self.error(message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
         if tensor.data is None and tflm_needs_stored:
             message = "is computed by the graph, but TFLM needs a stored constant here"
-            self.tflm_refuses(
-                message, tensor, FIXED_SHAPES, cause=Cause.SHAPE, defect="computed-operand"
-            )
+            self.tflm_refuses("computed-operand", message, tensor, FIXED_SHAPES, cause=Cause.SHAPE)
         return values
 
     def quantization(self, tensor: Tensor) -> tuple[float, int]:
@@ -265,34 +263,34 @@ class Node:
 
     def tflm_refuses(
         self,
+        defect: str,
         message: str,
         tensor: Tensor | None = None,
         fix: str | None = None,
         *,
         cause: Cause = Cause.OPTIONS,
         doubt: str | None = None,
-        defect: str = "",
     ) -> None:
-        """Record that TFLM always fails on this node, which we run all the same."""
+        """Report that TFLM fails on this node, which we run all the same. `defect` is the id."""
         where = self.location(tensor)
         finding = Finding(Verdict.TFLM_REFUSES, cause, where, message, fix, doubt, defect)
         self.graph.findings.append(finding)
 
     def tflm_misbehaves(
         self,
+        defect: str,
         message: str,
         tensor: Tensor | None = None,
         fix: str | None = None,
         *,
         cause: Cause = Cause.OPTIONS,
-        doubt: str | None = "it depends on the data",
-        defect: str = "",
+        doubt: str | None = None,
         reproduced: bool = False,
     ) -> None:
-        """Record that TFLM loads this node but may abort or miscompute.
+        """Report that TFLM loads this node, but aborts or miscomputes.
 
-        With `doubt=None` it does so in every run, which blocks the model. We give the right
-        value, or TFLM's if it is `reproduced`.
+        It is an error, or a warning if `doubt` says why a run may go right. We compute the right
+        value, or TFLM's if the fault is `reproduced`.
         """
         where, verdict = self.location(tensor), Verdict.TFLM_MISBEHAVES
         finding = Finding(verdict, cause, where, message, fix, doubt, defect, reproduced)

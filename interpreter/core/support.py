@@ -42,11 +42,11 @@ def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
         if not is_shipped(kernel):
             fix = "Register the firmware's own kernel for it with AddCustom"
             node.tflm_refuses(
+                "custom-operator",
                 "is a custom operator that TFLM lacks",
                 fix=fix,
                 cause=Cause.CUSTOM,
                 doubt="whoever has its kernel here may have one for the firmware too",
-                defect="custom-operator",
             )
         return registration(kernel)
     if name in _NPU_OPERATORS:
@@ -78,31 +78,27 @@ def _check_types(node: Node, found: Registration) -> None:
     if not found.types:
         fix = _for_shapes(node) or advice.REPLACEMENTS.get(node.name, advice.REPLACE_LAYER)
         node.tflm_refuses(
-            "TFLM has no such operator", fix=fix, cause=Cause.OPERATOR, defect="missing-operator"
+            "missing-operator", "TFLM has no such operator", fix=fix, cause=Cause.OPERATOR
         )
     elif "float16" in inputs:
         node.tflm_refuses(
+            "float16-weights",
             "TFLM has no float16 weights",
             fix=advice.NO_FLOAT16,
             cause=Cause.FLOAT16,
-            defect="float16-weights",
         )
     elif outputs[:1] == ("float32",) and "float32" in inputs and _WEIGHTED & set(inputs):
         message = f"TFLM has no hybrid (dynamic-range) quantisation: {types}"
-        node.tflm_refuses(message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID, defect="hybrid")
+        node.tflm_refuses("hybrid", message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID)
     elif "uint8" in inputs + outputs:
         message = f"TFLM has no legacy uint8 quantisation: {types}"
-        node.tflm_refuses(
-            message, fix=advice.FULL_INTEGER, cause=Cause.UINT8, defect="legacy-uint8"
-        )
+        node.tflm_refuses("legacy-uint8", message, fix=advice.FULL_INTEGER, cause=Cause.UINT8)
     else:
         fix = f"Change the layer so that it has one of: {'; '.join(found.types)}"
         if "int16" in outputs and any(row.endswith("int8") for row in found.types):
             fix = f"Use int8 in place of 16x8: {advice.FULL_INTEGER}"
         message = f"TFLM has no kernel for {types}"
-        node.tflm_refuses(
-            message, fix=_for_shapes(node) or fix, cause=Cause.TYPES, defect="missing-types"
-        )
+        node.tflm_refuses("missing-types", message, fix=_for_shapes(node) or fix, cause=Cause.TYPES)
 
 
 def _for_shapes(node: Node) -> str | None:

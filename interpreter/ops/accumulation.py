@@ -11,11 +11,7 @@ from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common.axes import Axes, configure_axes
-from microtwin.interpreter.ops.common.elementwise import (
-    InputStage,
-    computes,
-    input_stage,
-)
+from microtwin.interpreter.ops.common.elementwise import InputStage, computes, input_stage
 from microtwin.interpreter.ops.common.output_stage import OutputStage
 from microtwin.interpreter.ops.common.summation import sum_stage
 from microtwin.schema import Array, Op
@@ -52,12 +48,12 @@ def _accumulator(node: Node) -> Accumulator:
     (scale, zero_point), output_scale = node.quantization(data), node.quantization(node.output)[0]
     if steps := round(abs(zero_point) * scale / output_scale):
         node.tflm_misbehaves(
+            "add-n-zero-point",
             f"has a zero point, by which each of TFLM's sums is off: {steps:,} steps",
             data,
             "Add with ADD, or quantise it with a zero point of 0",
             doubt=None if steps > 1 else "it is one step off",
             reproduced=True,
-            defect="add-n-zero-point",
         )
     factor = 2 * scale / (output_scale * 2**_LEFT_SHIFT)
     return Accumulator(input_stage(node, data, _LEFT_SHIFT, 0.5), *sum_stage(node, factor))
@@ -72,9 +68,7 @@ class AddN:
 
 
 @computes(
-    Op.ADD_N,
-    types=each("T, T... -> T", "float32 int8"),
-    extra_types=["int32, int32... -> int32"],
+    Op.ADD_N, types=each("T, T... -> T", "float32 int8"), extra_types=["int32, int32... -> int32"]
 )
 def configure_add_n(node: Node) -> AddN:
     first, *others = node.inputs

@@ -56,17 +56,13 @@ def _is_plain(node: Node) -> bool:
     if node.output.type in QUANTIZED_TYPES:
         message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
         node.tflm_misbehaves(
-            message,
-            node.output,
-            "Cast to int32 for plain arithmetic",
-            doubt=None,
-            defect="missing-scale",
+            "missing-scale", message, node.output, "Cast to int32 for plain arithmetic"
         )
     elif node.output.type == "int32" and node.operator.opcode in (Op.ADD, Op.SUB, Op.DIV):
         for tensor in tensors if node.operator.opcode == Op.SUB else node.inputs:
             if tensor.quantization:
                 node.tflm_refuses(
-                    "has a scale, which TFLM does not allow for int32", tensor, defect="int32-scale"
+                    "int32-scale", "has a scale, which TFLM does not allow for int32", tensor
                 )
     return True
 
@@ -88,10 +84,10 @@ def _aligned_inputs(
     for tensor in node.inputs:
         if tensor.quantization and not tensor.quantization.scale:
             node.tflm_refuses(
+                "zero-scale",
                 "has the scale 0, on which TFLM aborts here",
                 tensor,
                 "Give it any other",
-                defect="zero-scale",
             )
     return [
         input_stage(node, tensor, left_shift, float(precision(scale) / common))
@@ -109,9 +105,7 @@ def configure_add(node: Node) -> Binary:
         if fused_activation(node):
             message = "has a fused activation, which TFLM, like microtwin, ignores for int32"
             fix = f"{OWN_LAYER}, as MAXIMUM and MINIMUM"
-            node.tflm_misbehaves(
-                message, fix=fix, doubt=None, defect="add-activation", reproduced=True
-            )
+            node.tflm_misbehaves("add-activation", message, fix=fix, reproduced=True)
         return Binary(operation)
     left_shift = 15 if node.output.type == "int16" else 20
     precision = np.float64 if adds else node.arithmetic.precision
@@ -191,16 +185,16 @@ def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
     if divisors is None or not divisors.all():
         doubt = "no divisor may ever be" if divisors is None else None
         message = "TFLM returns garbage wherever an int8 divisor is zero"
-        node.tflm_misbehaves(message, fix=fix, doubt=doubt, defect="divide-by-zero")
+        node.tflm_misbehaves("divide-by-zero", message, fix=fix, doubt=doubt)
     if factor.shift > _DIVIDEND_HEADROOM:
         message = "at these scales the quotients are larger than TFLM's fixed point holds"
-        node.tflm_misbehaves(message, fix=fix, doubt=None, defect="divide-overflow")
+        node.tflm_misbehaves("divide-overflow", message, fix=fix)
     largest = 255 if divisors is None else int(np.abs(divisors).max(initial=0))
     if (excess := largest.bit_length() - 1 - factor.shift) > 0:
         # Each further bit doubles the dividends that are too small.
         doubt = None if excess > _ORDINARY_DIVIDEND_BITS else "only a small dividend gives one"
         message = "at these scales TFLM returns garbage for quotients near 0"
-        node.tflm_misbehaves(message, fix=fix, doubt=doubt, defect="divide-underflow")
+        node.tflm_misbehaves("divide-underflow", message, fix=fix, doubt=doubt)
 
 
 @_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")

@@ -9,13 +9,7 @@ from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
-from microtwin.interpreter.ops.common.movement import (
-    Derived,
-    integers,
-    layout,
-    margins,
-    moving,
-)
+from microtwin.interpreter.ops.common.movement import Derived, integers, layout, margins, moving
 from microtwin.interpreter.ops.padding import padding_value
 from microtwin.schema import Array, Op, Shape
 
@@ -111,10 +105,10 @@ def configure_space_to_batch(node: Node) -> tuple[Derived[Blocks], int]:
     fill = padding_value(node)
     if node.output.size > node.input(0).size:
         node.tflm_misbehaves(
+            "batch-padding",
             "TFLM pads with whatever byte its arena held before, not with the zero point",
             fix=FIXED_SHAPES,
             doubt=_padding_doubt(node, fill),
-            defect="batch-padding",
         )
     return blocks, fill
 

@@ -39,21 +39,20 @@ class CircularBuffer(Kernel):
             node.graph.may_end_early = True
         if source.shape[0] > 1:
             node.tflm_misbehaves(
+                "circular-buffer-batch",
                 "TFLM buffers only the first batch",
                 source,
                 cause=Cause.SHAPE,
-                doubt=None,
-                defect="circular-buffer-batch",
             )
         alone = len(node.graph.model.subgraphs[node.subgraph].operators) == 1
         if not (output.is_variable or alone):
             message = "holds the history, but TFLM's planner may lend its bytes to other tensors"
             node.tflm_misbehaves(
+                "circular-buffer-history",
                 message,
                 output,
                 "Mark it as a variable",
                 doubt="it depends on the plan",
-                defect="circular-buffer-history",
             )
         self.history = None if output.is_variable else node.state(output.shape, output.dtype)
         self.runs = node.state((), np.int64)

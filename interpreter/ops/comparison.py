@@ -59,41 +59,32 @@ def configure_comparison(node: Node) -> Binary:
     if kind == "int16" and node.operator.opcode == Op.GREATER:
         message = "TFLM never sets up the scales of an int16 comparison, and returns garbage"
         node.tflm_misbehaves(
-            message,
-            fix="Dequantise before comparing",
-            cause=Cause.TYPES,
-            doubt=None,
-            defect="comparison-int16",
+            "comparison-int16", message, fix="Dequantise before comparing", cause=Cause.TYPES
         )
     if not any(map(is_quantized, tensors)):
         if kind == "int8":
             node.tflm_refuses(
-                "has no scale, on which TFLM aborts",
-                tensors[0],
-                "Cast to int32",
-                defect="missing-scale",
+                "missing-scale", "has no scale, on which TFLM aborts", tensors[0], "Cast to int32"
             )
         return Binary(operation)
     (left, left_zero), (right, right_zero) = map(node.quantization, tensors)
     if kind != "int16" and max(left, right) < 1:
         if kind == "int8" and (finest := min(left, right)) < 2**-_LEFT_SHIFT:
             node.tflm_misbehaves(
+                "comparison-small-scale",
                 f"has an input with the scale {finest:g}, but TFLM compares in steps of 1/256",
                 fix="Scale both inputs up before comparing them",
                 doubt=None
                 if max(left, right) < _ALL_ALIKE
                 else "only close values compare wrongly",
                 reproduced=True,
-                defect="comparison-small-scale",
             )
         stages = [input_stage(node, t, _LEFT_SHIFT, node.quantization(t)[0]) for t in tensors]
         return Binary(operation, None, *stages)
     if kind == "int8":
         message = f"has an input with the scale {max(left, right):g}; TFLM aborts from 1 upward"
         node.tflm_refuses(
-            message,
-            fix="Scale both inputs down before comparing them",
-            defect="comparison-large-scale",
+            "comparison-large-scale", message, fix="Scale both inputs down before comparing them"
         )
     exact = InputStage(left_zero), InputStage(right_zero)
     return Binary(lambda a, b: operation(a * left, b * right), None, *exact)

@@ -61,20 +61,20 @@ def configure_quantize(node: Node) -> Quantize | ElementMap | Formula:
     node.set_output_shape(data.shape)
     if is_per_channel(output):
         node.tflm_refuses(
+            "quantize-per-channel",
             "has a scale per channel, but TFLM needs one",
             output,
             _PER_TENSOR,
-            defect="quantize-per-channel",
         )
     if data.type == "float32":
         target = affine(node, output)
         if not is_per_channel(output) and target.scale < _OVERFLOWING_SCALE:
             node.tflm_misbehaves(
+                "quantize-overflow",
                 f"has the scale {target.scale:g}, at which ordinary values overflow 32 bits",
                 output,
                 LIVE_RANGE,
                 doubt="only values far beyond its range do, to other integers on each processor",
-                defect="quantize-overflow",
             )
         return Quantize(target)
     if is_per_channel(output) and "int32" not in (data.type, output.type):

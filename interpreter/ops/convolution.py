@@ -152,21 +152,20 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     node.multiply_adds = node.output.size * height * width
     if node.options.depth_multiplier != channels // depth:
         node.tflm_misbehaves(
+            "stale-depth-multiplier",
             f"has a depth_multiplier of {node.options.depth_multiplier}, which TFLM trusts, "
             f"but its shapes give {channels // depth}",
             fix="Correct the option",
-            doubt=None,
-            defect="stale-depth-multiplier",
         )
     if operands.bias is None and len(node.operator.inputs) > 2:
         message = "lists its bias as absent (-1), on which TFLM crashes"
-        node.tflm_misbehaves(message, fix=quirks.ZERO_BIAS, doubt=None, defect="absent-bias")
+        node.tflm_misbehaves("absent-bias", message, fix=quirks.ZERO_BIAS)
     elif operands.bias is None and channels > 1:
         node.tflm_misbehaves(
+            "depthwise-no-bias",
             "has no bias, which fails one of TFLM's assertions",
             fix=quirks.ZERO_BIAS,
             doubt=WITHOUT_ASSERTIONS,
-            defect="depthwise-no-bias",
         )
     quirks.report_narrow_bias(node, operands.data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True)

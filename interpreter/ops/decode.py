@@ -46,7 +46,7 @@ class _Compressed:
         if not found.per_channel:
             if found.axis:
                 self.node.tflm_refuses(
-                    "TFLM needs a quantized_dimension of 0 here", self.output, defect="decode-axis"
+                    "decode-axis", "TFLM needs a quantized_dimension of 0 here", self.output
                 )
             return np.zeros((), int)
         self.require(

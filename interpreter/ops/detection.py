@@ -55,10 +55,7 @@ class DetectionPostProcess(Kernel):
         if not self.by_class and min(self.slots_per_box, self.classes) > 1:
             message = "TFLM writes past its outputs when a box has several classes"
             node.tflm_misbehaves(
-                message,
-                fix="Set max_classes_per_detection to 1",
-                doubt=None,
-                defect="detection-classes",
+                "detection-classes", message, fix="Set max_classes_per_detection to 1"
             )
 
     def _read_settings(self, node: Node, columns: int) -> None:

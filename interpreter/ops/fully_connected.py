@@ -47,12 +47,7 @@ def configure_fully_connected(node: Node) -> WeightedSum:
         if declared[-1:] == (1,) != (units,) and np.prod(declared) == rows * units:
             message = f"has the shape {list(declared)}, but TFLM needs the {units} units last"
             node.tflm_misbehaves(
-                message,
-                node.output,
-                "Correct the shape",
-                cause=Cause.SHAPE,
-                doubt=None,
-                defect="dense-output-shape",
+                "dense-output-shape", message, node.output, "Correct the shape", cause=Cause.SHAPE
             )
     node.multiply_adds = rows * weights.size
     if node.options.weights_format != _PLAIN:
@@ -74,9 +69,7 @@ def _unshuffled(node: Node) -> Array:
     units, depth = weights.shape
     if values is None or units % 16:
         raise node.error("is shuffled, so must be a constant with 16 * n rows", weights, fix)
-    node.tflm_refuses(
-        "is shuffled, which TFLM cannot read", weights, fix, defect="shuffled-weights"
-    )
+    node.tflm_refuses("shuffled-weights", "is shuffled, which TFLM cannot read", weights, fix)
     return values.reshape(-1, depth, 16).swapaxes(1, 2).reshape(units, depth)
 
 
@@ -92,7 +85,7 @@ def _as_tflm_reads(node: Node, operands: SumOperands) -> SumOperands:
         return operands
     if weights.type == "int4":
         message = "is int4 with a scale per channel, which TFLM has for convolutions only"
-        node.tflm_refuses(message, weights, quirks.PER_TENSOR, defect="dense-int4-per-channel")
+        node.tflm_refuses("dense-int4-per-channel", message, weights, quirks.PER_TENSOR)
     symmetric = quirks.ignore_zero_point(node, weights)
     return operands if symmetric is weights else replace(operands, weights=symmetric)
 
@@ -103,9 +96,7 @@ def _check_bias_scale(node: Node, operands: SumOperands, expected: float) -> Non
     found = quirks.bias_scale(operands.bias)
     if not abs(found - expected) / node.quantization(operands.output)[0] <= _BIAS_SCALE_TOLERANCE:
         message = f"has the scale {found:g}, but TFLM needs input times weights, {expected:g}"
-        node.tflm_refuses(
-            message, operands.bias, "Quantise the bias with that scale", defect="bias-scale"
-        )
+        node.tflm_refuses("bias-scale", message, operands.bias, "Quantise the bias with that scale")
 
 
 @executes(Op.FULLY_CONNECTED)
@@ -150,10 +141,10 @@ def configure_batch_matmul(node: Node) -> BatchMatMul:
             f"has operands of rank {rank}; TFLM takes at most 5, and no more than the output's"
         )
         node.tflm_refuses(
+            "matmul-rank-limit",
             message,
             fix="Merge the batch axes with a reshape",
             cause=Cause.SHAPE,
-            defect="matmul-rank-limit",
         )
     node.set_output_shape((*map(max, *batches), rows, columns))
     node.multiply_adds = node.output.size * depth
@@ -162,7 +153,7 @@ def configure_batch_matmul(node: Node) -> BatchMatMul:
         operands = replace(operands, weights=quirks.first_scale_only(node, right))
     for tensor in filter(quirks.has_zero_point, (left, right, node.output) if wide else ()):
         node.tflm_refuses(
-            "is int16 with a zero point", tensor, quirks.SYMMETRIC, defect="int16-zero-point"
+            "int16-zero-point", "is int16 with a zero point", tensor, quirks.SYMMETRIC
         )
     total = configure_sum(
         node, operands, row_quantizer(node), wide=wide, scaling="versioned product"

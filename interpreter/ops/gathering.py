@@ -85,10 +85,7 @@ def configure_gather_nd(node: Node) -> Shape:
     depth = indices.shape[-1]
     if depth > 5:
         node.tflm_refuses(
-            "TFLM indexes at most 5 axes at once",
-            indices,
-            cause=Cause.SHAPE,
-            defect="gather-nd-axes",
+            "gather-nd-axes", "TFLM indexes at most 5 axes at once", indices, cause=Cause.SHAPE
         )
     _check_known(node, 1, shape[:depth])
     node.set_output_shape(indices.shape[:-1] + shape[depth:])

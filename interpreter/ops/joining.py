@@ -64,11 +64,9 @@ def configure_concatenation(node: Node) -> Concatenation:
     note_rank_limit(node, first, 6)
     if len(sources) > MOST_CONCATENATED:
         message = f"has {len(sources)} inputs, but TFLM allows at most {MOST_CONCATENATED}"
-        node.tflm_refuses(
-            message, fix="Concatenate in several steps", defect="concatenation-inputs"
-        )
+        node.tflm_refuses("concatenation-inputs", message, fix="Concatenate in several steps")
     if first.type == "int16" and any(affine(t)[1] for t in (*sources, node.output)):
-        node.tflm_refuses("TFLM needs zero points of 0 for int16", defect="int16-zero-point")
+        node.tflm_refuses("int16-zero-point", "TFLM needs zero points of 0 for int16")
     if first.type not in ("int8", "uint8") or all(
         affine(t) == affine(node.output) for t in sources
     ):
@@ -76,9 +74,7 @@ def configure_concatenation(node: Node) -> Concatenation:
     if first.type == "int8":
         fix = "Put a QUANTIZE before each input that differs"
         node.tflm_refuses(
-            "TFLM needs the output's scale and zero point on every input",
-            fix=fix,
-            defect="unequal-scales",
+            "unequal-scales", "TFLM needs the output's scale and zero point on every input", fix=fix
         )
     distinct = {source.index: source for source in sources}
     tables = {index: _rescaling_table(node, source) for index, source in distinct.items()}

@@ -16,13 +16,8 @@ from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import configures, executes
 from microtwin.interpreter.ops.common import weight_quirks as quirks
 from microtwin.interpreter.ops.common.hybrid import row_quantizer
-from microtwin.interpreter.ops.common.output_stage import (
-    fused_activation,
-)
-from microtwin.interpreter.ops.common.recurrence import (
-    limit_steps,
-    state_variable,
-)
+from microtwin.interpreter.ops.common.output_stage import fused_activation
+from microtwin.interpreter.ops.common.recurrence import limit_steps, state_variable
 from microtwin.interpreter.ops.common.sum_configuration import (
     SumOperands,
     channel_quantization,
@@ -90,12 +85,7 @@ def configure_lstm(node: Node) -> Lstm:
     if hidden.shape[1:2] != (units,):
         message = f"is {hidden.describe()}, but TFLM takes its second axis for the {units} units"
         node.tflm_misbehaves(
-            message,
-            hidden,
-            "Correct the shape",
-            cause=Cause.SHAPE,
-            doubt=None,
-            defect="lstm-state-shape",
+            "lstm-state-shape", message, hidden, "Correct the shape", cause=Cause.SHAPE
         )
     gates = range(INPUT_GATE if node.optional_input(INPUT_WEIGHTS[0]) else FORGET_GATE, 4)
     _check_operands(node, gates, cells, units)
@@ -125,16 +115,11 @@ def configure_lstm(node: Node) -> Lstm:
     if fused_activation(node) != Activation.TANH:
         fix = "Convert the layer with unroll=True, or train it again with tanh"
         node.tflm_misbehaves(
-            "has an activation other than tanh, which TFLM lacks",
-            fix=fix,
-            doubt=None,
-            defect="lstm-activation",
+            "lstm-activation", "has an activation other than tanh, which TFLM lacks", fix=fix
         )
     if data.type == "float32" and node.input(INPUT_WEIGHTS[-1]).type != "float32":
         message = "is hybrid (dynamic-range), and TFLM reads its 8-bit weights as float32"
-        node.tflm_misbehaves(
-            message, fix=FULL_INTEGER, cause=Cause.HYBRID, doubt=None, defect="lstm-hybrid"
-        )
+        node.tflm_misbehaves("lstm-hybrid", message, fix=FULL_INTEGER, cause=Cause.HYBRID)
     if data.type == "float32":
         return Lstm(from_input, from_hidden, configure_float_cell(node, gates), time_major)
     return Lstm(from_input, from_hidden, configure_integer_cell(node, hidden, cell), time_major)
@@ -167,12 +152,10 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
         if data.type != "float32":
             message += ", which TFLM lacks and microtwin has for float32 only"
             raise node.error(message, fix=fix, cause=Cause.OPTIONS)
-        node.tflm_refuses(f"{message}, which TFLM lacks", fix=fix, defect="lstm-variant")
+        node.tflm_refuses("lstm-variant", f"{message}, which TFLM lacks", fix=fix)
     elif len(node.operator.inputs) != _TFLM_INPUTS:
         message = f"has {len(node.operator.inputs)} inputs, but TFLM needs {_TFLM_INPUTS}"
-        node.tflm_refuses(
-            message, fix="Convert the model with a current converter", defect="lstm-inputs"
-        )
+        node.tflm_refuses("lstm-inputs", message, fix="Convert the model with a current converter")
 
 
 def _stacked(
@@ -208,9 +191,7 @@ def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
             quirks.report_asymmetric_weights(node, part.weights)
             if is_per_channel(part.weights):
                 message = "has a scale per channel, for which TFLM's LSTM computes garbage"
-                node.tflm_misbehaves(
-                    message, part.weights, quirks.PER_TENSOR, doubt=None, defect="lstm-per-channel"
-                )
+                node.tflm_misbehaves("lstm-per-channel", message, part.weights, quirks.PER_TENSOR)
         scale, zero_point = channel_quantization(node, part.weights, 0)
         scales.append(np.broadcast_to(scale, part.channels))
         zero_points.append(np.broadcast_to(zero_point, part.channels))

@@ -16,23 +16,10 @@ from microtwin.interpreter.core.fixed_point import (
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.ops.common.hybrid import row_quantizer
-from microtwin.interpreter.ops.common.output_stage import (
-    OutputStage,
-    output_stage,
-)
-from microtwin.interpreter.ops.common.recurrence import (
-    FLOAT_ACTIVATIONS,
-    float_activation,
-    sigmoid,
-)
-from microtwin.interpreter.ops.common.scale_quirks import (
-    checked_multiplier,
-    report_assumed_scale,
-)
-from microtwin.interpreter.ops.common.sum_configuration import (
-    configure_sum,
-    read_sum_operands,
-)
+from microtwin.interpreter.ops.common.output_stage import OutputStage, output_stage
+from microtwin.interpreter.ops.common.recurrence import FLOAT_ACTIVATIONS, float_activation, sigmoid
+from microtwin.interpreter.ops.common.scale_quirks import checked_multiplier, report_assumed_scale
+from microtwin.interpreter.ops.common.sum_configuration import configure_sum, read_sum_operands
 from microtwin.interpreter.ops.common.weighted_sum import MATRIX, WeightedSum
 from microtwin.schema import Activation, Array, Tensor
 
@@ -174,9 +161,7 @@ def configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> IntegerC
     if abs(scale / 2.0**power - 1) > _CELL_SCALE_TOLERANCE:
         message = f"has the scale {scale:g}, which TFLM's last tanh takes for {2.0**power:g}"
         fix = "Give the cell a power of two as its scale"
-        node.tflm_misbehaves(
-            message, cell, fix, doubt=None, reproduced=True, defect="lstm-cell-scale"
-        )
+        node.tflm_misbehaves("lstm-cell-scale", message, cell, fix, reproduced=True)
     report_assumed_scale(node, node.quantization(hidden))
     high = int(min(clip / scale, INT16_MAX)) if clip > 0 else INT16_MAX
     to_hidden = checked_multiplier(node, _ACTIVATED_SCALE**2 / node.quantization(hidden)[0], 2**30)

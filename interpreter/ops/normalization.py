@@ -49,10 +49,7 @@ def configure_l2_normalization(node: Node) -> Formula:
     node.require(not fused_activation(node), "has a fused activation, which no runtime allows")
     if len(data.shape) > _L2_RANK:
         node.tflm_refuses(
-            f"has rank {len(data.shape)}, but TFLM allows 4",
-            data,
-            cause=Cause.SHAPE,
-            defect="rank-limit",
+            "rank-limit", f"has rank {len(data.shape)}, but TFLM allows 4", data, cause=Cause.SHAPE
         )
     if data.type == "float32":
         return Formula(lambda x: x / np.maximum(np.sqrt(sum_in_order(x * x)), _SMALLEST_NORM))

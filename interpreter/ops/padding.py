@@ -67,7 +67,7 @@ def configure_pad(node: Node) -> Pad:
     node.require(value.size == 1, "must have one element", value)
     if value.type == "int8" and affine(value) != affine(node.output):
         node.tflm_refuses(
-            "TFLM needs the output's scale and zero point here", value, defect="unequal-scales"
+            "unequal-scales", "TFLM needs the output's scale and zero point here", value
         )
     return Pad(interior, None)
 

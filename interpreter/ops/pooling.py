@@ -85,16 +85,14 @@ def _check_same_quantization(node: Node) -> None:
         report_copied_scale(node)
         if fused_activation(node) and not output_scale:
             message = "has no scale, without which TFLM's activation gives garbage"
-            node.tflm_misbehaves(
-                message, node.output, "Quantise it", doubt=None, defect="missing-scale"
-            )
+            node.tflm_misbehaves("missing-scale", message, node.output, "Quantise it")
         return
     node.tflm_refuses(
+        "unequal-scales",
         f"has the scale {output_scale:g} and zero point {output_zero_point}, "
         f"but TFLM needs the input's {scale:g} and {zero_point}",
         node.output,
         "Give the pool's output the quantisation of its input",
-        defect="unequal-scales",
     )
 
 

@@ -118,9 +118,7 @@ def configure_prelu(node: Node) -> Binary | Formula:
     if data.type == "float32":
         if len(node.output.shape) > _PRELU_FLOAT_RANK:
             node.tflm_refuses(
-                "TFLM aborts on a float32 PRELU above rank 4",
-                cause=Cause.SHAPE,
-                defect="rank-limit",
+                "rank-limit", "TFLM aborts on a float32 PRELU above rank 4", cause=Cause.SHAPE
             )
         return Binary(_prelu)
     report_first_scale(node, alpha, "Quantise the slopes with one scale")
@@ -150,9 +148,7 @@ def configure_elu(node: Node) -> ElementMap:
     (scale, zero_point), output_scale = node.quantization(node.input(0)), _scales(node)[1]
     if node.output.type == "int8" and (127 - zero_point) * scale / output_scale >= 2**31:
         message = f"has the scale {output_scale:g}, at which TFLM's table overflows"
-        node.tflm_misbehaves(
-            message, node.output, LIVE_RANGE, doubt=None, defect="elu-table-overflow"
-        )
+        node.tflm_misbehaves("elu-table-overflow", message, node.output, LIVE_RANGE)
     return real_map(node, lambda values: np.where(values < 0, exp(values) - 1, values))
 
 
@@ -166,16 +162,12 @@ def configure_hard_swish(node: Node) -> ElementMap:
     rescale = node.arithmetic.multiplier(fine / output_scale)
     if rescale.shift > 0:
         message = "has a scale under 1/128 of the input's, TFLM's limit"
-        node.tflm_refuses(message, node.output, LIVE_RANGE, defect="hard-swish-scale")
+        node.tflm_refuses("hard-swish-scale", message, node.output, LIVE_RANGE)
         return real_map(node, _hard_swish)
     if min(gate.shift, rescale.shift) < -fixed_point.INT16_SHIFT_LIMIT:
         message = "at these scales TFLM shifts by more than 16 bits hold, and rounds the wrong way"
         node.tflm_misbehaves(
-            message,
-            fix=LIVE_RANGE,
-            doubt="it is one step off",
-            reproduced=True,
-            defect="hard-swish-shift",
+            "hard-swish-shift", message, fix=LIVE_RANGE, doubt="it is one step off", reproduced=True
         )
     return integer_map(
         node, lambda steps: fixed_point.hard_swish(steps << _HARD_SWISH_SHIFT, gate, rescale)

@@ -91,11 +91,11 @@ def configure_sum(node: Node) -> Reduction:
     if data.type == "float32":
         if averages and node.input(1).size > _FLOAT_MEAN_AXES:
             node.tflm_misbehaves(
+                "float-mean-axes",
                 "lists over 4 axes, which overruns TFLM's stack",
                 node.input(1),
                 "Average in two steps",
                 doubt="it depends on what the compiler put there",
-                defect="float-mean-axes",
             )
         return Reduction(axes, lambda rows: sum_in_order(rows) / count)
 
@@ -106,13 +106,7 @@ def configure_sum(node: Node) -> Reduction:
         return Reduction(axes, whole)
     if not (is_quantized(data) or is_quantized(node.output)):
         message = "has no scale, without which TFLM gives only zeros"
-        node.tflm_misbehaves(
-            message,
-            data,
-            "Cast to float32 for plain arithmetic",
-            doubt=None,
-            defect="missing-scale",
-        )
+        node.tflm_misbehaves("missing-scale", message, data, "Cast to float32 for plain arithmetic")
         low, high = np.iinfo(data.dtype).min, np.iinfo(data.dtype).max
         return Reduction(axes, lambda rows: whole(rows).clip(low, high))
     scale, zero_point = node.quantization(data)
@@ -135,7 +129,7 @@ def configure_extremum(node: Node) -> Reduction:
     if data.type in QUANTIZED_TYPES and affine(data) != affine(output):
         fix = "Give the output the quantisation of the input"
         node.tflm_refuses(
-            "has another scale or zero point than the input", output, fix, defect="unequal-scales"
+            "unequal-scales", "has another scale or zero point than the input", output, fix
         )
         return Reduction(axes, through_reals(node, extremum).function)
     return Reduction(axes, extremum)

@@ -33,7 +33,7 @@ def configure_fill(node: Node) -> None:
     node.require(value.size == 1, "must have one element", value)
     if value.shape:
         node.tflm_refuses(
-            "TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE, defect="scalar-rank"
+            "scalar-rank", "TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE
         )
     set_checked_shape(node, constant_integers(node, 0))
 

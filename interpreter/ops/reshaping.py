@@ -50,7 +50,7 @@ def configure_reshape(node: Node) -> None:
         message = f"is {stored.describe()}, which cannot hold the input {source.describe()}"
         if shape is None:
             raise node.error(message, stored, cause=Cause.SHAPE)
-        node.tflm_refuses(message, stored, FIXED_SHAPES, cause=Cause.SHAPE, defect="stale-shape")
+        node.tflm_refuses("stale-shape", message, stored, FIXED_SHAPES, cause=Cause.SHAPE)
     node.set_output_shape(shape)
 
 
@@ -92,10 +92,10 @@ def configure_transpose(node: Node) -> tuple[int, ...]:
     node.require(len(set(order)) == rank, f"is {stored}, which repeats an axis", node.input(1))
     if min(stored, default=0) < 0:
         node.tflm_refuses(
+            "transpose-negative-axis",
             "TFLM allows no negative axis here",
             node.input(1),
             "Count axes from 0",
-            defect="transpose-negative-axis",
         )
     node.set_output_shape(source.shape[axis] for axis in order)
     return order
@@ -121,16 +121,15 @@ def configure_reverse(node: Node) -> Derived[list[int]]:
         axes, _ = _reversed_axes(node, values)
         if not axes:
             node.tflm_misbehaves(
+                "reverse-empty",
                 "is empty, which TFLM reads past",
                 node.input(1),
                 "Leave the layer out",
-                doubt=None,
-                defect="reverse-empty",
             )
         elif axes[-1] - axes[0] >= len(axes):
             fix = "Reverse one axis at a time"
             node.tflm_refuses(
-                "TFLM reverses only neighbouring axes", node.input(1), fix, defect="reverse-axes"
+                "reverse-axes", "TFLM reverses only neighbouring axes", node.input(1), fix
             )
     return layout(node, [1], _reversed_axes)
 

@@ -94,10 +94,7 @@ def _integer_taps(node: Node, before: int, after: int) -> Taps:
     if position[-1] // _ONE >= before:
         message = f"TFLM's rounded step reads past the input when it resizes {before} to {after}"
         node.tflm_misbehaves(
-            message,
-            fix="Enlarge by a power of two, or in smaller steps",
-            doubt=None,
-            defect="resize-overrun",
+            "resize-overrun", message, fix="Enlarge by a power of two, or in smaller steps"
         )
     low, high = (np.clip((position + up) // _ONE, 0, before - 1) for up in (0, _ONE - 1))
     fraction = position - _ONE * low

@@ -16,7 +16,7 @@ def configure_var_handle(node: Node) -> int:
     node.require(node.output.size == 1, "must have one element", node.output)
     if not node.options.shared_name:
         message = "has no shared_name, by which TFLM finds the variable"
-        node.tflm_misbehaves(message, fix="Name the variable", doubt=None, defect="variable-name")
+        node.tflm_misbehaves("variable-name", message, fix="Name the variable")
     node.fold(handle)
     return handle
 

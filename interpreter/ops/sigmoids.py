@@ -78,9 +78,7 @@ def configure_sigmoid(node: Node) -> ElementMap:
         if node.operator.opcode == Op.TANH or zero_point == sigmoid.int8_zero_point:
             return _int8_map(node, sigmoid)
         node.tflm_refuses(
-            f"has the zero point {zero_point}, but TFLM needs -128",
-            output,
-            defect="sigmoid-zero-point",
+            "sigmoid-zero-point", f"has the zero point {zero_point}, but TFLM needs -128", output
         )
     elif output.type == "int16":
         require_symmetric_int16(node)
@@ -88,9 +86,7 @@ def configure_sigmoid(node: Node) -> ElementMap:
         if _is_near_power(scale, -15):
             return _int16_map(node, sigmoid)
         node.tflm_refuses(
-            f"has the scale {scale:g}, but TFLM needs 1/32768",
-            output,
-            defect="sigmoid-output-scale",
+            "sigmoid-output-scale", f"has the scale {scale:g}, but TFLM needs 1/32768", output
         )
     return real_map(node, sigmoid.real)
 
@@ -101,9 +97,7 @@ def _is_near_power(scale: float, exponent: int) -> bool:
 
 def _report_dead_range(node: Node) -> None:
     message = "has a dead calibration range: its scale is too small for TFLM's fixed point"
-    node.tflm_misbehaves(
-        message, node.input(0), LIVE_RANGE, doubt=None, defect="sigmoid-small-scale"
-    )
+    node.tflm_misbehaves("sigmoid-small-scale", message, node.input(0), LIVE_RANGE)
 
 
 def _int8_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
@@ -118,7 +112,7 @@ def _int8_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
         message = "has a scale so large that TFLM gives its lowest output for an input of 0"
         fix, doubt = "Clamp the values before this layer", "no input may be exactly 0"
         node.tflm_misbehaves(
-            message, node.input(0), fix, doubt=doubt, reproduced=True, defect="sigmoid-large-scale"
+            "sigmoid-large-scale", message, node.input(0), fix, doubt=doubt, reproduced=True
         )
     table = _by_steps(sigmoid, node.arithmetic, factor, radius)
     return integer_map(node, lambda steps: table[steps + _MOST_STEPS], sigmoid.int8_zero_point)
@@ -148,11 +142,11 @@ def _int16_map(node: Node, sigmoid: _Sigmoid) -> ElementMap:
         message = f"has the scale {scale:g}, at which large values overflow in TFLM"
         doubt = None if factor >= 2**17 else "only those in the outer half of its range do"
         node.tflm_misbehaves(
+            "sigmoid-overflow",
             message,
             node.input(0),
             "Clamp the values before this layer",
             doubt=doubt,
-            defect="sigmoid-overflow",
         )
     mantissa, half = int(factor), (1 << bits) >> 1
     return integer_map(node, lambda steps: sigmoid.q15((steps * mantissa + half) >> bits))

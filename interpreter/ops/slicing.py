@@ -44,10 +44,10 @@ def configure_slice(node: Node) -> Derived[Window]:
     note_rank_limit(node, node.input(0), 5)
     if node.input(1).type != node.input(2).type:
         node.tflm_refuses(
+            "slice-index-types",
             "TFLM needs begin and size of one type",
             node.input(2),
             cause=Cause.TYPES,
-            defect="slice-index-types",
         )
     return layout(node, [1, 2], _box)
 
@@ -135,20 +135,20 @@ def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
             f"has fewer than {len(extents)} values, as after an ellipsis; TFLM reads past them, "
             "and fails to allocate or takes other elements"
         )
-        node.tflm_misbehaves(message, node.input(1), fix, doubt=None, defect="slice-short-indices")
+        node.tflm_misbehaves("slice-short-indices", message, node.input(1), fix)
         return
     message = "TFLM ignores an ellipsis, a new axis and an offset"
     plain = [replace(entry, end_is_length=False) for entry in entries[: len(extents)]]
     if not all(entry.stride for entry in plain):
-        node.tflm_refuses(message, fix=fix, defect="slice-masks")
+        node.tflm_refuses("slice-masks", message, fix=fix)
         return
     theirs = list(map(_positions, plain, extents))
     # Its shape check drops a shrunk axis, whatever it takes from it.
     shape = tuple(len(r) for r, entry in zip(theirs, plain, strict=True) if not entry.shrinks)
     if shape != node.output.shape:
-        node.tflm_refuses(message, fix=fix, defect="slice-masks")
+        node.tflm_refuses("slice-masks", message, fix=fix)
     elif theirs != _subscript(node, entries)[0]:
-        node.tflm_misbehaves(message, fix=fix, doubt=None, defect="slice-masks")
+        node.tflm_misbehaves("slice-masks", message, fix=fix)
 
 
 def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
@@ -166,7 +166,7 @@ def configure_strided_slice(node: Node) -> Derived[Window]:
     if moves and all(_has_fixed_extent(node, entry) for entry in pattern):
         message = "TFLM needs stored constants for begin and end"
         node.tflm_refuses(
-            message, fix="Use tf.slice or tf.gather", cause=Cause.SHAPE, defect="computed-operand"
+            "computed-operand", message, fix="Use tf.slice or tf.gather", cause=Cause.SHAPE
         )
     else:
         entries = _entries(node, node.constant(1), node.constant(2), strides)

@@ -140,10 +140,10 @@ def _has_output_quantization(node: Node, scale: float, zero_point: int, exactly:
     close = found[1] == zero_point and abs(found[0] / scale - 1) <= _SCALE_TOLERANCE
     if node.output.type != "uint8" and (not close or (exactly and found[0] != scale)):
         node.tflm_refuses(
+            "softmax-output-scale",
             f"has the scale {found[0]:g} and zero point {found[1]}, "
             f"but TFLM needs 1/{1 / scale:g} and {zero_point}",
             node.output,
-            defect="softmax-output-scale",
         )
     return close
 
@@ -153,10 +153,11 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
     factor = beta * node.quantization(data)[0]
     if factor <= 2**-26:
         message = f"has a dead calibration range: TFLM aborts on a scale of {factor:g}"
-        node.tflm_refuses(message, data, LIVE_RANGE, defect="softmax-small-scale")
+        node.tflm_refuses("softmax-small-scale", message, data, LIVE_RANGE)
     if data.type == "int8" and data.shape[-1] >= overflowing_sum:
         evenly_spread = data.shape[-1] * np.exp(-factor * np.arange(256)).mean()
         node.tflm_misbehaves(
+            "softmax-long-rows",
             f"has rows of {data.shape[-1]}; TFLM fails if {overflowing_sum} of a row's logits "
             "are about as large as its largest",
             data,
@@ -164,7 +165,6 @@ def _exponentials(node: Node, beta: float, overflowing_sum: int) -> Exponentials
             doubt=None
             if evenly_spread >= overflowing_sum
             else "a clear winner keeps the sum small",
-            defect="softmax-long-rows",
         )
     multiplier = node.arithmetic.softmax_multiplier(factor)
     radius = math.floor(math.ldexp(31, 26 - int(multiplier.shift)))

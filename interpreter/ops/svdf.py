@@ -69,9 +69,7 @@ def configure_svdf(node: Node) -> Svdf:
     for tensor, shape in ((state, (batches, filters * memory)), (node.output, (batches, units))):
         if tensor.shape != shape:
             message = f"is {tensor.describe()}, but TFLM needs {list(shape)}"
-            node.tflm_refuses(
-                message, tensor, "Correct the shape", cause=Cause.SHAPE, defect="svdf-shape"
-            )
+            node.tflm_refuses("svdf-shape", message, tensor, "Correct the shape", cause=Cause.SHAPE)
     node.set_output_shape((batches, units))
     node.multiply_adds = batches * (feature.size + time.size)
 
@@ -79,7 +77,7 @@ def configure_svdf(node: Node) -> Svdf:
     second = _time_operands(node, state, units)
     if second.bias is None:
         message = "has no bias, on which TFLM crashes"
-        node.tflm_misbehaves(message, fix=quirks.ZERO_BIAS, doubt=None, defect="svdf-no-bias")
+        node.tflm_misbehaves("svdf-no-bias", message, fix=quirks.ZERO_BIAS)
     if first.is_integer:
         first, second = (_as_tflm_reads(node, operands) for operands in (first, second))
     # The state is never quantised on the fly: a hybrid model's time weights become floats.
@@ -116,17 +114,15 @@ def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -
     wanted = output_stage(node)
     if (wanted.low, wanted.high) != (total.stage.low, total.stage.high):
         message = "has a fused activation, which TFLM's int8 kernel, like microtwin, ignores"
-        node.tflm_misbehaves(
-            message, fix=OWN_LAYER, doubt=None, reproduced=True, defect="svdf-activation"
-        )
+        node.tflm_misbehaves("svdf-activation", message, fix=OWN_LAYER, reproduced=True)
     if quirks.has_zero_point(operands.data):
         node.tflm_misbehaves(
+            "svdf-state-zero-point",
             "has a zero point, which TFLM adds after clamping, so that an entry can wrap",
             operands.data,
             quirks.SYMMETRIC,
             doubt="only an entry beyond the state's range does",
             reproduced=True,
-            defect="svdf-state-zero-point",
         )
     if operands.bias is not None and operands.weights.quantization is not None:
         found = quirks.bias_scale(operands.bias)
@@ -134,7 +130,7 @@ def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -
         if not abs(found - expected) < _BIAS_SCALE_TOLERANCE:
             message = f"has the scale {found:g}, but TFLM needs state times weights, {expected:g}"
             node.tflm_refuses(
-                message, operands.bias, "Quantise the bias with that scale", defect="bias-scale"
+                "bias-scale", message, operands.bias, "Quantise the bias with that scale"
             )
 
 

@@ -67,9 +67,7 @@ def configure_abs(node: Node) -> ElementMap:
     data, precision = node.input(0), node.arithmetic.precision
     if not is_quantized(data):
         if data.type == "int8":
-            node.tflm_refuses(
-                "has no scale, which TFLM needs for int8", data, defect="missing-scale"
-            )
+            node.tflm_refuses("missing-scale", "has no scale, which TFLM needs for int8", data)
         return element_map(node, np.abs)
     if data.type == "uint8":
         return real_map(node, np.abs)
@@ -109,7 +107,7 @@ def configure_rsqrt(node: Node) -> ElementMap | InverseRoot:
     report_overflow(node, multiplier, 2**_ROOT_BITS)
     if multiplier.shift < -31:
         message = "has a scale so far above its values that TFLM shifts by more than 31 bits"
-        node.tflm_misbehaves(message, node.output, LIVE_RANGE, doubt=None, defect="rsqrt-shift")
+        node.tflm_misbehaves("rsqrt-shift", message, node.output, LIVE_RANGE)
 
     def inverse_roots(steps: Array) -> Array:
         roots = arithmetic.inverse_sqrt(np.maximum(steps, 0)).shifted(_ROOT_BITS).apply(1)

@@ -31,10 +31,7 @@ from microtwin.interpreter.backends.llvm.rescaling import (
 )
 from microtwin.interpreter.backends.llvm.tabulating import as_table, may_repay_a_table
 from microtwin.interpreter.core.fixed_point import Multiplier
-from microtwin.interpreter.ops.common.elementwise import (
-    Binary,
-    InputStage,
-)
+from microtwin.interpreter.ops.common.elementwise import Binary, InputStage
 from microtwin.interpreter.ops.common.output_stage import OutputStage
 from microtwin.interpreter.ops.rectifiers import IntegerPrelu
 from microtwin.schema import Array, Op, Shape

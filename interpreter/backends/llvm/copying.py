@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    load,
-    loop,
-    move_bytes,
-    store,
-)
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, move_bytes, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
 from microtwin.interpreter.backends.llvm.gathering import VECTOR, gather
 from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require

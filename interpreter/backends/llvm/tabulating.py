@@ -4,21 +4,13 @@ from itertools import permutations
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.lowering import (
-    Lowering,
-    present,
-    require,
-)
+from microtwin.interpreter.backends.llvm.lowering import Lowering, present, require
 from microtwin.interpreter.backends.llvm.unary import look_up
 from microtwin.interpreter.core.graph import NoCalls
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import Decline
-from microtwin.interpreter.ops.common.elementwise import (
-    Binary,
-    ElementMap,
-    every_byte,
-)
+from microtwin.interpreter.ops.common.elementwise import Binary, ElementMap, every_byte
 
 _FEWEST_ELEMENTS = 256
 

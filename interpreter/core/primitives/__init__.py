@@ -2,6 +2,10 @@
 
 from microtwin.interpreter.core.fixed_point import Multiplier, Requantization
 from microtwin.interpreter.core.primitives.expression import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
     DType,
     Evaluator,
     Expr,

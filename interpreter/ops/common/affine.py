@@ -66,5 +66,5 @@ def require_symmetric_int16(node: Node) -> None:
         if tensor.type == "int16" and tensor.quantization and tensor.quantization.zero_point:
             message = f"has the zero point {tensor.quantization.zero_point}, but TFLM needs 0"
             node.tflm_refuses(
-                message, tensor, "Quantise int16 tensors symmetrically", defect="int16-zero-point"
+                "int16-zero-point", message, tensor, "Quantise int16 tensors symmetrically"
             )

@@ -72,14 +72,14 @@ def set_checked_shape(node: Node, shape: Iterable[int]) -> None:
     node.set_output_shape(shape)
     if node.output.shape != stored.shape:
         message = f"has the shape {list(stored.shape)}, but TFLM needs {list(node.output.shape)}"
-        node.tflm_refuses(message, stored, FIXED_SHAPES, cause=Cause.SHAPE, defect="stale-shape")
+        node.tflm_refuses("stale-shape", message, stored, FIXED_SHAPES, cause=Cause.SHAPE)
 
 
 def note_rank_limit(node: Node, tensor: Tensor, highest: int) -> None:
     if len(tensor.shape) > highest:
         message = f"has rank {len(tensor.shape)}, but TFLM allows at most {highest}"
         node.tflm_refuses(
-            message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE, defect="rank-limit"
+            "rank-limit", message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE
         )
 
 

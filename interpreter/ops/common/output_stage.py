@@ -72,7 +72,7 @@ def output_stage(
 
     if high is not None and not plain and np.float32(high) / np.float32(scale) > 2**31:
         message = f"has the scale {scale:g}, at which TFLM cannot hold its activation's bound"
-        node.tflm_misbehaves(message, output, LIVE_RANGE, doubt=None, defect="activation-bound")
+        node.tflm_misbehaves("activation-bound", message, output, LIVE_RANGE)
 
     def quantized(real: float | None, default: int) -> int:
         if real is None:

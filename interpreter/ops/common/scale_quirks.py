@@ -29,19 +29,19 @@ def report_overflow(node: Node, multiplier: Multiplier, largest: float) -> None:
     enlarges = f"its scales multiply by about {2.0**shift:g}"
     if shift > _LARGEST_SHIFT[multiplier.rounding]:
         message = f"{enlarges}, more than TFLM's fixed point holds"
-        node.tflm_misbehaves(message, fix=LIVE_RANGE, doubt=None, defect="multiplier-overflow")
+        node.tflm_misbehaves("multiplier-overflow", message, fix=LIVE_RANGE)
     elif wide and shift > _LARGEST_ASSERTED_WIDE_SHIFT:
         message = f"{enlarges}, which fails one of TFLM's assertions"
         node.tflm_misbehaves(
-            message, fix=LIVE_RANGE, doubt=WITHOUT_ASSERTIONS, defect="multiplier-assertion"
+            "multiplier-assertion", message, fix=LIVE_RANGE, doubt=WITHOUT_ASSERTIONS
         )
     elif not wide and largest * 2.0**shift > 2**31:
         node.tflm_misbehaves(
+            "multiplier-wraps",
             f"{enlarges}, so that large values wrap in TFLM",
             fix=LIVE_RANGE,
             doubt="only values far beyond the output's range do",
             reproduced=True,
-            defect="multiplier-wraps",
         )
 
 
@@ -76,12 +76,12 @@ def report_assumed_scale(
     steps = np.abs(meant.clip(bounds.min, bounds.max) - stored).max()
     if steps > 1:
         node.tflm_misbehaves(
+            defect,
             f"has the scale {found.scale:g} and zero point {found.zero_point}, but TFLM writes "
             f"it with {scale:g} and {zero_point}, up to {steps:,.0f} steps from what is meant",
             output,
             "Give it that scale and zero point, and put a QUANTIZE after it",
             doubt=doubt,
-            defect=defect,
             reproduced=True,
         )
 

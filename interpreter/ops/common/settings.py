@@ -15,9 +15,7 @@ class Settings:
         expected, found = positional.split(), sorted(self._values)
         if found and found[: len(expected)] != expected:
             message = f"has the options {found[:16]}, but TFLM reads them by position as {expected}"
-            node.tflm_misbehaves(
-                message, fix="Store exactly those options", doubt=None, defect="positional-options"
-            )
+            node.tflm_misbehaves("positional-options", message, fix="Store exactly those options")
 
     def real(self, name: str, default: float | None = None) -> float:
         value = self._values.get(name, default)

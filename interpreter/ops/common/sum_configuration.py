@@ -99,9 +99,7 @@ def channel_quantization(node: Node, weights: Tensor, axis: int) -> tuple[Array,
     if found.per_channel and found.axis != axis and np.ptp(found.scales):
         message = f"has its scales along axis {found.axis}; TFLM, like microtwin, takes axis {axis}"
         fix = "Quantise the weights per output channel"
-        node.tflm_misbehaves(
-            message, weights, fix, doubt=None, reproduced=True, defect="scale-axis"
-        )
+        node.tflm_misbehaves("scale-axis", message, weights, fix, reproduced=True)
     usable = all(0 <= scale < inf for scale in found.scales.tolist())
     node.require(usable, "has a scale that is negative or not finite", weights)
     (least, most), zero_points = integer_range(weights.dtype), found.zero_points.tolist()
@@ -176,12 +174,12 @@ def _report_bias_scale(node: Node, operands: SumOperands, factors: Array) -> Non
     allowed = 2 * 256 ** (operands.output.dtype.itemsize - 1)  # Two steps of int8.
     if (steps := np.abs(values.reshape(-1) * (meant - factors)).max()) > allowed:
         node.tflm_misbehaves(
+            "ignored-bias-scale",
             f"has another scale than input times weights, which TFLM takes: {steps:,.0f} steps off",
             bias,
             "Quantise the bias with that scale",
             doubt="the values may be right, and only the stored scale wrong",
             reproduced=True,
-            defect="ignored-bias-scale",
         )
 
 

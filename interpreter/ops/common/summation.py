@@ -15,5 +15,5 @@ def sum_stage(node: Node, factor: float) -> tuple[OutputStage, int | None]:
     if int(multiplier.shift) <= 0:
         return stage, None
     message = "has a scale so far below the inputs' that TFLM aborts"
-    node.tflm_refuses(message, node.output, LIVE_RANGE, defect="sum-output-scale")
+    node.tflm_refuses("sum-output-scale", message, node.output, LIVE_RANGE)
     return stage, 1 << (30 - int(multiplier.shift))

@@ -37,9 +37,7 @@ def ignore_zero_point(node: Node, tensor: Tensor) -> Tensor:
     if found is None or not has_zero_point(tensor):
         return tensor
     message = "has a zero point, which TFLM, like microtwin, ignores"
-    node.tflm_misbehaves(
-        message, tensor, SYMMETRIC, doubt=None, defect="weight-zero-point", reproduced=True
-    )
+    node.tflm_misbehaves("weight-zero-point", message, tensor, SYMMETRIC, reproduced=True)
     return replace(
         tensor, quantization=replace(found, zero_points=np.zeros_like(found.zero_points))
     )
@@ -51,9 +49,7 @@ def first_scale_only(node: Node, tensor: Tensor) -> Tensor:
         return tensor
     if (found.scales != found.scales[0]).any():
         message = "has a scale per channel, but TFLM, like microtwin, uses the first for all"
-        node.tflm_misbehaves(
-            message, tensor, PER_TENSOR, doubt=None, defect="first-scale-only", reproduced=True
-        )
+        node.tflm_misbehaves("first-scale-only", message, tensor, PER_TENSOR, reproduced=True)
     first = replace(found, scales=found.scales[:1], zero_points=found.zero_points[:1])
     return replace(tensor, quantization=first)
 
@@ -63,14 +59,14 @@ def report_first_scale(node: Node, tensor: Tensor, fix: str) -> None:
     found = tensor.quantization
     if found is not None and (np.ptp(found.scales) or np.ptp(found.zero_points)):
         message = "has a scale per channel; TFLM uses the first for all"
-        node.tflm_misbehaves(message, tensor, fix, doubt=None, defect="first-scale-only")
+        node.tflm_misbehaves("first-scale-only", message, tensor, fix)
 
 
 def report_asymmetric_weights(node: Node, weights: Tensor) -> None:
     if has_zero_point(weights):
         message = "has a zero point, which fails one of TFLM's assertions"
         node.tflm_misbehaves(
-            message, weights, SYMMETRIC, doubt=WITHOUT_ASSERTIONS, defect="weight-zero-point"
+            "weight-zero-point", message, weights, SYMMETRIC, doubt=WITHOUT_ASSERTIONS
         )
 
 
@@ -80,7 +76,7 @@ def report_narrow_bias(node: Node, data: Tensor, bias: Tensor | None) -> None:
         return
     fix = "Convert with int64 biases, the default for 16x8"
     message = "is int32, but TFLM reads it as int64"
-    node.tflm_misbehaves(message, bias, fix, cause=Cause.TYPES, doubt=None, defect="narrow-bias")
+    node.tflm_misbehaves("narrow-bias", message, bias, fix, cause=Cause.TYPES)
 
 
 def bias_scale(bias: Tensor) -> float:

@@ -25,7 +25,7 @@ def slide(node: Node, size: int, taps: int, stride: int, dilation: int = 1) -> A
         taken = max(before, stride * (output > 1), dilation * (taps > 1)) > _INT16_MAX
         doubt = None if taken else "that step is never taken"
         node.tflm_misbehaves(
-            message, fix="Use a window that fits the input", doubt=doubt, defect="window-overflow"
+            "window-overflow", message, fix="Use a window that fits the input", doubt=doubt
         )
     return Axis(size, output, taps, stride, dilation, before)
 

@@ -87,10 +87,10 @@ class FilterBankSquareRoot(Kernel):
         node.require(node.input(1).size == 1, "must have one element", node.input(1))
         if node.input(1).shape:
             node.tflm_refuses(
+                "scalar-rank",
                 "TFLM needs a scalar of rank 0 here",
                 node.input(1),
                 cause=Cause.SHAPE,
-                defect="scalar-rank",
             )
         node.set_output_shape([channel_count(node)])
 

@@ -25,5 +25,5 @@ def check_type_option(node: Node, settings: Settings) -> None:
     code = _TYPE_CODES[node.output.type]
     if settings.real("T", default=0) != code:
         node.tflm_refuses(
-            f"TFLM needs the option T = {code} for {node.output.type}", defect="signal-type-option"
+            "signal-type-option", f"TFLM needs the option T = {code} for {node.output.type}"
         )

@@ -10,11 +10,7 @@ from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.interpreter.ops.common.movement import limit_working_memory
 from microtwin.interpreter.ops.common.settings import Settings
 from microtwin.interpreter.ops.signal.integer_fft import IntegerFft, radices
-from microtwin.interpreter.ops.signal.operands import (
-    channel_count,
-    check_type_option,
-    frames_shape,
-)
+from microtwin.interpreter.ops.signal.operands import channel_count, check_type_option, frames_shape
 from microtwin.schema import Array
 
 _INT16 = np.iinfo(np.int16)
@@ -83,10 +79,7 @@ class _Fft(Kernel):
         if not (stages := radices(self.length)):
             message = f"TFLM crashes on an fft_length of {self.length}"
             node.tflm_misbehaves(
-                message,
-                fix="Use 4 or more, with no prime factor over 5",
-                doubt=None,
-                defect="fft-length",
+                "fft-length", message, fix="Use 4 or more, with no prime factor over 5"
             )
         elif node.output.dtype.kind == "i":
             self.integer_fft = IntegerFft(stages, node.output.dtype, inverse)

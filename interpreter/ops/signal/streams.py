@@ -12,11 +12,7 @@ from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.interpreter.ops.common.movement import limit_working_memory
 from microtwin.interpreter.ops.common.settings import Settings
-from microtwin.interpreter.ops.signal.operands import (
-    channel_count,
-    check_type_option,
-    frames_shape,
-)
+from microtwin.interpreter.ops.signal.operands import channel_count, check_type_option, frames_shape
 from microtwin.schema import Array
 
 
