@@ -10,7 +10,7 @@ from microtwin.devices.findings import device_findings
 from microtwin.devices.loading import DeviceSource, load_device
 from microtwin.devices.rules import WORD, Views, int_array, layer_form, scale_count
 from microtwin.devices.tail import Allocations, Tail, configured_nodes, node_allocations
-from microtwin.interpreter import Cause, Graph, Node, Verdict, is_shipped
+from microtwin.interpreter import CONFIGURE_CUSTOM, Cause, Graph, Node, Verdict
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Limits,
@@ -256,7 +256,7 @@ def _estimates(graph: Graph, device: Device) -> Iterator[str]:
         rule, kernel = build.rules.get(name), graph.custom_op(name)
         if rule and rule.measured:
             continue
-        if node.operator.opcode == Op.CUSTOM and not (kernel and is_shipped(kernel)):
+        if node.operator.opcode == Op.CUSTOM and (kernel or name not in CONFIGURE_CUSTOM):
             yield f"{name} is a custom operator, whose needs on the device were not measured"
         else:
             yield f"{name} has no measured rule"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from microtwin.devices.rules import Operators, scale_count
 from microtwin.interpreter import Cause, Finding, Node, Verdict, any_matches, has_zero_point
+from microtwin.interpreter.core.primitives import Convolution
 from microtwin.schema import Op
 
 Condition = Callable[[Node], object]
@@ -75,12 +76,12 @@ def zero_point(node: Node) -> bool:
 
 
 def grouped(node: Node) -> bool:
-    return bool(node.params.groups > 1)
+    return bool(node.primitive_as(Convolution).groups > 1)
 
 
 def sums_wide(node: Node) -> bool:
     """Whether the pinned TFLM gives this layer an accumulator of 64 bits."""
-    total = node.params if node.name == "FULLY_CONNECTED" else node.params.sum
+    total = node.weighted_sum
     return bool(total.wide)
 
 

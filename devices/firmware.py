@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from microtwin.devices.defects import Defect
-from microtwin.interpreter import CUSTOM_OPS, Cause, Finding, Node, Verdict, is_shipped
+from microtwin.interpreter import CONFIGURE_CUSTOM, Cause, Finding, Node, Verdict
 from microtwin.schema import InputError, Location, Model, Op, read_text
 
 OperatorSource = str | os.PathLike[str] | Iterable[str]
@@ -112,8 +112,7 @@ def warn_if_misspelt(name: str, where: str) -> None:
 
 
 def _tflm_names() -> set[str]:
-    shipped = (name for name, kernel in CUSTOM_OPS.items() if is_shipped(kernel))
-    return {*Op.__members__, *shipped, "ethos-u"}
+    return {*Op.__members__, *CONFIGURE_CUSTOM, "ethos-u"}
 
 
 def _spelling(name: str) -> str:

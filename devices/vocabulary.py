@@ -20,7 +20,7 @@ _CONVOLUTIONS = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV)
 
 
 def _uneven_upsampling(node: Node) -> bool:
-    rows, columns = node.params.window.rows, node.params.window.columns
+    rows, columns = node.window.rows, node.window.columns
     square = rows.kernel_size == columns.kernel_size >= rows.stride == columns.stride
     exact = all(axis.input == axis.output * axis.stride for axis in (rows, columns))
     crops = rows.pad_before > 0 and rows.stride > 1 and not transposed_runs_as_convolution(node)

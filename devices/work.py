@@ -170,7 +170,7 @@ def taps_inside(axis: Axis) -> int:
 
 def window_loops(node: Node) -> Counts:
     """Count the iterations of a convolution or a pool, over all batches."""
-    rows, columns = node.params.window.rows, node.params.window.columns
+    rows, columns = node.window.rows, node.window.columns
     batches = node.output.shape[0]
     pixels = batches * rows.output * columns.output
     inside = batches * taps_inside(rows) * taps_inside(columns)

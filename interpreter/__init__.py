@@ -1,7 +1,10 @@
 """The interpreter, and the interface for extending it."""
 
+import microtwin.interpreter.backends.numpy  # These two fill the dispatch tables.
+import microtwin.interpreter.ops
 from microtwin.interpreter.core.advice import FULL_INTEGER
 from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.custom import Kernel, Operand, UserKernel, register_custom_op
 from microtwin.interpreter.core.findings import (
     Cause,
     Finding,
@@ -10,31 +13,25 @@ from microtwin.interpreter.core.findings import (
     unsupported_model,
 )
 from microtwin.interpreter.core.fixed_point import ARITHMETICS
-from microtwin.interpreter.core.graph import Graph, NoCalls
+from microtwin.interpreter.core.graph import Graph
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.primitives import Axis
+from microtwin.interpreter.core.plugins import load_plugin
+from microtwin.interpreter.core.primitives import Axis, Lstm, Map
 from microtwin.interpreter.core.registry import (
     CONFIGURE,
+    CONFIGURE_CUSTOM,
     EXECUTE,
     FALLBACK,
     NATIVE,
     Decline,
+    execute_once,
     roles_of,
     traits_of,
 )
 from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.interpreter.core.type_rules import any_matches
 from microtwin.interpreter.extensions.c_kernel import load_c_kernel
-from microtwin.interpreter.extensions.custom import (
-    CUSTOM_OPS,
-    Kernel,
-    Operand,
-    is_shipped,
-    register_custom_op,
-    registration,
-)
-from microtwin.interpreter.extensions.plugins import load_plugin
 from microtwin.interpreter.extensions.targets import (
     Step,
     TargetChoice,
@@ -42,18 +39,16 @@ from microtwin.interpreter.extensions.targets import (
     register_kernel,
 )
 from microtwin.interpreter.interpreter import Allocator, Interpreter
-from microtwin.interpreter.ops.common.affine import is_quantized
-from microtwin.interpreter.ops.common.elementwise import ElementMap, every_byte
+from microtwin.interpreter.ops.common.formulas import is_scaled as is_quantized
 from microtwin.interpreter.ops.common.movement import affine, with_extent
-from microtwin.interpreter.ops.common.output_stage import output_stage
-from microtwin.interpreter.ops.common.weight_quirks import has_zero_point
-from microtwin.interpreter.ops.detection import DetectionPostProcess
+from microtwin.interpreter.ops.common.quirks import has_zero_point
+from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.interpreter.ops.joining import MOST_CONCATENATED
-from microtwin.interpreter.ops.lstm_cells import BIASES, NORMS
-from microtwin.interpreter.ops.softmax import ByteLogSoftmax, ByteSoftmax
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.schema import MicrotwinError
+
+BIASES, NORMS, ElementMap, output_stage = Lstm.BIASES, Lstm.NORMS, Map, output_requantization
 
 __all__ = [
     "Cause",

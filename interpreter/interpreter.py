@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, Literal
 
+from microtwin.interpreter.core.custom import Kernel, KernelSource, add_custom_op
 from microtwin.interpreter.core.findings import Finding, Verdict, unsupported_model
 from microtwin.interpreter.core.graph import Graph, check_arithmetic
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import FALLBACK, NATIVE
-from microtwin.interpreter.extensions.custom import Kernel, KernelSource, add_custom_op
 from microtwin.interpreter.extensions.targets import Step, TargetChoice, TargetSelector
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.base import Observer, Runtime

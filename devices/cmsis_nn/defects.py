@@ -59,7 +59,7 @@ def _writes_extra_rows(rows: Axis) -> bool:
 
 def _misplaces_transposed_rows(node: Node) -> bool:
     """The kernel writes a stride of rows for each input row that starts below the top padding."""
-    rows, columns = node.params.window.rows, node.params.window.columns
+    rows, columns = node.window.rows, node.window.columns
     in_step = rows.pad_before % rows.stride == 0 and rows.pad_before <= rows.output * rows.stride
     shifts_samples = _writes_extra_rows(rows) and node.output.shape[0] > 1
     covered = all(_reach(axis) >= axis.pad_before + axis.input for axis in (rows, columns))
@@ -69,7 +69,7 @@ def _misplaces_transposed_rows(node: Node) -> bool:
 
 def _overruns_transposed(node: Node) -> bool:
     """Its scratch is sized by the vertical stride where the horizontal one is needed."""
-    rows, columns = node.params.window.rows, node.params.window.columns
+    rows, columns = node.window.rows, node.window.columns
     too_short = columns.stride > max(columns.kernel_size, rows.stride)
     return (too_short or _writes_extra_rows(rows)) and not transposed_runs_as_convolution(node)
 

@@ -39,6 +39,7 @@ from microtwin.devices.work import (
     words,
 )
 from microtwin.interpreter import Node
+from microtwin.interpreter.core.primitives import Convolution
 from microtwin.schema import Op, is_per_channel
 
 _NARROW_PRODUCTS = 512
@@ -89,7 +90,7 @@ def _convolution(node: Node, variant: Variant) -> Work:
     weights = node.input(1)
     groups, slice_depth = 1, 1
     if node.name == "CONV_2D":
-        groups, slice_depth = node.params.groups, weights.shape[3]
+        groups, slice_depth = node.primitive_as(Convolution).groups, weights.shape[3]
     path = conv_path(node, variant) if node.output.type == "int8" else ConvPath.GENERAL
     runs = [(batches * groups, height * width)]
     gathering: list[Nest] = []
@@ -162,7 +163,7 @@ def _transposed_convolution(node: Node, variant: Variant) -> Work:
     if not transposed_runs_as_convolution(node):
         # It spreads four input pixels at a time over a buffer of sums, which it then refills.
         lines, length = batches * node.input(2).shape[1], node.input(2).shape[2]
-        passes = batches * taps_inside(node.params.window.rows)
+        passes = batches * taps_inside(node.window.rows)
         inputs = {"pixel blocks": passes * (length // 4), "spare pixels": passes * (length % 4)}
         spread = inputs, {"channels": channels}, {"filter columns": columns}
         line = (length - 1) * node.options.stride_w + max(columns, node.options.stride_w)
@@ -203,7 +204,7 @@ def _dense(node: Node, variant: Variant) -> Work:
 def _matrix_product(node: Node, variant: Variant) -> Work:
     _, columns, depth = dense_shape(node)
     sums = {"sums": prod(node.output.shape[:-2]) * columns}, _vectors("depth", depth, variant)
-    offset = {"offset": bool(node.params.sum.weight_zero_points.any())}
+    offset = {"offset": bool(node.weighted_sum.weight_zero_points.any())}
     return Work(((*_row_by_row(node, variant), offset), matrix_transposes(node), sums))
 
 

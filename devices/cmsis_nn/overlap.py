@@ -21,6 +21,7 @@ from microtwin.devices.cmsis_nn.paths import (
 from microtwin.devices.library import Aliasing
 from microtwin.devices.reference import access_order, overlap
 from microtwin.interpreter import Node
+from microtwin.interpreter.core.primitives import Convolution, Pad
 from microtwin.schema import Op, Tensor
 
 _HELIUM_PIXELS = 4
@@ -63,7 +64,7 @@ def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
         if helium and path == DepthwisePath.OPTIMISED and source.shape[3] > HELIUM_CHANNEL_BLOCK:
             return None
         return _HELIUM_PIXELS if path == DepthwisePath.AS_CONVOLUTION else 1
-    if node.params.groups > 1:
+    if node.primitive_as(Convolution).groups > 1:
         return None
     if conv_path(node, variant) == ConvPath.GENERAL:
         return 0  # The window is in a column buffer by then.
@@ -89,7 +90,7 @@ def _lead(variant: Variant, node: Node, position: int, output: Tensor) -> int | 
     ahead = _pixels_ahead(variant, node, position)
     if ahead is None:
         return None
-    (batches, height, width, depth), window = node.input(0).shape, node.params.window
+    (batches, height, width, depth), window = node.input(0).shape, node.window
     rows, columns = (
         np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
         for axis in (window.rows, window.columns)
@@ -106,7 +107,9 @@ def _is_proved_safe(
         return access_order.is_proved_safe(node, position, output, distance)
     if run := _padded_run(node, position):
         source = node.input(0)
-        places = np.arange(output.size).reshape(output.shape)[node.params.interior]
+        sides = zip(node.primitive_as(Pad).padding, source.shape, strict=True)
+        interior = tuple(slice(before, before + extent) for (before, _), extent in sides)
+        places = np.arange(output.size).reshape(output.shape)[interior]
         copies = access_order.Steps(
             np.arange(0, source.size, run), places.reshape(-1, run)[:, -1] + 1
         )

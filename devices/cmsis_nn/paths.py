@@ -84,7 +84,7 @@ class RowEdges:
 
     @staticmethod
     def of(node: Node) -> "RowEdges":
-        axis = node.params.window.columns
+        axis = node.window.columns
         padding = axis.span - axis.input
         odd = padding % 2 * (1 if padding > 0 else -1)
         return RowEdges(padding, axis.pad_before, odd, node.options.stride_w)

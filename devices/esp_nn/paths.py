@@ -41,7 +41,7 @@ class ConvLayer:
 
     def __init__(self, node: Node, version: Version) -> None:
         self.node, self.version = node, version
-        self.axes: tuple[Axis, Axis] = node.params.window.rows, node.params.window.columns
+        self.axes: tuple[Axis, Axis] = node.window.rows, node.window.columns
         self.rows, self.columns = rows, columns = self.axes
         self.depth, self.channels = node.input(0).shape[3], node.output.shape[3]
         self.pixels, self.output_pixels = rows.input * columns.input, rows.output * columns.output

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import EXECUTE, FALLBACK, NoCalls, Node, Operands
+from microtwin.interpreter import Node, execute_once
+from microtwin.interpreter.core.primitives import Bilinear
 from microtwin.schema import Array, Op, Tensor
 
 ELEMENTWISE = frozenset(
@@ -95,11 +96,10 @@ def _moved(node: Node, position: int) -> list[Array] | None:
     count = len(node.operator.inputs)
     operands = (_indices(node.input(i)) if i == position else node.known(i) for i in range(count))
     inputs = [values for values in operands if values is not None]
-    execute = EXECUTE[node.operator.opcode][FALLBACK](node)
-    if execute is None or len(inputs) < count:
+    if len(inputs) < count:
         return None
     outputs = [np.empty(tensor.shape, np.int32) for tensor in node.outputs]
-    execute(Operands(node, inputs, outputs, [], inplace=False, runtime=NoCalls()))
+    execute_once(node, inputs, outputs)
     return outputs
 
 
@@ -116,7 +116,7 @@ def _softmax(node: Node, position: int, output: Tensor) -> Steps:
 def first_reads(node: Node) -> Array:
     """For each output pixel of a window: the input's lowest element that it reads, if any."""
     pixels = _indices(node.input(0))[..., :1]
-    return np.asarray(node.params.window.patches(pixels, _NOTHING).min(axis=(3, 4)))
+    return np.asarray(node.window.patches(pixels, _NOTHING).min(axis=(3, 4)))
 
 
 def _windowed(node: Node, position: int, output: Tensor) -> Steps | None:
@@ -168,7 +168,7 @@ def _copied_rows(node: Node, position: int, output: Tensor) -> Steps | None:
 
 def _split(node: Node, position: int, output: Tensor) -> Steps | None:
     """The input is read once, in rising order, so no later read is below this element's."""
-    moved = _moved(node, position) if position == node.params.source else None
+    moved = _moved(node, position) if position in node.data_positions else None
     if moved is None:
         return None
     sources = moved[node.operator.outputs.index(output.index)]
@@ -178,7 +178,8 @@ def _split(node: Node, position: int, output: Tensor) -> Steps | None:
 def _bilinear(node: Node, position: int, output: Tensor) -> Steps | None:
     if position != 0:
         return None
-    rows, columns = (np.minimum(*taps.indices) for taps in (node.params.rows, node.params.columns))
+    resize = node.primitive_as(Bilinear)
+    rows, columns = (np.minimum(*axis.indices) for axis in (resize.rows, resize.columns))
     return _one_by_one(_indices(node.input(0)).take(rows, axis=1).take(columns, axis=2))
 
 

@@ -19,6 +19,7 @@ from microtwin.devices.defects import (
 )
 from microtwin.devices.rules import WORD, Changes, Operators
 from microtwin.interpreter import Finding, Node, Verdict
+from microtwin.interpreter.core.primitives import Take
 from microtwin.schema import Op
 
 PINNED = date(2026, 10, 23)
@@ -63,14 +64,16 @@ def rules_on(day: date, former: Mapping[date, Changes]) -> list[Changes]:
 
 def _clamps(node: Node) -> bool:
     """Whether the fused activation is narrower than the output's type."""
-    bounds, stage = np.iinfo(node.output.dtype), node.params.sum.stage
+    bounds, stage = np.iinfo(node.output.dtype), node.weighted_sum.requantization
     return bool(stage.low > bounds.min or stage.high < bounds.max)
 
 
 def _half_pixels_matter(node: Node) -> bool:
     if not node.options.half_pixel_centers:
         return False
-    extents = zip(node.params, node.input(0).shape[1:3], strict=True)
+    extents = zip(
+        map(np.asarray, node.primitive_as(Take).indices[1:3]), node.input(0).shape[1:3], strict=True
+    )
     return any((rows != np.arange(len(rows)) * size // len(rows)).any() for rows, size in extents)
 
 

@@ -16,7 +16,8 @@ from microtwin.devices.work import (
     window_loops,
     words,
 )
-from microtwin.interpreter import ByteLogSoftmax, ByteSoftmax, Node
+from microtwin.interpreter import Node
+from microtwin.interpreter.core.primitives import ByteSoftmax
 from microtwin.schema import Op, Tensor, is_per_channel
 
 WorkOf = Callable[[Node], Work]
@@ -51,7 +52,7 @@ def element_work(node: Node) -> Work:
 
 
 def weighted_path(node: Node) -> str:
-    total = node.params if node.name == "FULLY_CONNECTED" else node.params.sum
+    total = node.weighted_sum
     narrow = node.output.type == "int16" and not total.wide
     return words(node.input(1).type == "int4" and "int4 weights", narrow and "int32 bias")
 
@@ -191,8 +192,8 @@ def _softmax(node: Node) -> Work:
     """
     *rows, length = node.output.shape or (1,)
     share = 1.0
-    if isinstance(node.params, ByteSoftmax | ByteLogSoftmax):
-        share = (1 + min(node.params.exponentials.radius / 255, 1)) / 2
+    if isinstance(node.primitive, ByteSoftmax):
+        share = (1 + min(node.primitive.radius / 255, 1)) / 2
     count = prod(rows)
     loops = {
         "rows": count,

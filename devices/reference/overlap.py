@@ -13,6 +13,7 @@ import numpy as np
 
 from microtwin.devices.reference.access_order import ELEMENTWISE, may_alias
 from microtwin.interpreter import Node
+from microtwin.interpreter.core.primitives import Bilinear, Take
 from microtwin.schema import Array, Op, Tensor
 
 
@@ -46,7 +47,7 @@ def _elementwise(node: Node, position: int, output: Tensor) -> int | None:
 def _windowed(node: Node, position: int, output: Tensor) -> int | None:
     if position != 0:
         return None
-    source, window, channels = node.input(0), node.params.window, output.shape[3]
+    source, window, channels = node.input(0), node.window, output.shape[3]
     rows, columns = (
         np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
         for axis in (window.rows, window.columns)
@@ -102,20 +103,21 @@ def _slice(node: Node, position: int, output: Tensor) -> int | None:
 
 def _split(node: Node, position: int, output: Tensor) -> int | None:
     others = (node.known(i) for i in range(len(node.operator.inputs)) if i != position)
-    return 0 if position == node.params.source and all(v is not None for v in others) else None
+    return 0 if position in node.data_positions and all(v is not None for v in others) else None
 
 
 def _nearest(node: Node, position: int, output: Tensor) -> int | None:
     """Each pixel is a memcpy, which must end where its source starts."""
     if position != 0:
         return None
-    return _along_axes(node.input(0), output, (None, *node.params, None)) + _strides(output)[2]
+    return _along_axes(node.input(0), output, node.primitive_as(Take).indices) + _strides(output)[2]
 
 
 def _bilinear(node: Node, position: int, output: Tensor) -> int | None:
     if position != 0:
         return None
-    rows, columns = node.params.rows.indices[0], node.params.columns.indices[0]
+    resize = node.primitive_as(Bilinear)
+    rows, columns = resize.rows.indices[0], resize.columns.indices[0]
     return _along_axes(node.input(0), output, (None, rows, columns, None))
 
 

@@ -17,7 +17,8 @@ from microtwin.interpreter.compat.drop_in import (
     raising,
 )
 from microtwin.interpreter.core.findings import Cause, Verdict
-from microtwin.schema import Array, Location, ModelSource, Op, Tensor, load_model
+from microtwin.interpreter.core.primitives import CallOnce
+from microtwin.schema import Array, Location, ModelSource, Tensor, load_model
 
 
 class InterpreterConfig(Enum):
@@ -89,8 +90,8 @@ class Interpreter:
 
     def reset(self) -> int:
         """As in TFLM, CALL_ONCE does not run again, so the values that it assigned are lost."""
-        nodes = self._session.graph.all_nodes
-        flags = [(n.params, n.params.copy()) for n in nodes if n.operator.opcode == Op.CALL_ONCE]
+        primitives = (node.primitive for node in self._session.graph.all_nodes)
+        flags = [(p.called, p.called.copy()) for p in primitives if isinstance(p, CallOnce)]
         self._interpreter.reset()
         for flag, called in flags:
             flag[...] = called

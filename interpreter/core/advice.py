@@ -24,6 +24,7 @@ LIVE_RANGE = (
 OWN_LAYER = "Make the activation a layer of its own"
 REPLACE_LAYER = "Replace the layer that needs it and convert again"
 REPLACEMENTS = {
+    "STABLEHLO_COMPOSITE": "Run `microtwin fix`, which replaces it by its decomposition",
     "TILE": 'If it comes from UpSampling2D, use Resizing(height, width, interpolation="nearest")',
     "GELU": 'Use the activation "silu" in place of "gelu", and train again',
 }

@@ -5,19 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-import microtwin.interpreter.ops  # noqa: F401  (fills the dispatch tables)
 from microtwin.interpreter.core.as_stored import find_unplannable, report_shapes, report_storage
 from microtwin.interpreter.core.context import GraphContext
+from microtwin.interpreter.core.custom import CUSTOM_OPS, Kernel, UserKernel
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
 from microtwin.interpreter.core.fixed_point import ARITHMETICS
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import EXECUTE, FALLBACK, roles_of, traits_of
+from microtwin.interpreter.core.operands import ABSENT_OPERAND
+from microtwin.interpreter.core.plugins import load_installed_plugins
+from microtwin.interpreter.core.registry import execute_once, roles_of, traits_of
 from microtwin.interpreter.core.support import find_registration
-from microtwin.interpreter.core.traits import Trait
-from microtwin.interpreter.extensions.custom import CUSTOM_OPS, Kernel, is_shipped
-from microtwin.interpreter.extensions.plugins import load_installed_plugins
-from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
 from microtwin.schema import (
     ABSENT,
     DEFAULT_LIMITS,
@@ -25,7 +22,6 @@ from microtwin.schema import (
     Limits,
     Model,
     ModelError,
-    Op,
     Subgraph,
     Tensor,
     UsageError,
@@ -39,8 +35,6 @@ from microtwin.static_alloc import (
     find_takeovers,
     reference_scratch,
 )
-
-ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
 
 class Graph(GraphContext[Node]):
@@ -92,6 +86,7 @@ class Graph(GraphContext[Node]):
         return None if operator is None else self.nodes[subgraph][operator.index]
 
     def custom_op(self, name: str) -> type[Kernel] | None:
+        """Return the kernel that the user registered under this name, if any."""
         return self._custom_ops.get(name) or CUSTOM_OPS.get(name)
 
     @property
@@ -143,23 +138,19 @@ class Graph(GraphContext[Node]):
         return nodes
 
     def _configure(self, node: Node, written: Collection[int]) -> None:
-        kernel = self.custom_op(node.name)
-        registration = find_registration(node, kernel, self._operators)
+        registration = find_registration(node, self.custom_op(node.name), self._operators)
         for tensor in node.inputs:
             if fault := _operand_fault(tensor, written):
                 raise node.error(fault, tensor)
         self._check_sizes(node, node.inputs + node.outputs)
         node.allow_inplace(*registration.inplace)
         earlier = len(self.findings)
-        node.params = registration.configure(node)
+        node.primitive = registration.configure(node)
         own = self.findings[earlier:]
-        copies = Trait.MOVES_DATA in node.traits or node.name == "RESIZE_BILINEAR"
-        if copies and registration.types and not own:
-            report_copied_scale(node)
         report_shapes(node, {f.location.tensor for f in own if f.cause == Cause.SHAPE})
         report_storage(node)
         self._check_sizes(node, node.outputs)
-        if node.operator.opcode != Op.CUSTOM or (kernel and is_shipped(kernel)):
+        if not isinstance(node.primitive, UserKernel):
             node.scratch = reference_scratch(node.operator, self.tensors[node.subgraph])
         total = self._multiply_adds + node.multiply_adds
         if node.scratch or total > self.limits.multiply_adds:
@@ -188,21 +179,8 @@ class Graph(GraphContext[Node]):
                 return
             inputs.append(values)
         outputs = [self.store_folded(node.subgraph, t, node.location(t)) for t in node.outputs]
-        scratch = [np.zeros(size, np.uint8) for size in node.scratch]
-        execute = EXECUTE[node.operator.opcode][FALLBACK](node)
-        assert execute is not None
-        execute(Operands(node, inputs, outputs, scratch, inplace=False, runtime=NoCalls()))
+        execute_once(node, inputs, outputs)
         node.folded = True
-
-
-class NoCalls:
-    """Stands in for the runtime while folding; a pure operator calls no subgraph."""
-
-    def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        raise AssertionError("a pure operator called a subgraph")
-
-    def count_iteration(self, node: Node) -> None:
-        raise AssertionError("a pure operator looped")
 
 
 def _operand_fault(tensor: Tensor, written: Collection[int]) -> str | None:

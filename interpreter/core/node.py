@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import isfinite
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,6 +14,16 @@ from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
 from microtwin.interpreter.core.fixed_point import Arithmetic, integer_range
+from microtwin.interpreter.core.primitives import (
+    Constant,
+    Deferred,
+    Primitive,
+    Slice,
+    Weighted,
+    WeightedSum,
+    Window,
+    Windowed,
+)
 from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.schema import (
     ABSENT,
@@ -31,6 +41,9 @@ from microtwin.schema import (
 
 _VANISHING_SCALE = float(np.finfo(np.float32).tiny)
 """Stands in for the scale 0 of an all-zero constant. Its multipliers are 0 too, and it divides."""
+_UNCONFIGURED = Primitive()
+
+PrimitiveT = TypeVar("PrimitiveT", bound=Primitive)
 
 
 class Node:
@@ -50,8 +63,10 @@ class Node:
         self.operator = operator
         self.traits = traits
         self.roles = roles
-        self.params: Any = None
-        """What configure returned."""
+        self.primitive = _UNCONFIGURED
+        """What configuring returned, for a back end to execute."""
+        self.resolve: Callable[[Sequence[Array]], Primitive] = lambda inputs: _UNCONFIGURED
+        """For a `Deferred` primitive: from one run's inputs to that run's primitive."""
         self.folded = False
         """Whether the outputs were computed once, at configure time."""
         self.scratch: list[int] = []
@@ -179,6 +194,34 @@ class Node:
             self.graph.checked_scales[tensor] = scale, zero_point
         return scale, zero_point
 
+    # What configuring made of it.
+
+    def primitive_as(self, kind: type[PrimitiveT]) -> PrimitiveT:
+        """Return the primitive, which the caller knows to be of this class."""
+        assert isinstance(self.primitive, kind), f"{self.name} has no {kind.__name__}"
+        return self.primitive
+
+    @property
+    def params(self) -> Any:
+        """The primitive, in the form that some passes still read."""
+        op = self.primitive
+        if isinstance(op, Slice):
+            return lambda _: [
+                slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0)
+                for r in op.ranges[0]
+            ]
+        return op.sum if self.name == "FULLY_CONNECTED" and isinstance(op, Weighted) else op
+
+    @property
+    def window(self) -> Window:
+        """The window of a convolution, a transposed convolution or a pool."""
+        return self.primitive_as(Windowed).window
+
+    @property
+    def weighted_sum(self) -> WeightedSum:
+        """The weights and requantisation of a convolution or a matrix product."""
+        return self.primitive_as(Weighted).sum
+
     # What the kernel declares.
 
     def set_output_shape(self, shape: Iterable[int], position: int = 0) -> None:
@@ -229,11 +272,24 @@ class Node:
             raise self.error(f"its state {fault}")
         return self.graph.state.allocate(shape, dtype, initial, self.location())
 
-    def fold(self, *values: ArrayLike) -> None:
+    def fold(self, *values: ArrayLike) -> Constant:
         """Declare the outputs' values, for an operator that needs no data to compute them."""
         for tensor, value in zip(self.outputs, values, strict=True):
             self.graph.store_folded(self.subgraph, tensor, self.location(tensor))[...] = value
         self.folded = True
+        return Constant()
+
+    def defer(self, positions: Sequence[int], derive: Callable[..., Primitive]) -> Deferred:
+        """Configure anew in each run, as `derive(*values)` of the inputs at these positions."""
+
+        def resolve(inputs: Sequence[Array]) -> Primitive:
+            try:
+                return derive(*(inputs[position] for position in positions))
+            except Refusal as refusal:
+                raise self.failure(refusal.message, refusal.fix) from None
+
+        self.resolve = resolve
+        return Deferred(tuple(positions))
 
     # How it objects.
 

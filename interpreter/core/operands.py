@@ -4,8 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+
 from microtwin.interpreter.core.node import Node
 from microtwin.schema import Array
+
+ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
 
 class Caller(Protocol):
@@ -75,3 +79,19 @@ class EndRun(Exception):
 def copy_all(targets: Sequence[Array], sources: Sequence[Array]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target[...] = source if source.shape == target.shape else source.reshape(target.shape)
+
+
+def write_folded(io: Operands) -> None:
+    """Execute a node whose outputs were computed while configuring."""
+    for output, index in zip(io.outputs, io.node.operator.outputs, strict=True):
+        output[...] = io.node.graph.known(io.node.subgraph, index)
+
+
+class NoCalls:
+    """Stands in for the runtime of a node that calls no subgraph."""
+
+    def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        raise AssertionError("a pure operator called a subgraph")
+
+    def count_iteration(self, node: Node) -> None:
+        raise AssertionError("a pure operator looped")

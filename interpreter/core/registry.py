@@ -1,22 +1,24 @@
 """The two dispatch tables, keyed by integer opcode, and the decorators that fill them."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Operands
+from microtwin.interpreter.core.operands import Execute, NoCalls, Operands
+from microtwin.interpreter.core.primitives import Primitive
 from microtwin.interpreter.core.traits import ALL_DATA, FIRST_IS_DATA, Roles, Trait
-from microtwin.schema import MicrotwinError
+from microtwin.schema import Array, MicrotwinError
 
 FALLBACK = "fallback"
 NATIVE = "native"
 
-Configure = Callable[[Node], Any]
-Variant = Callable[[Node], Execute | None]
-"""Gives a configured node's execute step for one target, or None to decline the node."""
+Configure = Callable[[Node], Primitive]
+Backend = Callable[[Node], Execute | None]
+"""Returns the execute step of a configured node, or None to decline the node."""
 
 
 class Decline(MicrotwinError):
@@ -42,10 +44,14 @@ class Registration:
 
 
 CONFIGURE: dict[int, Registration] = {}
-EXECUTE: dict[int, dict[str, Variant]] = defaultdict(dict)
+CONFIGURE_CUSTOM: dict[str, Registration] = {}
+"""The custom operators that microtwin ships, by name."""
+BACKENDS: dict[str, Backend] = {}
+"""The targets that go by a node's primitive, and so serve every opcode."""
+EXECUTE: dict[int, ChainMap[str, Backend]] = defaultdict(lambda: ChainMap({}, BACKENDS))
+"""For each opcode, its targets by name: those that users registered for it, and the back ends."""
 
 ConfigureT = TypeVar("ConfigureT", bound=Configure)
-ExecuteT = TypeVar("ExecuteT", bound=Callable[[Any, Operands], None])
 
 
 def traits_of(opcode: int) -> Trait:
@@ -59,7 +65,7 @@ def roles_of(opcode: int) -> Roles:
 
 
 def configures(
-    *opcodes: int,
+    *operators: int | str,
     types: Sequence[str] = (),
     extra_types: Sequence[str] = (),
     inplace: Sequence[int] = (),
@@ -67,25 +73,25 @@ def configures(
     traits: Trait = Trait.NONE,
     roles: Roles = FIRST_IS_DATA,
 ) -> Callable[[ConfigureT], ConfigureT]:
-    """Register `configure(node) -> params`, which runs once the operand types have matched."""
+    """Register `configure(node) -> Primitive` for opcodes, or for names of custom operators.
+
+    It runs once the operand types have matched.
+    """
 
     def register(configure: ConfigureT) -> ConfigureT:
-        for opcode in opcodes:
-            assert opcode not in CONFIGURE, f"{opcode!r} is registered twice"
-            CONFIGURE[opcode] = Registration(
-                configure, tuple(types), tuple(extra_types), tuple(inplace), pure, traits, roles
-            )
+        rows = tuple(types), tuple(extra_types)
+        for key in operators:
+            table: dict[Any, Registration] = CONFIGURE_CUSTOM if isinstance(key, str) else CONFIGURE
+            assert key not in table, f"{key!r} is registered twice"
+            table[key] = Registration(configure, *rows, tuple(inplace), pure, traits, roles)
         return configure
 
     return register
 
 
-def executes(*opcodes: int) -> Callable[[ExecuteT], ExecuteT]:
-    """Register `execute(params, io)` as the fallback variant."""
-
-    def register(execute: ExecuteT) -> ExecuteT:
-        for opcode in opcodes:
-            EXECUTE[opcode][FALLBACK] = lambda node: partial(execute, node.params)
-        return execute
-
-    return register
+def execute_once(node: Node, inputs: list[Array], outputs: list[Array]) -> None:
+    """Run a node that calls no subgraph on these arrays, with the NumPy back end."""
+    execute = EXECUTE[node.operator.opcode][FALLBACK](node)
+    assert execute is not None
+    scratch = [np.zeros(size, np.uint8) for size in node.scratch]
+    execute(Operands(node, inputs, outputs, scratch, False, NoCalls()))

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from microtwin.interpreter.core import advice, type_rules
+from microtwin.interpreter.core.custom import Kernel, registration
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.registry import CONFIGURE, Registration
-from microtwin.interpreter.extensions.custom import Kernel, is_shipped, registration
+from microtwin.interpreter.core.registry import CONFIGURE, CONFIGURE_CUSTOM, Registration
 from microtwin.schema import Op
 
 _NPU_OPERATORS = {"ethos-u", "edgetpu-custom-op", "NeutronGraph", "RUN_MODEL"}
@@ -39,16 +39,17 @@ def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
     if opcode in CONFIGURE:
         return CONFIGURE[opcode]
     if opcode == Op.CUSTOM and kernel:
-        if not is_shipped(kernel):
-            fix = "Register the firmware's own kernel for it with AddCustom"
-            node.tflm_refuses(
-                "custom-operator",
-                "is a custom operator that TFLM lacks",
-                fix=fix,
-                cause=Cause.CUSTOM,
-                doubt="whoever has its kernel here may have one for the firmware too",
-            )
+        fix = "Register the firmware's own kernel for it with AddCustom"
+        node.tflm_refuses(
+            "custom-operator",
+            "is a custom operator that TFLM lacks",
+            fix=fix,
+            cause=Cause.CUSTOM,
+            doubt="whoever has its kernel here may have one for the firmware too",
+        )
         return registration(kernel)
+    if opcode == Op.CUSTOM and name in CONFIGURE_CUSTOM:
+        return CONFIGURE_CUSTOM[name]
     if name in _NPU_OPERATORS:
         fix = "Use the model as it was before the NPU's compiler"
         raise node.error("is a program compiled for an NPU", fix=fix, cause=Cause.NPU)

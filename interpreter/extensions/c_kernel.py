@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from microtwin.interpreter.core.custom import Kernel
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.extensions.custom import Kernel
 from microtwin.schema import Array, Location, Tensor, UsageError
 
 _MAX_RANK = 6

@@ -1,20 +1,20 @@
 """Choosing each node's execute variant."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Operands
-from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
-from microtwin.interpreter.extensions.custom import (
+from microtwin.interpreter.core.custom import (
     KernelSource,
     execute_kernel,
     instantiate,
     kernel_class,
 )
-from microtwin.interpreter.extensions.plugins import load_installed_plugins
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Execute, write_folded
+from microtwin.interpreter.core.plugins import load_installed_plugins
+from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
 from microtwin.schema import Op, UsageError
 
 TargetChoice = str | Mapping[str, str] | None
@@ -84,24 +84,16 @@ class TargetSelector:
         target = self.choices.get(node.name) or self.choices.get(_EVERY_OPERATOR, default)
         variants = EXECUTE[node.operator.opcode]
         if target == NATIVE:
-            for_folded = _load_native()
-            variants = {**variants, NATIVE: for_folded} if node.folded else variants
+            _load_native()
         execute = variants[target](node) if target != FALLBACK and target in variants else None
         if execute is not None:
             return Step(node, target, execute)
-        execute = _write_folded if node.folded else variants[FALLBACK](node)
+        execute = write_folded if node.folded else variants[FALLBACK](node)
         assert execute is not None
         return Step(node, FALLBACK, execute)
 
 
 @cache
-def _load_native() -> Callable[[Node], Execute | None]:
-    """Loads LLVM and enters the native variants. Returns the one for a folded node."""
-    from microtwin.interpreter.backends.llvm.movement import folded_step
-
-    return folded_step
-
-
-def _write_folded(io: Operands) -> None:
-    for output, index in zip(io.outputs, io.node.operator.outputs, strict=True):
-        output[...] = io.node.graph.known(io.node.subgraph, index)
+def _load_native() -> None:
+    """Load LLVM, which enters the native back end."""
+    import microtwin.interpreter.backends.llvm  # noqa: F401

@@ -1,57 +1,68 @@
 """Arithmetic on two tensors, with broadcasting."""
 
+import operator
 from collections.abc import Callable
-from functools import partial
 from math import prod
+from typing import Literal
 
 import numpy as np
 
-from microtwin.interpreter.core import fixed_point
 from microtwin.interpreter.core.advice import OWN_LAYER
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.primitives import (
+    FLOAT64,
+    INT32,
+    INT64,
+    Expr,
+    Failure,
+    InputScaling,
+    Map,
+    Multiplier,
+    QuantizedBinary,
+    Requantization,
+    constant,
+    where,
+)
 from microtwin.interpreter.core.traits import Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.affine import (
+from microtwin.interpreter.ops.common import fixed_math
+from microtwin.interpreter.ops.common.formulas import (
     QUANTIZED_TYPES,
-    is_quantized,
-    require_symmetric_int16,
-)
-from microtwin.interpreter.ops.common.elementwise import (
-    Binary,
-    Formula,
-    InputStage,
-    Operation,
     broadcast_inputs,
-    computes,
-    input_stage,
-    rounded_once,
-    through_reals,
+    elements,
+    elementwise,
+    input_scaling,
+    is_scaled,
+    make_map,
+    offset_and_clamp,
+    real_input,
+    real_output,
+    requantize_wide,
+    scaled_elements,
 )
-from microtwin.interpreter.ops.common.output_stage import fused_activation, output_stage
-from microtwin.interpreter.ops.common.scale_quirks import (
+from microtwin.interpreter.ops.common.quirks import (
     checked_multiplier,
+    has_zero_point,
     largest_steps,
     report_copied_scale,
+    require_symmetric_int16,
 )
-from microtwin.interpreter.ops.common.summation import sum_stage
-from microtwin.schema import Array, Op
+from microtwin.interpreter.ops.common.requantization import (
+    fused_activation,
+    output_requantization,
+    sum_requantization,
+)
+from microtwin.schema import Op
 
 _ORDINARY_DIVIDEND_BITS = 5
 _DIVIDEND_HEADROOM = 23
 """The bits that the largest int8 dividend leaves free of 31."""
 
 
-def _binary(*opcodes: int, types: str = "", extra: str = "") -> Callable[[Configure], Configure]:
-    row = "T, T -> T"
-    return computes(*opcodes, types=each(row, types), extra_types=each(row, extra), inplace=[0, 1])
-
-
 def _is_plain(node: Node) -> bool:
     """Broadcasts, and tells whether the operands hold the numbers themselves."""
     broadcast_inputs(node)
     tensors = *node.inputs, node.output
-    if any(map(is_quantized, tensors)):
+    if any(map(is_scaled, tensors)):
         return False
     if node.output.type in QUANTIZED_TYPES:
         message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
@@ -71,13 +82,9 @@ def _scales(node: Node) -> list[float]:
     return [node.quantization(tensor)[0] for tensor in (*node.inputs, node.output)]
 
 
-def _centred_inputs(node: Node) -> list[InputStage]:
-    return [InputStage(node.quantization(tensor)[1]) for tensor in node.inputs]
-
-
 def _aligned_inputs(
     node: Node, left_shift: int, precision: Callable[[float], float | np.floating] = float
-) -> list[InputStage]:
+) -> list[InputScaling]:
     """Both at twice the larger scale, over 2^left_shift: their sum or difference then fits."""
     *scales, _ = _scales(node)
     common = precision(2 * max(scales))
@@ -90,92 +97,121 @@ def _aligned_inputs(
                 "Give it any other",
             )
     return [
-        input_stage(node, tensor, left_shift, float(precision(scale) / common))
+        input_scaling(node, tensor, left_shift, float(precision(scale) / common))
         for tensor, scale in zip(node.inputs, scales, strict=True)
     ]
 
 
-@_binary(Op.ADD, Op.SUB, types="float32 int8 int16 int32", extra="uint8 int64")
-def configure_add(node: Node) -> Binary:
+def _centred_inputs(node: Node) -> list[InputScaling]:
+    return [InputScaling(node.quantization(tensor)[1]) for tensor in node.inputs]
+
+
+def _clamped(node: Node, values: Expr, failure: Failure | None = None) -> Map:
+    """Return the map of plain numbers, with the fused activation."""
+    return make_map(node, values.requantize(output_requantization(node), values.dtype), failure)
+
+
+def _quantized_binary(
+    node: Node,
+    operation: Literal["add", "subtract", "multiply"],
+    scalings: list[InputScaling],
+    total: Expr,
+    stage: Requantization,
+) -> QuantizedBinary:
+    return QuantizedBinary(
+        total.requantize(stage, node.output.dtype),
+        tuple(tensor.shape for tensor in node.inputs),
+        operation=operation,
+        scalings=(scalings[0], scalings[1]),
+        requantization=stage,
+    )
+
+
+def _overflows_int32(node: Node) -> bool:
+    """Return whether a product may: for int16 with a zero point, which TFLM refuses."""
+    return node.output.type == "int16" and any(map(has_zero_point, node.inputs))
+
+
+@elementwise(Op.ADD, Op.SUB, types="float32 int8 int16 int32", extra="uint8 int64", arity=2)
+def configure_add(node: Node) -> Map:
     adds = node.operator.opcode == Op.ADD
-    operation: Operation = np.add if adds else np.subtract
+    operation = operator.add if adds else operator.sub
     if _is_plain(node):
         if not (adds and node.output.type == "int32"):
-            return Binary(operation, output_stage(node))
+            return _clamped(node, operation(*elements(node)))
         if fused_activation(node):
             message = "has a fused activation, which TFLM, like microtwin, ignores for int32"
             fix = f"{OWN_LAYER}, as MAXIMUM and MINIMUM"
             node.tflm_misbehaves("add-activation", message, fix=fix, reproduced=True)
-        return Binary(operation)
+        return make_map(node, operation(*elements(node)))
     left_shift = 15 if node.output.type == "int16" else 20
     precision = np.float64 if adds else node.arithmetic.precision
     *scales, output_scale = _scales(node)
     factor = float(precision(2 * max(scales)) / precision(output_scale * 2**left_shift))
-    stage, limit = sum_stage(node, factor)
-    inputs = _aligned_inputs(node, left_shift, precision)
+    stage, limit = sum_requantization(node, factor)
+    scalings = _aligned_inputs(node, left_shift, precision)
+    total = operation(*scaled_elements(node, scalings))
     if limit:
-        return Binary(lambda a, b: np.clip(operation(a, b), -limit, limit), stage, *inputs)
-    return Binary(operation, stage, *inputs)
+        return make_map(node, total.clamp(-limit, limit).requantize(stage, node.output.dtype))
+    return _quantized_binary(node, "add" if adds else "subtract", scalings, total, stage)
 
 
-@_binary(Op.MUL, types="float32 int8 int16 int32", extra="uint8 int64")
-def configure_mul(node: Node) -> Binary:
+@elementwise(Op.MUL, types="float32 int8 int16 int32", extra="uint8 int64", arity=2)
+def configure_mul(node: Node) -> Map:
     if _is_plain(node):
-        return Binary(np.multiply, output_stage(node))
+        return _clamped(node, operator.mul(*elements(node)))
     require_symmetric_int16(node)
     # LiteRT, the reference for uint8, combines the scales in float32.
     precision: type[np.floating] = np.float32 if node.output.type == "uint8" else np.float64
     left, right, output = map(precision, _scales(node))
     largest = prod(map(largest_steps, node.inputs))
-    stage = output_stage(node, checked_multiplier(node, left * right / output, largest))
-    return Binary(np.multiply, stage, *_centred_inputs(node))
+    stage = output_requantization(node, checked_multiplier(node, left * right / output, largest))
+    a, b = scaled_elements(node, scalings := _centred_inputs(node))
+    if _overflows_int32(node):
+        return make_map(node, requantize_wide(a.to(INT64) * b.to(INT64), stage))
+    return _quantized_binary(node, "multiply", scalings, a * b, stage)
 
 
-@_binary(Op.SQUARED_DIFFERENCE, types="float32 int8 int16 int32", extra="uint8")
-def configure_squared_difference(node: Node) -> Binary:
+@elementwise(Op.SQUARED_DIFFERENCE, types="float32 int8 int16 int32", extra="uint8", arity=2)
+def configure_squared_difference(node: Node) -> Map:
     if _is_plain(node):
-        return Binary(_squared_difference)
+        difference = operator.sub(*elements(node))
+        return make_map(node, difference * difference)
     require_symmetric_int16(node)
     left_shift = 0 if node.output.type == "int16" else 7
     *scales, output_scale = _scales(node)
     factor = (2 * max(scales)) ** 2 / (output_scale * 4**left_shift)
-    stage = output_stage(node, checked_multiplier(node, factor, 2**30))
-    return Binary(_squared_difference, stage, *_aligned_inputs(node, left_shift))
+    stage = output_requantization(node, checked_multiplier(node, factor, 2**30))
+    difference = operator.sub(*scaled_elements(node, _aligned_inputs(node, left_shift)))
+    if _overflows_int32(node):
+        wide = difference.to(INT64)
+        return make_map(node, requantize_wide(wide * wide, stage))
+    return make_map(node, (difference * difference).requantize(stage, node.output.dtype))
 
 
-def _squared_difference(a: Array, b: Array) -> Array:
-    return np.asarray(np.square(a - b))
+def _zero_divisor(node: Node) -> Failure | None:
+    divisors = node.known(1)
+    if divisors is not None and divisors.all():
+        return None
+    return Failure(elements(node)[1].equals(0), "a divisor is zero")
 
 
-def _nonzero_divisors(node: Node, operation: Operation) -> Operation:
-    def checked(dividends: Array, divisors: Array) -> Array:
-        if not divisors.all():
-            raise node.failure("a divisor is zero")
-        return operation(dividends, divisors)
-
-    return checked
-
-
-@_binary(Op.DIV, types="float32 int8 int32", extra="uint8 int16 int64")
-def configure_div(node: Node) -> Binary:
+@elementwise(Op.DIV, types="float32 int8 int32", extra="uint8 int16 int64", arity=2)
+def configure_div(node: Node) -> Map:
     if _is_plain(node):
-        whole = _nonzero_divisors(node, fixed_point.truncating_divide)
-        return Binary(np.divide if node.output.type == "float32" else whole, output_stage(node))
+        failure = None if node.output.type == "float32" else _zero_divisor(node)
+        return _clamped(node, operator.truediv(*elements(node)), failure)
     precision = node.arithmetic.precision if node.output.type == "int8" else np.float32
     left, right, output = map(precision, _scales(node))
     factor = node.arithmetic.multiplier(left / (right * output))
     _check_quotients(node, factor)
-    zero_point = node.quantization(node.output)[1]
-
-    def divide(dividends: Array, divisors: Array) -> Array:
-        quotients = fixed_point.divide(dividends, np.where(divisors, divisors, 1), factor)
-        infinities = np.sign(dividends) * fixed_point.INT32_MAX
-        return np.asarray(np.where(divisors, quotients, infinities) + zero_point)
-
-    return Binary(divide, output_stage(node), *_centred_inputs(node))
+    stage = output_requantization(node)
+    dividends, divisors = (x.to(INT64) for x in scaled_elements(node, _centred_inputs(node)))
+    quotients = fixed_math.divide(dividends, divisors, factor)
+    return make_map(node, offset_and_clamp(quotients, stage.zero_point, stage.low, stage.high))
 
 
-def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
+def _check_quotients(node: Node, factor: Multiplier) -> None:
     """TFLM's last shift is up to 31 + log2(divisor) - factor.shift, and undefined beyond 31."""
     divisors, fix = node.known(1), "Multiply by a reciprocal, or keep this layer in float32"
     if node.output.type != "int8":
@@ -197,53 +233,50 @@ def _check_quotients(node: Node, factor: fixed_point.Multiplier) -> None:
         node.tflm_misbehaves("divide-underflow", message, fix=fix, doubt=doubt)
 
 
-@_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")
-def configure_floor_div(node: Node) -> Binary:
-    broadcast_inputs(node)
+def _rounds_up(a: Expr, b: Expr) -> Expr:
+    """Return whether C's division, which truncates, gives more than the floor."""
+    remainder = a % b
+    return remainder.differs(0) & (remainder < 0).differs(b < 0)
+
+
+@elementwise(Op.FLOOR_DIV, types="float32", extra="int32 int64", arity=2)
+def configure_floor_div(node: Node) -> Map:
+    a, b = elements(node)
     if node.output.type != "float32":
-        return Binary(_nonzero_divisors(node, np.floor_divide))
+        return make_map(node, a / b - _rounds_up(a, b).to(a.dtype), _zero_divisor(node))
     # In float32 a quotient just under a whole number could round up to it.
-    return Binary(_nonzero_divisors(node, lambda a, b: np.floor(np.divide(a, b, dtype=np.float64))))
+    return make_map(node, (a.to(FLOAT64) / b.to(FLOAT64)).apply("floor"), _zero_divisor(node))
 
 
-@_binary(Op.FLOOR_MOD, types="float32", extra="int32 int64")
-def configure_floor_mod(node: Node) -> Binary:
-    broadcast_inputs(node)
-    return Binary(np.mod if node.output.type == "float32" else _nonzero_divisors(node, np.mod))
+@elementwise(Op.FLOOR_MOD, types="float32", extra="int32 int64", arity=2)
+def configure_floor_mod(node: Node) -> Map:
+    a, b = elements(node)
+    failure = None if node.output.type == "float32" else _zero_divisor(node)
+    return make_map(node, where(_rounds_up(a, b), a % b + b, a % b), failure)
 
 
-@computes(
+@elementwise(
     Op.MAXIMUM,
     Op.MINIMUM,
-    types=each("T, T -> T", "float32 int8 int16 int32 int64"),
-    extra_types=["uint8, uint8 -> uint8"],
-    inplace=[0, 1],
-    traits=Trait.ELEMENTWISE | Trait.KEEPS_SCALE,
+    types="float32 int8 int16 int32 int64",
+    extra="uint8",
+    arity=2,
+    traits=Trait.KEEPS_SCALE,
 )
-def configure_extremum(node: Node) -> Binary:
-    """Compares the stored values, whatever their scales."""
-    broadcast_inputs(node)
+def configure_extremum(node: Node) -> Map:
+    """It compares stored values, whatever their scales. If either is NaN, it takes the second."""
     report_copied_scale(node)
-    largest = node.operator.opcode == Op.MAXIMUM
-    if node.output.type == "float32":
-        return Binary(partial(_first_if, np.greater if largest else np.less))
-    return Binary(np.maximum if largest else np.minimum)
+    a, b = elements(node)
+    return make_map(node, b.maximum(a) if node.operator.opcode == Op.MAXIMUM else b.minimum(a))
 
 
-def _first_if(prefer: Operation, a: Array, b: Array) -> Array:
-    """If either is NaN, TFLM takes the second."""
-    return np.where(prefer(a, b), a, b)
-
-
-@_binary(Op.POW, extra="float32 int32 uint8 int16")
-def configure_pow(node: Node) -> Formula:
+@elementwise(Op.POW, extra="float32 int32 uint8 int16", arity=2)
+def configure_pow(node: Node) -> Map:
     broadcast_inputs(node)
     if node.output.type != "int32":
-        return through_reals(node, rounded_once(np.power), 2)
-
-    def whole_power(bases: Array, exponents: Array) -> Array:
-        if (exponents < 0).any():
-            raise node.failure("an int32 exponent is negative", "Cast the operands to float32")
-        return np.power(bases, exponents)
-
-    return Formula(whole_power, 2)
+        return make_map(node, real_output(node, real_input(node) ** real_input(node, 1)))
+    (base, exponent), power = elements(node), constant(1, INT32)
+    for bit in range(31):
+        power, base = where((exponent & 1 << bit) > 0, power * base, power), base * base
+    fix = "Cast the operands to float32"
+    return make_map(node, power, Failure(exponent < 0, "an int32 exponent is negative", fix))

@@ -1,18 +1,31 @@
-"""IF, WHILE and CALL_ONCE. Values are copied across a subgraph's boundary, as in TFLM."""
+"""Control flow, resource variables and CIRCULAR_BUFFER."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands, copy_all
-from microtwin.interpreter.core.registry import configures, executes
-from microtwin.interpreter.core.traits import ALL_DATA
-from microtwin.schema import Array, Op, Tensor
+from microtwin.interpreter.core.primitives import (
+    AssignVariable,
+    CallOnce,
+    CallSubgraph,
+    CircularBuffer,
+    Constant,
+    If,
+    ReadVariable,
+    While,
+)
+from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.core.traits import ALL_DATA, NO_DATA, Roles
+from microtwin.interpreter.ops.common.movement import with_extent
+from microtwin.interpreter.ops.common.settings import Settings
+from microtwin.schema import Op, Tensor
 
 _CONDITION = Tensor(0, "condition", (), "bool")
+_guesses_in_a_row: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
 def _check_alike(node: Node, what: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
@@ -32,49 +45,115 @@ def _check_call(
 
 
 @configures(Op.IF, types=["bool, any?... -> any?..."], pure=False, roles=ALL_DATA)
-def configure_if(node: Node) -> tuple[int, ...]:
+def configure_if(node: Node) -> If:
     condition, *arguments = node.inputs
     node.require(condition.size == 1, "must have one element", condition)
     for branch in node.operator.callees:
         _check_call(node, branch, arguments, node.outputs)
-    return node.operator.callees
-
-
-@executes(Op.IF)
-def branch(branches: tuple[int, ...], io: Operands) -> None:
-    io.runtime.call(branches[0 if io.inputs[0].item() else 1], io.inputs[1:], io.outputs)
+    return If(*node.operator.callees)
 
 
 @configures(Op.WHILE, types=["any?... -> any?..."], pure=False, roles=ALL_DATA)
-def configure_while(node: Node) -> tuple[int, ...]:
+def configure_while(node: Node) -> While:
     condition, body = node.operator.callees
     _check_alike(node, "its outputs are", node.inputs, node.outputs)
     _check_call(node, condition, node.inputs, [_CONDITION])
     _check_call(node, body, node.inputs, node.outputs)
-    return condition, body
+    return While(condition, body)
 
 
-@executes(Op.WHILE)
-def loop(callees: tuple[int, ...], io: Operands) -> None:
-    condition, body = callees
-    going = np.zeros((), bool)
-    copy_all(io.outputs, io.inputs)
-    io.runtime.call(condition, io.outputs, [going])
-    while going:
-        io.runtime.count_iteration(io.node)
-        io.runtime.call(body, io.outputs, io.outputs)
-        io.runtime.call(condition, io.outputs, [going])
+@configures(Op.STABLEHLO_COMPOSITE, extra_types=["any?... -> any?..."], pure=False, roles=ALL_DATA)
+def configure_composite(node: Node) -> CallSubgraph:
+    _check_call(node, node.operator.callees[0], node.inputs, node.outputs)
+    return CallSubgraph(node.operator.callees[0])
 
 
 @configures(Op.CALL_ONCE, types=["->"], pure=False, roles=ALL_DATA)
-def configure_call_once(node: Node) -> Array:
+def configure_call_once(node: Node) -> CallOnce:
     _check_call(node, node.options.init_subgraph_index, [], [])
     # A reset re-arms the call. TFLM's does not, and so loses the variables' initial values.
-    return node.state((), bool, initial=False)
+    return CallOnce(node.options.init_subgraph_index, node.state((), bool, initial=False))
 
 
-@executes(Op.CALL_ONCE)
-def call_once(called: Array, io: Operands) -> None:
-    if not called:
-        io.runtime.call(io.node.options.init_subgraph_index, [], [])
-        called[...] = True
+@configures(Op.VAR_HANDLE, types=["-> resource"], pure=False, roles=NO_DATA)
+def configure_var_handle(node: Node) -> Constant:
+    ids = node.graph.state.resource_ids
+    handle = ids.setdefault((node.options.container, node.options.shared_name), len(ids))
+    node.require(node.output.size == 1, "must have one element", node.output)
+    if not node.options.shared_name:
+        message = "has no shared_name, by which TFLM finds the variable"
+        node.tflm_misbehaves("variable-name", message, fix="Name the variable")
+    return node.fold(handle)
+
+
+def _variable(node: Node, value: Tensor) -> int | None:
+    """Return the handle, or None if it is a subgraph's argument. The first use sets the size."""
+    node.require(node.input(0).size == 1, "must have one element", node.input(0))
+    if (known := node.known(0)) is None:
+        return None
+    handle, resources = int(known.item()), node.graph.state.resources
+    if handle not in resources:
+        resources[handle] = node.state((value.nbytes,), np.uint8)
+    message = f"has {value.nbytes} bytes, but the variable has {len(resources[handle])}"
+    node.require(len(resources[handle]) == value.nbytes, message, value)
+    return handle
+
+
+@configures(Op.READ_VARIABLE, types=["resource|int32 -> any"], pure=False, roles=NO_DATA)
+def configure_read_variable(node: Node) -> ReadVariable:
+    node.require(-1 not in node.output.shape, "has an open shape", node.output)
+    return ReadVariable(_variable(node, node.output))
+
+
+@configures(
+    Op.ASSIGN_VARIABLE, types=["resource|int32, any ->"], pure=False, roles=Roles(data=(1,))
+)
+def configure_assign_variable(node: Node) -> AssignVariable:
+    value, state = node.input(1), node.graph.state
+    handle = _variable(node, value)
+    if handle is not None and handle not in state.assigned_resources:
+        state.assigned_resources.add(handle)
+        # The first assignment that TFLM prepares makes its zero point every byte's initial value.
+        zero_point = value.quantization.zero_point if value.quantization else 0
+        state.set_initial(state.resources[handle], zero_point % 256)
+    return AssignVariable(handle)
+
+
+def _guess_period(node: Node) -> int:
+    """For a file without the option, TFLM recognises the layers of a few known models."""
+    _, slots, *rest = node.output.shape
+    count = _guesses_in_a_row.get(node.graph, 0) + 1
+    every_run = slots in (5, 13, 25) or (count == 5 and rest == [2, 96])
+    _guesses_in_a_row[node.graph] = 0 if every_run else count
+    return 1 if every_run else 2
+
+
+@configures("CIRCULAR_BUFFER", types=["int8 -> int8"], pure=False)
+def configure_circular_buffer(node: Node) -> CircularBuffer:
+    """Streaming convolutions with a stride in time are built from it."""
+    source, output = node.input(0, rank=4), node.output
+    message = (
+        f"is {output.describe()}, but needs one slot along axis 1 for each {source.describe()}"
+    )
+    fits = with_extent(output.shape, 1, 1) == source.shape and output.size > 0
+    node.require(fits, message, output)
+    period = int(Settings(node, "cycles_max").real("cycles_max", default=0))
+    period = period if period > 0 else _guess_period(node)
+    if period > 1:
+        node.graph.may_end_early = True
+    if source.shape[0] > 1:
+        node.tflm_misbehaves(
+            "circular-buffer-batch", "TFLM buffers only the first batch", source, cause=Cause.SHAPE
+        )
+    alone = len(node.graph.model.subgraphs[node.subgraph].operators) == 1
+    if not (output.is_variable or alone):
+        message = "holds the history, but TFLM's planner may lend its bytes to other tensors"
+        node.tflm_misbehaves(
+            "circular-buffer-history",
+            message,
+            output,
+            "Mark it as a variable",
+            doubt="it depends on the plan",
+        )
+    history = None if output.is_variable else node.state(output.shape, output.dtype)
+    return CircularBuffer(period, history, node.state((), np.int64))

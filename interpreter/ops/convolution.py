@@ -1,19 +1,32 @@
-"""CONV_2D, DEPTHWISE_CONV_2D and TRANSPOSE_CONV."""
+"""The operators that slide a window over NHWC tensors: convolutions and pools."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
+from typing import Literal
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import FIXED_SHAPES
+from microtwin.interpreter.core.findings import Cause, Refusal
+from microtwin.interpreter.core.fixed_point import INT16_MAX
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.primitives import Axis, Window
-from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.primitives import (
+    Axis,
+    Convolution,
+    DepthwiseConvolution,
+    InputQuantizer,
+    Pool,
+    TransposedConvolution,
+    WeightedSum,
+    Window,
+)
+from microtwin.interpreter.core.registry import configures
 from microtwin.interpreter.core.traits import WEIGHTED, Roles, Trait
-from microtwin.interpreter.ops.common import weight_quirks as quirks
-from microtwin.interpreter.ops.common.hybrid import InputQuantizer
-from microtwin.interpreter.ops.common.scale_quirks import WITHOUT_ASSERTIONS
-from microtwin.interpreter.ops.common.sum_configuration import (
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.ops.common import quirks
+from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, report_copied_scale
+from microtwin.interpreter.ops.common.requantization import fused_activation, output_requantization
+from microtwin.interpreter.ops.common.weights import (
     EXTRA_TYPES,
     TYPES,
     SumOperands,
@@ -21,83 +34,66 @@ from microtwin.interpreter.ops.common.sum_configuration import (
     has_wide_accumulator,
     read_sum_operands,
 )
-from microtwin.interpreter.ops.common.weighted_sum import WeightedSum
-from microtwin.interpreter.ops.common.window import configure_window, slide
-from microtwin.schema import Array, Op, Tensor
+from microtwin.schema import Op, Padding, Tensor
 
 _IMAGE = (1, 2, 3)
-_LARGEST_COPY = 1 << 22
-"""Elements of the patches that are written out at once."""
+_POOLS: dict[int, Literal["average", "max", "l2"]] = {
+    Op.AVERAGE_POOL_2D: "average",
+    Op.MAX_POOL_2D: "max",
+    Op.L2_POOL_2D: "l2",
+}
+_SCALE_TOLERANCE = 1e-6
+_STEP_COST = 10
+"""In multiply-adds, which run in far faster kernels."""
 
 
-@dataclass(frozen=True, slots=True)
-class Convolution:
-    """Weights are [output channels, rows, columns, input channels of one group]."""
-
-    window: Window
-    sum: WeightedSum
-    groups: int
-
-    def arrange(self, weights: Array) -> Array:
-        return weights.reshape(self.groups, len(weights) // self.groups, -1).swapaxes(1, 2)
-
-    def multiply(self, data: Array, weights: Array) -> Array:
-        return _multiply_patches(self.window.patches(data), weights)
-
-
-def _multiply_patches(patches: Array, weights: Array) -> Array:
-    """[N, Y, X, rows, columns, channels] by [groups, taps of one group, its output channels]."""
-    pixels = patches.shape[:3]
-    if patches.size > _LARGEST_COPY and prod(pixels) > 1:
-        axis = int(np.argmax(pixels))
-        halves = np.array_split(patches, 2, axis)
-        return np.concatenate([_multiply_patches(half, weights) for half in halves], axis)
-    groups, taps, _ = weights.shape
-    by_group = patches.reshape(*patches.shape[:5], groups, -1).transpose(5, 0, 1, 2, 3, 4, 6)
-    sums: Array = by_group.reshape(groups, -1, taps) @ weights
-    return sums.swapaxes(0, 1).reshape(*pixels, -1)
+def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -> Axis:
+    """One axis, under the padding in the node's options."""
+    for name, value in (("kernel size", kernel), ("stride", stride), ("dilation", dilation)):
+        node.require(value > 0, f"has a {name} of {value}, but it must be positive")
+    padding = node.options.padding
+    node.require(padding in tuple(Padding), f"has the unknown padding {padding}")
+    effective = (kernel - 1) * dilation + 1
+    output = -(-(size if padding == Padding.SAME else size - effective + 1) // stride)
+    if output <= 0:
+        raise _no_fit(node, f"its kernel of {effective} does not fit an input of {size}")
+    before = max((output - 1) * stride + effective - size, 0) // 2
+    if max(before, stride, dilation) > INT16_MAX:
+        message = "has a stride, dilation or padding that overflows TFLM's 16 bits"
+        taken = max(before, stride * (output > 1), dilation * (kernel > 1)) > INT16_MAX
+        doubt = None if taken else "that step is never taken"
+        node.tflm_misbehaves(
+            "window-overflow", message, fix="Use a window that fits the input", doubt=doubt
+        )
+    return Axis(size, output, kernel, stride, dilation, before)
 
 
-@dataclass(frozen=True, slots=True)
-class DepthwiseConvolution(Convolution):
-    """Each input channel is a group. Weights are [1, rows, columns, output channels]."""
-
-    def arrange(self, weights: Array) -> Array:
-        return weights.reshape(*weights.shape[1:3], self.groups, -1)
-
-    def multiply(self, data: Array, weights: Array) -> Array:
-        patches, (rows, columns, depth, copies) = self.window.patches(data), weights.shape
-        if copies == 1 and self.window.columns.stride == 1:
-            # NumPy is fastest along a long last axis, and here a whole row can be one.
-            lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(
-                *patches.shape[:2], rows, columns, -1
+def _no_fit(node: Node, message: str) -> Refusal:
+    main = node.graph.model.subgraphs[node.graph.entry]
+    for tensor in (main.tensors[index] for index in main.inputs):
+        if -1 in (tensor.shape_signature or ())[1:]:
+            message += (
+                f": the model's input was left open, as {list(tensor.shape_signature or ())}, "
+                f"and TFLM takes the stored {list(tensor.shape)}"
             )
-            sums = np.einsum("nyhwk,hwk->nyk", lines, np.tile(weights[..., 0], patches.shape[2]))
-        else:
-            sums = np.einsum("nyxhwc,hwcm->nyxcm", patches, weights)
-        return np.asarray(sums).reshape(*patches.shape[:3], depth * copies)
+            return node.error(message, fix=FIXED_SHAPES, cause=Cause.SHAPE)
+    return node.error(message)
 
 
-@dataclass(frozen=True, slots=True)
-class TransposedConvolution:
-    """Each input pixel adds a patch to the output. Weights are laid out as CONV_2D's."""
-
-    window: Window
-    """That of the convolution which this one transposes: its `input` is our output."""
-    sum: WeightedSum
-
-    def arrange(self, weights: Array) -> Array:
-        return weights.transpose(1, 2, 3, 0)
-
-    def multiply(self, data: Array, weights: Array) -> Array:
-        rows, columns = self.window.rows, self.window.columns
-        sums = np.zeros((len(data), rows.input, columns.input, weights.shape[3]), data.dtype)
-        for row, from_rows, to_rows in rows.overlaps():
-            for column, from_columns, to_columns in columns.overlaps():
-                part = data[:, from_rows, from_columns]
-                products = part.reshape(-1, part.shape[3]) @ weights[row, column]
-                sums[:, to_rows, to_columns] += products.reshape(*part.shape[:3], -1)
-        return sums
+def _configure_window(
+    node: Node, kernel: tuple[int, int], channels: int, *, weighted: bool = True
+) -> Window:
+    """The window over the node's first input. Sets the output's shape."""
+    batches, height, width, depth = node.input(0, rank=4).shape
+    options = node.options
+    rows = _slide(node, height, kernel[0], options.stride_h, options.get("dilation_h_factor", 1))
+    columns = _slide(node, width, kernel[1], options.stride_w, options.get("dilation_w_factor", 1))
+    if not weighted:
+        rows, columns = rows.trimmed(), columns.trimmed()
+    padded = batches * rows.span * columns.span * depth
+    node.graph.limits.enforce("arena_bytes", padded, "its padded input's size", node.location())
+    node.set_output_shape((batches, rows.output, columns.output, channels))
+    return Window(rows, columns)
 
 
 def _require_fit(node: Node, fits: object, weights: Tensor, depth: int) -> None:
@@ -109,7 +105,7 @@ def _configure_sum(
     node: Node, operands: SumOperands, quantizer: InputQuantizer, wide: bool
 ) -> WeightedSum:
     """TFLM's convolutions use no zero point of the weights, nor any of int16 tensors."""
-    if not quirks.runs_in_tflm(operands):
+    if not operands.runs_in_tflm:
         return configure_sum(node, operands, quantizer, wide=wide)
     operands = replace(operands, weights=quirks.ignore_zero_point(node, operands.weights))
     if operands.data.type == "int8":
@@ -117,7 +113,7 @@ def _configure_sum(
     operands = replace(operands, data=quirks.ignore_zero_point(node, operands.data))
     quirks.ignore_zero_point(node, operands.output)  # It still moves the activation's bounds.
     total = configure_sum(node, operands, quantizer, wide=wide)
-    return replace(total, stage=replace(total.stage, zero_point=0))
+    return replace(total, requantization=replace(total.requantization, zero_point=0))
 
 
 @configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES, traits=Trait.WINDOWED, roles=WEIGHTED)
@@ -127,7 +123,7 @@ def configure_conv_2d(node: Node) -> Convolution:
     channels, height, width, group_depth = weights.shape
     groups = depth // group_depth
     _require_fit(node, depth % group_depth == 0 and channels % groups == 0, weights, depth)
-    window = configure_window(node, (height, width), channels)
+    window = _configure_window(node, (height, width), channels)
     node.multiply_adds = node.output.size * height * width * group_depth
     # LiteRT has one hybrid kernel for a single scale, and another for all the rest.
     general = groups > 1 or bool(weights.quantization and np.ptp(weights.quantization.scales))
@@ -148,7 +144,7 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     operands = read_sum_operands(node, channel_axis=3)
     one, height, width, channels = weights.shape
     _require_fit(node, one == 1 and channels % depth == 0, weights, depth)
-    window = configure_window(node, (height, width), channels)
+    window = _configure_window(node, (height, width), channels)
     node.multiply_adds = node.output.size * height * width
     if node.options.depth_multiplier != channels // depth:
         node.tflm_misbehaves(
@@ -171,11 +167,6 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     quantizer = InputQuantizer(_IMAGE, asymmetric=True)
     total = _configure_sum(node, operands, quantizer, wide=operands.data.type == "int16")
     return DepthwiseConvolution(window, total, groups=depth)
-
-
-@executes(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
-def convolve(conv: Convolution, io: Operands) -> None:
-    conv.sum.compute(conv, io.inputs[0], io.inputs[1:], io.output)
 
 
 @configures(
@@ -202,9 +193,9 @@ def configure_transpose_conv(node: Node) -> TransposedConvolution:
         _transposed_axis(node, data.shape[1], height, weights.shape[1], node.options.stride_h),
         _transposed_axis(node, data.shape[2], width, weights.shape[2], node.options.stride_w),
     )
-    taps = prod(weights.shape[1:3])
-    node.graph.limits.enforce("iterations", taps, "its number of taps", node.location())
-    node.multiply_adds = data.size * taps * operands.channels
+    kernel = prod(weights.shape[1:3])
+    node.graph.limits.enforce("iterations", kernel, "its kernel's size", node.location())
+    node.multiply_adds = data.size * kernel * operands.channels
     wide = data.type == "int16"
     quirks.report_narrow_bias(node, data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True, channel_scale_first=True)
@@ -220,11 +211,50 @@ def _transposed_size(node: Node) -> tuple[int, int]:
     return shape[1], shape[2]
 
 
-def _transposed_axis(node: Node, size: int, output: int, taps: int, stride: int) -> Axis:
+def _transposed_axis(node: Node, size: int, output: int, kernel: int, stride: int) -> Axis:
     """The padding follows from the output's size alone; an input of any size is then spread."""
-    return replace(slide(node, output, taps, stride), output=size, stride=stride)
+    return replace(_slide(node, output, kernel, stride), output=size)
 
 
-@executes(Op.TRANSPOSE_CONV)
-def transpose_conv(conv: TransposedConvolution, io: Operands) -> None:
-    conv.sum.compute(conv, io.inputs[2], io.inputs[1::2], io.output)
+@configures(Op.L2_POOL_2D, types=["float32 -> float32"], traits=Trait.WINDOWED)
+@configures(
+    Op.AVERAGE_POOL_2D,
+    Op.MAX_POOL_2D,
+    types=each("T -> T", "float32 int8 int16"),
+    extra_types=["uint8 -> uint8"],
+    traits=Trait.WINDOWED | Trait.KEEPS_SCALE,
+)
+def configure_pool(node: Node) -> Pool:
+    data, options = node.input(0, rank=4), node.options
+    kernel = options.filter_height, options.filter_width
+    window = _configure_window(node, kernel, data.shape[3], weighted=False)
+    rows, columns = window.rows, window.columns
+    steps = node.output.size * (
+        rows.kernel_size * columns.span // columns.output + columns.kernel_size
+    )
+    node.graph.limits.enforce("multiply_adds", _STEP_COST * steps, "its cost", node.location())
+    _check_same_quantization(node)
+    return Pool(window, _POOLS[node.operator.opcode], output_requantization(node))
+
+
+def _check_same_quantization(node: Node) -> None:
+    if node.output.type == "float32":
+        return
+    (scale, zero_point), (output_scale, output_zero_point) = (
+        node.quantization(tensor) if tensor.quantization else (0.0, 0)
+        for tensor in (node.input(0), node.output)
+    )
+    difference = float(abs(np.float32(scale) - np.float32(output_scale)))
+    if difference <= _SCALE_TOLERANCE and zero_point == output_zero_point:
+        report_copied_scale(node)
+        if fused_activation(node) and not output_scale:
+            message = "has no scale, without which TFLM's activation gives garbage"
+            node.tflm_misbehaves("missing-scale", message, node.output, "Quantise it")
+        return
+    node.tflm_refuses(
+        "unequal-scales",
+        f"has the scale {output_scale:g} and zero point {output_zero_point}, "
+        f"but TFLM needs the input's {scale:g} and {zero_point}",
+        node.output,
+        "Give the pool's output the quantisation of its input",
+    )

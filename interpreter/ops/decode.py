@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands, copy_all
-from microtwin.interpreter.extensions.custom import Kernel, register_custom_op
+from microtwin.interpreter.core.primitives import Constant
+from microtwin.interpreter.core.registry import configures
 from microtwin.interpreter.ops.common.movement import limit_working_memory
 from microtwin.schema import Array, Tensor
 
@@ -122,34 +122,25 @@ def _expand_huffman(source: _Compressed) -> Array:
 _SCHEMES = {0: _look_up, 1: _expand_huffman, 2: _unprune}
 
 
-class Decode(Kernel):
-    types = ("any, any... -> float32|int8|int16|int32|int64|bool...",)
-    pure = True
-
-    def configure(self, node: Node) -> None:
-        outputs = node.outputs
-        node.require(len(node.inputs) == 2 * len(outputs), "needs two inputs for each output")
-        node.require(all(-1 not in t.shape for t in outputs), "has an output with an open shape")
-        limit_working_memory(node, sum(8 * output.size for output in outputs))
-        self.values = [self._expand(node, *pair) for pair in enumerate(outputs)]
-        node.fold(*self.values)
-
-    def _expand(self, node: Node, position: int, output: Tensor) -> Array:
-        stream, ancillary = node.input(2 * position).data, node.input(2 * position + 1).data
-        if stream is None or ancillary is None:
-            raise node.error("must be decoded from two stored constants", output)
-        source = _Compressed(node, stream, ancillary, output)
-        source.require(len(ancillary) >= _HEADER_BYTES, "its header is cut short")
-        scheme, versions = (
-            ancillary[_SCHEME],
-            (ancillary[_HEADER_VERSION], ancillary[_SCHEME_VERSION]),
-        )
-        source.require(scheme in _SCHEMES, f"its scheme {scheme} is not lookup, Huffman or pruning")
-        source.require(versions == (1, 1), f"its versions are {versions}, but only 1 is known")
-        return _SCHEMES[scheme](source)
-
-    def execute(self, io: Operands) -> None:
-        copy_all(io.outputs, self.values)
+@configures("TFLM_DECODE", types=["any, any... -> float32|int8|int16|int32|int64|bool..."])
+def configure_decode(node: Node) -> Constant:
+    outputs = node.outputs
+    node.require(len(node.inputs) == 2 * len(outputs), "needs two inputs for each output")
+    node.require(all(-1 not in t.shape for t in outputs), "has an output with an open shape")
+    limit_working_memory(node, sum(8 * output.size for output in outputs))
+    return node.fold(*(_expand(node, *pair) for pair in enumerate(outputs)))
 
 
-register_custom_op("TFLM_DECODE", Decode)
+def _expand(node: Node, position: int, output: Tensor) -> Array:
+    stream, ancillary = node.input(2 * position).data, node.input(2 * position + 1).data
+    if stream is None or ancillary is None:
+        raise node.error("must be decoded from two stored constants", output)
+    source = _Compressed(node, stream, ancillary, output)
+    source.require(len(ancillary) >= _HEADER_BYTES, "its header is cut short")
+    scheme, versions = (
+        ancillary[_SCHEME],
+        (ancillary[_HEADER_VERSION], ancillary[_SCHEME_VERSION]),
+    )
+    source.require(scheme in _SCHEMES, f"its scheme {scheme} is not lookup, Huffman or pruning")
+    source.require(versions == (1, 1), f"its versions are {versions}, but only 1 is known")
+    return _SCHEMES[scheme](source)

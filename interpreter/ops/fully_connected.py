@@ -1,18 +1,17 @@
 """FULLY_CONNECTED and BATCH_MATMUL."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.primitives import MatrixProduct
+from microtwin.interpreter.core.registry import configures
 from microtwin.interpreter.core.traits import ALL_DATA, WEIGHTED
 from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common import weight_quirks as quirks
-from microtwin.interpreter.ops.common.hybrid import row_quantizer
-from microtwin.interpreter.ops.common.sum_configuration import (
+from microtwin.interpreter.ops.common import quirks
+from microtwin.interpreter.ops.common.weights import (
     EXTRA_TYPES,
     TYPES,
     Scaling,
@@ -20,8 +19,8 @@ from microtwin.interpreter.ops.common.sum_configuration import (
     configure_sum,
     has_wide_accumulator,
     read_sum_operands,
+    row_quantizer,
 )
-from microtwin.interpreter.ops.common.weighted_sum import MATRIX, MatrixProduct, WeightedSum
 from microtwin.schema import Array, Op, is_per_channel
 
 _PLAIN, _SHUFFLED_16X1 = 0, 127
@@ -31,7 +30,7 @@ _TFLM_LARGEST_RANK = 5
 
 
 @configures(Op.FULLY_CONNECTED, types=TYPES, extra_types=EXTRA_TYPES, roles=WEIGHTED)
-def configure_fully_connected(node: Node) -> WeightedSum:
+def configure_fully_connected(node: Node) -> MatrixProduct:
     data, weights = node.input(0), node.input(1, rank=2)
     operands = read_sum_operands(node, channel_axis=0)
     units, depth = weights.shape
@@ -53,11 +52,12 @@ def configure_fully_connected(node: Node) -> WeightedSum:
     if node.options.weights_format != _PLAIN:
         operands = replace(operands, weight_values=_unshuffled(node))
     scaling: Scaling = "real" if data.type == "uint8" else "float64"
-    if quirks.runs_in_tflm(operands):
+    if operands.runs_in_tflm:
         operands = _as_tflm_reads(node, operands)
         scaling = "float64" if is_per_channel(weights) else "versioned product"
     wide = has_wide_accumulator(node, operands)
-    return configure_sum(node, operands, row_quantizer(node), wide=wide, scaling=scaling)
+    total = configure_sum(node, operands, row_quantizer(node), wide=wide, scaling=scaling)
+    return MatrixProduct(total, (rows, depth), transpose_data=False, transpose_weights=True)
 
 
 def _unshuffled(node: Node) -> Array:
@@ -99,29 +99,13 @@ def _check_bias_scale(node: Node, operands: SumOperands, expected: float) -> Non
         node.tflm_refuses("bias-scale", message, operands.bias, "Quantise the bias with that scale")
 
 
-@executes(Op.FULLY_CONNECTED)
-def fully_connected(total: WeightedSum, io: Operands) -> None:
-    rows = io.inputs[0].reshape(-1, io.inputs[1].shape[1])
-    total.compute(MATRIX, rows, io.inputs[1:], io.output)
-
-
-@dataclass(frozen=True, slots=True)
-class BatchMatMul:
-    """The left operand is the sum's data, and the right one its weights."""
-
-    sum: WeightedSum
-    adj_x: bool
-    product: MatrixProduct
-    """Its `channels_first` is adj_y."""
-
-
 @configures(
     Op.BATCH_MATMUL,
     types=each("T, T -> T", "float32 int8 int16"),
     extra_types=["float32, int8 -> float32", "int16, int8 -> int16"],
     roles=ALL_DATA,
 )
-def configure_batch_matmul(node: Node) -> BatchMatMul:
+def configure_batch_matmul(node: Node) -> MatrixProduct:
     left, right, adj_x, adj_y = *node.inputs, node.options.adj_x, node.options.adj_y
     for tensor in (left, right):
         node.require(len(tensor.shape) >= 2, f"is {tensor.describe()}, not a matrix", tensor)
@@ -158,10 +142,4 @@ def configure_batch_matmul(node: Node) -> BatchMatMul:
     total = configure_sum(
         node, operands, row_quantizer(node), wide=wide, scaling="versioned product"
     )
-    return BatchMatMul(total, bool(adj_x), MatrixProduct(channels_first=bool(adj_y)))
-
-
-@executes(Op.BATCH_MATMUL)
-def batch_matmul(matmul: BatchMatMul, io: Operands) -> None:
-    left = io.inputs[0].swapaxes(-1, -2) if matmul.adj_x else io.inputs[0]
-    matmul.sum.compute(matmul.product, left, io.inputs[1:], io.output)
+    return MatrixProduct(total, left.shape, bool(adj_x), bool(adj_y))

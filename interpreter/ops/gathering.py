@@ -1,57 +1,39 @@
-"""GATHER, GATHER_ND and EMBEDDING_LOOKUP."""
+"""Operators that pick elements by index: the gathers and the resizes."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import configures, executes
-from microtwin.interpreter.core.traits import Roles
-from microtwin.interpreter.ops.common.movement import moving, resolve_axis
-from microtwin.interpreter.ops.common.scale_quirks import report_copied_scale
-from microtwin.interpreter.ops.common.weight_quirks import report_first_scale
-from microtwin.schema import Array, Op, Shape
+from microtwin.interpreter.core.primitives import FRACTION_BITS, Bilinear, Gather, Neighbours, Take
+from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.core.traits import Roles, Trait
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.ops.common.movement import (
+    constant_integers,
+    copying_scales,
+    limit_working_memory,
+    moves,
+    resolve_axis,
+)
+from microtwin.interpreter.ops.common.quirks import report_copied_scale, report_first_scale
+from microtwin.schema import Array, Op
 
-_GATHERED = moving("T, int32 -> T", "float32 int8", "T, int32|int64 -> T")
-
-
-def _index_fault(indices: Array, extents: Shape) -> str | None:
-    """`indices` holds tuples, with one index for each of the extents."""
-    if not indices.size:
-        return None
-    columns = indices.reshape(-1, len(extents))
-    for low, high, extent in zip(columns.min(0), columns.max(0), extents, strict=True):
-        if low < 0 or high >= extent:
-            return f"the index {low if low < 0 else high} is outside an axis of length {extent}"
-    return None
+_ONE = 1 << FRACTION_BITS
+_ROW = "T, int32 -> T"
 
 
-def _check_known(node: Node, position: int, extents: Shape) -> None:
-    indices = node.known(position)
-    if indices is not None and (fault := _index_fault(indices, extents)):
-        raise node.error(fault, node.input(position))
+def _checked(node: Node, gather: Gather) -> Gather:
+    indices = node.known(gather.indices)
+    if indices is not None and (fault := gather.fault(indices)):
+        raise node.error(fault, node.input(gather.indices))
+    return gather
 
 
-def _checked(io: Operands, position: int, extents: Shape) -> Array:
-    if fault := _index_fault(io.inputs[position], extents):
-        raise io.node.failure(fault)
-    return io.inputs[position]
-
-
-@dataclass(frozen=True, slots=True)
-class Gather:
-    """The input's axes, merged into these four."""
-
-    batches: int
-    outer: int
-    extent: int
-    inner: int
-
-
-@configures(Op.GATHER, **_GATHERED)
+@moves(Op.GATHER, row="T, int32 -> T", types="float32 int8", wider_row="T, int32|int64 -> T")
 def configure_gather(node: Node) -> Gather:
     shape, indices = node.input(0).shape, node.input(1)
     axis = resolve_axis(node, node.options.axis, len(shape))
@@ -62,23 +44,14 @@ def configure_gather(node: Node) -> Gather:
         f"is {indices.describe()}, which does not share {shared} batch axes with {list(shape)}",
         indices,
     )
-    _check_known(node, 1, (shape[axis],))
     node.set_output_shape(shape[:axis] + indices.shape[shared:] + shape[axis + 1 :])
     inner = prod(shape[axis + 1 :])
-    return Gather(prod(shape[:shared]), prod(shape[shared:axis]), shape[axis], inner)
+    batches, outer = prod(shape[:shared]), prod(shape[shared:axis])
+    return _checked(node, Gather(0, 1, batches, outer, (shape[axis],), inner))
 
 
-@executes(Op.GATHER)
-def gather(params: Gather, io: Operands) -> None:
-    indices = _checked(io, 1, (params.extent,))
-    if io.output.size:
-        source = io.inputs[0].reshape(params.batches, params.outer, params.extent, params.inner)
-        taken = np.take_along_axis(source, indices.reshape(params.batches, 1, -1, 1), axis=2)
-        io.output[...] = taken.reshape(io.output.shape)
-
-
-@configures(Op.GATHER_ND, **_GATHERED)
-def configure_gather_nd(node: Node) -> Shape:
+@moves(Op.GATHER_ND, row="T, int32 -> T", types="float32 int8", wider_row="T, int32|int64 -> T")
+def configure_gather_nd(node: Node) -> Gather:
     shape, indices = node.input(0).shape, node.input(1)
     message = f"is {indices.describe()}, whose last axis must count axes of {list(shape)}"
     node.require(shape and indices.shape and indices.shape[-1] <= len(shape), message, indices)
@@ -87,14 +60,8 @@ def configure_gather_nd(node: Node) -> Shape:
         node.tflm_refuses(
             "gather-nd-axes", "TFLM indexes at most 5 axes at once", indices, cause=Cause.SHAPE
         )
-    _check_known(node, 1, shape[:depth])
     node.set_output_shape(indices.shape[:-1] + shape[depth:])
-    return shape[:depth]
-
-
-@executes(Op.GATHER_ND)
-def gather_nd(extents: Shape, io: Operands) -> None:
-    io.output[...] = io.inputs[0][tuple(np.moveaxis(_checked(io, 1, extents), -1, 0))]
+    return _checked(node, Gather(0, 1, 1, 1, shape[:depth], prod(shape[depth:])))
 
 
 @configures(
@@ -103,15 +70,14 @@ def gather_nd(extents: Shape, io: Operands) -> None:
     extra_types=["int32, uint8 -> uint8", "int32, int4 -> float32"],
     roles=Roles(data=(1,)),
 )
-def configure_embedding_lookup(node: Node) -> Array | None:
-    """Gives each row's scale, if the rows are to be dequantised."""
+def configure_embedding_lookup(node: Node) -> Gather:
     indices, table = node.input(0, rank=1), node.input(1)
     node.require(len(table.shape) >= 2, f"is {table.describe()}, but needs rank 2 or more", table)
-    _check_known(node, 0, table.shape[:1])
     node.set_output_shape(indices.shape + table.shape[1:])
+    gather = _checked(node, Gather(1, 0, 1, 1, table.shape[:1], prod(table.shape[1:])))
     if table.type == node.output.type:
         report_copied_scale(node)
-        return None
+        return gather
     found = table.quantization
     if found is None or found.zero_points.any():
         raise node.error("needs a scale and a zero point of 0", table)
@@ -119,12 +85,77 @@ def configure_embedding_lookup(node: Node) -> Array | None:
         by_row = found.axis == 0 and len(found.scales) == table.shape[0]
         node.require(by_row, "needs one scale, or one for each row", table)
         report_first_scale(node, table, "Quantise the table per tensor")
-    return np.broadcast_to(found.scales, table.shape[:1])
+    return replace(gather, scales=np.broadcast_to(found.scales, table.shape[:1]))
 
 
-@executes(Op.EMBEDDING_LOOKUP)
-def embedding_lookup(scales: Array | None, io: Operands) -> None:
-    table = io.inputs[1]
-    indices = _checked(io, 0, table.shape[:1])
-    rows = table[indices]
-    io.output[...] = rows if scales is None else (rows.T * scales[indices]).T
+def _extents(node: Node) -> list[tuple[int, int]]:
+    """The height and the width, each before and after."""
+    source, size = node.input(0, rank=4), constant_integers(node, 1, 2)
+    batches, height, width, depth = source.shape
+    node.require(min(height, width, *size) > 0, f"cannot resize {source.describe()} to {size}")
+    node.set_output_shape((batches, *size, depth))
+    between = batches * size[0] * width * depth  # Rows are resized first.
+    limit_working_memory(node, 8 * max(node.output.size, between, 4 * sum(size)))
+    return [(height, size[0]), (width, size[1])]
+
+
+def _spans(node: Node, before: int, after: int) -> tuple[int, int]:
+    """The two lengths that are laid over each other."""
+    return (before - 1, after - 1) if node.options.align_corners and after > 1 else (before, after)
+
+
+def _centres(node: Node, before: int, after: int) -> Array:
+    """Where each output pixel lies in the input, in float32 as in TFLM."""
+    source, target = map(np.float32, _spans(node, before, after))
+    offset = np.float32(0.5 if node.options.half_pixel_centers else 0)
+    return (np.arange(after, dtype=np.float32) + offset) * (source / target)
+
+
+@moves(Op.RESIZE_NEAREST_NEIGHBOR, row=_ROW, types="float32 int8 int16")
+def configure_resize_nearest_neighbor(node: Node) -> Take:
+    snap = round_half_away if node.options.align_corners else np.floor
+    rows, columns = (
+        np.minimum(snap(_centres(node, before, after)).astype(np.intp), before - 1)
+        for before, after in _extents(node)
+    )
+    return Take((None, rows, columns, None))
+
+
+def _float_neighbours(node: Node, before: int, after: int) -> Neighbours:
+    position = _centres(node, before, after) - np.float32(0.5 * node.options.half_pixel_centers)
+    low, high = (np.clip(snap(position), 0, before - 1) for snap in (np.floor, np.ceil))
+    return Neighbours(
+        (low.astype(np.intp), high.astype(np.intp)), (1 - (position - low), position - low)
+    )
+
+
+def _integer_neighbours(node: Node, before: int, after: int) -> Neighbours:
+    source, target = _spans(node, before, after)
+    step = (_ONE * source + target // 2) // target
+    position = np.arange(after) * step
+    if node.options.half_pixel_centers:
+        position += step // 2 - _ONE // 2
+    if position[-1] // _ONE >= before:
+        message = f"TFLM's rounded step reads past the input when it resizes {before} to {after}"
+        node.tflm_misbehaves(
+            "resize-overrun", message, fix="Enlarge by a power of two, or in smaller steps"
+        )
+    low, high = (np.clip((position + up) // _ONE, 0, before - 1) for up in (0, _ONE - 1))
+    fraction = position - _ONE * low
+    return Neighbours((low, high), (_ONE - fraction, fraction))
+
+
+@configures(
+    Op.RESIZE_BILINEAR,
+    types=each(_ROW, "float32 int8"),
+    extra_types=each(_ROW, "uint8 int16"),
+    traits=Trait.KEEPS_SCALE,
+)
+@copying_scales
+def configure_resize_bilinear(node: Node) -> Bilinear:
+    both = node.options.align_corners and node.options.half_pixel_centers
+    node.require(not both, "has both align_corners and half_pixel_centers")
+    # LiteRT interpolates uint8 in float32.
+    neighbours = _integer_neighbours if node.output.dtype.kind == "i" else _float_neighbours
+    rows, columns = (neighbours(node, before, after) for before, after in _extents(node))
+    return Bilinear(rows, columns, ties_upward=node.arithmetic.rounding == "single")

@@ -1,38 +1,48 @@
 """Joining tensors along an axis and taking them apart: CONCATENATION, PACK, the splits, UNPACK."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 
 from microtwin.interpreter.core.advice import OWN_LAYER
 from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.primitives import (
+    Concatenation,
+    Copy,
+    Slice,
+    Transfer,
+    View,
+    every_value,
+)
 from microtwin.interpreter.core.traits import ALL_DATA, Roles
-from microtwin.interpreter.ops.common.elementwise import every_byte
 from microtwin.interpreter.ops.common.movement import (
     affine,
     constant_integers,
     integers,
-    moving,
+    make_slice,
+    moves,
     note_rank_limit,
     resolve_axis,
+    transfer,
     with_extent,
 )
-from microtwin.schema import Activation, Array, Op, Tensor
+from microtwin.schema import Activation, Array, Op, Shape, Tensor
 
 MOST_CONCATENATED = 10
 _SPLIT_TYPES = "float32 int8 int16 int32"
 
 
-@dataclass(frozen=True, slots=True)
-class Concatenation:
-    axis: int
-    tables: tuple[Array | None, ...] = ()
-    """If any 8-bit input needs rescaling: for each input, the output code of each byte."""
+def _join(shapes: list[Shape], axis: int, tables: Sequence[Array | None] = ()) -> Concatenation:
+    outer, lengths = prod(shapes[0][:axis]), [prod(shape[axis:]) for shape in shapes]
+    transfers, row, start = list[Transfer](), sum(lengths), 0
+    for position, length in enumerate(lengths):
+        source, target = View(position, 0, (length, 1)), View(0, start, (row, 1))
+        transfers += transfer((outer, length), source, target, tables[position] if tables else None)
+        start += length
+    return Concatenation(tuple(transfers), axis=axis, tables=tuple(tables))
 
 
 def _rescaling_table(node: Node, source: Tensor) -> Array | None:
@@ -42,13 +52,13 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
     scale, zero_point = node.quantization(source)
     output_scale, output_zero_point = node.quantization(node.output)
     ratio = np.float32(scale) * (np.float32(1) / np.float32(output_scale))
-    steps = round_half_away(every_byte(source) * ratio + np.float32(-zero_point) * ratio)
+    steps = round_half_away(every_value(source.dtype) * ratio + np.float32(-zero_point) * ratio)
     bounds = np.iinfo(source.dtype)
     return np.asarray(np.clip(steps + output_zero_point, bounds.min, bounds.max), source.dtype)
 
 
-@configures(
-    Op.CONCATENATION, **moving("T... -> T", "float32 int8 int16 int32 int64 bool"), roles=ALL_DATA
+@moves(
+    Op.CONCATENATION, row="T... -> T", types="float32 int8 int16 int32 int64 bool", roles=ALL_DATA
 )
 def configure_concatenation(node: Node) -> Concatenation:
     sources, first = node.inputs, node.input(0)
@@ -70,7 +80,7 @@ def configure_concatenation(node: Node) -> Concatenation:
     if first.type not in ("int8", "uint8") or all(
         affine(t) == affine(node.output) for t in sources
     ):
-        return Concatenation(axis)
+        return _join([t.shape for t in sources], axis)
     if first.type == "int8":
         fix = "Put a QUANTIZE before each input that differs"
         node.tflm_refuses(
@@ -78,16 +88,7 @@ def configure_concatenation(node: Node) -> Concatenation:
         )
     distinct = {source.index: source for source in sources}
     tables = {index: _rescaling_table(node, source) for index, source in distinct.items()}
-    return Concatenation(axis, tuple(tables[source.index] for source in sources))
-
-
-@executes(Op.CONCATENATION)
-def concatenate(params: Concatenation, io: Operands) -> None:
-    sources = io.inputs
-    if params.tables:
-        pairs = zip(sources, params.tables, strict=True)
-        sources = [x if table is None else table[x.view(np.uint8)] for x, table in pairs]
-    np.concatenate(sources, params.axis, out=io.output)
+    return _join([t.shape for t in sources], axis, [tables[t.index] for t in sources])
 
 
 def _check_count(node: Node, option: str, found: int) -> None:
@@ -95,8 +96,8 @@ def _check_count(node: Node, option: str, found: int) -> None:
     node.require(stated == found, f"has {found} parts, but its option {option} is {stated}")
 
 
-@configures(Op.PACK, **moving("T... -> T", "float32 int8 int16 int32 int64"), roles=ALL_DATA)
-def configure_pack(node: Node) -> int:
+@moves(Op.PACK, row="T... -> T", types="float32 int8 int16 int32 int64", roles=ALL_DATA)
+def configure_pack(node: Node) -> Copy:
     sources, first = node.inputs, node.input(0)
     _check_count(node, "values_count", len(sources))
     for source in sources:
@@ -104,24 +105,11 @@ def configure_pack(node: Node) -> int:
             raise node.error(f"is {source.describe()}, but the first is {first.describe()}", source)
     axis = resolve_axis(node, node.options.axis, len(first.shape) + 1)
     node.set_output_shape((*first.shape[:axis], len(sources), *first.shape[axis:]))
-    return axis
+    return Copy(_join([first.shape] * len(sources), axis).transfers)
 
 
-@executes(Op.PACK)
-def pack(axis: int, io: Operands) -> None:
-    np.stack(io.inputs, axis, out=io.output)
-
-
-@dataclass(frozen=True, slots=True)
-class Split:
-    source: int
-    """The position of the input that holds the data."""
-    parts: tuple[tuple[slice | int, ...], ...]
-    """The subscript of each output."""
-
-
-def _split(node: Node, position: int, axis: int, sizes: Sequence[int]) -> Split:
-    source = node.input(position)
+def _split(node: Node, axis: int, sizes: Sequence[int]) -> Slice:
+    source = node.data
     node.require(
         min(sizes) >= 0 and sum(sizes) == source.shape[axis],
         f"is {source.describe()}, whose axis {axis} cannot be split into {list(sizes[:16])}",
@@ -129,19 +117,23 @@ def _split(node: Node, position: int, axis: int, sizes: Sequence[int]) -> Split:
     )
     for output, size in enumerate(sizes):
         node.set_output_shape(with_extent(source.shape, axis, size), output)
-    edges = pairwise(accumulate(sizes, initial=0))
-    return Split(position, tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges))
+    return _parts(node, axis, sizes)
 
 
-@configures(Op.SPLIT, **moving("int32, T -> T...", _SPLIT_TYPES), roles=Roles(data=(1,)))
-def configure_split(node: Node) -> Split:
+def _parts(node: Node, axis: int, sizes: Sequence[int]) -> Slice:
+    whole, edges = [*map(range, node.data.shape)], pairwise(accumulate(sizes, initial=0))
+    return make_slice(node, *([*whole[:axis], range(*edge), *whole[axis + 1 :]] for edge in edges))
+
+
+@moves(Op.SPLIT, row="int32, T -> T...", types=_SPLIT_TYPES, roles=Roles(data=(1,)))
+def configure_split(node: Node) -> Slice:
     shape, count = node.input(1).shape, len(node.outputs)
     axis = resolve_axis(node, constant_integers(node, 0, 1)[0], len(shape))
-    return _split(node, 1, axis, [shape[axis] // count] * count)
+    return _split(node, axis, [shape[axis] // count] * count)
 
 
-@configures(Op.SPLIT_V, **moving("T, int32|int64, int32 -> T...", _SPLIT_TYPES))
-def configure_split_v(node: Node) -> Split:
+@moves(Op.SPLIT_V, row="T, int32|int64, int32 -> T...", types=_SPLIT_TYPES)
+def configure_split_v(node: Node) -> Slice:
     shape, outputs = node.input(0).shape, node.outputs
     axis = resolve_axis(node, constant_integers(node, 2, 1)[0], len(shape))
     # TFLM never reads the sizes: the outputs' stored shapes rule.
@@ -150,11 +142,11 @@ def configure_split_v(node: Node) -> Split:
         sizes = integers(node, 1, node.constant(1, tflm_needs_stored=False), len(outputs))
         if -1 in sizes:
             sizes[sizes.index(-1)] = shape[axis] - sum(sizes) - 1
-    return _split(node, 0, axis, sizes)
+    return _split(node, axis, sizes)
 
 
-@configures(Op.UNPACK, **moving("T -> T...", _SPLIT_TYPES))
-def configure_unpack(node: Node) -> Split:
+@moves(Op.UNPACK, row="T -> T...", types=_SPLIT_TYPES)
+def configure_unpack(node: Node) -> Slice:
     source, count = node.input(0), len(node.outputs)
     _check_count(node, "num", count)
     axis = resolve_axis(node, node.options.axis, len(source.shape))
@@ -162,11 +154,4 @@ def configure_unpack(node: Node) -> Split:
     node.require(source.shape[axis] == count, message, source)
     for output in range(count):
         node.set_output_shape(source.shape[:axis] + source.shape[axis + 1 :], output)
-    return Split(0, tuple((*[slice(None)] * axis, index) for index in range(count)))
-
-
-@executes(Op.SPLIT, Op.SPLIT_V, Op.UNPACK)
-def split(params: Split, io: Operands) -> None:
-    source = io.inputs[params.source]
-    for output, part in zip(io.outputs, params.parts, strict=True):
-        output[...] = source[part]
+    return _parts(node, axis, [1] * count)

@@ -1,93 +1,114 @@
-"""Operators that collapse axes: MEAN, SUM, REDUCE_* and ARG_*."""
+"""Operators that combine many elements: MEAN, SUM, REDUCE_*, ARG_*, ADD_N and CUMSUM."""
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.core.fixed_point import truncating_divide
+from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import Configure
-from microtwin.interpreter.core.traits import Roles, Trait
+from microtwin.interpreter.core.primitives import (
+    FLOAT32,
+    INT32,
+    INT64,
+    CumulativeSum,
+    Expr,
+    Map,
+    Primitive,
+    Reduce,
+    Reduction,
+    operand,
+)
+from microtwin.interpreter.core.registry import Configure, configures
+from microtwin.interpreter.core.traits import ALL_DATA, Trait
 from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.affine import QUANTIZED_TYPES, is_quantized
-from microtwin.interpreter.ops.common.axes import Axes, configure_axes
-from microtwin.interpreter.ops.common.elementwise import (
+from microtwin.interpreter.ops.common.formulas import (
+    QUANTIZED_TYPES,
     Unary,
-    computes,
-    sum_in_order,
-    through_reals,
+    elements,
+    input_scaling,
+    is_scaled,
+    make_map,
+    real_input,
+    real_output,
+    requantize_wide,
 )
 from microtwin.interpreter.ops.common.movement import affine
-from microtwin.interpreter.ops.common.output_stage import OutputStage, output_stage
-from microtwin.interpreter.ops.common.scale_quirks import checked_multiplier, largest_steps
-from microtwin.schema import Array, Op, Shape
+from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
+from microtwin.interpreter.ops.common.requantization import (
+    output_requantization,
+    sum_requantization,
+)
+from microtwin.schema import Array, Op
 
 _FLOAT_MEAN_AXES = 4
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Reduction:
-    axes: Axes
-    combine: Unary
-    """From [outputs, inputs of each] to the outputs."""
-    stage: OutputStage | None = None
-    """For a quantised MEAN or SUM, whose `combine` adds up the inputs less their zero point."""
-
-    def execute(self, io: Operands) -> None:
-        data, output, axes = io.inputs[0], io.output, self.axes.resolve(io)
-        kept = [axis for axis in range(data.ndim) if axis not in axes]
-        if prod(data.shape[axis] for axis in kept) != output.size:
-            raise io.node.failure(
-                f"reducing the axes {list(axes)} of {list(data.shape)} "
-                f"does not give the output's shape {list(output.shape)}"
-            )
-        if not output.size:
-            return
-        result = self.combine(data.transpose(*kept, *axes).reshape(output.size, -1))
-        if self.stage:
-            self.stage.store(result, output)
-        else:
-            output[...] = result.reshape(output.shape)
+_LEFT_SHIFT = 20
 
 
 def _reducer(
     *opcodes: int, types: str = "", extra: str = "", traits: Trait = Trait.NONE
 ) -> Callable[[Configure], Configure]:
-    return computes(
+    return configures(
         *opcodes,
         types=each("T, int32 -> T", types),
         extra_types=[*each("T, int32|int64 -> T", extra), *each("T, int64 -> T", types)],
         traits=Trait.REDUCES | traits,
-        roles=Roles(),
     )
 
 
-def _configure_shape(node: Node, keep_dims: bool) -> Axes:
-    axes, shape = configure_axes(node), node.input(0).shape
-    if axes.known is not None:
-        kept: Shape = tuple(1 if i in axes.known else extent for i, extent in enumerate(shape))
-        dropped = tuple(extent for i, extent in enumerate(shape) if i not in axes.known)
-        if node.output.shape != kept:  # TFLM goes by the output's shape, whatever the option says.
-            node.set_output_shape(kept if keep_dims else dropped)
-    return axes
+def _axes(node: Node, listed: Array) -> tuple[int, ...]:
+    rank = len(node.input(0).shape)
+    if not rank:  # TFLM reduces a scalar to itself, whatever the axes.
+        return ()
+    if (outside := listed[(listed < -rank) | (listed >= rank)]).size:
+        raise node.error(f"has the axis {outside[0]}, but its input has rank {rank}")
+    return tuple(np.unique(listed % rank).tolist())
 
 
-def _configure_reducer(node: Node) -> Axes:
-    axes = _configure_shape(node, bool(node.options.keep_dims))
-    for tensor in filter(is_quantized, (node.input(0), node.output)):
+def _set_shape(node: Node) -> None:
+    """Set the output's shape, if the axes are constant."""
+    if (listed := node.known(1)) is None:
+        return
+    axes, shape = _axes(node, listed), node.input(0).shape
+    kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
+    dropped = (extent for axis, extent in enumerate(shape) if axis not in axes)
+    if node.output.shape != kept:  # TFLM goes by the output's shape, whatever the option says.
+        node.set_output_shape(kept if node.options.get("keep_dims") else dropped)
+
+
+def _configure_reducer(node: Node) -> Expr:
+    """Set the shape and check the scales. Returns an element of the input."""
+    _set_shape(node)
+    for tensor in filter(is_scaled, (node.input(0), node.output)):
         node.quantization(tensor)  # Refuses a scale per channel.
-    return axes
+    return elements(node)[0]
+
+
+def _reduce(
+    node: Node, operation: Reduction, initial: float, term: Expr, result: Expr
+) -> Primitive:
+    """Return the primitive. TFLM reads the axes afresh on each run, so they may be data."""
+
+    def along(listed: Array) -> Reduce:
+        axes, shape, output = _axes(node, listed), node.input(0).shape, node.output
+        node.require(
+            prod(extent for axis, extent in enumerate(shape) if axis not in axes) == output.size,
+            f"reducing the axes {list(axes)} of {list(shape)} "
+            f"does not give the output's shape {list(output.shape)}",
+        )
+        return Reduce(operation, axes, initial, term, result.to(output.dtype))
+
+    listed = node.known(1)
+    return node.defer([1], along) if listed is None else along(listed)
 
 
 @_reducer(Op.MEAN, Op.SUM, types="float32 int8 int16", extra="uint8 int32 int64")
-def configure_sum(node: Node) -> Reduction:
-    axes, data = _configure_reducer(node), node.input(0)
-    averages = node.operator.opcode == Op.MEAN
-    count = max(data.size // max(node.output.size, 1), 1) if averages else 1
+def configure_mean(node: Node) -> Primitive:
+    element, data = _configure_reducer(node), node.input(0)
+    averages, terms = node.operator.opcode == Op.MEAN, data.size // max(node.output.size, 1)
+    count = max(terms, 1) if averages else 1
     if data.type == "float32":
         if averages and node.input(1).size > _FLOAT_MEAN_AXES:
             node.tflm_misbehaves(
@@ -97,23 +118,22 @@ def configure_sum(node: Node) -> Reduction:
                 "Average in two steps",
                 doubt="it depends on what the compiler put there",
             )
-        return Reduction(axes, lambda rows: sum_in_order(rows) / count)
-
-    def whole(rows: Array) -> Array:
-        return truncating_divide(rows.sum(1, np.int64), count)
-
+        return _reduce(node, "sum", 0, element, operand(0, FLOAT32) / count)
+    total = operand(0, INT64)
     if data.type in ("int32", "int64"):
-        return Reduction(axes, whole)
-    if not (is_quantized(data) or is_quantized(node.output)):
+        return _reduce(node, "sum", 0, element.to(INT64), total / count)
+    if not (is_scaled(data) or is_scaled(node.output)):
         message = "has no scale, without which TFLM gives only zeros"
         node.tflm_misbehaves("missing-scale", message, data, "Cast to float32 for plain arithmetic")
-        low, high = np.iinfo(data.dtype).min, np.iinfo(data.dtype).max
-        return Reduction(axes, lambda rows: whole(rows).clip(low, high))
+        return _reduce(node, "sum", 0, element.to(INT64), (total / count).saturate(data.dtype))
     scale, zero_point = node.quantization(data)
-    factor, terms = scale / node.quantization(node.output)[0], data.size / max(node.output.size, 1)
-    multiplier = checked_multiplier(node, factor, largest_steps(data) * terms / count)
-    stage = output_stage(node, multiplier.divided(count))
-    return Reduction(axes, lambda rows: rows.sum(1, np.int64) - zero_point * rows.shape[1], stage)
+    factor, largest = scale / node.quantization(node.output)[0], largest_steps(data) * terms
+    multiplier = checked_multiplier(node, factor, largest / count).divided(count)
+    stage, initial = output_requantization(node, multiplier), -zero_point * terms
+    if largest > INT32_MAX:
+        return _reduce(node, "sum", initial, element.to(INT64), requantize_wide(total, stage))
+    result = operand(0, INT32).requantize(stage, data.dtype)
+    return _reduce(node, "sum", initial, element.to(INT32), result)
 
 
 @_reducer(
@@ -123,57 +143,121 @@ def configure_sum(node: Node) -> Reduction:
     extra="uint8 int16 int32 int64",
     traits=Trait.KEEPS_SCALE,
 )
-def configure_extremum(node: Node) -> Reduction:
-    axes, data, output = _configure_reducer(node), node.input(0), node.output
-    extremum = partial(_extremum, node.operator.opcode == Op.REDUCE_MAX)
+def configure_extremum(node: Node) -> Primitive:
+    """As in TFLM, the search starts from the type's finite bound."""
+    term, data, output = _configure_reducer(node), node.input(0), node.output
+    result = term
     if data.type in QUANTIZED_TYPES and affine(data) != affine(output):
         fix = "Give the output the quantisation of the input"
-        node.tflm_refuses(
-            "unequal-scales", "has another scale or zero point than the input", output, fix
-        )
-        return Reduction(axes, through_reals(node, extremum).function)
-    return Reduction(axes, extremum)
-
-
-def _extremum(largest: bool, rows: Array) -> Array:
-    """As in TFLM, NaN is passed over and the search starts from the type's finite bound."""
-    bounds = np.finfo(rows.dtype) if rows.dtype.kind == "f" else np.iinfo(rows.dtype)
-    operation, start = (np.fmax, bounds.min) if largest else (np.fmin, bounds.max)
-    return np.asarray(operation.reduce(rows, axis=1, initial=start))
+        message = "has another scale or zero point than the input"
+        node.tflm_refuses("unequal-scales", message, output, fix)
+        term, result = real_input(node), real_output(node, operand(0, FLOAT32))
+    bounds = np.finfo(term.dtype) if term.dtype.kind == "f" else np.iinfo(term.dtype)
+    number = float if term.dtype.kind == "f" else int
+    if node.operator.opcode == Op.REDUCE_MAX:
+        return _reduce(node, "max", number(bounds.min), term, result)
+    return _reduce(node, "min", number(bounds.max), term, result)
 
 
 @_reducer(Op.REDUCE_PROD, extra="float32 int8 int16 int32 int64")
-def configure_product(node: Node) -> Reduction:
+def configure_product(node: Node) -> Primitive:
     """Quantised values go through float32, as in onert-micro."""
-    product = through_reals(node, lambda rows: rows.prod(1, rows.dtype)).function
-    return Reduction(_configure_reducer(node), product)
+    element = _configure_reducer(node)
+    if is_scaled(node.input(0)) or is_scaled(node.output):
+        return _reduce(node, "product", 1, real_input(node), real_output(node, operand(0, FLOAT32)))
+    return _reduce(node, "product", 1, element, element)
 
 
 @_reducer(Op.REDUCE_ALL, types="bool")
 @_reducer(Op.REDUCE_ANY, extra="bool")
-def configure_logical(node: Node) -> Reduction:
-    combine = np.all if node.operator.opcode == Op.REDUCE_ALL else np.any
-    return Reduction(_configure_reducer(node), lambda rows: np.asarray(combine(rows, axis=1)))
+def configure_logical(node: Node) -> Primitive:
+    element, every = _configure_reducer(node), node.operator.opcode == Op.REDUCE_ALL
+    return _reduce(node, "min" if every else "max", int(every), element, element)
 
 
-@computes(
+@configures(
     Op.ARG_MAX,
     Op.ARG_MIN,
     types=each("T, int32 -> int32", "float32 int8"),
     extra_types=["float32|int8|uint8|int16|int32|bool, int32|int64 -> int32|int64"],
     traits=Trait.REDUCES,
-    roles=Roles(),
 )
-def configure_position(node: Node) -> Reduction:
+def configure_position(node: Node) -> Primitive:
     """The output tensor's type decides; real files have options that contradict it."""
     data, axis = node.inputs
     node.require(axis.size == 1, f"lists {axis.size} axes, but needs one", axis)
     node.require(data.size and data.shape, f"is {data.describe()}, with no axis to search", data)
-    largest = node.operator.opcode == Op.ARG_MAX
-    return Reduction(_configure_shape(node, keep_dims=False), partial(_position, largest))
+    _set_shape(node)
+    operation: Reduction = "argmax" if node.operator.opcode == Op.ARG_MAX else "argmin"
+    return _reduce(node, operation, 0, elements(node)[0], operand(0, INT64))
 
 
-def _position(largest: bool, rows: Array) -> Array:
-    """The first of equals. NaN is passed over, and a row of nothing else gives 0."""
-    best = (np.fmax if largest else np.fmin).reduce(rows, axis=1, keepdims=True)
-    return np.asarray(np.argmax(rows == best, axis=1))
+def _accumulation(node: Node) -> tuple[Unary, Unary]:
+    """Return the functions from an element to a term, and from a sum of terms to the output."""
+    data = node.input(0)
+    node.set_output_shape(data.shape)
+    if data.type != "int8":
+        return lambda element: element, lambda total: total
+    (scale, zero_point), output_scale = node.quantization(data), node.quantization(node.output)[0]
+    if steps := round(abs(zero_point) * scale / output_scale):
+        node.tflm_misbehaves(
+            "add-n-zero-point",
+            f"has a zero point, by which each of TFLM's sums is off: {steps:,} steps",
+            data,
+            "Add with ADD, or quantise it with a zero point of 0",
+            doubt=None if steps > 1 else "it is one step off",
+            reproduced=True,
+        )
+    scaling = input_scaling(node, data, _LEFT_SHIFT, 0.5)
+    stage, limit = sum_requantization(node, 2 * scale / (output_scale * 2**_LEFT_SHIFT))
+
+    def result(total: Expr) -> Expr:
+        # TFLM starts from the stored value 0, not the real one, so each sum is off by a zero point.
+        total -= zero_point << _LEFT_SHIFT - 1
+        return (total.clamp(-limit, limit) if limit else total).requantize(stage, data.dtype)
+
+    return scaling.apply, result
+
+
+@configures(
+    Op.ADD_N,
+    types=each("T, T... -> T", "float32 int8"),
+    extra_types=["int32, int32... -> int32"],
+    traits=Trait.ELEMENTWISE,
+    roles=ALL_DATA,
+)
+def configure_add_n(node: Node) -> Map:
+    first, *others = node.inputs
+    for tensor in others:
+        message = f"is {tensor.describe()}, but the first input is {first.describe()}"
+        node.require(tensor.shape == first.shape, message, tensor)
+        same = first.type != "int8" or node.quantization(tensor) == node.quantization(first)
+        node.require(same, "has another scale or zero point than the first input", tensor)
+    term, result = _accumulation(node)
+    return make_map(node, result(reduce(operator.add, map(term, elements(node)))))
+
+
+@configures(
+    Op.CUMSUM,
+    types=each("T, int32 -> T", "float32 int8"),
+    extra_types=each("T, int32 -> T", "int32 int64"),
+    inplace=[0],
+)
+def configure_cumsum(node: Node) -> Primitive:
+    (data, axis), options = node.inputs, node.options
+    node.require(data.shape, "is a scalar, but needs an axis to sum along", data)
+    node.require(axis.size == 1, f"lists {axis.size} axes, but needs one", axis)
+    to_term, to_result = _accumulation(node)
+    term = to_term(elements(node)[0])
+    settings = (
+        bool(options.exclusive),
+        bool(options.reverse),
+        term,
+        to_result(operand(0, term.dtype)),
+    )
+
+    def along(listed: Array) -> CumulativeSum:
+        return CumulativeSum(_axes(node, listed)[0], *settings)
+
+    listed = node.known(1)
+    return node.defer([1], along) if listed is None else along(listed)

@@ -1,32 +1,46 @@
-"""Operators that keep every element and change its place: reshapes, TRANSPOSE and REVERSE_V2."""
+"""Operators that reshape, transpose, reverse or repeat a tensor, or that compute a shape."""
 
 from collections.abc import Sequence
-from math import prod
+from itertools import chain, zip_longest
+from math import ceil, isfinite, prod
 
 import numpy as np
 
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import configures, executes
-from microtwin.interpreter.core.traits import Trait
+from microtwin.interpreter.core.primitives import (
+    Constant,
+    Copy,
+    Map,
+    Primitive,
+    Reshape,
+    Slice,
+    constant,
+)
+from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.core.traits import NO_DATA, Roles, Trait
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.ops.common.formulas import elementwise
 from microtwin.interpreter.ops.common.movement import (
     COMMON_TYPES,
     FIXED_SIZE_TYPES,
-    MOVES,
-    Derived,
     constant_integers,
     integers,
     layout,
-    moving,
+    limit_working_memory,
+    make_slice,
+    moves,
     note_rank_limit,
     resolve_axis,
     set_checked_shape,
+    strided_copy,
+    strides_of,
 )
+from microtwin.interpreter.ops.common.quirks import report_assumed_scale
 from microtwin.schema import Array, Op, Shape
 
-_RESHAPES = MOVES | Trait.RESHAPES
+_WITH_SHAPE = "T, int32|int64 -> T"
 
 
 def _holding(shape: Sequence[int], size: int) -> Shape | None:
@@ -36,8 +50,8 @@ def _holding(shape: Sequence[int], size: int) -> Shape | None:
     return filled if prod(filled) == size and shape.count(-1) <= 1 else None
 
 
-@configures(Op.RESHAPE, **moving("T, any? -> T", FIXED_SIZE_TYPES, traits=_RESHAPES), inplace=[0])
-def configure_reshape(node: Node) -> None:
+@moves(Op.RESHAPE, row="T, any? -> T", types=FIXED_SIZE_TYPES, traits=Trait.RESHAPES, inplace=[0])
+def configure_reshape(node: Node) -> Reshape:
     source, stored = node.input(0), node.output
     # As in TFLM, the stored shape rules. The requested one counts only where that cannot be right.
     shape = _holding(stored.shape, source.size)
@@ -52,10 +66,11 @@ def configure_reshape(node: Node) -> None:
             raise node.error(message, stored, cause=Cause.SHAPE)
         node.tflm_refuses("stale-shape", message, stored, FIXED_SHAPES, cause=Cause.SHAPE)
     node.set_output_shape(shape)
+    return Reshape()
 
 
-@configures(Op.SQUEEZE, **moving("T -> T", FIXED_SIZE_TYPES, traits=_RESHAPES), inplace=[0])
-def configure_squeeze(node: Node) -> None:
+@moves(Op.SQUEEZE, row="T -> T", types=FIXED_SIZE_TYPES, traits=Trait.RESHAPES, inplace=[0])
+def configure_squeeze(node: Node) -> Reshape:
     source = node.input(0)
     note_rank_limit(node, source, 8)
     ones = {axis for axis, extent in enumerate(source.shape) if extent == 1}
@@ -63,27 +78,26 @@ def configure_squeeze(node: Node) -> None:
     message = f"is {source.describe()}, so it cannot lose the axes {sorted(axes)}"
     node.require(axes <= ones, message, source)
     node.set_output_shape(n for axis, n in enumerate(source.shape) if axis not in (axes or ones))
+    return Reshape()
 
 
-@configures(
+@moves(
     Op.EXPAND_DIMS,
-    **moving("T, int32 -> T", "float32 int8 int16", "T, int32|int64 -> T", _RESHAPES),
+    row="T, int32 -> T",
+    types="float32 int8 int16",
+    wider_row="T, int32|int64 -> T",
+    traits=Trait.RESHAPES,
     inplace=[0],
 )
-def configure_expand_dims(node: Node) -> None:
+def configure_expand_dims(node: Node) -> Reshape:
     shape = node.input(0).shape
     axis = resolve_axis(node, constant_integers(node, 1, 1)[0], len(shape) + 1)
     set_checked_shape(node, (*shape[:axis], 1, *shape[axis:]))
+    return Reshape()
 
 
-@executes(Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
-def reshape(_: None, io: Operands) -> None:
-    if not io.inplace:
-        io.output[...] = io.inputs[0].reshape(io.output.shape)
-
-
-@configures(Op.TRANSPOSE, **moving("T, int32 -> T", "float32 int8 int16"))
-def configure_transpose(node: Node) -> tuple[int, ...]:
+@moves(Op.TRANSPOSE, row="T, int32 -> T", types="float32 int8 int16")
+def configure_transpose(node: Node) -> Copy:
     source = node.input(0)
     note_rank_limit(node, source, 5)
     rank = len(source.shape)
@@ -98,27 +112,29 @@ def configure_transpose(node: Node) -> tuple[int, ...]:
             "Count axes from 0",
         )
     node.set_output_shape(source.shape[axis] for axis in order)
-    return order
+    strides = strides_of(source.shape)
+    return strided_copy(node.output.shape, (strides[axis] for axis in order))
 
 
-@executes(Op.TRANSPOSE)
-def transpose(order: tuple[int, ...], io: Operands) -> None:
-    io.output[...] = io.inputs[0].transpose(order)
-
-
-def _reversed_axes(node: Node, values: Array) -> tuple[list[int], Shape]:
+def _reversed_axes(node: Node, values: Array) -> list[int]:
     shape = node.input(0).shape
     axes = sorted(resolve_axis(node, axis, len(shape)) for axis in integers(node, 1, values))
     node.require(len(set(axes)) == len(axes), f"repeats an axis: {axes}", node.input(1))
-    return axes, shape
+    return axes
 
 
-@configures(Op.REVERSE_V2, **moving("T, int32 -> T", COMMON_TYPES))
-def configure_reverse(node: Node) -> Derived[list[int]]:
+def _reversal(node: Node, values: Array) -> tuple[Slice, Shape]:
+    axes, shape = _reversed_axes(node, values), node.input(0).shape
+    ranges = [range(extent)[:: -1 if axis in axes else 1] for axis, extent in enumerate(shape)]
+    return make_slice(node, ranges), shape
+
+
+@moves(Op.REVERSE_V2, row="T, int32 -> T", types=COMMON_TYPES)
+def configure_reverse(node: Node) -> Primitive:
     note_rank_limit(node, node.input(0), 6)
     node.set_output_shape(node.input(0).shape)
     if (values := node.known(1)) is not None:
-        axes, _ = _reversed_axes(node, values)
+        axes = _reversed_axes(node, values)
         if not axes:
             node.tflm_misbehaves(
                 "reverse-empty",
@@ -131,9 +147,105 @@ def configure_reverse(node: Node) -> Derived[list[int]]:
             node.tflm_refuses(
                 "reverse-axes", "TFLM reverses only neighbouring axes", node.input(1), fix
             )
-    return layout(node, [1], _reversed_axes)
+    return layout(node, [1], _reversal)
 
 
-@executes(Op.REVERSE_V2)
-def reverse(axes: Derived[list[int]], io: Operands) -> None:
-    io.output[...] = np.flip(io.inputs[0], tuple(axes(io)))
+@moves(
+    Op.FILL,
+    row="int8|int16|int32|int64, T -> T",
+    types="float32 int8 int32",
+    roles=Roles(data=(1,)),
+)
+def configure_fill(node: Node) -> Copy:
+    value = node.input(1)
+    node.require(value.size == 1, "must have one element", value)
+    if value.shape:
+        node.tflm_refuses(
+            "scalar-rank", "TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE
+        )
+    set_checked_shape(node, constant_integers(node, 0))
+    return strided_copy([node.output.size], [0], position=1)
+
+
+@elementwise(Op.ZEROS_LIKE, types="float32 int8 int32 int64", extra="int16 uint8 bool")
+def configure_zeros_like(node: Node) -> Constant:
+    node.set_output_shape(node.input(0).shape)
+    if (found := node.output.quantization) is not None:
+        report_assumed_scale(node, (found.scale, 0), (0, 0), doubt="LiteRT writes the same zeros")
+    return node.fold(0)  # Not the zero point, in TFLM and LiteRT alike.
+
+
+@moves("BroadcastTo", row=_WITH_SHAPE, types="")  # ONE's, from before it was a builtin.
+@moves(Op.BROADCAST_TO, row=_WITH_SHAPE, types=FIXED_SIZE_TYPES)
+def configure_broadcast_to(node: Node) -> Copy:
+    source, shape = node.input(0), constant_integers(node, 1)
+    pairs = zip(reversed(source.shape), reversed(shape), strict=False)
+    node.require(
+        len(source.shape) <= len(shape) and all(extent in (1, wanted) for extent, wanted in pairs),
+        f"is {source.describe()}, which does not broadcast to {shape}",
+        source,
+    )
+    set_checked_shape(node, shape)
+    note_rank_limit(node, node.output, 5)
+    extents = (1,) * (len(shape) - len(source.shape)) + source.shape
+    return strided_copy(
+        shape, (s * (n > 1) for s, n in zip(strides_of(extents), extents, strict=True))
+    )
+
+
+@moves(Op.TILE, row=_WITH_SHAPE, types="")
+def configure_tile(node: Node) -> Copy:
+    shape = node.input(0).shape
+    copies = constant_integers(node, 1, len(shape))
+    node.require(min(copies, default=0) >= 0, f"has negative values: {copies}", node.input(1))
+    node.set_output_shape(count * extent for count, extent in zip(copies, shape, strict=True))
+    extents = chain.from_iterable(zip(copies, shape, strict=True))
+    return strided_copy([*extents], chain.from_iterable((0, s) for s in strides_of(shape)))
+
+
+def _fold(node: Node, values: Array) -> Constant:
+    node.set_output_shape(values.shape)
+    return node.fold(values)
+
+
+@configures(Op.SHAPE, types=["any -> int32"], extra_types=["any -> int64"], roles=NO_DATA)
+def configure_shape(node: Node) -> Constant:
+    return _fold(node, np.array(node.input(0).shape, node.output.dtype))
+
+
+@configures(Op.RANK, extra_types=["any -> int32"], roles=NO_DATA)
+def configure_rank(node: Node) -> Constant:
+    return _fold(node, np.array(len(node.input(0).shape), node.output.dtype))
+
+
+@configures(Op.RANGE, extra_types=each("T, T, T -> T", "float32 int32 int64"), roles=NO_DATA)
+def configure_range(node: Node) -> Constant:
+    for tensor in node.inputs:
+        node.require(tensor.size == 1, "must have one element", tensor)
+    start, limit, delta = (node.constant(i, tflm_needs_stored=False).item() for i in range(3))
+    number = node.output.dtype.type
+    if node.output.dtype.kind == "f":
+        steps = float((number(limit) - number(start)) / number(delta))
+    else:
+        steps = -((start - limit) // delta) if delta else -1
+    leads_there = isfinite(steps) and steps >= 0 and (limit - start) * delta >= 0
+    node.require(leads_there, f"cannot count from {start} to {limit} by {delta}")
+    limit_working_memory(node, ceil(steps) * node.output.dtype.itemsize)
+    increments = np.full(ceil(steps), delta, number)
+    increments[:1] = start
+    return _fold(node, np.cumsum(increments, dtype=number))  # LiteRT adds step by step.
+
+
+@configures(Op.BROADCAST_ARGS, types=each("T, T -> T", "int32 int64"), roles=NO_DATA)
+def configure_broadcast_args(node: Node) -> Primitive:
+    node.set_output_shape([max(node.input(position, rank=1).size for position in (0, 1))])
+    return layout(node, [0, 1], _common_shape)
+
+
+def _common_shape(node: Node, first: Array, second: Array) -> tuple[Map, Shape]:
+    left, right = integers(node, 0, first), integers(node, 1, second)
+    pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
+    message = f"the shapes {left} and {right} do not broadcast"
+    node.require(all(a == b or 1 in (a, b) for a, b in pairs), message)
+    common = np.array([b if a == 1 else a for a, b in reversed(pairs)])
+    return Map(constant(common, node.output.dtype), ()), common.shape

@@ -7,40 +7,36 @@ import numpy as np
 
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import configures, executes
+from microtwin.interpreter.core.primitives import Primitive, Slice, UpdateSlice
 from microtwin.interpreter.core.traits import Roles
 from microtwin.interpreter.ops.common.movement import (
-    Derived,
     integers,
     layout,
-    moving,
+    make_slice,
+    moves,
     note_rank_limit,
     set_checked_shape,
 )
 from microtwin.schema import Array, Op, Shape
 
-Window = tuple[slice, ...]
-"""One slice for each axis of the input."""
-
 _SLICED_TYPES = "float32 int8 int16 int32 bool"
 
 
-def _box(node: Node, begin: Array, size: Array) -> tuple[Window, Shape]:
+def _box(node: Node, begin: Array, size: Array) -> tuple[Slice, Shape]:
     source = node.input(0)
     rank = len(source.shape)
     starts, sizes = integers(node, 1, begin, rank), integers(node, 2, size, rank)
-    window = []
+    ranges = []
     for extent, start, length in zip(source.shape, starts, sizes, strict=True):
         stop = extent if length == -1 else start + length
         if not 0 <= start <= stop <= extent:
             raise node.error(f"begin {starts} and size {sizes} reach outside {source.describe()}")
-        window.append(slice(start, stop))
-    return tuple(window), tuple(part.stop - part.start for part in window)
+        ranges.append(range(start, stop))
+    return make_slice(node, ranges), tuple(map(len, ranges))
 
 
-@configures(Op.SLICE, **moving("T, int32|int64, int32|int64 -> T", _SLICED_TYPES))
-def configure_slice(node: Node) -> Derived[Window]:
+@moves(Op.SLICE, row="T, int32|int64, int32|int64 -> T", types=_SLICED_TYPES)
+def configure_slice(node: Node) -> Primitive:
     note_rank_limit(node, node.input(0), 5)
     if node.input(1).type != node.input(2).type:
         node.tflm_refuses(
@@ -118,12 +114,9 @@ def _subscript(node: Node, entries: Sequence[_Entry]) -> tuple[list[range], Shap
     return taken, tuple(shape)
 
 
-def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Window, Shape]:
+def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Slice, Shape]:
     taken, shape = _subscript(node, _entries(node, begin, end, strides))
-    window = (
-        slice(r[0], r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in taken
-    )
-    return tuple(window), shape
+    return make_slice(node, taken), shape
 
 
 def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
@@ -157,8 +150,8 @@ def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
     return whole or sized or entry.shrinks or entry.is_ellipsis or entry.is_new_axis
 
 
-@configures(Op.STRIDED_SLICE, **moving("T, int32, int32, int32 -> T", _SLICED_TYPES))
-def configure_strided_slice(node: Node) -> Derived[Window]:
+@moves(Op.STRIDED_SLICE, row="T, int32, int32, int32 -> T", types=_SLICED_TYPES)
+def configure_strided_slice(node: Node) -> Primitive:
     note_rank_limit(node, node.input(0), 4)
     strides = node.constant(3)
     pattern = _entries(node, strides, strides, strides)
@@ -175,18 +168,14 @@ def configure_strided_slice(node: Node) -> Derived[Window]:
     return layout(node, [1, 2, 3], _strided)
 
 
-@executes(Op.SLICE, Op.STRIDED_SLICE)
-def slice_(window: Derived[Window], io: Operands) -> None:
-    io.output[...] = io.inputs[0][window(io)].reshape(io.output.shape)
-
-
-@configures(
+@moves(
     Op.DYNAMIC_UPDATE_SLICE,
-    **moving("T, T, int32|int64 -> T", "float32 int8 int16 int32"),
+    row="T, T, int32|int64 -> T",
+    types="float32 int8 int16 int32",
     inplace=[0],
     roles=Roles(data=(0, 1)),
 )
-def configure_dynamic_update_slice(node: Node) -> Array:
+def configure_dynamic_update_slice(node: Node) -> UpdateSlice:
     source = node.input(0)
     rank = len(source.shape)
     update, starts = node.input(1, rank), node.input(2, 1)
@@ -196,15 +185,4 @@ def configure_dynamic_update_slice(node: Node) -> Array:
     message = f"is {update.describe()}, which does not fit into {source.describe()}"
     node.require((room >= 0).all(), message, update)
     node.set_output_shape(source.shape)
-    return room
-
-
-@executes(Op.DYNAMIC_UPDATE_SLICE)
-def dynamic_update_slice(room: Array, io: Operands) -> None:
-    source, update, starts = io.inputs[:3]
-    if not io.inplace:
-        io.output[...] = source
-    clamped = np.minimum(np.maximum(starts, 0), room).tolist()
-    io.output[tuple(slice(at, at + n) for at, n in zip(clamped, update.shape, strict=True))] = (
-        update
-    )
+    return UpdateSlice()

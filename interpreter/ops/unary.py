@@ -1,6 +1,6 @@
-"""Mathematical functions of one tensor."""
+"""Mathematical functions of one tensor, and conversions between types."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,109 +8,185 @@ import numpy as np
 from microtwin.interpreter.core.advice import LIVE_RANGE
 from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.affine import is_quantized, require_symmetric_int16
-from microtwin.interpreter.ops.common.elementwise import (
-    ElementMap,
-    Unary,
-    computes,
-    element_map,
-    exp,
-    integer_map,
-    log,
-    real_map,
-    rounded_once,
+from microtwin.interpreter.core.primitives import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Expr,
+    Failure,
+    Map,
+    constant,
+    where,
 )
-from microtwin.interpreter.ops.common.scale_quirks import (
+from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.core.traits import Trait
+from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.ops.common import fixed_math
+from microtwin.interpreter.ops.common.formulas import (
+    Unary,
+    convert,
+    dequantized,
+    elements,
+    elementwise,
+    integer_map,
+    is_scaled,
+    make_map,
+    parameters,
+    real_input,
+    real_map,
+    real_output,
+    round_and_saturate,
+)
+from microtwin.interpreter.ops.common.quirks import (
     checked_multiplier,
     largest_steps,
+    report_first_scale,
     report_overflow,
+    require_symmetric_int16,
 )
-from microtwin.schema import Array, Op
+from microtwin.schema import Op, is_per_channel
 
 _ROOT_BITS = 20
+_OVERFLOWING_SCALE = 2.0**-27
+_PER_TENSOR = "Convert the whole model to integers, so that only weights have a scale per channel"
 
 
-def _configure_function(function: Unary, node: Node) -> ElementMap:
+def _configure_function(function: Unary, sampled: bool, node: Node) -> Map:
     if node.output.type in ("int32", "int64"):
-        return element_map(node, function)
-    return real_map(node, function, sampled=function in (exp, log))
+        return make_map(node, function(*elements(node)))
+    return real_map(node, function, sampled=sampled)
 
 
 # TFLM has these in float32 only. The last column is what else we take.
 _FUNCTIONS: list[tuple[Op, Unary, str]] = [
-    (Op.CEIL, np.ceil, "int8"),
-    (Op.COS, rounded_once(np.cos), "int8"),
-    (Op.EXP, exp, "int8 uint8 int16"),
-    (Op.FLOOR, np.floor, "int8"),
-    (Op.LOG, log, "int8 uint8 int16"),
-    (Op.NEG, np.negative, "int8 uint8 int16 int32 int64"),
-    (Op.ROUND, np.rint, "int8"),
-    (Op.SIN, rounded_once(np.sin), "int8"),
-    (Op.SQRT, np.sqrt, "int8 uint8 int16"),
-    (Op.SQUARE, np.square, "int8"),
+    (Op.CEIL, lambda x: x.apply("ceil"), "int8"),
+    (Op.COS, lambda x: x.apply("cos"), "int8"),
+    (Op.EXP, lambda x: x.apply("exp"), "int8 uint8 int16"),
+    (Op.FLOOR, lambda x: x.apply("floor"), "int8"),
+    (Op.LOG, lambda x: x.apply("log"), "int8 uint8 int16"),
+    (Op.NEG, lambda x: -x, "int8 uint8 int16 int32 int64"),
+    (Op.ROUND, lambda x: x.apply("rint"), "int8"),
+    (Op.SIN, lambda x: x.apply("sin"), "int8"),
+    (Op.SQRT, lambda x: x.apply("sqrt"), "int8 uint8 int16"),
+    (Op.SQUARE, lambda x: x * x, "int8"),
 ]
 for _opcode, _function, _extra in _FUNCTIONS:
-    computes(
-        _opcode, types=["float32 -> float32"], extra_types=each("T -> T", _extra), inplace=[0]
-    )(partial(_configure_function, _function))
+    _configure = partial(_configure_function, _function, _opcode in (Op.EXP, Op.LOG))
+    elementwise(_opcode, types="float32", extra=_extra)(_configure)
 
 
-@computes(
-    Op.ABS,
-    types=each("T -> T", "float32 int8 int16"),
-    extra_types=each("T -> T", "uint8 int32"),
-    inplace=[0],
-)
-def configure_abs(node: Node) -> ElementMap:
+@elementwise(Op.ABS, types="float32 int8 int16", extra="uint8 int32")
+def configure_abs(node: Node) -> Map:
     data, precision = node.input(0), node.arithmetic.precision
-    if not is_quantized(data):
+    if not is_scaled(data):
         if data.type == "int8":
             node.tflm_refuses("missing-scale", "has no scale, which TFLM needs for int8", data)
-        return element_map(node, np.abs)
+        return make_map(node, abs(elements(node)[0]))
     if data.type == "uint8":
-        return real_map(node, np.abs)
+        return real_map(node, abs)
     require_symmetric_int16(node)
     scale, output_scale = (precision(node.quantization(t)[0]) for t in (data, node.output))
     multiplier = checked_multiplier(node, scale / output_scale, largest_steps(data))
-    return integer_map(node, lambda steps: multiplier.apply(np.abs(steps)))
+    return integer_map(node, lambda steps: abs(steps).rescale(multiplier))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class InverseRoot:
-    """Quantised RSQRT, which has no NaN to give for a negative input."""
-
-    roots: ElementMap
-    zero_point: int
-
-    def execute(self, io: Operands) -> None:
-        if (io.inputs[0] < self.zero_point).any():
-            raise io.node.failure("an input is negative, and has no square root")
-        self.roots.execute(io)
-
-
-@computes(
-    Op.RSQRT,
-    types=each("T -> T", "float32 int8 int16"),
-    extra_types=["uint8 -> uint8"],
-    inplace=[0],
-)
-def configure_rsqrt(node: Node) -> ElementMap | InverseRoot:
+@elementwise(Op.RSQRT, types="float32 int8 int16", extra="uint8")
+def configure_rsqrt(node: Node) -> Map:
     if node.output.type == "float32":
-        return element_map(node, lambda values: 1 / np.sqrt(values))
+        return real_map(node, lambda x: 1 / x.apply("sqrt"))
     require_symmetric_int16(node)
     arithmetic, precision = node.arithmetic, node.arithmetic.precision
     scale, zero_point = node.quantization(node.input(0))
     divisor = np.sqrt(precision(scale)) * precision(node.quantization(node.output)[0])
-    multiplier = arithmetic.multiplier(1 / np.float64(divisor)).shifted(-_ROOT_BITS)
+    factor = arithmetic.multiplier(1 / np.float64(divisor))
+    multiplier = factor.shifted(-_ROOT_BITS)
     report_overflow(node, multiplier, 2**_ROOT_BITS)
-    if multiplier.shift < -31:
+    if factor.shift - _ROOT_BITS < -31:
         message = "has a scale so far above its values that TFLM shifts by more than 31 bits"
         node.tflm_misbehaves("rsqrt-shift", message, node.output, LIVE_RANGE)
 
-    def inverse_roots(steps: Array) -> Array:
-        roots = arithmetic.inverse_sqrt(np.maximum(steps, 0)).shifted(_ROOT_BITS).apply(1)
-        return np.where(steps > 0, multiplier.apply(roots), INT32_MAX)
+    def inverse_roots(steps: Expr) -> Expr:
+        mantissa, shift = fixed_math.inverse_sqrt(steps.maximum(0).to(INT64))
+        one = constant(1, INT64)
+        roots = fixed_math.multiply(one, mantissa, shift + _ROOT_BITS, arithmetic.rounding)
+        return where(steps > 0, roots.to(INT32).rescale(multiplier), INT32_MAX)
 
-    return InverseRoot(integer_map(node, inverse_roots), zero_point)
+    negative = elements(node)[0] < zero_point
+    failure = Failure(negative, "an input is negative, and has no square root")
+    return replace(integer_map(node, inverse_roots), failure=failure)
+
+
+@configures(
+    Op.QUANTIZE,
+    types=[
+        *each("float32 -> T", "int8 int16"),
+        *each("int8 -> T", "int8 int16 int32 uint8"),
+        *each("int16 -> T", "int8 int16 int32"),
+        *each("int32 -> T", "int8 int16"),
+        "uint8 -> int8",
+    ],
+    extra_types=[*each("T -> uint8", "float32 uint8 int16"), "uint8 -> int16"],
+    inplace=[0],
+    traits=Trait.ELEMENTWISE,
+)
+def configure_quantize(node: Node) -> Map:
+    data, output = node.input(0), node.output
+    node.set_output_shape(data.shape)
+    if is_per_channel(output):
+        node.tflm_refuses(
+            "quantize-per-channel",
+            "has a scale per channel, but TFLM needs one",
+            output,
+            _PER_TENSOR,
+        )
+    if data.type == "float32":
+        scales, zero_points = parameters(node, output)
+        if not is_per_channel(output) and scales < _OVERFLOWING_SCALE:
+            node.tflm_misbehaves(
+                "quantize-overflow",
+                f"has the scale {scales:g}, at which ordinary values overflow 32 bits",
+                output,
+                LIVE_RANGE,
+                doubt="only values far beyond its range do, to other integers on each processor",
+            )
+        steps = elements(node)[0] / constant(scales, FLOAT32)
+        # On x86, TFLM makes -2^31 of what does not fit, which a negative zero point wraps upward.
+        overflow = constant(np.where(zero_points < 0, np.inf, -np.inf), FLOAT32)
+        steps = where(abs(steps) < 2.0**31, steps, overflow)
+        return make_map(node, round_and_saturate(steps, constant(zero_points, INT32), output.dtype))
+    if is_per_channel(output) and "int32" not in (data.type, output.type):
+        return make_map(node, real_output(node, real_input(node)))
+    factor = node.quantization(data)[0] / node.quantization(output)[0]
+    multiplier = checked_multiplier(node, factor, largest_steps(data))
+    return integer_map(node, lambda steps: steps.rescale(multiplier))
+
+
+@configures(
+    Op.DEQUANTIZE,
+    types=each("T -> float32", "int8 int16 uint8"),
+    extra_types=each("T -> float32", "float16 int4 int32"),
+    traits=Trait.ELEMENTWISE,
+)
+def configure_dequantize(node: Node) -> Map:
+    data = node.input(0)
+    if data.type == "float16":
+        return make_map(node, elements(node)[0])
+    reals = dequantized(node)
+    report_first_scale(node, data, _PER_TENSOR)
+    return make_map(node, reals)
+
+
+_CASTS = "float32|int8|int16|int32|uint32|bool"
+_MORE_CASTS = f"{_CASTS}|uint8|uint16|int64|float16|float64"
+
+
+@configures(
+    Op.CAST,
+    types=[f"{_CASTS} -> {_CASTS}"],
+    extra_types=[f"{_MORE_CASTS} -> {_MORE_CASTS}"],
+    inplace=[0],
+    traits=Trait.ELEMENTWISE,
+)
+def configure_cast(node: Node) -> Map:
+    """Scales are ignored. Integers wrap around."""
+    return make_map(node, convert(elements(node)[0], node.output.dtype))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from microtwin.interpreter.core.graph import ABSENT_OPERAND, Graph
+from microtwin.interpreter.core.graph import Graph
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import EndRun, Operands
+from microtwin.interpreter.core.operands import ABSENT_OPERAND, EndRun, Operands
 from microtwin.interpreter.extensions.targets import Step
 from microtwin.schema import ABSENT, Array, Subgraph, Tensor
 from microtwin.static_alloc import TensorKey

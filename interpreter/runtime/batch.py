@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from microtwin.interpreter.core.custom import UserKernel
 from microtwin.interpreter.core.registry import FALLBACK, NATIVE
-from microtwin.interpreter.extensions.custom import Kernel, is_shipped
 from microtwin.interpreter.runtime.base import Runtime
 from microtwin.interpreter.runtime.static import StaticRuntime
 from microtwin.schema import Array
@@ -113,9 +113,9 @@ def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[sli
 def _samples_are_independent(runtime: Runtime) -> bool:
     """A user's kernel may keep state that we cannot see, unless it says that it is pure."""
     for step in (step for steps in runtime.steps for step in steps):
-        kernel = step.node.params
+        primitive = step.node.primitive
         if step.target not in (FALLBACK, NATIVE):
             return False
-        if isinstance(kernel, Kernel) and not (kernel.pure or is_shipped(type(kernel))):
+        if isinstance(primitive, UserKernel) and not primitive.kernel.pure:
             return False
     return not runtime.graph.state

@@ -10,9 +10,10 @@ import numpy as np
 from microtwin.interpreter.core.graph import Graph
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Execute, Linkable, Operands, Repeatable, copy_all
+from microtwin.interpreter.core.primitives import CallOnce
 from microtwin.interpreter.extensions.targets import Step
 from microtwin.interpreter.runtime.base import Observer, Runtime, view
-from microtwin.schema import Array, Location, Op
+from microtwin.schema import Array, Location
 from microtwin.static_alloc import Arena, Plan, ScratchKey, TensorKey, find_conflicts
 
 Call = Callable[[], None]
@@ -63,7 +64,7 @@ class StaticRuntime(Runtime):
         for call in self._calls[self.graph.entry]:
             call()
         if len(arguments) == len(results) == 1 >= len(self._set_up) and self.whole_program:
-            is_set_up = self._set_up[0].node.params if self._set_up else True
+            is_set_up = self._set_up[0].called if self._set_up else True
             self._shortcut = is_set_up, arguments[0], self.whole_program.once, results[0]
         return [result.copy() for result in results]
 
@@ -71,7 +72,7 @@ class StaticRuntime(Runtime):
         if self.whole_program is None:
             super().run_many(stacks, results, count)
             return
-        if count and not all(step.node.params for step in self._set_up):
+        if count and not all(call.called for call in self._set_up):
             super().run_many(stacks, results, 1)
             stacks, results, count = [x[1:] for x in stacks], [x[1:] for x in results], count - 1
         arguments, outputs = self._ports[self.graph.entry]
@@ -91,13 +92,15 @@ class StaticRuntime(Runtime):
         calls = self._calls[self.graph.entry]
         if self._set_up:
             pairs = zip(self.steps[self.graph.entry], self._bound[self.graph.entry], strict=True)
-            calls = _link([bound for step, bound in pairs if step not in self._set_up])
+            calls = _link(
+                [bound for step, bound in pairs if step.node.primitive not in self._set_up]
+            )
         return calls[0] if len(calls) == 1 and isinstance(calls[0], Repeatable) else None
 
     @cached_property
-    def _set_up(self) -> list[Step]:
-        """Each one's params say whether it has run since the last reset."""
-        return [s for s in self.steps[self.graph.entry] if s.node.operator.opcode == Op.CALL_ONCE]
+    def _set_up(self) -> list[CallOnce]:
+        primitives = (step.node.primitive for step in self.steps[self.graph.entry])
+        return [primitive for primitive in primitives if isinstance(primitive, CallOnce)]
 
     def call(
         self,

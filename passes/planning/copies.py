@@ -8,6 +8,7 @@ from math import prod
 
 from microtwin.devices import Aliasing
 from microtwin.interpreter import Graph, Node
+from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.protection import state_tensors
 from microtwin.schema import Op, Tensor
 from microtwin.static_alloc import ALIGNMENT, BufferKey, Content, TensorKey, excerpt, joined, units
@@ -62,7 +63,8 @@ def _slice(node: Node) -> Iterator[_Stretch]:
 
 
 def _concatenation(node: Node) -> Iterator[_Stretch]:
-    if prod(node.output.shape[: node.params.axis]) == 1 and not node.params.tables:
+    join = node.primitive_as(Concatenation)
+    if prod(node.output.shape[: join.axis]) == 1 and not join.requantizes:
         yield from ((source, 0, source.nbytes) for source in node.inputs)
 
 

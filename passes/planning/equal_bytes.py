@@ -11,6 +11,7 @@ import numpy as np
 
 from microtwin.devices import Aliasing
 from microtwin.interpreter import Graph, Node
+from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.protection import state_tensors
 from microtwin.schema import Array, Op, Tensor
 from microtwin.static_alloc import BufferKey, Conflict, TensorKey
@@ -56,10 +57,8 @@ class EqualBytes:
         for key, node in self._copiers.items():
             opcode, shape = node.operator.opcode, node.output.shape
             if opcode == Op.CONCATENATION:
-                if not node.params.tables:
-                    labels[key] = np.concatenate(
-                        list(map(labels_of, node.inputs)), node.params.axis
-                    )
+                if not (join := node.primitive_as(Concatenation)).requantizes:
+                    labels[key] = np.concatenate(list(map(labels_of, node.inputs)), join.axis)
             elif opcode != Op.SLICE:
                 labels[key] = labels_of(node.input(0)).reshape(shape)
             elif (begin := node.known(1)) is not None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from microtwin.interpreter import Node, Trait
+from microtwin.interpreter.core.primitives import Slice
 from microtwin.passes.calls import Call, call_of, can_take, integers, slice_call, take
 from microtwin.passes.tiling.orientation import Planar, height, keeps_layout, row_axis
 from microtwin.schema import Op, Tensor
@@ -173,17 +174,15 @@ class SplitOff(RowLayer):
 
     def __init__(self, node: Node, position: int) -> None:
         super().__init__(node)
-        *skipped, self._stretch = node.params.parts[position]
-        self.result, self._axis = node.outputs[position], len(skipped)
+        self.result, self._axis = node.outputs[position], _split_axis(node)
+        self._stretch = node.primitive_as(Slice).ranges[position][self._axis]
 
     @staticmethod
     def suits(node: Node) -> bool:
         if node.operator.opcode not in (Op.SPLIT, Op.SPLIT_V):
             return False
         source, *others = (tensor for tensor in node.inputs if tensor.data is None)
-        return (
-            not others and height(source) > 1 and row_axis(source) < len(node.params.parts[0]) - 1
-        )
+        return not others and height(source) > 1 and row_axis(source) < _split_axis(node)
 
     def forms(self, rows: Rows, padding: TilePadding) -> Iterator[TileCalls]:
         extent = self.result.shape[self._axis]
@@ -302,7 +301,7 @@ def _neighbours(node: Node, axis: int, factor: int) -> Rows | None:
     """Return the further input rows that an upsampling reads above and below, if it has tiles."""
     opcode, options = node.operator.opcode, node.options
     if opcode == Op.TRANSPOSE_CONV:
-        spread = node.params.window.rows if axis == 1 else node.params.window.columns
+        spread = node.window.rows if axis == 1 else node.window.columns
         if spread.stride != factor or (options.padding and spread.kernel_size != factor):
             return None
         above = max(spread.kernel_size - 1 - spread.pad_before, 0)
@@ -314,3 +313,9 @@ def _neighbours(node: Node, axis: int, factor: int) -> Rows | None:
     if opcode == Op.RESIZE_NEAREST_NEIGHBOR and not options.align_corners:
         return (0, 0) if exact or options.half_pixel_centers else None
     return (0, 0) if opcode == Op.DEPTH_TO_SPACE else None
+
+
+def _split_axis(node: Node) -> int:
+    """Return the axis that a split cuts, or 0 if its first output is all of the input."""
+    extents = zip(node.output.shape, node.data.shape, strict=True)
+    return next((axis for axis, (part, whole) in enumerate(extents) if part != whole), 0)

@@ -123,7 +123,7 @@ class Windowed(RowLayer):
 
     def _slide(self, axis: int) -> Axis:
         """Return the geometry of one axis, with the PAD's padding as the layer's own."""
-        window = self.node.params.window
+        window = self.node.window
         own: Axis = window.rows if axis == 1 else window.columns
         # A pool's primitive leaves out the part of its kernel that only covers padding.
         size = self.node.options.get("filter_height" if axis == 1 else "filter_width")

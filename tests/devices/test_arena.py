@@ -8,7 +8,7 @@ import pytest
 from microtwin.devices import load_device
 from microtwin.devices.arena import device_scratch, measure_arena
 from microtwin.interpreter.core.graph import Graph
-from microtwin.interpreter.core.registry import EXECUTE
+from microtwin.interpreter.core.registry import BACKENDS
 from microtwin.schema import load_model
 from support.arena_cases import CASES
 from support.shared import SHARED, needs_shared, shared_json
@@ -58,7 +58,6 @@ def test_every_operator_of_tflm_has_a_rule_that_a_measured_model_exercises():
 
 def test_no_kernel_runs(monkeypatch):
     model = CASES["fully_connected-int8-41"]()
-    for variants in EXECUTE.values():
-        for target in variants:
-            monkeypatch.setitem(variants, target, lambda node: pytest.fail("a kernel was bound"))
+    for target in ("fallback", "native"):
+        monkeypatch.setitem(BACKENDS, target, lambda node: pytest.fail("a kernel was bound"))
     assert measure_arena(model).minimum_set_by == "preparing"

@@ -125,7 +125,7 @@ def test_duplicate_and_late_registration():
     interpreter.prepare()
     with pytest.raises(UsageError, match=r"'Other'.*already prepared"):
         interpreter.register_custom_op("Other", double)
-    with pytest.raises(UsageError, match="is no kernel"):
+    with pytest.raises(UsageError, match="invalid kernel"):
         register_custom_op("Other", 3)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Kernel, Verdict, register_kernel
-from microtwin.interpreter.ops.fully_connected import fully_connected
+from microtwin.interpreter.backends.numpy.dispatch import prepare
 from microtwin.schema import ModelError, Op
 from microtwin.tools.common.running import run_watched
 from support.compare import CONFIGURATIONS, assert_all_equal, random_runs
@@ -53,12 +53,10 @@ def test_each_recurrent_layer_equals_litert_but_for_a_step_in_dense_ones():
 def test_with_litert_s_rounding_in_dense_layers_the_recurrent_model_equals_it():
     class RoundingOnce(Kernel):
         def configure(self, node):
-            stage = node.params.stage
-            once = replace(stage.multiplier, rounding="single")
-            self.sum = replace(node.params, stage=replace(stage, multiplier=once))
-
-        def execute(self, io):
-            fully_connected(self.sum, io)
+            total, stage = node.weighted_sum, node.weighted_sum.requantization
+            once = replace(stage, multiplier=replace(stage.multiplier, rounding="single"))
+            product = replace(node.primitive, sum=replace(total, requantization=once))
+            self.execute = prepare(product, node)
 
     register_kernel("FULLY_CONNECTED", "once", RoundingOnce)
     interpreter = Interpreter(model_path(RECURRENT), target="once")

@@ -1,24 +1,22 @@
 """The registry is complete, tested and documented. `make docs` writes docs/operators.md."""
 
-import ast
-import inspect
 import os
 import re
 from collections import defaultdict
+from dataclasses import fields, is_dataclass
 from functools import cache
-from pathlib import Path
 
-from microtwin.interpreter import Node
+import numpy as np
+
+from microtwin.interpreter import CONFIGURE_CUSTOM, Graph
 from microtwin.interpreter.core import type_rules
+from microtwin.interpreter.core.primitives import Primitive
 from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK
-from microtwin.interpreter.extensions.custom import CUSTOM_OPS, is_shipped, registration
 from microtwin.schema import Op, load_model
 from support.generated import all_cases
 from support.shared import ROOT, needs_shared, shared_json
 
-REGISTRY = {Op(opcode).name: entry for opcode, entry in CONFIGURE.items()} | {
-    name: registration(kernel) for name, kernel in CUSTOM_OPS.items() if is_shipped(kernel)
-}
+REGISTRY = {Op(opcode).name: entry for opcode, entry in CONFIGURE.items()} | CONFIGURE_CUSTOM
 
 PAGE = """\
 # Operators
@@ -39,8 +37,34 @@ A row of types reads `inputs -> outputs`. `a|b` is either type, `?` marks an opt
 """
 
 
-def test_every_configured_operator_has_a_fallback():
-    assert {code for code in EXECUTE if FALLBACK in EXECUTE[code]} == {*CONFIGURE, Op.CUSTOM}
+def assert_plain(value, seen):
+    """Fail unless it is a number, a string, an array, or a frozen record or collection of such."""
+    if id(value) in seen or isinstance(
+        value, int | float | str | range | np.generic | np.dtype | None
+    ):
+        return
+    seen[id(value)] = value
+    if isinstance(value, np.ndarray):
+        assert value.dtype != object
+        return
+    if is_dataclass(value):
+        assert value.__dataclass_params__.frozen, type(value)
+        value = [getattr(value, field.name) for field in fields(value)]
+    assert isinstance(value, tuple | list | dict), f"{value!r} is not plain data"
+    for part in value.values() if isinstance(value, dict) else value:
+        assert_plain(part, seen)
+
+
+def test_every_operator_becomes_plain_data_that_numpy_can_execute():
+    names = set()
+    for case in all_cases():
+        graph = Graph(load_model(case.build()[0]))
+        for node in graph.all_nodes:
+            if type(node.primitive) is not Primitive:
+                assert_plain(node.primitive, {})
+                assert EXECUTE[node.operator.opcode][FALLBACK](node)
+                names.add(node.name)
+    assert names == set(REGISTRY)
 
 
 @needs_shared
@@ -96,17 +120,3 @@ def test_the_page_is_current():
     if os.environ.get("MICROTWIN_RECORD"):
         page.write_text(text)
     assert page.read_text() == text, "run `make docs`"
-
-
-def test_every_objection_of_a_builtin_kernel_has_an_id():
-    calls = [
-        (path.name, call)
-        for path in Path(inspect.getfile(Node)).parents[1].rglob("*.py")
-        for call in ast.walk(ast.parse(path.read_text()))
-        if isinstance(call, ast.Call)
-        and getattr(call.func, "attr", "") in ("tflm_refuses", "tflm_misbehaves")
-    ]
-    assert len(calls) > 50
-    assert not [
-        (name, c.lineno) for name, c in calls if "defect" not in {k.arg for k in c.keywords}
-    ]

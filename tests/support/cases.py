@@ -26,7 +26,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Verdict
-from microtwin.interpreter.ops.common.scale_quirks import WITHOUT_ASSERTIONS
+from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS
 from support.builder import Builder
 from support.compare import CONFIGURATIONS, FLOAT_TOLERANCE, assert_all_equal
 from support.peers import HAS_TFLM, PeerFailed, run_litert, run_tflm

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from microtwin.interpreter.core.custom import CUSTOM_OPS
 from microtwin.interpreter.core.registry import EXECUTE, FALLBACK, NATIVE
-from microtwin.interpreter.extensions.custom import CUSTOM_OPS
 
 
 @pytest.fixture(autouse=True)

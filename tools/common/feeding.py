@@ -6,7 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter, every_byte
+from microtwin.interpreter import Interpreter
+from microtwin.interpreter.core.primitives import every_value
 from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel
 from microtwin.tools.common.names import describe_ports, positions_called
 from microtwin.tools.common.running import convert, run_watched, same_encoding
@@ -37,7 +38,7 @@ def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
     if same_encoding(source, target) or (plain and source.dtype == target.dtype):
         return lambda values: values
     if source.dtype.itemsize == 1 and not by_channel(source, target):
-        codes = every_byte(source)
+        codes = every_value(source.dtype)
         table = convert(codes, source, replace(target, shape=codes.shape))
         return lambda values: table[values.view(np.uint8)]
     return lambda values: convert(values, source, replace(target, shape=values.shape))

@@ -1,6 +1,6 @@
 """The methods of TFLM's MicroMutableOpResolver."""
 
-from microtwin.interpreter import CONFIGURE, CUSTOM_OPS, is_shipped, registration
+from microtwin.interpreter import CONFIGURE, CONFIGURE_CUSTOM
 from microtwin.schema import Op
 
 _IRREGULAR = {
@@ -17,8 +17,7 @@ _IRREGULAR = {
 def resolver_method(opcode: int, name: str) -> str | None:
     """None for an operator that TFLM has no kernel for."""
     if opcode == Op.CUSTOM:
-        kernel = CUSTOM_OPS.get(name)
-        known = name == "ethos-u" or (kernel and is_shipped(kernel) and registration(kernel).types)
+        known = name == "ethos-u" or (name in CONFIGURE_CUSTOM and CONFIGURE_CUSTOM[name].types)
     else:
         known = opcode in CONFIGURE and CONFIGURE[opcode].types
     return method_name(name) if known else None

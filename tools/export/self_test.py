@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtwin.interpreter import every_byte
+from microtwin.interpreter.core.primitives import every_value
 from microtwin.passes import channel_scales
 from microtwin.schema import Array, Model
 from microtwin.tools.common.feeding import by_channel, carrier
@@ -58,7 +58,7 @@ def _input(golden: Golden, position: int) -> dict[str, object]:
     if same_encoding(source, target):
         return fed
     if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
-        table = carrier(source, target)(every_byte(source))
+        table = carrier(source, target)(every_value(source.dtype))
         is_copy = table.tobytes() == bytes(range(256))
         return fed | {"table": None if is_copy else c_text.byte_list(table.tobytes())}
     return replayed

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter import DetectionPostProcess, Interpreter
+from microtwin.interpreter import Interpreter
+from microtwin.interpreter.core.primitives import DetectionPostProcess
 from microtwin.schema import Array, InputError, Tensor, UsageError
 from microtwin.tools.inputs.labels import Labels, class_names, foreground_names
 from microtwin.tools.inputs.scores import class_count, class_scores, default_threshold, origin
@@ -65,9 +66,9 @@ def find_meaning(
     origins = [origin(graph.model, tensor)[1] for tensor in outputs]
     for node in graph.nodes[graph.entry]:
         written = node.operator.outputs
-        if isinstance(node.params, DetectionPostProcess) and set(written) <= set(origins):
-            names = None if labels is None else foreground_names(labels, node.params.classes)
-            return Detector([origins.index(index) for index in written], node.params, names)
+        if isinstance(node.primitive, DetectionPostProcess) and set(written) <= set(origins):
+            names = None if labels is None else foreground_names(labels, node.primitive.classes)
+            return Detector([origins.index(index) for index in written], node.primitive, names)
     if labels is None:
         return None
     faults = []

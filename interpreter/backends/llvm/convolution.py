@@ -1,34 +1,50 @@
-"""CONV_2D, DEPTHWISE_CONV_2D and TRANSPOSE_CONV."""
+"""Convolutions and matrix products, all as calls of the product kernel."""
 
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
+from microtwin.interpreter.backends.llvm.codegen.vectors import maximum
 from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.filters import Filter, stored_filter
-from microtwin.interpreter.backends.llvm.lowering import Lowering, lowers, require_modest
+from microtwin.interpreter.backends.llvm.lowering import (
+    Lowering,
+    Region,
+    lowers,
+    present,
+    require,
+    require_modest,
+)
+from microtwin.interpreter.backends.llvm.packing import (
+    Filter,
+    centred_weights,
+    make_filter,
+    packed_order,
+)
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import SLACK, Image, matrix
 from microtwin.interpreter.backends.llvm.tiling import depthwise_fold
-from microtwin.interpreter.core.fixed_point import Multiplier
-from microtwin.interpreter.core.primitives import Axis, Window
-from microtwin.schema import Array, Op
+from microtwin.interpreter.core.primitives import (
+    Axis,
+    Convolution,
+    DType,
+    MatrixProduct,
+    Multiplier,
+    TransposedConvolution,
+    Window,
+)
+from microtwin.schema import Array
 from microtwin.static_alloc import align
 
 _MOST_LENGTHENING = 1.35
+_ROWS_OF_A_TILE = 4
 
 
-@lowers(Op.CONV_2D, Op.DEPTHWISE_CONV_2D)
-def convolve(lowering: Lowering) -> None:
-    node, data, window = (
-        lowering.node,
-        lowering.node.input(0),
-        lowering.node.params.window.simplified(),
-    )
-    filter = stored_filter(node.params.sum, node.output.dtype)
-    if node.operator.opcode == Op.DEPTHWISE_CONV_2D:
-        filter = replace(filter, weights=filter.weights.transpose(3, 1, 2, 0))
+@lowers(Convolution)
+def convolve(lowering: Lowering, op: Convolution) -> None:
+    data, window = lowering.node.input(0), op.window.simplified()
+    filter = make_filter(op.sum, lowering.node.output.dtype, present(op.filters))
     batches, height, width, depth = data.shape
     image = Image(data.dtype, batches, depth, window)
     if all(
@@ -99,8 +115,12 @@ def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> F
         depth,
     )
     require_modest(4 * prod(split))
-    whole = np.zeros((channels, prod(split[1:3]), prod(split[3:5]), depth), filter.weights.dtype)
-    whole[:, :height, :width] = filter.weights
+    # A float gap is -0, so that NaN or an infinity does not spread through it.
+    whole = np.full(
+        (channels, prod(split[1:3]), prod(split[3:5]), depth), -0.0, filter.weights.dtype
+    )
+    whole[:, :height, :width] = filter.weights + 0
+    filter = replace(filter, has_gaps=whole.size > filter.weights.size)
     weights: Array = whole.reshape(split)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
     count, stage = channels * prod(strides), filter.stage
     if (multiplier := stage.multiplier) is not None:
@@ -110,20 +130,95 @@ def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> F
     return replace(filter, weights=weights, bias=np.resize(filter.bias, count), stage=stage)
 
 
-@lowers(Op.TRANSPOSE_CONV)
-def transpose_conv(lowering: Lowering) -> None:
-    node, data, output = lowering.node, lowering.node.input(2), lowering.node.output
-    rows, columns = node.params.window.rows, node.params.window.columns
+@lowers(TransposedConvolution)
+def transpose_conv(lowering: Lowering, op: TransposedConvolution) -> None:
+    data, output = lowering.node.input(2), lowering.node.output
+    rows, columns = op.window.rows, op.window.columns
     window, strides = Window(_phase_axis(rows), _phase_axis(columns)), (rows.stride, columns.stride)
     batches, height, width, channels = output.shape
     shape = batches, window.rows.output, window.columns.output, *strides, channels
     require_modest(8 * prod(shape))
-    filter = _phase_filter(stored_filter(node.params.sum, output.dtype), window, strides)
+    filter = _phase_filter(make_filter(op.sum, output.dtype), window, strides)
     phases = lowering.working(prod(shape) * output.dtype.itemsize + SLACK)
     image = Image(data.dtype, batches, data.shape[3], window)
     PackedFilter(lowering, image, filter).apply(lowering.input(2), phases)
-    spread = np.arange(prod(shape)).reshape(shape).swapaxes(2, 3)
+    spread: Array = np.arange(prod(shape)).reshape(shape).swapaxes(2, 3)
     spread = spread.reshape(batches, shape[1] * strides[0], -1, channels)
     origins = spread[:, rows.pad_before :, columns.pad_before :][:, :height, :width].reshape(-1)
     places = np.arange(output.size)
     copy_elements(lowering, lowering.output(), places, phases, origins, output.dtype.itemsize)
+
+
+@lowers(MatrixProduct)
+def by_constant_matrix(lowering: Lowering, op: MatrixProduct) -> None:
+    node, (data, right, *_) = lowering.node, lowering.node.inputs
+    require(prod(right.shape[:-2]) == 1)
+    weights = centred_weights(op.sum).reshape(right.shape[-2:])
+    filter = make_filter(op.sum, node.output.dtype, weights if op.transpose_weights else weights.T)
+    source, depth = _left_rows(lowering, op)
+    rows, stored = data.size // depth, [tensor.is_constant for tensor in node.inputs]
+    stacks = not (op.transpose_data or stored[0]) and all(stored[1:])
+    lowering.gains_from_samples = stacks and rows < _ROWS_OF_A_TILE
+    image = matrix(data.dtype, rows * lowering.samples, depth)
+    PackedFilter(lowering, image, filter).apply(source, lowering.output())
+
+
+def _left_rows(lowering: Lowering, op: MatrixProduct) -> tuple[Region, int]:
+    """The left matrices with their depth last, and that depth."""
+    left = lowering.node.input(0)
+    if not op.transpose_data:
+        return lowering.input(), op.data_shape[-1]
+    require_modest(8 * left.size)
+    rows, places = lowering.working(left.nbytes), np.arange(left.size)
+    origins = places.reshape(left.shape).swapaxes(-1, -2).reshape(-1)
+    copy_elements(lowering, rows, places, lowering.input(), origins, left.dtype.itemsize)
+    return rows, left.shape[-2]
+
+
+@lowers(MatrixProduct)
+def by_any_matrices(lowering: Lowering, op: MatrixProduct) -> None:
+    """Packs each right matrix on every run."""
+    (left, right, *_), output = lowering.node.inputs, lowering.node.output
+    require(left.shape == op.data_shape)
+    require(right.type in ("float32", "int8") and op.sum.weight_zero_points.size == 1)
+    lefts, depth = _left_rows(lowering, op)
+    rows, columns = prod(left.shape[-2:]) // depth, prod(right.shape[-2:]) // depth
+    require_modest(8 * (columns * depth + prod(output.shape[:-2])))
+    packed_type = right.dtype if right.type == "float32" else np.dtype(np.int16)
+    filter = make_filter(op.sum, output.dtype, np.zeros((columns, depth), packed_type), True)
+    product = PackedFilter(lowering, matrix(left.dtype, rows, depth), filter)
+    numbers = np.arange(columns * depth).reshape(right.shape[-2:])
+    origins = packed_order(numbers if op.transpose_weights else numbers.T, product.form)
+    packed, table = lowering.working(product.weights.size), lowering.constant(origins, np.int32)
+    pairs = (np.arange(prod(t.shape[:-2])).reshape(t.shape[:-2]) for t in (left, right))
+    left_bytes, right_bytes = (prod(t.shape[-2:]) * t.dtype.itemsize for t in (left, right))
+    step = rows * columns * output.dtype.itemsize
+    for batch, (first, second) in enumerate(np.broadcast(*pairs)):
+        lowering.call(
+            _pack,
+            right.dtype,
+            packed_type,
+            source=lowering.input(1).cut(int(second) * right_bytes, right_bytes),
+            target=packed.cut(0, origins.size * packed_type.itemsize),
+            count=origins.size,
+            origins=table,
+            zero_point=int(op.sum.weight_zero_points.item()),
+        )
+        target = lowering.output().cut(batch * step, output.nbytes - batch * step)
+        product.apply(lefts.cut(int(first) * left_bytes, left_bytes), target, packed)
+
+
+def _pack(
+    stored: DType,
+    packed: DType,
+    *,
+    source: Value,
+    target: Value,
+    count: Value,
+    origins: Value,
+    zero_point: Value,
+) -> None:
+    for index in loop(count):
+        origin = load(origins, np.int32, index=index).to(np.int64)
+        weight = load(source, stored, index=maximum(origin, 0)).to(packed) - zero_point.to(packed)
+        store(target, where(origin < 0, 0, weight), index)

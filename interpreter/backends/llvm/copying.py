@@ -1,25 +1,24 @@
-"""Copying bytes, in one piece or by a map of elements."""
+"""Copying elements by a map, in the widest moves that it allows."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, move_bytes, store
-from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
-from microtwin.interpreter.backends.llvm.gathering import VECTOR, gather
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require
+from microtwin.interpreter.backends.llvm.codegen.ir import (
+    Value,
+    constant,
+    load,
+    loop,
+    shuffle,
+    store,
+    strips,
+)
+from microtwin.interpreter.backends.llvm.codegen.vectors import minimum, pick_bytes
+from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, require
 from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.schema import Array
 
 _WIDEST_MOVE = 64
-
-
-def copy(lowering: Lowering, target: Region, source: Region) -> None:
-    """The two may overlap."""
-    require(target.size == source.size)
-    lowering.call(_copy, target=target, source=source, count=source.size)
-
-
-def _copy(*, target: Value, source: Value, count: Value) -> None:
-    move_bytes(target, source, count)
+_VECTOR = 16
 
 
 def copy_elements(
@@ -31,7 +30,7 @@ def copy_elements(
     require(min(to.min(), of.min()) >= 0)
     target = target.cut(0, (int(to.max()) + 1) * itemsize)
     source = source.cut(0, (int(of.max()) + 1) * itemsize)
-    require(max(target.size, source.size) < INT32_MAX - VECTOR)
+    require(max(target.size, source.size) < INT32_MAX - _VECTOR)
     breaks = np.flatnonzero((np.diff(to) != 1) | (np.diff(of) != 1)) + 1
     run = int(np.gcd.reduce(breaks, initial=to.size))
     offsets, length = np.stack([to[::run], of[::run]], axis=1) * itemsize, run * itemsize
@@ -40,9 +39,9 @@ def copy_elements(
         copy(lowering, target.cut(start, length), source.cut(origin, length))
         return
     width = min(1 << (length.bit_length() - 1), _WIDEST_MOVE)
-    if width == length < VECTOR and (np.diff(offsets[:, 0]) == length).all():
+    if width == length < _VECTOR and (np.diff(offsets[:, 0]) == length).all():
         target = target.cut(int(offsets[0, 0]), len(offsets) * length)
-        gather(lowering, target, source, offsets[:, 1], length)
+        _fill_from_runs(lowering, target, source, offsets[:, 1], length)
         return
     lowering.call(
         _copy_runs,
@@ -74,3 +73,118 @@ def _copy_runs(
         for start in loop(length, step=width):
             inside = minimum(start, length - width)  # The last move overlaps the one before.
             store(target + to, load(source + of, np.uint8, width, inside), inside)
+
+
+def _fill_from_runs(
+    lowering: Lowering, target: Region, source: Region, runs: Array, length: int
+) -> None:
+    """`runs` are the offsets in the source of several runs of `length` bytes, a power of two."""
+    moves = lowering, target, source, runs, length
+    if not (_picked(*moves) or _turned(*moves)):
+        origins = lowering.constant(runs, np.int32)
+        lowering.call(
+            _gather, length, target=target, source=source, runs=len(runs), origins=origins
+        )
+
+
+def _picked(lowering: Lowering, target: Region, source: Region, runs: Array, length: int) -> bool:
+    """Fill the target a vector at a time, if each draws on only a few vectors of the source."""
+    most_windows = _VECTOR // length // 3
+    if not (lowering.isa.picks_bytes and most_windows) or min(target.size, source.size) < _VECTOR:
+        return False
+    starts = np.minimum(np.arange(0, target.size, _VECTOR), target.size - _VECTOR)
+    origins = np.add.outer(runs.astype(np.int32), np.arange(length, dtype=np.int32)).ravel()
+    wanted = sliding_window_view(origins, _VECTOR)[starts]
+    windows: list[Array] = []
+    picks = []
+    while wanted.min() < INT32_MAX:
+        if len(windows) == most_windows:
+            return False
+        windows.append(np.minimum(wanted.min(axis=1), source.size - _VECTOR))
+        places = wanted - windows[-1][:, None]
+        picks.append(np.where(places < _VECTOR, places, 128).astype(np.uint8))
+        wanted = np.where(places < _VECTOR, INT32_MAX, wanted)
+    rows = np.hstack(picks).view(f"V{_VECTOR * len(picks)}").ravel()
+    patterns, choices = np.unique(rows, return_inverse=True)
+    table = np.stack([starts, choices * patterns.itemsize, *windows], axis=1)
+    lowering.call(
+        _pick,
+        len(windows),
+        target=target,
+        source=source,
+        count=len(table),
+        table=lowering.constant(table, np.int32),
+        patterns=lowering.constant(patterns.view(np.uint8)),
+    )
+    return True
+
+
+def _pick(
+    windows: int, *, target: Value, source: Value, count: Value, table: Value, patterns: Value
+) -> None:
+    for row in loop(count):
+        start, pattern, *origins = (
+            load(table, np.uint32, index=row * (2 + windows) + column).to(np.int64)
+            for column in range(2 + windows)
+        )
+        found = constant(0, np.uint8, _VECTOR)
+        for window, origin in enumerate(origins):
+            picks = load(patterns + pattern, np.uint8, _VECTOR, window * _VECTOR)
+            found |= pick_bytes(load(source + origin, np.uint8, _VECTOR), picks)
+        store(target + start, found)
+
+
+def _turned(lowering: Lowering, target: Region, source: Region, runs: Array, length: int) -> bool:
+    """Transpose in squares of vectors, if the target holds the source's matrices, turned."""
+    side, stride = _VECTOR // length, int(runs[1] - runs[0])
+    columns = int(np.argmax(runs == runs[0] + length))
+    rows = stride // length
+    if min(rows, columns) < side or len(runs) % (rows * columns):
+        return False
+    matrices = runs.reshape(-1, rows, columns)
+    within = np.add.outer(np.arange(rows) * length, np.arange(columns) * stride)
+    if (matrices != matrices[:, :1, :1] + within).any():
+        return False
+    down, across = (np.minimum(np.arange(0, size, side), size - side) for size in (rows, columns))
+    places = np.arange(len(runs)).reshape(matrices.shape) * length
+    corners = np.stack([x[:, down[:, None], across] for x in (places, matrices)], axis=-1)
+    lowering.call(
+        _turn,
+        length,
+        target=target,
+        source=source,
+        count=corners.size // 2,
+        corners=lowering.constant(corners, np.int32),
+        target_stride=columns * length,
+        source_stride=stride,
+    )
+    return True
+
+
+def _turn(
+    width: int,
+    *,
+    target: Value,
+    source: Value,
+    count: Value,
+    corners: Value,
+    target_stride: Value,
+    source_stride: Value,
+) -> None:
+    side = _VECTOR // width
+    halves = np.arange(2 * side).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, side)
+    for square in loop(count):
+        to, of = (load(corners, np.uint32, index=square * 2 + i).to(np.int64) for i in (0, 1))
+        lines = [load(source + of + source_stride * i, f"u{width}", side) for i in range(side)]
+        for _ in range(side.bit_length() - 1):  # Each round riffles the first half with the second.
+            pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
+            lines = [shuffle(a, b, half) for a, b in pairs for half in halves]
+        for i, line in enumerate(lines):
+            store(target + to + target_stride * i, line)
+
+
+def _gather(width: int, *, target: Value, source: Value, runs: Value, origins: Value) -> None:
+    for first, count in strips(runs, 8):
+        for run in (first + step for step in range(count)):
+            origin = load(origins, np.uint32, index=run).to(np.int64)
+            store(target, load(source + origin, f"u{width}"), run)

@@ -19,12 +19,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from microtwin.interpreter.backends.llvm.codegen import ir, isa
 from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, move_bytes
 from microtwin.interpreter.backends.llvm.descriptors import HEADER_WORDS
 from microtwin.interpreter.backends.llvm.program import NativeStep
 from microtwin.interpreter.backends.llvm.workspace import CACHE_LINE, Workspace, address_of
 from microtwin.interpreter.core.context import GraphContext
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.registry import EXECUTE, NATIVE, Decline
+from microtwin.interpreter.core.node import Node, PrimitiveT
+from microtwin.interpreter.core.primitives import DType, Primitive
+from microtwin.interpreter.core.registry import BACKENDS, NATIVE, Decline
 from microtwin.schema import Array, Shape
 from microtwin.static_alloc import align
 
@@ -85,10 +87,9 @@ class Lowering:
         """A lowering sets this if it heeds `samples`, and is faster for each with more."""
         self.after: Callable[[Node, Lowering], None] | None = None
         """Another lowering to try once it is known which node runs just before."""
-        inputs = map(node.optional_input, range(len(node.operator.inputs)))
         self._sizes = [
             tensor.nbytes * (samples if tensor.data is None else 1) if tensor else 0
-            for tensor in (*inputs, *node.outputs)
+            for tensor in (*node.operands, *node.outputs)
         ]
         graph = node.graph
         self._workspace = _workspaces.get(graph) or _workspaces.setdefault(graph, Workspace())
@@ -123,7 +124,7 @@ class Lowering:
             self._workspace.tables[content] = region.start
         return region
 
-    def blank_constant(self, shape: Shape, dtype: ir.DType) -> tuple[Array, Region]:
+    def blank_constant(self, shape: Shape, dtype: DType) -> tuple[Array, Region]:
         """Zeros for the caller to fill, which spares large weights a second copy."""
         nbytes = prod(shape) * dtype.itemsize
         require(self._workspace.constant_bytes + nbytes <= self.node.graph.limits.arena_bytes)
@@ -202,7 +203,6 @@ def _address(
 
 
 Lower = Callable[[Lowering], None]
-LowerT = TypeVar("LowerT", bound=Lower)
 
 
 @np.errstate(all="ignore")
@@ -217,16 +217,44 @@ def lower_first(alternatives: list[Lower], node: Node, samples: int = 1) -> Nati
     return None
 
 
-_LOWERINGS: dict[int, list[Lower]] = {}
+_Lowers = Callable[[Lowering, PrimitiveT], None]
+_LOWERINGS: dict[type[Primitive], list[Lower]] = {}
 
 
-def lowers(*opcodes: int) -> Callable[[LowerT], LowerT]:
-    """Register `lower(lowering)` as native variant. If it declines, the next one is tried."""
+def lowers(kind: type[PrimitiveT]) -> Callable[[_Lowers[PrimitiveT]], _Lowers[PrimitiveT]]:
+    """Register `lower(lowering, primitive)`. If it declines, the next one is tried."""
 
-    def register(lower: LowerT) -> LowerT:
-        for opcode in opcodes:
-            _LOWERINGS.setdefault(opcode, []).append(lower)
-            EXECUTE[opcode][NATIVE] = partial(lower_first, _LOWERINGS[opcode])
+    def register(lower: _Lowers[PrimitiveT]) -> _Lowers[PrimitiveT]:
+        _LOWERINGS.setdefault(kind, []).append(lambda x: lower(x, x.node.primitive_as(kind)))
         return lower
 
     return register
+
+
+def _lower_node(node: Node) -> NativeStep | None:
+    """A folded node of any operator is lowered, so that it does not split a compiled stretch."""
+    if node.folded:
+        return lower_first([_write_folded], node)
+    kinds = type(node.primitive).__mro__
+    return lower_first([lower for kind in kinds for lower in _LOWERINGS.get(kind, ())], node)
+
+
+def _write_folded(lowering: Lowering) -> None:
+    node = lowering.node
+    for position, tensor in enumerate(node.outputs):
+        if tensor.type != "resource":  # A handle lies outside the arena, and never changes.
+            values = present(node.graph.known(node.subgraph, tensor.index))
+            copy(lowering, lowering.output(position), lowering.resident(values))
+
+
+def copy(lowering: Lowering, target: Region, source: Region) -> None:
+    """The two may overlap."""
+    require(target.size == source.size)
+    lowering.call(_copy, target=target, source=source, count=source.size)
+
+
+def _copy(*, target: Value, source: Value, count: Value) -> None:
+    move_bytes(target, source, count)
+
+
+BACKENDS[NATIVE] = _lower_node

@@ -1,108 +1,163 @@
-"""Operators that only move data. The fallback, run on element numbers, shows what goes where."""
+"""Primitives that only move data. Run on element numbers, NumPy's kernel shows what goes where."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.copying import copy, copy_elements
+from microtwin.interpreter.backends.llvm.codegen import vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
+from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
     Lowering,
-    lower_first,
+    Region,
+    copy,
     lowers,
     present,
     require,
     require_modest,
 )
-from microtwin.interpreter.backends.llvm.program import NativeStep
-from microtwin.interpreter.core.graph import ABSENT_OPERAND, NoCalls
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import EXECUTE, FALLBACK
-from microtwin.schema import Array, Op
+from microtwin.interpreter.backends.numpy.dispatch import prepare
+from microtwin.interpreter.core.operands import ABSENT_OPERAND, NoCalls, Operands
+from microtwin.interpreter.core.primitives import (
+    FRACTION_BITS,
+    AssignVariable,
+    Bilinear,
+    Copy,
+    DType,
+    Gather,
+    Primitive,
+    ReadVariable,
+    Reshape,
+    Take,
+)
 
-_FIRST_NUMBER = 1 << 16
-"""Above any value that an operator pads with."""
 
-
-def _trace(node: Node, data: Sequence[int]) -> tuple[list[Array], dict[int, range]]:
-    """The outputs as element numbers, and the numbers of each input that holds data."""
-    inputs, numbers, first = [], {}, _FIRST_NUMBER
+def _move(
+    lowering: Lowering, op: Primitive, data: Sequence[int], fill: float | None = None
+) -> None:
+    """`data` are the positions of the inputs that are moved."""
+    node, dtype = lowering.node, lowering.node.output.dtype
     require_modest(4 * sum(tensor.size for tensor in node.inputs + node.outputs))
-    for position in range(len(node.operator.inputs)):
-        tensor = node.optional_input(position)
-        if tensor is None:
-            inputs.append(ABSENT_OPERAND)
-        elif position in data:
-            numbers[position] = range(first, first + tensor.size)
-            inputs.append(np.arange(first, first + tensor.size, dtype="i4").reshape(tensor.shape))
-            first += tensor.size
+    inputs, firsts, count = [], [], 1  # The number 0 is left for the fill.
+    for position, tensor in enumerate(node.operands):
+        if tensor and position in data:
+            inputs.append(np.arange(count, count + tensor.size, dtype="i4").reshape(tensor.shape))
+            firsts.append(count)
+            count += tensor.size
         else:
-            inputs.append(present(node.known(position)))
+            inputs.append(ABSENT_OPERAND if (known := node.known(position)) is None else known)
     outputs = [np.zeros(tensor.shape, np.int32) for tensor in node.outputs]
-    execute = present(EXECUTE[node.operator.opcode][FALLBACK](node))
-    execute(Operands(node, inputs, outputs, [], inplace=False, runtime=NoCalls()))
-    return outputs, numbers
-
-
-def _move(data: Sequence[int], lowering: Lowering) -> None:
-    dtype = lowering.node.output.dtype
-    outputs, numbers = _trace(lowering.node, data)
-    edges = [origins.start for origins in numbers.values()]
+    prepare(op, node)(Operands(node, inputs, outputs, [], False, NoCalls()))
     for position, output in enumerate(outputs):
         found, target = output.reshape(-1), lowering.output(position)
-        owners = np.searchsorted(edges, found, side="right")
-        places = np.argsort(owners, kind="stable")
-        counts = np.bincount(owners, minlength=len(edges) + 1)
-        padded, *taken = np.split(places, np.cumsum(counts)[:-1])
+        owners = np.searchsorted(firsts, found, side="right")
+        counts = np.bincount(owners, minlength=len(firsts) + 1)
+        padded, *taken = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts)[:-1])
         if padded.size:
-            padding = lowering.constant(found[padded], dtype)
+            padding = lowering.constant(np.full(padded.size, fill, dtype))
             copy_elements(lowering, target, padded, padding, np.arange(padded.size), dtype.itemsize)
-        for (source, origins), to in zip(numbers.items(), taken, strict=True):
-            of = found[to] - origins.start
-            copy_elements(lowering, target, to, lowering.input(source), of, dtype.itemsize)
+        for source, first, to in zip(data, firsts, taken, strict=True):
+            origins = found[to] - first
+            copy_elements(lowering, target, to, lowering.input(source), origins, dtype.itemsize)
 
 
-lowers(
-    *(Op.SLICE, Op.STRIDED_SLICE, Op.SPLIT_V, Op.UNPACK, Op.GATHER, Op.GATHER_ND),
-    *(Op.TRANSPOSE, Op.REVERSE_V2, Op.TILE, Op.BROADCAST_TO, Op.MIRROR_PAD),
-    *(Op.SPACE_TO_DEPTH, Op.DEPTH_TO_SPACE, Op.SPACE_TO_BATCH_ND, Op.BATCH_TO_SPACE_ND),
-    Op.RESIZE_NEAREST_NEIGHBOR,
-)(partial(_move, [0]))
-lowers(Op.SPLIT, Op.FILL)(partial(_move, [1]))
-lowers(Op.PAD, Op.PADV2)(partial(_move, [0, 2]))
+@lowers(Copy)
+def strided_copy(lowering: Lowering, op: Copy) -> None:
+    require(all(transfer.table is None for transfer in op.transfers))
+    sources = sorted({transfer.source.position for transfer in op.transfers})
+    _move(lowering, Copy(op.transfers), sources, op.fill)
 
 
-@lowers(Op.CONCATENATION, Op.PACK)
-def join(lowering: Lowering) -> None:
-    node = lowering.node
-    require(node.operator.opcode == Op.PACK or not node.params.tables)
-    _move(range(len(node.inputs)), lowering)
+@lowers(Take)
+def take(lowering: Lowering, op: Take) -> None:
+    _move(lowering, op, [0])
 
 
-@lowers(Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
-def reshape(lowering: Lowering) -> None:
+@lowers(Gather)
+def gather(lowering: Lowering, op: Gather) -> None:
+    require(op.scales is None and lowering.node.known(op.indices) is not None)
+    _move(lowering, op, [op.data])
+
+
+@lowers(Reshape)
+def reshape(lowering: Lowering, op: Reshape) -> None:
     copy(lowering, lowering.output(), lowering.input())
 
 
-@lowers(Op.READ_VARIABLE)
-def read_variable(lowering: Lowering) -> None:
-    copy(lowering, lowering.output(), lowering.resident(present(lowering.node.params)))
+def _variable(lowering: Lowering, handle: int | None) -> Region:
+    return lowering.resident(lowering.node.graph.state.resources[present(handle)])
 
 
-@lowers(Op.ASSIGN_VARIABLE)
-def assign_variable(lowering: Lowering) -> None:
-    copy(lowering, lowering.resident(present(lowering.node.params)), lowering.input(1))
+@lowers(ReadVariable)
+def read_variable(lowering: Lowering, op: ReadVariable) -> None:
+    copy(lowering, lowering.output(), _variable(lowering, op.handle))
 
 
-def _write_folded(lowering: Lowering) -> None:
-    node = lowering.node
-    for position, tensor in enumerate(node.outputs):
-        if tensor.type != "resource":  # A handle lies outside the arena, and never changes.
-            values = present(node.graph.known(node.subgraph, tensor.index))
-            copy(lowering, lowering.output(position), lowering.resident(values))
+@lowers(AssignVariable)
+def assign_variable(lowering: Lowering, op: AssignVariable) -> None:
+    copy(lowering, _variable(lowering, op.handle), lowering.input(1))
 
 
-def folded_step(node: Node) -> NativeStep | None:
-    """Writes the known outputs of any operator, so that it does not split a compiled stretch."""
-    return lower_first([_write_folded], node)
+@lowers(Bilinear)
+def resize_bilinear(lowering: Lowering, op: Bilinear) -> None:
+    data, output = lowering.node.input(0), lowering.node.output
+    require(data.type in ("int8", "float32"))
+    batches, height, width, depth = data.shape
+    for neighbours, extent in ((op.rows, height), (op.columns, width)):
+        require(np.min(neighbours.indices) >= 0 and np.max(neighbours.indices) < extent)
+    weight = np.float32 if data.type == "float32" else np.int32
+    pixel_bytes = depth * data.dtype.itemsize
+    rows = np.add.outer(np.arange(batches) * height, np.transpose(op.rows.indices))
+    lowering.call(
+        _interpolate,
+        data.dtype,
+        op.ties_upward,
+        source=lowering.input(),
+        target=lowering.output(),
+        rows=batches * output.shape[1],
+        row_offsets=lowering.constant(rows * width * pixel_bytes, np.int64),
+        row_weights=lowering.constant(np.tile(op.rows.weights, batches).T, weight),
+        columns=output.shape[2],
+        column_offsets=lowering.constant(np.transpose(op.columns.indices) * pixel_bytes, "i8"),
+        column_weights=lowering.constant(np.transpose(op.columns.weights), weight),
+        depth=depth,
+    )
+
+
+def _interpolate(
+    dtype: DType,
+    ties_upward: bool,
+    *,
+    source: Value,
+    target: Value,
+    rows: Value,
+    row_offsets: Value,
+    row_weights: Value,
+    columns: Value,
+    column_offsets: Value,
+    column_weights: Value,
+    depth: Value,
+) -> None:
+    kind = dtype if dtype.kind == "f" else np.dtype(np.int32)
+
+    def neighbours(offsets: Value, weights: Value, at: Value) -> list[tuple[Value, Value]]:
+        sides = at * 2, at * 2 + 1
+        return [(load(offsets, np.int64, 1, side), load(weights, kind, 1, side)) for side in sides]
+
+    for row in loop(rows):
+        above_and_below = neighbours(row_offsets, row_weights, row)
+        for column in loop(columns):
+            beside = neighbours(column_offsets, column_weights, column)
+            for index, lanes in vectors.spans(depth):
+                first, *others = (
+                    load(source + down + across, dtype, lanes, index).to(kind)
+                    * vertical
+                    * horizontal
+                    for across, horizontal in beside
+                    for down, vertical in above_and_below
+                )
+                total = sum(others, first)
+                if not total.is_float:
+                    nudged = total if ties_upward else total + (total >> 31)
+                    total = (nudged + (1 << 2 * FRACTION_BITS - 1)) >> 2 * FRACTION_BITS
+                store(target, total.to(dtype), (row * columns + column) * depth + index)

@@ -1,17 +1,59 @@
 """Laying out a filter's constants as the product kernel reads them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.filters import Filter
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require_modest
+from microtwin.interpreter.backends.llvm.lowering import (
+    Lowering,
+    Region,
+    present,
+    require,
+    require_modest,
+)
 from microtwin.interpreter.backends.llvm.product_kernel import Form
 from microtwin.interpreter.backends.llvm.tiling import Tiling
+from microtwin.interpreter.core.primitives import DType, Requantization, WeightedSum
 from microtwin.schema import Array, Shape
 
 
-def pack_weights(lowering: Lowering, weights: Array, tiling: Tiling, form: Form) -> Region:
-    """As [blocks, steps, channels of a block, group]."""
-    if form.has_gaps:
+@dataclass(slots=True, eq=False)
+class Filter:
+    """A weighted sum's constants, in the one form that the product kernel is planned from."""
+
+    weights: Array
+    """[channels, kernel rows, kernel columns, depth of a group], less their zero points."""
+    bias: Array
+    stage: Requantization
+    output: DType
+    input_zero_point: int
+    wide: bool
+    late: bool = False
+    """Whether the weights come only at run time, so that just their shape and type count."""
+    has_gaps: bool = False
+    """Whether its float weights of -0 stand for none, as in `Form`."""
+
+
+def centred_weights(total: WeightedSum) -> Array:
+    require(type(total) is WeightedSum)
+    return total.centred(present(total.weights))
+
+
+def make_filter(
+    total: WeightedSum, output: DType, weights: Array | None = None, late: bool = False
+) -> Filter:
+    """Return the filter of a sum, or of other weights. A matrix becomes a 1 by 1 filter."""
+    require(type(total) is WeightedSum)
+    weights = centred_weights(total) if weights is None else weights
+    weights = weights[:, None, None] if weights.ndim == 2 else weights
+    bias, stage = present(total.bias), total.requantization
+    return Filter(weights, bias, stage, output, total.input_zero_point, total.wide, late)
+
+
+def pack_weights(lowering: Lowering, filter: Filter, tiling: Tiling, form: Form) -> Region:
+    """Pack the weights as [blocks, steps, channels of a block, group]."""
+    weights = filter.weights
+    if form.has_gaps and not filter.has_gaps:
         weights = weights + 0  # This turns a weight of -0 into 0.
     if tiling.depthwise:
         weights = _filled(weights.reshape(len(weights), -1), tiling.taps_in_a_run)[tiling.order]

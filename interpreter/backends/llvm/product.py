@@ -2,19 +2,16 @@
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import DType
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
-from microtwin.interpreter.backends.llvm.copying import copy
-from microtwin.interpreter.backends.llvm.filters import Filter
-from microtwin.interpreter.backends.llvm.finishing import plan_finish
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require
-from microtwin.interpreter.backends.llvm.packing import pack_constants, pack_weights
+from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, require
+from microtwin.interpreter.backends.llvm.packing import Filter, pack_constants, pack_weights
 from microtwin.interpreter.backends.llvm.product_kernel import Form, list_nonzero, multiply
-from microtwin.interpreter.backends.llvm.rescaling import stage_fields
+from microtwin.interpreter.backends.llvm.rescaling import plan_finish, stage_fields
 from microtwin.interpreter.backends.llvm.staging import SLACK, Image, matrix
 from microtwin.interpreter.backends.llvm.tiling import plan_tiling
+from microtwin.interpreter.core.primitives import FLOAT32, INT16, DType
 
-FLOAT32, INT8, UINT8, INT16 = map(np.dtype, ("float32", "int8", "uint8", "int16"))
+INT8, UINT8 = map(np.dtype, ("int8", "uint8"))
 
 _CHANNELS_THAT_REPAY_LISTING = 128
 
@@ -47,12 +44,13 @@ class PackedFilter:
             is_only_block=width == tiling.channels,
             data=data,
             weights=INT8 if narrow else data,
-            has_gaps=data == FLOAT32 and tiling.steps * words > weights[0].size,
+            has_gaps=data == FLOAT32
+            and (filter.has_gaps or tiling.steps * words > weights[0].size),
             skips_zeros=_may_skip_zeros(image, filter),
             wide=filter.wide,
             finish=finish,
         )
-        self.weights = pack_weights(lowering, weights, tiling, self.form)
+        self.weights = pack_weights(lowering, filter, tiling, self.form)
         self._pixel_bytes = len(weights) * filter.output.itemsize
         self._fields: dict[str, Region | float] = {
             "pixel_stride": columns.stride * tiling.staging.pixel_bytes,

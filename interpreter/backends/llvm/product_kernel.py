@@ -16,7 +16,6 @@ from numpy.typing import DTypeLike
 
 from microtwin.interpreter.backends.llvm.codegen import amx, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import (
-    DType,
     Like,
     Value,
     Variable,
@@ -31,8 +30,9 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
     store,
     where,
 )
-from microtwin.interpreter.backends.llvm.finishing import Finish
+from microtwin.interpreter.backends.llvm.rescaling import Finish
 from microtwin.interpreter.core.fixed_point import INT32_MIN
+from microtwin.interpreter.core.primitives import DType
 
 _STEPS_WITHIN_INT32 = 128
 """Of 2 products of 16 by 9 bits."""

@@ -1,12 +1,9 @@
 """UNIDIRECTIONAL_SEQUENCE_LSTM in its plain form, and SVDF."""
 
-from functools import cache
-
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen import reals, vectors
+from microtwin.interpreter.backends.llvm.codegen import vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import (
-    DType,
     Value,
     Variable,
     load,
@@ -15,82 +12,80 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
     store,
     strips,
 )
-from microtwin.interpreter.backends.llvm.filters import centred_weights, stored_filter
+from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
 from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, lowers, present, require
+from microtwin.interpreter.backends.llvm.packing import centred_weights, make_filter
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.rescaling import (
     Method,
     narrow,
     plan_rescaling,
-    plan_stage,
     stage_fields,
     uniform,
 )
 from microtwin.interpreter.backends.llvm.staging import SLACK, matrix
-from microtwin.interpreter.ops import lstm_cells as cells
-from microtwin.interpreter.ops.common.output_stage import output_stage
-from microtwin.interpreter.ops.lstm import Lstm
-from microtwin.interpreter.ops.svdf import STATE, Svdf
-from microtwin.schema import Activation, Array, Op
-
-_CLAMPS = Activation.NONE, Activation.RELU, Activation.RELU_N1_TO_1, Activation.RELU6
-
-
-@cache
-def _int16_table(tanh_power: int | None) -> Array:
-    table = cells.gate_table() if tanh_power is None else cells.tanh_table(tanh_power)
-    return table.astype(np.int16)
+from microtwin.interpreter.core.primitives import (
+    FLOAT32,
+    INT32,
+    DType,
+    FloatCell,
+    IntegerCell,
+    Lstm,
+    Svdf,
+    operand,
+    tabulate,
+)
 
 
-def _cell_constants(lowering: Lowering) -> tuple[tuple[object, ...], dict[str, Region | float]]:
-    """The options and fields of the cell's kernel that are the same in every step."""
-    cell, dtype = lowering.node.params.cell, lowering.node.output.dtype
-    if isinstance(cell, cells.FloatCell):
-        require(cell.activation == Activation.TANH and cell.projection is None)
-        require(not (cell.coupled or cell.peepholes or cell.normalized))
-        return (), {"clip": float(cell.clip) if cell.clip > 0 else np.inf}
-    plans = plan_rescaling(cell.forget), plan_rescaling(cell.admit), plan_stage(cell.hidden)
+def _cell_constants(
+    lowering: Lowering, cell: IntegerCell | FloatCell
+) -> tuple[tuple[object, ...], dict[str, Region | float]]:
+    """Return the options and fields of the cell's kernel that are the same in every step."""
+    if isinstance(cell, FloatCell):
+        require(cell.is_plain)
+        gate, activation = (lower_expression(lowering, x) for x in (cell.gate, cell.activation))
+        tables = {"gate_constants": gate[1], "activation_constants": activation[1]}
+        return (gate[0], activation[0]), {"clip": float(cell.clip), **tables}
+    plans = [plan_rescaling(x) for x in (cell.forget, cell.admit, cell.hidden.multiplier)]
+    dtype = lowering.node.output.dtype
     return (dtype, *(plan.method for plan in plans)), {
         "forget_rows": lowering.constant(plans[0].rows),
         "admit_rows": lowering.constant(plans[1].rows),
         "hidden_rows": lowering.constant(plans[2].rows),
-        "gate_table": lowering.resident(_int16_table(None)),
-        "candidate_table": lowering.resident(_int16_table(cells.GATE_POWER)),
-        "cell_table": lowering.resident(_int16_table(cell.power)),
+        "gate_table": lowering.resident(present(tabulate(cell.gate, 2))),
+        "candidate_table": lowering.resident(present(tabulate(cell.candidate, 2))),
+        "cell_table": lowering.resident(present(tabulate(cell.squash, 2))),
         "cell_low": cell.low,
         "cell_high": cell.high,
         **stage_fields(cell.hidden, dtype),
     }
 
 
-@lowers(Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
-def lstm(lowering: Lowering) -> None:
+@lowers(Lstm)
+def lstm(lowering: Lowering, op: Lstm) -> None:
     node, data = lowering.node, lowering.node.input(0)
-    params: Lstm = node.params
-    steps, batches = data.shape[:2] if params.time_major else data.shape[1::-1]
+    steps, batches = data.shape[:2] if op.time_major else data.shape[1::-1]
     units, real = node.output.shape[2], data.type == "float32"
-    options, constants = _cell_constants(lowering)
+    options, constants = _cell_constants(lowering, op.cell)
     kind = data.dtype if real else np.dtype(np.int16)
     cell_bytes, hidden_bytes = units * kind.itemsize, units * data.dtype.itemsize
     from_input = lowering.working(steps * batches * 4 * cell_bytes + SLACK)
     from_hidden = lowering.working(batches * 4 * cell_bytes + SLACK)
     inputs = matrix(data.dtype, steps * batches, data.shape[2])
-    PackedFilter(lowering, inputs, stored_filter(params.input, kind)).apply(
-        lowering.input(), from_input
-    )
+    PackedFilter(lowering, inputs, make_filter(op.input, kind)).apply(lowering.input(), from_input)
     states = matrix(data.dtype, batches, units)
-    recurrent = PackedFilter(lowering, states, stored_filter(params.recurrent, kind))
+    recurrent = PackedFilter(lowering, states, make_filter(op.recurrent, kind))
     for step in range(steps):
-        recurrent.apply(lowering.input(cells.HIDDEN), from_hidden)
+        recurrent.apply(lowering.input(Lstm.HIDDEN), from_hidden)
         for batch in range(batches):
-            row = step * batches + batch if params.time_major else batch * steps + step
+            row = step * batches + batch if op.time_major else batch * steps + step
             lowering.call(
                 _real_cell if real else _integer_cell,
                 *options,
                 from_input=from_input.part(row, 4 * cell_bytes),
                 from_hidden=from_hidden.part(batch, 4 * cell_bytes),
-                cell=lowering.input(cells.CELL).part(batch, cell_bytes),
-                hidden=lowering.input(cells.HIDDEN).part(batch, hidden_bytes),
+                cell=lowering.input(Lstm.CELL).part(batch, cell_bytes),
+                hidden=lowering.input(Lstm.HIDDEN).part(batch, hidden_bytes),
                 target=lowering.output().part(row, hidden_bytes),
                 units=units,
                 **constants,
@@ -98,6 +93,8 @@ def lstm(lowering: Lowering) -> None:
 
 
 def _real_cell(
+    gate_formula: Formula,
+    activation: Formula,
     *,
     from_input: Value,
     from_hidden: Value,
@@ -106,16 +103,20 @@ def _real_cell(
     target: Value,
     units: Value,
     clip: Value,
+    gate_constants: Value,
+    activation_constants: Value,
 ) -> None:
+    logistic = Emitter(gate_formula, gate_constants)
+    activate = Emitter(activation, activation_constants)
     for index, lanes in strips(units, 8, 4):
         admit, forget, candidate, emit = (
             load(from_input, np.float32, lanes, at) + load(from_hidden, np.float32, lanes, at)
             for at in (units * gate + index for gate in range(4))
         )
-        kept = reals.logistic(forget) * load(cell, np.float32, lanes, index)
-        state = kept + reals.logistic(admit) * reals.tanh(candidate)
+        kept = logistic(forget) * load(cell, np.float32, lanes, index)
+        state = kept + logistic(admit) * activate(candidate)
         state = vectors.clamp(state, -clip.to(np.float32), clip.to(np.float32))
-        result = reals.logistic(emit) * reals.tanh(state)
+        result = logistic(emit) * activate(state)
         for address, values in ((cell, state), (hidden, result), (target, result)):
             store(address, values, index)
 
@@ -170,47 +171,47 @@ def _integer_cell(
             store(address, values, index)
 
 
-@lowers(Op.SVDF)
-def svdf(lowering: Lowering) -> None:
-    node, data, state = lowering.node, lowering.node.input(0), lowering.node.input(STATE)
-    params: Svdf = node.params
-    require(params.activation in _CLAMPS)
+@lowers(Svdf)
+def svdf(lowering: Lowering, op: Svdf) -> None:
+    node, data, state = lowering.node, lowering.node.input(0), lowering.node.input(Svdf.STATE)
     real, (batches, depth) = data.type == "float32", data.shape
-    stage = output_stage(node, None, params.activation) if real else params.time.stage
-    weights, filters = centred_weights(params.time), state.size // params.memory
-    require(weights.size * batches == state.size and node.output.size == batches * params.units)
+    weights, filters = centred_weights(op.time), state.size // op.memory
+    require(weights.size * batches == state.size and node.output.size == batches * op.units)
     newest = lowering.working(filters * state.dtype.itemsize + SLACK)
-    features = stored_filter(params.feature, state.dtype)
+    features = make_filter(op.feature, state.dtype)
     PackedFilter(lowering, matrix(data.dtype, batches, depth), features).apply(
         lowering.input(), newest
     )
-    rescaling, kind = plan_stage(stage), np.float32 if real else np.int32
-    require(rescaling.rows.shape[1] == 1)
+    kind, stage = FLOAT32 if real else INT32, op.time.requantization
+    require(stage.multiplier is None or stage.multiplier.mantissa.size == 1)
+    result = lower_expression(lowering, operand(0, kind).requantize(stage, node.output.dtype))
+    last = operand(0, node.output.dtype) if op.activation is None else op.activation
+    activation = lower_expression(lowering, last)
     lowering.call(
         _weigh_history,
         state.dtype,
-        node.output.dtype,
-        rescaling.method,
+        result[0],
+        activation[0],
         newest=newest,
-        state=lowering.input(STATE),
+        state=lowering.input(Svdf.STATE),
         target=lowering.output(),
         batches=batches,
-        units=params.units,
+        units=op.units,
         filters=filters,
-        memory=params.memory,
+        memory=op.memory,
         length=weights.shape[1],
         weights=lowering.constant(weights, kind),
-        bias=lowering.constant(present(params.time.bias), kind).cut(0, 4 * params.units),
-        state_zero_point=params.time.input_zero_point,
-        rows=lowering.constant(rescaling.rows),
-        **stage_fields(stage, node.output.dtype),
+        bias=lowering.constant(present(op.time.bias), kind).cut(0, 4 * op.units),
+        state_zero_point=op.time.input_zero_point,
+        result_constants=result[1],
+        activation_constants=activation[1],
     )
 
 
 def _weigh_history(
     entry: DType,
-    dtype: DType,
-    method: Method,
+    result: Formula,
+    activation: Formula,
     *,
     newest: Value,
     state: Value,
@@ -223,12 +224,11 @@ def _weigh_history(
     weights: Value,
     bias: Value,
     state_zero_point: Value,
-    rows: Value,
-    zero_point: Value,
-    low: Value,
-    high: Value,
+    result_constants: Value,
+    activation_constants: Value,
 ) -> None:
-    kind, rescale = entry if entry.kind == "f" else np.dtype(np.int32), uniform(method, rows)
+    kind = entry if entry.kind == "f" else INT32
+    finish, activate = Emitter(result, result_constants), Emitter(activation, activation_constants)
     move_bytes(state, state + entry.itemsize, (filters * memory - 1) * entry.itemsize)
     for filter in loop(filters):
         value = load(newest, entry, index=filter) + state_zero_point.to(entry)
@@ -241,4 +241,4 @@ def _weigh_history(
                 weight = load(weights, kind, lanes, unit * length + index)
                 products = (history - state_zero_point.to(kind)) * weight
                 total.value += vectors.fold_lanes(products, Value.__add__)
-            store(target, narrow(rescale(total.value), dtype, zero_point, low, high), position)
+            store(target, activate(finish(total.value)), position)

@@ -1,74 +1,63 @@
-"""Pools, and reductions along axes: both fold a table of taps, for a vector of channels at once."""
+"""Pools, reductions and normalisations.
 
-from collections.abc import Callable
+A pool and a reduction both fold a table of offsets, for a vector of channels at once.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
 from math import prod
-from typing import Literal
 
 import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen import vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import (
-    DType,
     Value,
     Variable,
+    constant,
     load,
     loop,
     store,
-    where,
+    strips,
 )
-from microtwin.interpreter.backends.llvm.filters import Filter
-from microtwin.interpreter.backends.llvm.lowering import (
-    Lowering,
-    lowers,
-    present,
-    require,
-    require_modest,
-)
+from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
+from microtwin.interpreter.backends.llvm.lowering import Lowering, lowers, require, require_modest
+from microtwin.interpreter.backends.llvm.packing import Filter
 from microtwin.interpreter.backends.llvm.product import PackedFilter
-from microtwin.interpreter.backends.llvm.rescaling import (
-    Method,
-    narrow,
-    plan_stage,
-    stage_fields,
-    uniform,
-)
 from microtwin.interpreter.backends.llvm.staging import Image, Staging, matrix
-from microtwin.interpreter.ops.common.movement import affine
-from microtwin.interpreter.ops.common.output_stage import OutputStage
-from microtwin.interpreter.ops.pooling import Pool
-from microtwin.interpreter.ops.reduction import Reduction
-from microtwin.schema import Array, Op
+from microtwin.interpreter.core.fixed_point import integer_range
+from microtwin.interpreter.core.primitives import INT32, DType, Normalize, Pool, Reduce, operand
+from microtwin.schema import Array
 
-Fold = Literal["sum", "average", "maximum"]
-
-_TYPES = ("float32", "int8", "uint8", "int16")
 _MOST_POOL_STEPS = 1 << 29
 """Beyond this the fallback, which folds one axis at a time, is faster."""
+_FOLDS: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "max": vectors.maximum,
+    "min": vectors.minimum,
+}
 
 
-@lowers(Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D)
-def pool(lowering: Lowering) -> None:
-    params: Pool = lowering.node.params
-    data, stage = lowering.node.input(0), params.stage
-    largest = lowering.node.operator.opcode == Op.MAX_POOL_2D
-    neutral, depth = stage.low if largest else 0, data.shape[3]
-    require(data.size)
-    image = Image(data.dtype, data.shape[0], depth, params.window.simplified())
+@lowers(Pool)
+def pool(lowering: Lowering, op: Pool) -> None:
+    data, largest = lowering.node.input(0), op.operation == "max"
+    neutral, depth = op.requantization.low if largest else 0, data.shape[3]
+    require(data.size and op.operation != "l2")
+    image = Image(data.dtype, data.shape[0], depth, op.window.simplified())
     staging = Staging(image, data.dtype, overread=False)
     buffer = lowering.working(staging.nbytes)
     taps, pixel_bytes = staging.tap_offsets(), staging.pixel_bytes
     require(data.type == "float32" or taps.size < 2**15)  # Sums stay within int32.
     require(taps.size * lowering.node.output.size <= _MOST_POOL_STEPS)
     pixel_offsets = lowering.constant(staging.pixel_offsets(), np.int32)
-    tap_offsets = lowering.constant(taps, np.int32)
-    counts = lowering.constant(params.counts, np.int32)
+    tap_offsets, counts = (lowering.constant(x, np.int32) for x in (taps, op.counts()))
+    kind = data.dtype if largest or data.type == "float32" else INT32
+    result = op.result(operand(0, kind), operand(1, INT32), data.dtype)
+    formula, constants = lower_expression(lowering, result)
     for band in staging.bands():
         staged = staging.stage(lowering, lowering.input(), band, buffer, fill=neutral)
         lowering.call(
             _fold,
-            "maximum" if largest else "average",
-            data.dtype,
-            "none",
+            *("max" if largest else "sum", data.dtype, kind, formula),
             *_tile(lowering, band.pixels, depth),
             source=staged.cut(0, staging.last_start(band) + int(taps.max()) + pixel_bytes),
             target=lowering.output().cut(band.first_pixel * pixel_bytes, band.pixels * pixel_bytes),
@@ -78,9 +67,8 @@ def pool(lowering: Lowering) -> None:
             tap_offsets=tap_offsets,
             depth=depth,
             initial=float(neutral),
-            counts=counts.cut(4 * (band.first_pixel % params.counts.size), 4 * band.pixels),
-            rows=0,
-            **stage_fields(stage, data.dtype),
+            counts=counts.cut(4 * band.first_pixel % counts.size, 4 * band.pixels),
+            constants=constants,
         )
 
 
@@ -92,13 +80,13 @@ def _offsets(extents: list[int], strides: list[int]) -> Array:
     return offsets
 
 
-@lowers(Op.MEAN, Op.SUM, Op.REDUCE_MAX)
-def reduce(lowering: Lowering) -> None:
-    node, data = lowering.node, lowering.node.input(0)
-    params: Reduction = node.params
-    axes, shape, real = present(params.axes.known), data.shape, data.type == "float32"
-    require(axes and data.type in _TYPES and 0 < data.nbytes < 2**31)
-    kept = [axis for axis in range(axes[-1]) if axis not in axes]
+@lowers(Reduce)
+def reduce(lowering: Lowering, op: Reduce) -> None:
+    node, data, axes, kind = lowering.node, lowering.node.input(0), op.axes, op.term.dtype
+    require(axes and op.operation in _FOLDS and 0 < data.nbytes < 2**31)
+    is_cast = all(x.operation in ("input", "cast") for x in op.term.nodes())
+    require(is_cast and kind.kind != "b" and kind.itemsize <= 4)
+    shape, kept = data.shape, [axis for axis in range(axes[-1]) if axis not in axes]
     strides = [prod(shape[axis + 1 :]) * data.dtype.itemsize for axis in range(len(shape))]
     pixels, taps = (
         _offsets([shape[axis] for axis in group], [strides[axis] for axis in group])
@@ -106,29 +94,18 @@ def reduce(lowering: Lowering) -> None:
     )
     depth = prod(shape[axes[-1] + 1 :])
     require(pixels.size * depth == node.output.size)
-    fold: Fold = "average" if real and node.operator.opcode == Op.MEAN else "sum"
-    stage, initial = params.stage or OutputStage(-np.inf, np.inf), 0.0
-    if node.operator.opcode == Op.REDUCE_MAX:
-        require(affine(data) == affine(node.output))
-        bounds = np.finfo(data.dtype) if real else np.iinfo(data.dtype)
-        fold, initial = "maximum", float(bounds.min)
-        stage = stage if real else OutputStage(bounds.min, bounds.max)
-    elif not real:
-        require(params.stage and taps.size << 8 * data.dtype.itemsize < 2**31)
-        initial = -float(node.quantization(data)[1] * taps.size)
-        if depth == 1 < pixels.size and axes[0] == len(kept):
-            # Along the last axes there are no channels to fill the lanes, but this is a product.
-            ones, bias = np.ones((1, 1, 1, taps.size), np.int8), np.array([int(initial)])
-            filter = Filter(ones, bias, stage, data.dtype, input_zero_point=0, wide=False)
-            image = matrix(data.dtype, pixels.size, taps.size)
-            PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
-            return
-    rescaling = plan_stage(stage)
+    is_quantized_sum = op.result.operation == "requantize" and op.operation == "sum"
+    if is_quantized_sum and depth == 1 < pixels.size and axes[0] == len(kept):
+        # Along the last axes there are no channels to fill the lanes, but this is a product.
+        ones, bias = np.ones((1, 1, 1, taps.size), np.int8), np.array([int(op.initial)])
+        filter = Filter(ones, bias, op.result.value, data.dtype, input_zero_point=0, wide=False)
+        image = matrix(data.dtype, pixels.size, taps.size)
+        PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
+        return
+    formula, constants = lower_expression(lowering, op.result)
     lowering.call(
         _fold,
-        fold,
-        data.dtype,
-        rescaling.method,
+        *(op.operation, data.dtype, kind, formula),
         *_tile(lowering, pixels.size, depth),
         source=lowering.input().cut(0, int(pixels[-1] + taps[-1]) + depth * data.dtype.itemsize),
         target=lowering.output(),
@@ -137,10 +114,9 @@ def reduce(lowering: Lowering) -> None:
         taps=taps.size,
         tap_offsets=lowering.constant(taps, np.int32),
         depth=depth,
-        initial=initial,
+        initial=float(op.initial),
         counts=lowering.constant(np.full(pixels.size, taps.size), np.int32),
-        rows=lowering.constant(rescaling.rows),
-        **stage_fields(stage, data.dtype),
+        constants=constants,
     )
 
 
@@ -150,18 +126,11 @@ def _tile(lowering: Lowering, pixels: int, depth: int) -> tuple[int, int]:
     return 4 if pixels >= 4 and lanes <= 2 * lowering.isa.lanes else 1, lanes
 
 
-def _average(total: Value, count: Value) -> Value:
-    """Integer ties go away from zero. float64 divides int32 exactly enough to truncate."""
-    if total.is_float:
-        return total / count.to(np.float32)
-    nudged = total + where(total < 0, -(count >> 1), count >> 1)
-    return (nudged.to(np.float64) / count.to(np.float64)).to(np.int32)
-
-
 def _fold(
-    fold: Fold,
+    fold: str,
     dtype: DType,
-    method: Method,
+    kind: DType,
+    formula: Formula,
     at_once: int,
     lanes: int,
     *,
@@ -174,25 +143,12 @@ def _fold(
     depth: Value,
     initial: Value,
     counts: Value,
-    rows: Value,
-    zero_point: Value,
-    low: Value,
-    high: Value,
+    constants: Value,
 ) -> None:
-    kind = dtype if fold == "maximum" or dtype.kind == "f" else np.dtype(np.int32)
-    combine: Callable[[Value, Value], Value] = (
-        vectors.maximum if fold == "maximum" else Value.__add__
+    start, finish = (
+        initial.to(kind if kind.kind == "f" else np.int64).to(kind),
+        Emitter(formula, constants),
     )
-    start = initial.to(kind if kind.kind == "f" else np.int64).to(kind)
-    rescale = uniform(method, rows)
-
-    def finished(total: Value, pixel: Value) -> Value:
-        if fold == "maximum":
-            return vectors.minimum(total, high.to(dtype))
-        if fold == "average":
-            total = _average(total, load(counts, np.int32, index=pixel))
-        return narrow(rescale(total), dtype, zero_point, low, high)
-
     # The last tile of either axis may overlap the one before.
     for first in loop(pixels, step=at_once):
         group = [vectors.minimum(first, pixels - at_once) + pixel for pixel in range(at_once)]
@@ -204,6 +160,70 @@ def _fold(
                 offset = load(tap_offsets, np.int32, index=tap).to(np.int64)
                 for total, window in zip(totals, windows, strict=True):
                     values = load(window + offset, dtype, lanes, index)
-                    total.value = combine(total.value, values.to(kind))
+                    total.value = _FOLDS[fold](total.value, values.to(kind))
             for total, pixel in zip(totals, group, strict=True):
-                store(target, finished(total.value, pixel), pixel * depth + index)
+                count = load(counts, np.int32, index=pixel)
+                store(target, finish(total.value, count), pixel * depth + index)
+
+
+@lowers(Normalize)
+def normalize(lowering: Lowering, op: Normalize) -> None:
+    data = lowering.node.input(0)
+    require(data.size and op.shapes == (data.shape,) and op.axis == -1)
+    formula, constants = lower_expression(lowering, op.expression)
+    require(sum(x.operation == "sum" for x in formula) <= 1)
+    lowering.call(
+        _normalize,
+        data.dtype,
+        formula,
+        source=lowering.input(),
+        target=lowering.output(),
+        terms=lowering.working(8 * data.shape[-1]),
+        rows=data.size // data.shape[-1],
+        length=data.shape[-1],
+        constants=constants,
+    )
+
+
+def _normalize(
+    dtype: DType,
+    formula: Formula,
+    *,
+    source: Value,
+    target: Value,
+    terms: Value,
+    rows: Value,
+    length: Value,
+    constants: Value,
+) -> None:
+    """Write a pass over the row for each reduction. The sum's terms are kept for the last pass."""
+    emit, kept, varying = Emitter(formula, constants), list[int](), set[int]()
+
+    def elements(slot: int, row: Value, width: int) -> Iterator[tuple[Value, Value]]:
+        for index, lanes in strips(length, width):
+            given = {term: load(terms, formula[term].dtype, lanes, index) for term in kept}
+            yield index, emit.value(slot, [load(source, dtype, lanes, row * length + index)], given)
+
+    for row in loop(rows):
+        for slot, (operation, kind, operands, *_) in enumerate(formula):
+            if operation == "largest":
+                lowest = -np.inf if kind.kind == "f" else integer_range(kind)[0]
+                total = Variable(constant(lowest, kind))
+                for _, values in elements(operands[0], row, 16):
+                    found = vectors.fold_lanes(vectors.maximum(lowest, values), vectors.maximum)
+                    total.value = vectors.maximum(total.value, found)
+                emit.known[slot] = total.value
+            elif operation == "sum":
+                for index, values in elements(operands[0], row, 8):
+                    store(terms, values, index)
+                total = Variable(constant(0, kind))
+                for index in loop(length):
+                    total.value += load(terms, kind, index=index)
+                emit.known[slot] = total.value
+                kept += operands
+            elif operation == "input" or not varying.isdisjoint(operands):
+                varying.add(slot)
+            else:
+                emit.known[slot] = emit.value(slot, [])
+        for index, values in elements(len(formula) - 1, row, 8):
+            store(target, values, row * length + index)

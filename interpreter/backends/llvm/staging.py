@@ -8,17 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    DType,
-    Value,
-    current_isa,
-    load,
-    loop,
-    store,
-)
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, current_isa, load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
 from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require_modest
-from microtwin.interpreter.core.primitives import Axis, Window
+from microtwin.interpreter.core.primitives import Axis, DType, Window
 from microtwin.schema import Array
 
 SLACK = 512

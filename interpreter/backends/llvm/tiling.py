@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen import amx
-from microtwin.interpreter.backends.llvm.codegen.ir import DType
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
 from microtwin.interpreter.backends.llvm.codegen.vectors import interleaved_order
 from microtwin.interpreter.backends.llvm.staging import Image, Staging
+from microtwin.interpreter.core.primitives import DType
 from microtwin.schema import Array, Shape
 
 # Tiles as (pixels, registers of channels), by the number of registers that the processor has.

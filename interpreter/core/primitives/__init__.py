@@ -4,6 +4,8 @@ from microtwin.interpreter.core.fixed_point import Multiplier, Requantization
 from microtwin.interpreter.core.primitives.expression import (
     BOOL,
     FLOAT32,
+    FLOAT64,
+    INT16,
     INT32,
     INT64,
     DType,
@@ -29,7 +31,7 @@ from microtwin.interpreter.core.primitives.formulas import (
     Primitive,
     QuantizedBinary,
     Reduce,
-    Rope,
+    Reduction,
     every_value,
     tabulate,
 )
@@ -42,6 +44,7 @@ from microtwin.interpreter.core.primitives.movement import (
     Neighbours,
     Pad,
     Reshape,
+    Slice,
     Take,
     Transfer,
     UpdateSlice,
@@ -50,6 +53,7 @@ from microtwin.interpreter.core.primitives.movement import (
 from microtwin.interpreter.core.primitives.stateful import (
     AssignVariable,
     CallOnce,
+    CallSubgraph,
     CircularBuffer,
     DetectionPostProcess,
     FloatCell,

@@ -21,13 +21,14 @@ the same type, which a Python number takes on, and only `to` converts. Compariso
 | requantize | The `Requantization` in `value`, from int32. It always has one multiplier |
 | exp, expm1, log, sin, cos, tanh, erfc, pow | libm's function in float64, rounded once |
 | sqrt, floor, ceil, rint | libm's function, which is exact in either precision |
-| sum | Only in a `Normalize`: the sum of `a` over its axes, in the order of the elements |
+| sum | Only in a `Normalize`: the sum of `a` along its axis, in the order of the elements |
 | largest | Likewise the maximum, which passes over NaN and starts from -inf or the lowest integer |
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -50,7 +51,8 @@ Operation = Function | Literal[
     "pow", "sum", "largest",
 ]  # fmt: skip
 
-BOOL, INT32, INT64, FLOAT32 = map(np.dtype, ("bool", "int32", "int64", "float32"))
+BOOL, INT16, INT32, INT64 = map(np.dtype, ("bool", "int16", "int32", "int64"))
+FLOAT32, FLOAT64 = map(np.dtype, ("float32", "float64"))
 
 
 def _operator(operation: Operation, swapped: bool = False) -> Callable[[Expr, Like], Expr]:
@@ -186,44 +188,41 @@ def _erfc(values: Array, dtype: DTypeLike) -> Array:
     return np.fromiter(map(math.erfc, values.flat), dtype, values.size).reshape(values.shape)
 
 
-def _largest(values: Array) -> Any:
-    lowest = -np.inf if values.dtype.kind == "f" else integer_range(values.dtype)[0]
-    return np.fmax.reduce(values, -1, keepdims=True, initial=lowest)
+def _bit_length(values: Array) -> Any:
+    return np.frexp(values.astype(np.float64))[1].astype(values.dtype)
 
 
-def _rounded_once(function: Callable[..., Any], *values: Array) -> Any:
-    return function(*values, dtype=np.float64).astype(values[0].dtype)
+def _reduced(operation: str, axis: int, values: Array) -> Any:
+    if operation == "sum":
+        result = sum_in_order(values, axis)
+    else:
+        lowest = -np.inf if values.dtype.kind == "f" else integer_range(values.dtype)[0]
+        result = np.fmax.reduce(values, axis, keepdims=True, initial=lowest)
+    return result.flat[0] if result.size == 1 else result
 
 
 _NUMPY: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "abs", "equal")},
-    **{name: getattr(np, name) for name in ("less", "less_equal", "not_equal", "sqrt", "floor")},
-    **{name: getattr(np, name) for name in ("ceil", "rint", "minimum", "maximum")},
-    **{
-        name: partial(_rounded_once, getattr(np, name))
-        for name in ("exp", "expm1", "log", "sin", "cos", "tanh")
-    },
-    "pow": partial(_rounded_once, np.power),
-    "erfc": partial(_rounded_once, _erfc),
-    "negate": np.negative,
-    "divide": _divide,
-    "remainder": np.fmod,
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "not": np.invert,
-    "select": np.where,
-    "bit_length": lambda a: np.frexp(a.astype(np.float64))[1].astype(a.dtype),
-    "sum": sum_in_order,
-    "largest": _largest,
+    # Python's operators are far quicker than NumPy's functions on scalars.
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negate": operator.neg,
+    "shift_left": operator.lshift, "shift_right": operator.rshift, "abs": abs, "divide": _divide,
+    "and": operator.and_, "or": operator.or_, "not": operator.invert, "remainder": np.fmod,
+    "less": operator.lt, "less_equal": operator.le, "equal": operator.eq, "not_equal": operator.ne,
+    "select": np.where, "minimum": np.minimum, "maximum": np.maximum, "bit_length": _bit_length,
+    "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "rint": np.rint,
+}  # fmt: skip
+_LIBM: dict[str, Any] = {"pow": np.power, "erfc": _erfc} | {
+    name: getattr(np, name) for name in ("exp", "expm1", "log", "sin", "cos", "tanh")
 }
 
 
-def _numpy_function(node: Expr) -> Callable[..., Any]:
+def _numpy_function(node: Expr, axis: int) -> Callable[..., Any]:
     match node.operation:
         case "cast":
             return lambda a: a.astype(node.dtype)
+        case "sum" | "largest":
+            return partial(_reduced, node.operation, axis)
+        case name if name in _LIBM:
+            return lambda *values: _LIBM[name](*values, dtype=np.float64).astype(node.dtype)
         case "lookup":
             return np.asarray(node.value).take
         case "requantize":
@@ -237,12 +236,9 @@ def _numpy_function(node: Expr) -> Callable[..., Any]:
 
 
 class Evaluator:
-    """Computes an expression with NumPy, on arrays that broadcast. It defines each operation.
+    """Computes an expression with NumPy, on arrays that broadcast. It defines each operation."""
 
-    `sum` and `largest` run along the last axis.
-    """
-
-    def __init__(self, expression: Expr) -> None:
+    def __init__(self, expression: Expr, axis: int = -1) -> None:
         nodes = expression.nodes()
         slots = {node: slot for slot, node in enumerate(nodes)}
         last_reader = {x: node for node in nodes for x in node.operands}
@@ -251,7 +247,7 @@ class Evaluator:
         self._steps = [
             (
                 slots[node],
-                _numpy_function(node),
+                _numpy_function(node, axis),
                 [slots[x] for x in node.operands],
                 [slots[x] for x in node.operands if last_reader[x] is node],
             )

@@ -10,6 +10,8 @@ from microtwin.interpreter.core.fixed_point import Multiplier, Requantization
 from microtwin.interpreter.core.primitives.expression import INT32, DType, Evaluator, Expr
 from microtwin.schema import Array, Shape
 
+Reduction = Literal["sum", "product", "max", "min", "argmax", "argmin"]
+
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
@@ -50,7 +52,7 @@ class Map(Primitive):
 
     expression: Expr
     shapes: tuple[Shape, ...]
-    """The shape that each input is viewed in. These broadcast to the output's as in NumPy."""
+    """The shape that each input is viewed in. These broadcast as in NumPy, to the output's size."""
     failure: Failure | None = None
     """To be checked before the expression is computed."""
 
@@ -105,16 +107,16 @@ class QuantizedBinary(Map):
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Primitive):
-    """A map whose expression also takes `sum` and `largest` over some axes of the first input.
+    """A map whose expression also takes `sum` and `largest` along one axis of the first input.
 
-    Softmax and the normalisations are of this kind. The output has the first input's shape.
+    Softmax, the normalisations and ROPE are of this kind. The output has the first input's shape.
     """
 
     expression: Expr
     shapes: tuple[Shape, ...]
-    """The shape that each input is viewed in. The others broadcast to the first, and `sum` and
-    `largest` run along its last axis, or along `axis`."""
+    """The shape that each input, or just its start, is viewed in. All broadcast to the first."""
     axis: int = -1
+    """Of that first shape."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,7 +131,7 @@ class ByteSoftmax(Normalize):
 class Reduce(Primitive):
     """Collapses axes of the first input: total = initial; total = operation(total, term)..."""
 
-    operation: Literal["sum", "product", "max", "min", "argmax", "argmin"]
+    operation: Reduction
     """Terms come in the order of the elements, and integers wrap. The extremes pass over NaN. The
     arg forms make the total the int64 index of the first extreme, or 0 if all terms are NaN."""
     axes: tuple[int, ...]
@@ -151,12 +153,3 @@ class CumulativeSum(Primitive):
     reverse: bool
     term: Expr
     result: Expr
-
-
-@dataclass(frozen=True, eq=False)
-class Rope(Primitive):
-    """A map of the first input, of its other half along the last axis, and of two tables."""
-
-    expression: Expr
-    """Input 0 is the element, and inputs 1 and 2 are those of the tables' first rows. Input 3 is
-    the element half a row further on, cyclically. An `array` is one row long."""

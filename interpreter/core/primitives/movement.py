@@ -42,6 +42,14 @@ class Copy(Primitive):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Copy):
+    """Each output is a box of the data input, as in a slice, a split or a reversal."""
+
+    ranges: tuple[tuple[range, ...], ...]
+    """For each output, the indices that it takes along each axis of the input."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pad(Copy):
     """If the value is computed at run time, `fill` is None and a first transfer spreads it."""
 
@@ -52,10 +60,12 @@ class Pad(Copy):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenation(Copy):
     axis: int
+    tables: tuple[Array | None, ...] = ()
+    """If any input is requantised: for each input, the table of its transfer."""
 
     @property
     def requantizes(self) -> bool:
-        return any(transfer.table is not None for transfer in self.transfers)
+        return bool(self.tables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +90,16 @@ class Gather(Primitive):
     inner: int
     scales: Array | None = None
     """If integers become floats: the float32 factor for each index of the one extent."""
+
+    def fault(self, indices: Array) -> str | None:
+        """Return a message if an index lies outside its axis."""
+        if not indices.size:
+            return None
+        columns = indices.reshape(-1, len(self.extents))
+        for low, high, extent in zip(columns.min(0), columns.max(0), self.extents, strict=True):
+            if low < 0 or high >= extent:
+                return f"the index {low if low < 0 else high} is outside an axis of length {extent}"
+        return None
 
 
 @dataclass(frozen=True, eq=False)

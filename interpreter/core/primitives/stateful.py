@@ -28,6 +28,11 @@ class AssignVariable(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class CallSubgraph(Primitive):
+    subgraph: int
+
+
+@dataclass(frozen=True, eq=False)
 class CallOnce(Primitive):
     subgraph: int
     called: Array
@@ -109,7 +114,7 @@ class Lstm(Primitive):
     """The gates are stacked, so that a step is one sum of the input and one of the hidden state."""
 
     # Positions among the inputs. Each group starts with the input gate's.
-    INPUT_WEIGHTS, RECURRENT_WEIGHTS, BIASES = (1, 2, 3, 4), (5, 6, 7, 8), (12, 13, 14, 15)
+    INPUT_WEIGHTS, RECURRENT_WEIGHTS, BIASES = ((1, 2, 3, 4), (5, 6, 7, 8), (12, 13, 14, 15))
     PEEPHOLES, NORMS = (9, 10, 11), (20, 21, 22, 23)
     PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = 16, 17, 18, 19
     INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE = range(4)

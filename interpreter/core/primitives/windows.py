@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from microtwin.interpreter.core.fixed_point import Requantization
-from microtwin.interpreter.core.primitives.expression import DType
+from microtwin.interpreter.core.primitives.expression import DType, Expr, where
 from microtwin.interpreter.core.primitives.formulas import Primitive
 from microtwin.schema import Array, Shape
 
@@ -121,6 +121,15 @@ class Pool(Windowed):
     def counts(self) -> Array:
         """Return how many real inputs lie under each window, as [output rows, output columns]."""
         return np.outer(self.window.rows.counts(), self.window.columns.counts())
+
+    def result(self, total: Expr, count: Expr, dtype: DType) -> Expr:
+        """Return an output from its window's sum, sum of squares or maximum, and int32 count."""
+        if self.operation != "max":
+            if dtype.kind != "f":
+                total += where(total < 0, -(count >> 1), count >> 1)
+            total /= count.to(total.dtype)
+        total = total.apply("sqrt") if self.operation == "l2" else total
+        return total.requantize(self.requantization, dtype)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,34 +1,105 @@
 """What the operators that only move data share: type rows, axes and shaping operands."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypedDict, TypeVar
+from math import prod
 
 from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.findings import Cause, Refusal
+from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.traits import Trait
+from microtwin.interpreter.core.primitives import Copy, Primitive, Slice, Transfer, View
+from microtwin.interpreter.core.registry import Configure, configures
+from microtwin.interpreter.core.traits import FIRST_IS_DATA, Roles, Trait
 from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.ops.common.quirks import report_copied_scale
 from microtwin.schema import MAX_RANK, Array, Shape, Tensor
 
-T = TypeVar("T")
-
-MOVES = Trait.MOVES_DATA | Trait.KEEPS_SCALE
 COMMON_TYPES = "float32 int8 int16 int32 int64 uint8 bool"
 FIXED_SIZE_TYPES = f"{COMMON_TYPES} float16 float64 uint16 uint32 uint64"
 
 
-class TypeRows(TypedDict):
-    types: list[str]
-    extra_types: list[str]
-    traits: Trait
+def moves(
+    *operators: int | str,
+    row: str,
+    types: str,
+    wider_row: str | None = None,
+    inplace: Sequence[int] = (),
+    traits: Trait = Trait.NONE,
+    roles: Roles = FIRST_IS_DATA,
+) -> Callable[[Configure], Configure]:
+    """Register an operator that only moves data.
+
+    TFLM accepts `row` for `types`. We also take the other common types, and all of `wider_row`.
+    """
+    others = " ".join(name for name in COMMON_TYPES.split() if name not in types.split())
+
+    def register(configure: Configure) -> Configure:
+        configures(
+            *operators,
+            types=each(row, types),
+            extra_types=each(wider_row, COMMON_TYPES) if wider_row else each(row, others),
+            inplace=inplace,
+            traits=Trait.MOVES_DATA | Trait.KEEPS_SCALE | traits,
+            roles=roles,
+        )(copying_scales(configure) if types else configure)
+        return configure
+
+    return register
 
 
-def moving(row: str, tflm: str, wider_row: str | None = None, traits: Trait = MOVES) -> TypeRows:
-    """`row` for TFLM's types; as ours, the other common types and all of `wider_row`."""
-    others = " ".join(name for name in COMMON_TYPES.split() if name not in tflm.split())
-    extra = each(wider_row, COMMON_TYPES) if wider_row else each(row, others)
-    return TypeRows(types=each(row, tflm), extra_types=extra, traits=traits)
+def copying_scales(configure: Configure) -> Configure:
+    """Make it report an output with another scale than its inputs, unless it found worse."""
+
+    def checked(node: Node) -> Primitive:
+        earlier = len(node.graph.findings)
+        primitive = configure(node)
+        if len(node.graph.findings) == earlier:
+            report_copied_scale(node)
+        return primitive
+
+    return checked
+
+
+def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def box(position: int, shape: Sequence[int], starts: Sequence[int] = ()) -> View:
+    """Return the view of a tensor of this shape, from these indices on."""
+    strides = strides_of(shape)
+    return View(position, sum(map(operator.mul, starts, strides)), strides)
+
+
+def transfer(
+    extents: Sequence[int], source: View, target: View, table: Array | None = None
+) -> tuple[Transfer, ...]:
+    """Return the transfer without its axes of length 1, or nothing if it is empty."""
+    if min(extents, default=1) <= 0:
+        return ()
+    kept = [axis for axis, extent in enumerate(extents) if extent > 1]
+    source, target = (
+        View(view.position, view.offset, tuple(view.strides[axis] for axis in kept))
+        for view in (source, target)
+    )
+    return (Transfer(tuple(extents[axis] for axis in kept), source, target, table),)
+
+
+def strided_copy(extents: Sequence[int], strides: Iterable[int], position: int = 0) -> Copy:
+    """Return the copy that fills the output, in order, from an input read with these strides."""
+    return Copy(transfer(extents, View(position, 0, tuple(strides)), box(0, extents)))
+
+
+def make_slice(node: Node, *boxes: Sequence[range]) -> Slice:
+    """Return the slice of the data input that takes these indices for each output."""
+    position, transfers = node.data_positions[0], list[Transfer]()
+    for output, ranges in enumerate(boxes):
+        whole, extents = (
+            box(position, node.data.shape, [r.start for r in ranges]),
+            [*map(len, ranges)],
+        )
+        strides = tuple(r.step * stride for r, stride in zip(ranges, whole.strides, strict=True))
+        transfers += transfer(extents, View(position, whole.offset, strides), box(output, extents))
+    return Slice(tuple(transfers), ranges=tuple(map(tuple, boxes)))
 
 
 def resolve_axis(node: Node, axis: int, rank: int) -> int:
@@ -49,7 +120,7 @@ def constant_integers(node: Node, position: int, count: int | None = None) -> li
     return integers(node, position, node.constant(position), count)
 
 
-def margins(node: Node, position: int, values: Array, axes: int) -> list[tuple[int, int]]:
+def paddings(node: Node, position: int, values: Array, axes: int) -> list[tuple[int, int]]:
     """How much to pad or crop before and after each axis."""
     flat = integers(node, position, values, 2 * axes)
     node.require(min(flat, default=0) >= 0, f"has negative values: {flat}", node.input(position))
@@ -88,38 +159,31 @@ def limit_working_memory(node: Node, nbytes: int) -> None:
     node.graph.limits.enforce("arena_bytes", nbytes, "its working memory in bytes", node.location())
 
 
-Derived = Callable[[Operands], T]
-"""Gives what an operator derives from its shaping operands."""
-
-
 def layout(
-    node: Node, positions: Sequence[int], derive: Callable[..., tuple[T, Shape]]
-) -> Derived[T]:
-    """For shaping operands that may be data, as long as the output's shape stays the stored one.
+    node: Node, positions: Sequence[int], derive: Callable[..., tuple[Primitive, Shape]]
+) -> Primitive:
+    """Configure from operands that may be data, as long as the output keeps its stored shape.
 
-    `derive(node, *values)` checks them, and returns its result and the output's shape. It runs now
-    if the values are known, and otherwise on every run.
+    `derive(node, *values)` checks them, and returns the primitive and the output's shape. It runs
+    now if the values are constant, and otherwise on every run.
     """
     known = [node.known(position) for position in positions]
     if all(values is not None for values in known):
-        result, shape = derive(node, *known)
+        primitive, shape = derive(node, *known)
         node.set_output_shape(shape)
-        return lambda io: result
+        return primitive
     if _open_axes(node.output) > _open_axes(node.input(0)):
         message = "has a shape that depends on the data, but the arena needs fixed shapes"
         raise node.error(message, node.output, FIXED_SHAPES, cause=Cause.SHAPE)
 
-    def derive_now(io: Operands) -> T:
-        try:
-            result, shape = derive(node, *(io.inputs[position] for position in positions))
-        except Refusal as refusal:
-            raise node.failure(refusal.message) from None
-        if shape != io.output.shape:
-            message = f"the data give the shape {list(shape)}, not {list(io.output.shape)}"
-            raise node.failure(message, FIXED_SHAPES)
-        return result
+    def derive_now(*values: Array) -> Primitive:
+        primitive, shape = derive(node, *values)
+        if shape != node.output.shape:
+            message = f"the data give the shape {list(shape)}, not {list(node.output.shape)}"
+            raise node.error(message, fix=FIXED_SHAPES)
+        return primitive
 
-    return derive_now
+    return node.defer(positions, derive_now)
 
 
 def _open_axes(tensor: Tensor) -> int:

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
 from microtwin.interpreter import Interpreter
 from microtwin.schema import ExecutionError, Limits, ModelError
-from support.builder import Builder
+from support.builder import Builder, table
 from support.cases import Family
 
 family = Family(__file__)
@@ -37,6 +38,20 @@ def counting_loop(b, turns, width=3):
 @family.generator("float32", runs=4)
 def while_(b, kind):
     counting_loop(b, lambda rng: rng.integers(0, 5), b.integer(1, 20))
+
+
+@family.generator("float32")
+def stablehlo_composite(b, kind):
+    shape, result, body = (1, b.integer(1, 40)), (1, b.integer(1, 40)), b.subgraph()
+    dense(body, body.input(shape), body.output(result))
+    operator = b.op("STABLEHLO_COMPOSITE", [b.input(shape)], [b.output(result)])
+    operator.builtinOptions2Type = 21
+    operator.builtinOptions2 = table(
+        "StableHLOCompositeOptions",
+        name="example.dense",
+        composite_attributes=list(flexbuffers.Dumps({})),
+        decomposition_subgraph_index=body.index,
+    )
 
 
 @family.generator("two branches", "one branch twice", runs=4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter, Verdict
-from microtwin.interpreter.ops import convolution
+from microtwin.interpreter.backends.numpy import weighted
 from microtwin.schema import Padding
 from support.builder import Builder
 from support.cases import AS_TFLM, Family
@@ -208,7 +208,7 @@ def test_patches_taken_in_parts_give_the_same(monkeypatch, seed):
     add_conv(b, "int8 int8 int32")
     interpreter, inputs = Interpreter(b.build(), target="fallback"), b.sample()
     whole = interpreter.run(*inputs)
-    monkeypatch.setattr(convolution, "_LARGEST_COPY", 50)
+    monkeypatch.setattr(weighted, "_LARGEST_COPY", 50)
     assert_all_equal(interpreter.run(*inputs), whole)
 
 

@@ -70,9 +70,9 @@ test_generated = family.test()
 @pytest.mark.parametrize(
     ("taps", "stride", "padding", "message"),
     [
-        (0, 1, Padding.SAME, "window of 0"),
+        (0, 1, Padding.SAME, "kernel size of 0"),
         (2, 0, Padding.SAME, "stride of 0"),
-        (7, 1, Padding.VALID, "window of 7 does not fit an input of 4"),
+        (7, 1, Padding.VALID, "kernel of 7 does not fit an input of 4"),
         (2, 1, 5, "unknown padding 5"),
         (2, 2, Padding.VALID, r"the inputs give \[1, 2, 2, 2\]"),
     ],

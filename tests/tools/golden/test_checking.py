@@ -7,7 +7,7 @@ import pytest
 
 from microtwin import fix_model
 from microtwin.interpreter import Interpreter, Kernel, register_kernel
-from microtwin.interpreter.ops.lstm import lstm
+from microtwin.interpreter.backends.numpy.dispatch import prepare
 from microtwin.tools.golden import Tolerance, check_golden, load_golden, record_golden
 from microtwin.tools.optimize import optimize_model
 from support.builder import Builder
@@ -73,7 +73,7 @@ def test_lost_lstm_state():
     class Forgetful(Kernel):
         def execute(self, io):
             io.inputs[18][...] = io.inputs[19][...] = 0
-            lstm(io.node.params, io)
+            prepare(io.node.primitive, io.node)(io)
 
     register_kernel("UNIDIRECTIONAL_SEQUENCE_LSTM", "forgetful", Forgetful)
     model = lstm_network()

@@ -11,14 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
-
-DType = np.dtype[Any]
+from microtwin.interpreter.core.primitives import DType
 
 _FLOAT_TYPES = {4: "float", 8: "double"}
 
@@ -91,6 +89,7 @@ class Value:
     __le__ = _arithmetic("icmp sle", "icmp ule", "fcmp ole")
     __gt__ = _arithmetic("icmp sgt", "icmp ugt", "fcmp ogt")
     __ge__ = _arithmetic("icmp sge", "icmp uge", "fcmp oge")
+    equals = _arithmetic("icmp eq", real="fcmp oeq")
 
     def __neg__(self) -> Value:
         return self * -1

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import Value, alike, where
-from microtwin.interpreter.backends.llvm.codegen.vectors import apply, clamp, multiply_add
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, alike
+from microtwin.interpreter.backends.llvm.codegen.vectors import clamp, multiply_add
 
 _SHIFTER = 1.5 * 2.0**52
 """Adding this rounds a float64 to an integer, which then fills the low bits."""
@@ -41,17 +41,3 @@ def expm1(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     excess = _expm1(x.to(np.float64) * 2)
     return (excess / (excess + 2)).to(np.float32)
-
-
-def logistic(x: Value, is_exp_below: float = -math.inf) -> Value:
-    far = x < is_exp_below
-    power = exp(where(far, x, -x))
-    return where(far, power, reciprocal(power + 1))
-
-
-def reciprocal(x: Value) -> Value:
-    return alike(1, x)[0] / x
-
-
-def sqrt(x: Value) -> Value:
-    return apply("sqrt", x)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from microtwin.interpreter.backends.llvm.codegen.ir import (
-    DType,
     Like,
     Value,
     alike,
@@ -20,6 +19,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
     strips,
     where,
 )
+from microtwin.interpreter.core.primitives import DType
 from microtwin.schema import Array
 
 
@@ -188,6 +188,11 @@ def table_widths(indices: DType, entries: DType) -> tuple[int, ...]:
     return (4,)
 
 
+def gather(table: Value, dtype: DTypeLike, indices: Value) -> Value:
+    """Return table[index], lane by lane."""
+    return join([load(table, dtype, 1, index.to(np.int64)) for index in split(indices, 1)])
+
+
 def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
     """table[index] for unsigned indices. The table has an entry for every value of their type."""
     are_bytes = indices.dtype == dtype == np.uint8
@@ -195,7 +200,7 @@ def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
         return join([_look_up_on_arm(table, part) for part in split(indices, 16)])
     bits = _register_bits(indices) if are_bytes else 0
     if not bits:
-        return join([load(table, dtype, 1, index.to(np.int64)) for index in split(indices, 1)])
+        return gather(table, dtype, indices)
     if bits == 512 and current_isa().has("avx512vbmi"):
         quarters = [load(table, np.uint8, 64, start) for start in range(0, 256, 64)]
         low, high = (

@@ -1,0 +1,202 @@
+"""SignalRfft and SignalIrfft. Here a vector holds complex numbers as interleaved pairs.
+
+Each stage reads one buffer in order and writes the other, so no bits need reversing.
+"""
+
+from math import gcd, prod
+from typing import Any
+
+import numpy as np
+
+from microtwin.interpreter.backends.llvm.codegen.ir import (
+    Value,
+    constant,
+    current_isa,
+    join,
+    load,
+    loop,
+    shuffle,
+    store,
+    strips,
+)
+from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, lowers, require
+from microtwin.interpreter.backends.numpy.fft import Butterflies
+from microtwin.interpreter.core.primitives import DType, signal
+from microtwin.schema import Array
+
+
+def _pairs(real: Value, imaginary: Value) -> Value:
+    """The real parts of one vector beside the imaginary parts of another."""
+    return shuffle(real, imaginary, (i + i % 2 * real.lanes for i in range(real.lanes)))
+
+
+def _conjugate(values: Value) -> Value:
+    return _pairs(values, -values)
+
+
+def _reverse(values: Value) -> Value:
+    return shuffle(values, values, ((values.lanes - 1 - i) ^ 1 for i in range(values.lanes)))
+
+
+class _Vectors(Butterflies):
+    def __init__(self, dtype: DType, inverse: bool) -> None:
+        super().__init__(dtype, inverse)
+        self.wide = dtype if self.is_float else np.dtype(f"i{2 * dtype.itemsize}")
+
+    def times_i(self, values: Value) -> Value:
+        conjugate = _conjugate(values)
+        return shuffle(conjugate, conjugate, (i ^ 1 for i in range(values.lanes)))
+
+    def scale(self, values: Value, factor: Any) -> Value:
+        return self._rounded(values.to(self.wide) * factor)
+
+    def shrink(self, values: Value, divisor: int) -> Value:
+        """Only the float forward transform gives the plain sum."""
+        return values if self.is_float and not self.inverse else self.divide(values, divisor)
+
+    def rotate(self, values: Value, table: Value, count: Value, index: Value) -> Value:
+        """By the roots from `index` on, of the `count` in a table as `_roots` lays it out."""
+        cosines, sines = (
+            load(table, self.dtype, values.lanes, (count * part + index) * 2).to(self.wide)
+            for part in (0, 1)
+        )
+        swapped = shuffle(values, values, (i ^ 1 for i in range(values.lanes)))
+        return self._rounded(values.to(self.wide) * cosines + swapped.to(self.wide) * sines)
+
+    def _rounded(self, products: Value) -> Value:
+        if self.is_float:
+            return products
+        return ((products + (1 << (self.bits - 1))) >> self.bits).to(self.dtype)
+
+
+def _roots(lowering: Lowering, roots: Array) -> Region:
+    """From [cosine and sine, root] to every (cos, cos), then every (-sin, sin)."""
+    signs = np.array([[1, 1], [-1, 1]])[:, None]
+    return lowering.constant(roots[..., None] * signs, lowering.node.output.dtype)
+
+
+class _Plan:
+    """One row's calls, with tables that all rows share."""
+
+    def __init__(self, lowering: Lowering, op: signal.Fft) -> None:
+        stages, length, inverse, dtype = (
+            op.radices,
+            op.length,
+            op.inverse,
+            lowering.node.output.dtype,
+        )
+        require(stages)
+        self._lowering, self._options = lowering, (dtype, inverse)
+        self._points = points = length // 2
+        self.buffers = [lowering.working(length * dtype.itemsize) for _ in range(2)]
+        numbers = _Vectors(dtype, inverse)
+        self._twist = _roots(lowering, numbers.twist(points))
+        self._stages = []
+        for number, radix in enumerate(stages):
+            done = prod(stages[:number])
+            roots = np.tile(numbers.stage_roots(points, radix, done), points // (done * radix))
+            self._stages.append((radix, done, _roots(lowering, roots.reshape(2, -1))))
+
+    def transform(self) -> Region:
+        """Of the first buffer. Gives the buffer that holds the result."""
+        source, target = self.buffers
+        for radix, done, roots in self._stages:
+            count, widest = self._points // radix, self._lowering.isa.lanes
+            # A vector holds a part of one partial transform, or several whole ones.
+            lanes = gcd(count if done.bit_count() == 1 else done, widest)
+            self._lowering.call(
+                _stage,
+                *(*self._options, radix, lanes, min(done, lanes)),
+                source=source,
+                target=target,
+                roots=roots,
+                count=count,
+                done=done,
+            )
+            source, target = target, source
+        return source
+
+    def untangle(self, target: Region, source: Region) -> None:
+        fields = {"source": source, "target": target, "twist": self._twist}
+        self._lowering.call(_untangle, *self._options, points=self._points, **fields)
+
+
+@lowers(signal.Fft)
+def transform(lowering: Lowering, op: signal.Fft) -> None:
+    plan = _Plan(lowering, op)
+    first, length = plan.buffers[0], lowering.input().size // op.rows
+    for row in range(op.rows):
+        source = lowering.input().part(row, length)
+        target = lowering.output().part(row, lowering.output().size // op.rows)
+        if op.inverse:
+            plan.untangle(first, source)
+            copy(lowering, target, plan.transform())
+            continue
+        zeros = lowering.constant(np.zeros(first.size - length, np.uint8))
+        copy(lowering, first.cut(0, length), source)
+        copy(lowering, first.cut(length, zeros.size), zeros)
+        plan.untangle(target, plan.transform())
+
+
+def _stage(
+    dtype: DType,
+    inverse: bool,
+    radix: int,
+    lanes: int,
+    run: int,
+    *,
+    source: Value,
+    target: Value,
+    roots: Value,
+    count: Value,
+    done: Value,
+) -> None:
+    """`count` butterflies, `lanes` at a time, of which each `run` are neighbouring bins."""
+    numbers = _Vectors(dtype, inverse)
+
+    def butterflies(index: Value) -> list[Value]:
+        first, *others = (
+            numbers.shrink(load(source, dtype, 2 * lanes, (count * branch + index) * 2), radix)
+            for branch in range(radix)
+        )
+        turned = (
+            numbers.rotate(values, roots, count * (radix - 1), count * branch + index)
+            for branch, values in enumerate(others)
+        )
+        return numbers.butterfly(first, *turned)
+
+    if run == lanes:
+        for first in loop(count, step=done):
+            for index in loop(done, step=lanes):
+                for branch, values in enumerate(butterflies(first + index)):
+                    store(target, values, (first * radix + done * branch + index) * 2)
+        return
+    order = np.arange(radix * lanes * 2).reshape(radix, -1, run * 2).swapaxes(0, 1)
+    for index in loop(count, step=lanes):
+        results = butterflies(index)
+        joined = join((results * 2)[: 1 << (radix - 1).bit_length()])
+        for part, picks in enumerate(order.reshape(radix, -1).tolist()):
+            store(target, shuffle(joined, joined, picks), (index * radix + part * lanes) * 2)
+
+
+def _untangle(
+    dtype: DType, inverse: bool, *, source: Value, target: Value, twist: Value, points: Value
+) -> None:
+    """Between the transform of the samples as pairs, and their own, as in `IntegerFft`."""
+    numbers, half = _Vectors(dtype, inverse), points >> 1
+    for index, lanes in strips(half, current_isa().lanes):
+        near, far = (index + 1) * 2, (points - index - lanes) * 2
+        low = numbers.shrink(load(source, dtype, 2 * lanes, near), 2)
+        high = numbers.shrink(_conjugate(_reverse(load(source, dtype, 2 * lanes, far))), 2)
+        even, odd = low + high, numbers.rotate(low - high, twist, half, index)
+        if not inverse:
+            even, odd = even.to(numbers.wide), odd.to(numbers.wide)
+        for values, at in ((even + odd, near), (_reverse(_conjugate(even - odd)), far)):
+            store(target, values if inverse else numbers.halve(values).to(dtype), at)
+    if inverse:
+        lowest, highest = load(source, dtype), load(source, dtype, index=points * 2)
+        store(target, numbers.shrink(join([lowest + highest, lowest - highest]), 2))
+        return
+    first, zero = numbers.shrink(load(source, dtype, 2), 2), constant(0, dtype)
+    store(target, join([first[0] + first[1], zero]))
+    store(target, join([first[0] - first[1], zero]), points * 2)

@@ -1,0 +1,294 @@
+"""TFLM's signal library, but for the FFT."""
+
+import operator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from microtwin.interpreter.backends.llvm.codegen import vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import (
+    Value,
+    Variable,
+    constant,
+    intrinsic,
+    load,
+    loop,
+    move_bytes,
+    store,
+    strips,
+    when,
+    where,
+)
+from microtwin.interpreter.backends.llvm.copying import copy_elements
+from microtwin.interpreter.backends.llvm.lowering import Lowering, copy, lowers, require_modest
+from microtwin.interpreter.core.primitives import DType, signal
+from microtwin.schema import Array
+
+_SAMPLES_AT_ONCE = 32
+_CHANNELS_AT_ONCE = 8
+
+
+def _read_stream(lowering: Lowering, history: Array, picks: Array) -> None:
+    """Output the `picks` of each row's history and samples, whose end becomes its history."""
+    samples, kept = 2 * lowering.node.input(0).shape[-1], 2 * history.shape[-1]
+    stream, state = lowering.working(kept + samples), lowering.resident(history)
+    require_modest(8 * picks.size)
+    for row in range(lowering.input().size // samples):
+        copy(lowering, stream.cut(0, kept), state.part(row, kept))
+        copy(lowering, stream.cut(kept, samples), lowering.input().part(row, samples))
+        copy(lowering, state.part(row, kept), stream.cut(samples, kept))
+        target = lowering.output().part(row, 2 * picks.size)
+        copy_elements(lowering, target, np.arange(picks.size), stream, picks.reshape(-1), 2)
+
+
+def _clear(target: Value, dtype: DType, count: Value) -> None:
+    for index, lanes in vectors.spans(count):
+        store(target, constant(0, dtype, lanes), index)
+
+
+@lowers(signal.Delay)
+def delay(lowering: Lowering, op: signal.Delay) -> None:
+    _read_stream(lowering, op.history, np.arange(lowering.node.output.shape[-1]))
+
+
+@lowers(signal.Framer)
+def framer(lowering: Lowering, op: signal.Framer) -> None:
+    output = lowering.node.output
+    stream = np.arange(op.history.shape[-1] + lowering.node.input(0).shape[-1])
+    _read_stream(lowering, op.history, sliding_window_view(stream, op.size)[:: op.step])
+    lowering.call(
+        _clear_early_frames,
+        target=lowering.output(),
+        valid=lowering.output(1),
+        waiting=lowering.resident(op.steps_to_wait),
+        count=output.size,
+        frames=output.shape[-2],
+        size=op.size,
+    )
+
+
+def _clear_early_frames(
+    *, target: Value, valid: Value, waiting: Value, count: Value, frames: Value, size: Value
+) -> None:
+    early = vectors.minimum(load(waiting, np.int64), frames)
+    for first in loop(count, step=frames * size):
+        _clear(target + first * 2, np.dtype(np.int16), early * size)
+    store(valid, (early < 1).to(np.uint8))
+    store(waiting, load(waiting, np.int64) - early)
+
+
+@lowers(signal.OverlapAdd)
+def overlap_add(lowering: Lowering, op: signal.OverlapAdd) -> None:
+    *_, frames, size = lowering.node.input(0).shape
+    dtype = lowering.node.output.dtype
+    step, rows = op.step * dtype.itemsize, lowering.node.input(0).size // (frames * size)
+    sums = lowering.working((frames + op.pieces - 1) * step)
+    state, zeros = lowering.resident(op.pending), lowering.constant(np.zeros(sums.size, "u1"))
+    for row in range(rows):
+        pending = [state.part(piece * rows + row, step) for piece in range(op.pieces - 1)]
+        copy(lowering, sums, zeros)
+        for piece, kept in enumerate(pending):
+            copy(lowering, sums.part(piece, step), kept)
+        source = lowering.input().part(row, frames * size * dtype.itemsize)
+        lowering.call(
+            _add_frames, dtype, source=source, sums=sums, frames=frames, size=size, step=op.step
+        )
+        copy(lowering, lowering.output().part(row, frames * step), sums.cut(0, frames * step))
+        for piece, kept in enumerate(pending, frames):
+            copy(lowering, kept, sums.part(piece, step))
+
+
+def _add_frames(
+    dtype: DType, *, source: Value, sums: Value, frames: Value, size: Value, step: Value
+) -> None:
+    for frame in loop(frames):
+        for index, lanes in vectors.spans(size):
+            old = load(sums, dtype, lanes, frame * step + index)
+            new = load(source, dtype, lanes, frame * size + index)
+            total = old + new if old.is_float else vectors.apply("sadd.sat", old, new)
+            store(sums, total, frame * step + index)
+
+
+@lowers(signal.Stacker)
+def stacker(lowering: Lowering, op: signal.Stacker) -> None:
+    lowering.call(
+        _stack,
+        source=lowering.input(),
+        target=lowering.output(),
+        valid=lowering.output(1),
+        stack=lowering.resident(op.stack),
+        started=lowering.resident(op.started),
+        waiting=lowering.resident(op.frames_to_wait),
+        frame=lowering.input().size,
+        size=op.stack.nbytes,
+        step=op.step,
+    )
+
+
+def _stack(
+    *,
+    source: Value,
+    target: Value,
+    valid: Value,
+    stack: Value,
+    started: Value,
+    waiting: Value,
+    frame: Value,
+    size: Value,
+    step: Value,
+) -> None:
+    move_bytes(stack, stack + frame, size - frame)
+    for at in loop(size, where(load(started, np.uint8) > 0, size - frame, 0), frame):
+        move_bytes(stack + at, source, frame)
+    store(started, constant(1, np.uint8))
+    left = load(waiting, np.int64)
+    store(waiting, where(left < 1, step, left) - 1)
+    store(valid, (left < 1).to(np.uint8))
+    move_bytes(target, stack, size)
+    with when(left > 0):
+        _clear(target, np.dtype(np.int16), size >> 1)
+
+
+@lowers(signal.FftAutoScale)
+def auto_scale(lowering: Lowering, op: signal.FftAutoScale) -> None:
+    lowering.call(
+        _auto_scale,
+        source=lowering.input(),
+        target=lowering.output(),
+        chosen=lowering.output(1),
+        count=lowering.node.output.size,
+    )
+
+
+def _auto_scale(*, source: Value, target: Value, chosen: Value, count: Value) -> None:
+    magnitudes = Variable(constant(0, np.int16, _SAMPLES_AT_ONCE))
+    for index, lanes in strips(count, _SAMPLES_AT_ONCE):
+        samples = load(source, np.int16, lanes, index)
+        magnitudes.value |= where(samples < 0, -samples, samples)
+    # Only the peak's highest bit counts. It is the sign only after a sample of -32768.
+    peak = Variable(vectors.fold_lanes(magnitudes.value, operator.or_).to(np.int32))
+    with when(peak.value < 0):
+        peak.value = constant(0, np.int32)
+        for index in loop(count):
+            sample, before = load(source, np.int16, index=index).to(np.int32), peak.value
+            wrapped = vectors.maximum(before, -sample).to(np.int16).to(np.int32)
+            peak.value = where(sample > before, sample, wrapped)
+    zeros = intrinsic("ctlz.{}", np.uint32, 1, peak.value, constant(0, bool))
+    shift = where(peak.value > 0, zeros - 17, 0)
+    for index, lanes in strips(count, _SAMPLES_AT_ONCE):
+        store(target, load(source, np.int16, lanes, index) << shift.to(np.int16), index)
+    store(chosen, shift)
+
+
+@lowers(signal.Energy)
+def energy(lowering: Lowering, op: signal.Energy) -> None:
+    lowering.call(
+        _energy,
+        source=lowering.input().cut(0, 4 * op.end),
+        target=lowering.output(),
+        count=lowering.node.output.size,
+        start=op.start,
+        bins=op.end - op.start,
+    )
+
+
+def _energy(*, source: Value, target: Value, count: Value, start: Value, bins: Value) -> None:
+    for index, lanes in vectors.spans(count):
+        store(target, constant(0, np.int32, lanes), index)
+    for index, lanes in vectors.spans(bins):
+        pairs = load(source, np.int16, 2 * lanes, (start + index) * 2)
+        squares = vectors.add_pair_products(constant(0, np.int32, lanes), pairs, pairs)
+        store(target, squares, start + index)
+
+
+@lowers(signal.FilterBank)
+def bands(lowering: Lowering, op: signal.FilterBank) -> None:
+    """A channel's weights are spread over the bins from its first to its last, to be read along."""
+    size, channels = lowering.node.input(0).size, lowering.node.output.size
+    require_modest(size * channels + 64 * len(op.bins))
+    lanes = _CHANNELS_AT_ONCE if size >= _CHANNELS_AT_ONCE else 1
+    starts, weights, ends = [], [], []
+    for first, last in zip(op.edges[:-1], op.edges[1:], strict=True):
+        spread = np.zeros(size, np.uint64)
+        np.add.at(spread, op.bins[first:last], op.weights[first:last])
+        while len(left := np.flatnonzero(spread)):
+            start = min(int(left[0]), size - lanes)
+            starts.append(start)
+            weights.append(spread[start : start + lanes].copy())
+            spread[start : start + lanes] = 0
+        ends.append(len(starts))
+    lowering.call(
+        _bands,
+        lanes,
+        source=lowering.input(),
+        target=lowering.output(),
+        channels=channels,
+        starts=lowering.constant(starts, np.int64),
+        weights=lowering.constant(weights, np.uint64),
+        ends=lowering.constant([0, *ends], np.int64),
+    )
+
+
+def _bands(
+    lanes: int,
+    *,
+    source: Value,
+    target: Value,
+    channels: Value,
+    starts: Value,
+    weights: Value,
+    ends: Value,
+) -> None:
+    for channel in loop(channels):
+        total = Variable(constant(0, np.uint64, lanes))
+        first, last = (load(ends, np.int64, index=channel + side) for side in (0, 1))
+        for piece in loop(last, first):
+            energies = load(source, np.uint32, lanes, load(starts, np.int64, index=piece))
+            total.value += energies.to(np.uint64) * load(weights, np.uint64, lanes, piece * lanes)
+        store(target, vectors.fold_lanes(total.value, operator.add), channel)
+
+
+@lowers(signal.SpectralSubtraction)
+def subtraction(lowering: Lowering, op: signal.SpectralSubtraction) -> None:
+    lowering.call(
+        _subtraction,
+        bool(op.clamping),
+        source=lowering.input(),
+        target=lowering.output(),
+        estimates=lowering.output(1),
+        state=lowering.resident(op.noise),
+        count=op.noise.size,
+        new_shares=lowering.constant(op.new_share),
+        old_shares=lowering.constant(op.old_share),
+        least_share=int(op.least_share),
+        share_bits=op.share_bits,
+        noise_bits=op.noise_bits,
+    )
+
+
+def _subtraction(
+    clamping: bool,
+    *,
+    source: Value,
+    target: Value,
+    estimates: Value,
+    state: Value,
+    count: Value,
+    new_shares: Value,
+    old_shares: Value,
+    least_share: Value,
+    share_bits: Value,
+    noise_bits: Value,
+) -> None:
+    share_bits, noise_bits = share_bits.to(np.uint64), noise_bits.to(np.uint32)
+    for index, lanes in strips(count, _CHANNELS_AT_ONCE):
+        values = load(source, np.uint32, lanes, index)
+        shifted = values << noise_bits
+        new = shifted.to(np.uint64) * load(new_shares, np.uint64, lanes, index)
+        old = load(state, np.uint32, lanes, index).to(np.uint64)
+        noise = ((new + old * load(old_shares, np.uint64, lanes, index)) >> share_bits).to("u4")
+        removed = vectors.minimum(noise, shifted)
+        least = ((values.to(np.uint64) * least_share.to(np.uint64)) >> share_bits).to(np.uint32)
+        store(target, vectors.maximum((shifted - removed) >> noise_bits, least), index)
+        for place in (state, estimates):
+            store(place, removed if clamping else noise, index)

@@ -1,0 +1,111 @@
+"""Maps, normalisations and reductions."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from microtwin.interpreter.backends.numpy.dispatch import prepares
+from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.operands import Execute, Operands
+from microtwin.interpreter.core.primitives import (
+    CumulativeSum,
+    Evaluator,
+    Expr,
+    Map,
+    Normalize,
+    Reduce,
+    lookup,
+    operand,
+    sum_in_order,
+    tabulate,
+)
+from microtwin.schema import Array
+
+_FEWEST_TABULATED = 4096
+"""Elements, for a table of a part of an expression to repay making it."""
+_EXTREMES = {"max": np.fmax, "min": np.fmin, "argmax": np.fmax, "argmin": np.fmin}
+
+
+def _with_tables(expression: Expr) -> Expr:
+    """Return it with a lookup for each rescaling of one 8-bit input."""
+    new: dict[Expr, Expr] = {}
+    for node in expression.nodes():
+        new[node] = replace(node, operands=tuple(new[x] for x in node.operands))
+        if node.operation == "requantize" and (table := tabulate(node, 1)) is not None:
+            (source,) = node.inputs().items()
+            new[node] = lookup(table, operand(*source).to(np.uint8))
+    return new[expression]
+
+
+@prepares(Map)
+def prepare_map(op: Map, node: Node) -> Execute:
+    expression, fails = op.expression, op.failure and Evaluator(op.failure.condition)
+    if op.table is not None:
+        expression = lookup(op.table, operand(0, node.input(0).dtype).to(np.uint8))
+    elif node.output.size >= _FEWEST_TABULATED:
+        expression = _with_tables(expression)
+    evaluate = Evaluator(expression)
+
+    def execute(io: Operands) -> None:
+        inputs = [x.reshape(shape) for x, shape in zip(io.inputs, op.shapes, strict=False)]
+        if op.failure and fails and fails(*inputs).any():
+            raise node.failure(op.failure.message, op.failure.fix)
+        result = evaluate(*inputs)
+        io.output[...] = result.reshape(io.output.shape) if result.size > 1 else result
+
+    return execute
+
+
+@prepares(Normalize)
+def prepare_normalize(op: Normalize, node: Node) -> Execute:
+    evaluate = Evaluator(op.expression, op.axis)
+
+    def execute(io: Operands) -> None:
+        if io.output.size:
+            pairs = zip(io.inputs, op.shapes, strict=False)
+            inputs = (x.reshape(-1)[: prod(shape)].reshape(shape) for x, shape in pairs)
+            io.output.reshape(op.shapes[0])[...] = evaluate(*inputs)
+
+    return execute
+
+
+def _totals(op: Reduce, rows: Array) -> Array:
+    initial: Any = np.array(op.initial).astype(rows.dtype)[()]
+    if op.operation == "sum":
+        return np.asarray(sum_in_order(rows) + initial)
+    if op.operation == "product":
+        return np.asarray(rows.prod(1, rows.dtype, initial=initial))
+    if op.operation in ("max", "min"):
+        return np.asarray(_EXTREMES[op.operation].reduce(rows, axis=1, initial=initial))
+    best = _EXTREMES[op.operation].reduce(rows, axis=1, keepdims=True)
+    return np.asarray(np.argmax(rows == best, axis=1), np.int64)
+
+
+@prepares(Reduce)
+def prepare_reduce(op: Reduce, node: Node) -> Execute:
+    term, result = Evaluator(op.term), Evaluator(op.result)
+    kept = [axis for axis in range(len(node.input(0).shape)) if axis not in op.axes]
+
+    def execute(io: Operands) -> None:
+        if io.output.size:
+            rows = io.inputs[0].transpose(*kept, *op.axes).reshape(io.output.size, -1)
+            io.output[...] = result(_totals(op, term(rows))).reshape(io.output.shape)
+
+    return execute
+
+
+@prepares(CumulativeSum)
+def prepare_cumulative_sum(op: CumulativeSum, node: Node) -> Execute:
+    term, result = Evaluator(op.term), Evaluator(op.result)
+    order = slice(None, None, -1 if op.reverse else 1)
+
+    def execute(io: Operands) -> None:
+        terms = np.moveaxis(term(io.inputs[0]), op.axis, 0)[order]
+        sums = np.add.accumulate(terms, dtype=terms.dtype)
+        if op.exclusive:
+            sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+        io.output[...] = result(np.moveaxis(sums[order], 0, op.axis))
+
+    return execute
