@@ -9,4 +9,4 @@ for name in [name for name in os.environ if name.startswith("MICROTWIN_KERNEL")]
 
 pytest.register_assert_rewrite("support")
 
-pytest_plugins = ["support.registries"]
+pytest_plugins = ["support.registries", "support.shared_cases"]
