@@ -1,5 +1,6 @@
 """Several models in one table."""
 
+import json
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ from support import faults
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import FLOAT, INT8
+from support.programs import needs, needs_posix
 from support.shared import ROOT
 
 
@@ -99,11 +101,44 @@ def test_a_baseline_of_another_device_is_refused(tmp_path):
     assert result.status == 2 and "is for the device 'rp2040'" in result.err
 
 
+def manuals_job():
+    page = (ROOT / "docs" / "check.md").read_text("utf-8")
+    (job,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])["jobs"].values()
+    return job, [step["run"] for step in job["steps"] if step.get("shell")]
+
+
+# It lists the comments in comments.json as `gh api --jq` does, and logs any other call.
+GH = """#!/bin/bash
+if [ "$3" = --paginate ]; then jq -r "$5" comments.json; else echo "$@" >> calls; fi
+"""
+
+
+@needs_posix
+@needs("jq")
+@pytest.mark.parametrize("has_own", [False, True])
+def test_the_job_replaces_only_its_own_comment(tmp_path, has_own):
+    bot, mark = {"login": "github-actions[bot]"}, "<!-- microtwin: models -->"
+    comments = [{"id": 1, "user": bot, "body": f"{mark}\nOld table"}] * has_own + [
+        {"id": 2, "user": bot, "body": "Another workflow's report"},
+        {"id": 3, "user": {"login": "someone"}, "body": f"{mark} quoted"},
+    ]
+    (tmp_path / "comments.json").write_text(json.dumps(comments))
+    (tmp_path / "table.md").write_text("New table\n")
+    (tmp_path / "gh").write_text(GH)
+    (tmp_path / "gh").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PR": "7", "MARK": mark}
+    command = "bash", "-eo", "pipefail", "-c", manuals_job()[1][1]
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    target = "comments/1 -X PATCH" if has_own else "7/comments"
+    expected = f"api repos/{{owner}}/{{repo}}/issues/{target} -F body=@comment.md\n"
+    assert (tmp_path / "calls").read_text() == expected
+    assert (tmp_path / "comment.md").read_text() == f"{mark}\nNew table\n"
+
+
+@needs_posix
 @pytest.mark.parametrize("known", [0, 2])
 def test_the_manuals_job_for_pull_requests(tmp_path, known):
-    page = (ROOT / "docs" / "check.md").read_text()
-    (job,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])["jobs"].values()
-    (script,) = (step["run"] for step in job["steps"] if step.get("shell"))
+    job, (script, _) = manuals_job()
     (tmp_path / "base").mkdir()
     for number in range(2):
         write(tmp_path / "models" / f"m{number}.tflite", 4)
