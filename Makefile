@@ -6,7 +6,7 @@ SECONDS ?= 600
 ARM := build/arm
 ON_ARM := PYTHONPATH=tests:build/typing:$(ARM)/site qemu-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot
 
-.PHONY: demo test lint types links record bench emulated fuzz floors docs site setup
+.PHONY: demo test test-keras test-windows lint types links record bench emulated fuzz floors docs site setup
 
 demo: .venv/installed
 	@mkdir -p build/demo
@@ -18,6 +18,14 @@ demo: .venv/installed
 
 test: setup lint types site
 	$(BIN)/pytest -n auto --dist loadgroup
+
+# Converts the tutorial's model, with TensorFlow in an environment of its own.
+test-keras: .venv/keras/installed
+	$(BIN)/pytest tests/examples/keras_conversion.py
+
+# Runs the manual and part of the suite on Windows Python. Needs wine, binutils and micromamba.
+test-windows: .venv/installed-dev
+	$(BIN)/python tests/windows.py build/wine
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -67,7 +75,7 @@ site: .venv/installed-dev
 	@ln -sfn ../../../tests/devices build/manual/tests/
 	$(BIN)/mkdocs build --strict --quiet
 
-setup: .venv/installed-dev .venv/keras/installed
+setup: .venv/installed-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ import pytest
 from microtwin.schema import Limits, ModelError, load_model
 from support.cli import microtwin
 from support.digits import DIGITS, INT8
+from support.programs import needs_posix
 
 DATA = INT8.read_bytes()
 
@@ -61,6 +62,7 @@ def test_folders_and_missing_files(tmp_path):
         load_model(tmp_path)
 
 
+@needs_posix
 def test_an_endless_file_meets_the_limit():
     with pytest.raises(ModelError, match="over the limit"):
         load_model("/dev/zero", limits=Limits(file_bytes=1000))

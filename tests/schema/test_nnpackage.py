@@ -9,6 +9,7 @@ import pytest
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Limits, MicrotwinError, ModelError, load_model
 from support.digits import FLOAT, INT8
+from support.programs import needs_posix
 from support.shared import SHARED, needs_shared
 
 
@@ -69,6 +70,7 @@ def test_bad_manifests(package, manifest, message):
         load_model(package(manifest))
 
 
+@needs_posix
 def test_a_link_out_of_the_package_is_refused(tmp_path):
     folder = make_folder(tmp_path, ["link.tflite"])
     (folder / "link.tflite").symlink_to(tmp_path / "outside.tflite")

@@ -45,6 +45,8 @@ def _server(peer):
 
 
 def _ask(peer, model, runs, tensors, seconds=_TIMEOUT_SECONDS):
+    if not hasattr(os, "fork"):
+        pytest.skip("a peer runs in a forked process, which needs POSIX")
     server = _server(peer)
     pickle.dump((seconds, bytes(model), runs, list(tensors)), server.stdin)
     server.stdin.flush()

@@ -10,13 +10,15 @@ from PIL import Image
 
 from microtwin.schema import UsageError
 from microtwin.tools.common.outputs import write_outputs
-from microtwin.tools.inputs import read_inputs
+from microtwin.tools.inputs import InputOptions, read_inputs
 from microtwin.tools.io.files import write_files
 from support.cli import microtwin
 from support.digits import INT8
 from support.inputs import tensor
+from support.programs import needs_posix
 
 
+@needs_posix
 @pytest.mark.parametrize("spelling", ["m.tflite", "nodir/../m.tflite", "link", "here/m.tflite"])
 @pytest.mark.parametrize("command", [["memory", "--csv"], ["optimize", "-o"]])
 def test_no_spelling_of_a_path_replaces_the_model(tmp_path, command, spelling):
@@ -35,12 +37,14 @@ def test_two_outputs_need_two_files(tmp_path):
     assert microtwin("memory", INT8, "--html", os.devnull, "--csv", os.devnull).status == 0
 
 
+@needs_posix
 def test_a_rewritten_file_keeps_its_mode(tmp_path):
     (path := tmp_path / "f").touch(0o600)
     write_files({str(path): "new"})
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
 
 
+@needs_posix
 def test_a_named_pipe_is_written_into(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     writer = threading.Thread(target=write_files, args=[{str(pipe): "text"}])
@@ -64,7 +68,8 @@ STORED = np.arange(-120, 120, 10, dtype=np.int8)
 def test_an_output_reads_back_as_an_input(tmp_path, suffix, shape, runs, real):
     output, stack = tensor(shape, "int8", 1 / 255, -128), STORED.reshape(runs, *shape)
     write_outputs(tmp_path / f"out.{suffix}", [stack], [output], real=real)
-    read_back = read_inputs([tmp_path / f"out.{suffix}"], [output])
+    options = InputOptions(values="quantized" if suffix == "csv" and not real else "auto")
+    read_back = read_inputs([tmp_path / f"out.{suffix}"], [output], options)
     np.testing.assert_array_equal([run[0] for run in read_back], stack)
 
 
@@ -83,8 +88,8 @@ def test_runs_follow_each_other_in_a_sound(tmp_path, type, scale):
 
 
 def test_shades_beyond_white_are_reported(tmp_path):
-    with pytest.warns(UserWarning, match="1 of 4 values.*from 0 to 7"):
-        write_outputs(tmp_path / "a.png", [np.float32([[[0, 0.2], [1, 7]]])], [tensor((2, 2))])
+    with pytest.warns(UserWarning, match="1 values.*from 0 to 1.1"):
+        write_outputs(tmp_path / "a.png", [np.float32([[[0, 0.2], [1, 1.1]]])], [tensor((2, 2))])
     assert np.asarray(Image.open(tmp_path / "a.png")).tolist() == [[0, 51], [255, 255]]
 
 
@@ -93,7 +98,7 @@ def test_shades_beyond_white_are_reported(tmp_path):
     [
         ("a.jpg", [(2, 2)], 1, "cannot be written as .jpg"),
         ("a.npy", [(2,), (2,)], 1, "only one output"),
-        ("a.png", [(1, 10)], 1, "only one picture"),
+        ("a.png", [(1, 10)], 1, "only one image"),
         ("a.png", [(2, 2)], 3, "each of 3 runs"),
         ("a.wav", [(1, 49, 40)], 1, "only a row of samples"),
     ],
