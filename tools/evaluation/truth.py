@@ -1,6 +1,7 @@
 """Each sample's ground truth as the task needs it: a class, a mask or values."""
 
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -50,6 +51,7 @@ class TruthSpec:
     def class_indices(self, texts: list[str], where: Location) -> Array:
         """Return the class that each text means."""
         if self.is_alphabetical:
+            texts = [unicodedata.normalize("NFC", text) for text in texts]
             names, count = sorted(set(texts)), self.classes.count
             if len(names) != count:
                 message = f"names {len(names):,} classes, but the model has {count:,}"

@@ -145,7 +145,7 @@ def _in_document(lines: list[str], file: Path) -> list[str] | None:
                 found = {str(number): name for name, number in found.items()}
             found = [found[str(index + ("0" not in found))] for index in range(len(found))]
         if isinstance(found, list) and all(isinstance(name, str | int | float) for name in found):
-            return [unicodedata.normalize("NFC", str(name)) for name in found]
+            return [unicodedata.normalize("NFC", str(name).strip()) for name in found]
     raise InputError("is not a valid JSON or YAML list of names", Location(str(file)))
 
 

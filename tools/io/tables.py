@@ -24,7 +24,7 @@ _END = "\0"
 _HEAD_ROWS, _MOST_COMMENTS, _CELLS_FOR_DECIMAL_MARK = 100, 2000, 100_000
 _NUMBER = re.compile(r"[-+\u2212]?(?:[0-9]++(?:[.,][0-9]*+)?|[.,][0-9]++)(?:[eE][-+]?[0-9]++)?")
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|#?n/?a|#n/?\w|#\S+[!?#]|##|null|none|", re.I)
-_GROUPED = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2},[0-9]{3}")
+_GROUPED = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _UNIT = re.compile(r"[(\[].*")
 _ROLES = {
     "id": re.compile(r"(|(sample|image|row) ?)(id|index|idx)|unnamed: 0"),
@@ -184,6 +184,9 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
     # Empty cells at a row's end are a column only if another row, or a header, fills it.
     room = Counter(row.room for row in head).most_common(1)[0][0]
     width = max(n for n in map(len, (*above[-2:], *(row.cells for row in head))) if n <= room)
+    if header is None and width == 1 and above and re.search(r"(^|\s)\W?\d", above[-1][0]):
+        message = f"has {above[-1][0]!r} above its data, which may be a header or a mistyped value"
+        raise InputError(message, where, "Mend it, or pass --header")
     headers = [cells for cells in above if len(cells) == width]
     if above and not headers:  # It may name a column that is always empty, or space off its units.
         words = [cell for cell in above[-1] if not _UNIT.fullmatch(cell)]
@@ -198,6 +201,7 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
 
 def split_rows(lines: Iterable[str], separator: str, file: InputFile) -> Iterator[Row]:
     """Yield the rows that are not empty."""
+    lines = ("nan" if line == '""\n' else line for line in lines)  # A gap in pandas' only column.
     if separator == " ":
         lines = (line.replace("\t", " ").strip(" \n") for line in lines)
     reader, line = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True), 1
@@ -237,13 +241,17 @@ def _find_separator(lines: Sequence[str], is_value: IsValue) -> str:
 
 
 def _has_decimal_commas(file: InputFile, separator: str) -> bool:
-    """Without semicolons, a comma that is always followed by three digits may group thousands."""
-    cells = (cell for row in split_rows(text_lines(file), separator, file) for cell in row.cells)
-    marked = (c for c in islice(cells, _CELLS_FOR_DECIMAL_MARK) if "," in c or "." in c)
-    numbers = list(islice(filter(is_number, marked), 100))
-    commas = [number for number in numbers if "," in number]
-    may_group = separator != ";" and all(map(_GROUPED.fullmatch, commas))
-    return 2 * len(commas) > len(numbers) and not may_group
+    """A mark that always has three digits after it may group thousands. Semicolons then speak for
+    decimal commas, and other separators for points."""
+    rows = split_rows(text_lines(file), separator, file)
+    cells = list(islice((cell for row in rows for cell in row.cells), _CELLS_FOR_DECIMAL_MARK))
+    marked = list(islice((c for c in cells if ("," in c or "." in c) and is_number(c)), 100))
+    clear = [number for number in marked if not _GROUPED.fullmatch(number)]
+    if clear:
+        return 2 * sum("," in number for number in clear) > len(clear)
+    return (
+        separator == ";" and any(cell.isdecimal() or "," in cell for cell in cells) and bool(marked)
+    )
 
 
 def _is_comment(row: Row, width: int) -> bool:

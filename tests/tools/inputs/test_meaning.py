@@ -137,10 +137,13 @@ def test_a_spreadsheets_error_never_vanishes(tmp_path, cell, form):
     [
         ("a\tb\n1,200\t3\n", "thousands"),
         ("a;b\n1,5;2,5\n1.200;3,5\n", "thousands"),
+        ("a;b\n1.200;300\n", "thousands"),
+        ("value\nabout 1.5\n2\n", "mistyped"),
+        ('value\n1.5\n""\n', "line 3"),
         ("value\n1,5\n2,25\n", "decimal comma"),
     ],
 )
-def test_commas_that_may_mean_two_things_are_refused(tmp_path, text, message):
+def test_cells_that_may_mean_two_things_are_refused(tmp_path, text, message):
     (tmp_path / "x.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read(tmp_path / "x.csv", tensor((2,)))
