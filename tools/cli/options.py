@@ -4,12 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 import typer
 
-from microtwin.interpreter import load_plugin
-from microtwin.schema import Limits, Model, UsageError, load_model
+from microtwin.schema import Limits, UsageError
 from microtwin.tools.common.setup import Setup
 
 
@@ -19,6 +18,40 @@ class Flags:
 
     build: Callable[..., object]
     without: tuple[str, ...] = ()
+
+
+class Flag(NamedTuple):
+    """How a function's keyword appears on the command line."""
+
+    help: str
+    metavar: str | None = None
+    names: tuple[str, ...] = ()
+    parse: Callable[[Any], object] = lambda value: value
+    repeats: bool = False
+
+
+def flags_of(
+    function: Callable[..., object], into: Callable[..., object] = dict, /, **flags: Flag
+) -> Flags:
+    """Return a group of flags that have the types and defaults of the function's keywords.
+
+    What is not a number, a switch or a choice is given as text. `into` gathers the values.
+    """
+
+    def build(**values: Any) -> object:
+        return into(**{name: flags[name].parse(v) for name, v in values.items() if v is not None})
+
+    keywords, parameters = inspect.signature(function, eval_str=True).parameters, []
+    plain = bool, int, float, bool | None, int | None, float | None
+    for name, flag in flags.items():
+        kind, default = keywords[name].annotation, keywords[name].default
+        if kind not in plain and get_origin(kind) is not Literal:
+            kind, default = list[str] | None if flag.repeats else str | None, None
+        names = flag.names or [f"--{name.replace('_', '-')}"]
+        option = Annotated[kind, typer.Option(*names, metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
+        parameters.append(keywords[name].replace(annotation=option, default=default))
+    vars(build)["__signature__"] = inspect.Signature(parameters)
+    return Flags(build)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,24 +102,12 @@ TargetOption = Annotated[
         metavar="[OPERATOR=]NAME", help="fallback, native or a plugin's target. Repeatable."
     ),
 ]
-DeviceOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME_OR_FILE",
-        help="A name from `microtwin devices`, such as esp32-s3 or esp32-s3@1.3.3+1.1.2; "
-        "an ESP-IDF project's dependencies.lock; or a .toml profile.",
-    ),
-]
 FeedOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="OUTPUT=INPUT",
         help="Carry an output to the next run's input, as output_3=input_1. Repeatable.",
     ),
-]
-WorkersOption = Annotated[int, typer.Option(metavar="N", min=1, help="How many threads.")]
-SchedulerOption = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
 ]
 MhzOption = Annotated[
     float | None, typer.Option("--mhz", metavar="MHZ", help="The clock, if not the chip's highest.")
@@ -123,15 +144,6 @@ def parse_limits(settings: Sequence[str] | None) -> Limits:
             )
         values[name] = int(value)
     return Limits(**values)
-
-
-def open_model(
-    path: str, plugins: Sequence[str] | None = None, limits: Sequence[str] | None = None
-) -> Model:
-    """Load the plugins that were asked for, then the model."""
-    for plugin in plugins or ():
-        load_plugin(plugin)
-    return load_model(path, limits=parse_limits(limits))
 
 
 def _setup(
