@@ -184,8 +184,9 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
     # Empty cells at a row's end are a column only if another row, or a header, fills it.
     room = Counter(row.room for row in head).most_common(1)[0][0]
     width = max(n for n in map(len, (*above[-2:], *(row.cells for row in head))) if n <= room)
-    if header is None and width == 1 and above and re.search(r"(^|\s)\W?\d", above[-1][0]):
-        message = f"has {above[-1][0]!r} above its data, which may be a header or a mistyped value"
+    last = " ".join(above[-1]) if above else ""
+    if header is None and width == 1 and re.search(r"(^|\s)\W?\d", last):
+        message = f"has {last!r} above its data, which may be a header or a mistyped value"
         raise InputError(message, where, "Mend it, or pass --header")
     headers = [cells for cells in above if len(cells) == width]
     if above and not headers:  # It may name a column that is always empty, or space off its units.
