@@ -77,7 +77,7 @@ class Multiplier:
     @cached_property
     def _tie_step(self) -> Array:
         """Taken off a negative product, this sends the second rounding's ties downward."""
-        return np.asarray((self.shift < 0) * (1 << 31))
+        return np.asarray((self.shift < 0) * np.int64(1 << 31))
 
     @cached_property
     def _upward(self) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Choosing each node's execute variant."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -83,8 +84,8 @@ class TargetSelector:
     def step(self, node: Node, default: str) -> Step:
         target = self.choices.get(node.name) or self.choices.get(_EVERY_OPERATOR, default)
         variants = EXECUTE[node.operator.opcode]
-        if target == NATIVE:
-            _load_native()
+        if target == NATIVE and not _load_native():
+            target = FALLBACK
         execute = variants[target](node) if target != FALLBACK and target in variants else None
         if execute is not None:
             return Step(node, target, execute)
@@ -94,6 +95,15 @@ class TargetSelector:
 
 
 @cache
-def _load_native() -> None:
-    """Load LLVM, which enters the native back end."""
-    import microtwin.interpreter.backends.llvm  # noqa: F401
+def _load_native() -> bool:
+    """Load LLVM and the native back end. Where they cannot run, say so once and return False."""
+    try:
+        from microtwin.interpreter.backends.llvm.codegen import isa
+    except (ImportError, OSError) as error:
+        reason = f"llvmlite cannot be loaded ({error})"
+    else:
+        if isa.architecture() in isa.ARCHITECTURES:
+            return True
+        reason = f"the native kernels do not support {isa.architecture()}"
+    warnings.warn(f"{reason}, so models run on NumPy: the same integers, but slower", stacklevel=2)
+    return False

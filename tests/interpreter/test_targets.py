@@ -1,11 +1,19 @@
 """Which variant each node gets."""
 
+import json
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from microtwin.interpreter import Decline, Interpreter, Kernel, register_kernel
+from microtwin.interpreter.backends.llvm.codegen import isa
 from microtwin.schema import ExecutionError, ModelError, UsageError
 from support.builder import Builder
+from support.cli import microtwin
+from support.digits import INT8
 
 X = np.ones((1, 1, 1, 1), np.float32)
 POOL = {"filter_height": 1, "filter_width": 1, "stride_h": 1, "stride_w": 1}
@@ -85,3 +93,27 @@ def test_operators_limit_an_interpreter_as_a_resolver_does():
     assert results(operators=["MAX_POOL_2D", "AVERAGE_POOL_2D"]) == [1, 1]
     with pytest.raises(ModelError, match=r"operator 1 \(AVERAGE_POOL_2D\).*not among"):
         results(operators=["MAX_POOL_2D"])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("sys.modules['llvmlite'] = None", "llvmlite cannot be loaded"),
+        ("import llvmlite.binding as b; b.get_process_triple = lambda: 'i686-pc'", "support i686"),
+    ],
+)
+def test_without_a_usable_llvm_it_runs_on_numpy_and_says_so(change, reason):
+    program = f"import sys; {change}; from microtwin.tools.cli import main; sys.exit(main())"
+    arguments = "run", INT8, "--random", "2", "--target", "native", "--json"
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
+    assert (result.returncode, result.stderr.decode().count(reason)) == (0, 1)
+    found, expected = json.loads(result.stdout), microtwin(*arguments).json
+    assert (found["compiled"], expected["compiled"]) == (False, True)
+    assert found["runs"] == expected["runs"]
+
+
+def test_an_emulated_process_takes_no_features_of_the_machine(monkeypatch):
+    """On Windows on Arm, x64 Python reports an ARM64 machine."""
+    features = isa._detected_features()
+    monkeypatch.setattr(platform, "machine", lambda: "ARM64")
+    assert isa._detected_features() == features

@@ -127,7 +127,11 @@ def list_data(folder: Path, others: Iterable[object] = ()) -> list[str]:
     A file of an unknown kind is listed too, so that reading it fails.
     """
     paths = (other for other in others if isinstance(other, str | os.PathLike))
-    taken = {Path(os.path.relpath(path, folder)) for path in paths} - {Path()}
+    root, places = (
+        folder.resolve(),
+        (Path(path).parent.resolve() / Path(path).name for path in paths),
+    )
+    taken = {place.relative_to(root) for place in places if root in place.parents}
     files = [
         file
         for file in map(Path, sorted(list_files(folder)))

@@ -1,13 +1,16 @@
 """What the processor offers."""
 
 import os
-import platform
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 import llvmlite.binding as llvm
 import numpy as np
+
+ARM = ("aarch64", "arm64")
+ARCHITECTURES = ("x86_64", *ARM)
+"""Those on which the kernels have run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +56,14 @@ def host() -> Isa:
     return describe(cpu or llvm.get_host_cpu_name(), features)
 
 
+def architecture() -> str:
+    """Return that of this process, which an emulator may set apart from the machine's."""
+    return str(llvm.get_process_triple()).partition("-")[0]
+
+
 def _detected_features() -> str:
     features = [llvm.get_host_cpu_features().flatten()]
-    if platform.machine().lower() in ("aarch64", "arm64"):  # LLVM reports neither of these.
+    if architecture() in ARM:  # LLVM reports neither of these.
         simd = np.show_config(mode="dicts")["SIMD Extensions"]
         features += ["+neon"] + ["+dotprod"] * (
             "ASIMDDP" in simd["baseline"] + simd.get("found", [])
