@@ -11,6 +11,7 @@ from microtwin.interpreter import (
     CONFIGURE,
     MOST_CONCATENATED,
     Decline,
+    Finding,
     Graph,
     Node,
     Trait,
@@ -29,10 +30,23 @@ from microtwin.passes.calls import (
     take,
 )
 from microtwin.passes.rewrite import Change, Rewrite
-from microtwin.schema import Array, Editor, Op, Operator, Quantization, Shape, Tensor, squeezed
+from microtwin.schema import (
+    Array,
+    Editor,
+    Model,
+    Op,
+    Operator,
+    Quantization,
+    Shape,
+    Subgraph,
+    Tensor,
+    squeezed,
+)
 
 Result = Tensor | Sequence[Tensor] | None
-"""What stands for the outputs of the last node replaced, or None if a rewrite does not apply."""
+"""What stands for the outputs of the last node replaced, or None if a rule does not apply."""
+DONE: Sequence[Tensor] = ()
+"""The result of a rule that has edited the graph itself."""
 
 
 class GraphEdit:
@@ -46,10 +60,7 @@ class GraphEdit:
         self.lasting[0].update(kept)
         for signature in graph.model.signatures:
             self.lasting[signature.subgraph].update(signature.outputs.values())
-        places = (finding.location for finding in graph.findings_of(Verdict.UNSUPPORTED))
-        self.taken = {
-            graph.nodes[p.subgraph or 0][p.operator] for p in places if p.operator is not None
-        }
+        self.taken = set(filter(None, map(self.node_of, graph.findings_of(Verdict.UNSUPPORTED))))
         """The nodes to leave alone: those replaced, and those that microtwin cannot run."""
         self.opcodes = {node.operator.opcode for node in graph.all_nodes}
         self.reshaped_from = {
@@ -61,6 +72,10 @@ class GraphEdit:
         }
         """The input of the reshape that writes each tensor."""
 
+    def node_of(self, finding: Finding) -> Node | None:
+        subgraph, index = finding.location.subgraph, finding.location.operator
+        return None if subgraph is None or index is None else self.graph.nodes[subgraph][index]
+
     def rewrite(self, node: Node, rule: Callable[["GraphBuilder"], Result]) -> bool:
         """Replace the node by what the rule builds. Return whether the rule applied."""
         if node in self.taken:
@@ -70,7 +85,7 @@ class GraphEdit:
             result = rule(builder)
         except Decline:
             return False
-        if result is not None:
+        if result is not None and result is not DONE:
             builder.commit(result)
         return result is not None
 
@@ -127,6 +142,11 @@ class GraphBuilder:
 
     def readers(self, tensor: Tensor) -> list[Node]:
         return self.edit.graph.readers(self.node.subgraph, tensor)
+
+    def writer(self, tensor: Tensor) -> Node | None:
+        """Return the node that writes a tensor, unless that node must be left alone."""
+        node = self.edit.graph.writer(self.node.subgraph, tensor)
+        return None if node in self.edit.taken or tensor.is_variable else node
 
     def sole_reader(self, node: Node) -> Node | None:
         """Return the one node that needs a node's output, if nothing else does."""
@@ -291,10 +311,14 @@ class GraphBuilder:
         return self.emit(Op.DEQUANTIZE, [source], like)
 
     def looked_up(self, source: Tensor, table: Array, like: Tensor) -> Tensor:
-        """Gather from `table`, which has the result for each int8 value at its byte as uint8."""
+        """Gather from `table`, which has the result for each int8 value at its byte as uint8.
+
+        A table of two axes has a row for each channel.
+        """
         wide = self.cast(source, "int32")
-        indices = self.emit(Op.ADD, [wide, self.constant(128)], wide)
-        ascending = self.constant(np.roll(table, 128), like.quantization)
+        starts = np.arange(128, table.size, 256, dtype=np.int32).reshape(table.shape[:-1])
+        indices = self.emit(Op.ADD, [wide, self.constant(starts)], wide)
+        ascending = self.constant(np.roll(table, 128, -1).reshape(-1), like.quantization)
         return self.emit(Op.GATHER, [ascending, indices], like)
 
     def clamped(self, source: Tensor, low: float | None, high: float | None) -> Tensor:
@@ -334,6 +358,22 @@ class GraphBuilder:
                 else:
                     origin = self.node.operator
                     self._editor.add(call.opcode, inputs, written, origin=origin, **call.options)
+
+
+def graph_like(graph: Graph, model: Model) -> Graph:
+    """Configure another model with this graph's arithmetic and limits."""
+    return Graph(model, arithmetic=graph.arithmetic.name, limits=graph.limits)
+
+
+def graph_of(graph: Graph, subgraph: Subgraph) -> Graph:
+    """Configure one subgraph as a model of its own, in which it may call the graph's others."""
+    others = (
+        graph.stored_model.subgraphs[1:] if any(op.callees for op in subgraph.operators) else ()
+    )
+    subgraphs = replace(subgraph, index=0), *others
+    return graph_like(
+        graph, replace(graph.stored_model, subgraphs=subgraphs, metadata={}, signatures=())
+    )
 
 
 def has_effects(op: Operator, tensors: Sequence[Tensor]) -> bool:

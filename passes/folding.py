@@ -1,13 +1,8 @@
 """Constant folding: storing what the graph computes without reading any input's values."""
 
-from collections.abc import Collection
-
-import numpy as np
-
-from microtwin.interpreter import Graph, Node
-from microtwin.passes.builder import GraphBuilder, GraphEdit
-from microtwin.passes.rewrite import Change, Rewrite
-from microtwin.schema import Op
+from microtwin.interpreter import Node
+from microtwin.passes.builder import GraphBuilder
+from microtwin.schema import Op, Tensor
 
 _SMALL_BYTES = 1024
 
@@ -27,32 +22,7 @@ def is_shape_arithmetic(node: Node) -> bool:
     return not (is_copy and node.output.index in node.graph.model.subgraphs[node.subgraph].outputs)
 
 
-def fold(edit: GraphEdit, node: Node) -> None:
-    """Replace a foldable node by its results."""
-    editor, b = edit.editor.subgraphs[node.subgraph], GraphBuilder(edit, node)
-    pairs = [(t, np.asarray(edit.graph.known(node.subgraph, t.index))) for t in node.outputs]
-    if edit.lasting[node.subgraph].isdisjoint(node.operator.outputs):
-        for tensor, values in pairs:
-            data = memoryview(values.tobytes())
-            editor.update(tensor, shape=tensor.shape, shape_signature=None, data=data, buffer=0)
-        editor.remove(node.operator)
-        edit.taken.add(node)
-    else:  # The firmware expects its outputs in the arena.
-        b.commit([b.constant(values, tensor.quantization) for tensor, values in pairs])
-
-
-def store_shapes(graph: Graph, kept: Collection[int]) -> Rewrite:
-    """Fold the main subgraph's shape arithmetic, since a SHAPE needs its input whole."""
-    edit = GraphEdit(graph, kept)
-    nodes = [
-        n
-        for n in graph.nodes[0]
-        if is_shape_arithmetic(n) and edit.lasting[0].isdisjoint(n.operator.outputs)
-    ]
-    if not nodes:
-        return Rewrite.unchanged(graph.stored_model)
-    for node in nodes:
-        fold(edit, node)
-    return edit.finish(
-        [Change("store-shapes", f"stored the results of {len(nodes)} operators on shapes")]
-    )
+def folded_outputs(b: GraphBuilder) -> list[Tensor]:
+    """Return constants that can replace the outputs of a foldable node."""
+    known, subgraph = b.edit.graph.known, b.node.subgraph
+    return [b.constant(known(subgraph, t.index), t.quantization) for t in b.node.outputs]

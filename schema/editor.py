@@ -257,11 +257,12 @@ class Editor:
         Any other keeps its place, so that a subgraph has the same index in both models.
         """
         called = {i for s in self.old.subgraphs for op in s.operators for i in op.callees}
-        pending = list(
-            {*range(len(self.subgraphs))} - called | {0, *(s.subgraph for s in self.signatures)}
-        )
+        if not called:
+            return
+        roots = {s.index for s in self.old.subgraphs if s.operators or s.outputs} - called
+        pending = list({0, *roots, *(signature.subgraph for signature in self.signatures)})
         reached = set(pending)
-        while called and pending:
+        while pending:
             callees = {i for op in self.subgraphs[pending.pop()].operators for i in op.callees}
             pending += callees - reached
             reached |= callees

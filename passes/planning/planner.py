@@ -11,7 +11,7 @@ from microtwin.passes.planning.protection import state_tensors
 from microtwin.passes.planning.schedule import Orders, find_orders, reordered
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Change, Rewrite
-from microtwin.schema import Editor
+from microtwin.schema import Editor, Model
 from microtwin.static_alloc import (
     OFFLINE_PLAN,
     BufferKey,
@@ -37,6 +37,13 @@ class Request:
     """To record in the file, if it is split."""
     build: str = ""
     """The build to record in the file. It is empty if the user named no device."""
+
+    def with_origins(self, model: Model) -> "Request":
+        """Return the request with this model as the original, unless it has one already."""
+        own = {
+            tensor.index: tensor.index for tensor in model.main.tensors if not tensor.is_constant
+        }
+        return replace(self, origins=self.origins or own)
 
     def after(self, rewrite: Rewrite) -> "Request":
         """The same for the rewritten model."""

@@ -10,6 +10,7 @@ from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.protection import protect, state_tensors
 from microtwin.schema import ABSENT, Model
 from microtwin.static_alloc import (
+    ALIGNMENT,
     Buffer,
     Contents,
     Overlap,
@@ -17,6 +18,7 @@ from microtwin.static_alloc import (
     ScratchRequests,
     TensorKey,
     find_buffers,
+    find_timeline,
 )
 
 Candidates = dict[tuple[int, int], list[Overlap]]
@@ -45,6 +47,14 @@ class Needs:
     def problem(self, model: Model) -> Problem:
         protected = protect(model, self.buffers(model), self.kept)
         return Problem(protected, self.overlaps(model), contents=self.contents)
+
+    def loads(self, model: Model) -> dict[int, int]:
+        """Return the live bytes while each operator of the main subgraph runs."""
+        loads, steps = self.problem(model).loads, find_timeline(model).operators
+        spans = {op.index: steps[0, op.index] for op in model.main.operators}
+        return {
+            index: ALIGNMENT * max(loads[a : b + 1], default=0) for index, (a, b) in spans.items()
+        }
 
 
 def find_needs(

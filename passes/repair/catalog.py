@@ -4,9 +4,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 
+from microtwin.devices import NOT_REGISTERED
 from microtwin.interpreter import Cause, Finding
-from microtwin.passes.repair import conversions, dilation, elementwise, layers, movement, storage
-from microtwin.passes.repair.editing import Apply
+from microtwin.passes.inlining import inline_composite
+from microtwin.passes.repair import (
+    conversions,
+    dilation,
+    elementwise,
+    indices,
+    layers,
+    movement,
+    storage,
+)
+from microtwin.passes.repair.editing import Apply, at_each_node
 from microtwin.schema import Op, UsageError
 
 
@@ -46,6 +56,7 @@ class Repair:
 
 _CORRECTED, _INEXACT = Fidelity.CORRECTED, Fidelity.INEXACT
 _NO_KERNEL = Cause.TYPES, Cause.UINT8
+_ABSENT = f"missing-int16 {NOT_REGISTERED}"
 _ROUNDING = (
     *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED, Op.AVERAGE_POOL_2D),
     *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MEAN, Op.SOFTMAX),
@@ -75,6 +86,8 @@ REPAIRS = (
            storage.list_lstm_inputs, operators=[Op.UNIDIRECTIONAL_SEQUENCE_LSTM]),
     Repair("plan", "dropped an offline plan that is unsafe here",
            storage.drop_plan, causes=[Cause.PLAN]),
+    Repair("inline", "replaced a composite by its own decomposition",
+           at_each_node(inline_composite), operators=[Op.STABLEHLO_COMPOSITE]),
 
     # What TFLM computes otherwise than the model means. These come before anything is folded.
     Repair("relu6", "rescaled with a RELU before clamping at 6",
@@ -95,7 +108,11 @@ REPAIRS = (
            storage.fold_constants, causes=[Cause.FLOAT16]),
     Repair("constants", "stored the result of an operator on constants", storage.fold_constants),
     Repair("int32-indices", "stored int64 axes and indices as int32",
-           storage.narrow_indices, causes=[*_NO_KERNEL, Cause.OPERATOR]),
+           indices.narrow_constants, causes=[*_NO_KERNEL, Cause.OPERATOR]),
+    Repair("int32-indices", "computed int64 indices as int32",
+           indices.narrow_activations, causes=[*_NO_KERNEL, Cause.OPERATOR]),
+    Repair("unroll", "unrolled a loop of constant length", storage.unroll_loops,
+           causes=[Cause.SHAPE, Cause.RESOLVER], blockers_only=True),
 
     # Types that TFLM lacks.
     Repair("float-inputs", "dequantised the inputs", elementwise.dequantize_inputs,
@@ -114,6 +131,8 @@ REPAIRS = (
            movement.concatenate_in_steps, operators=[Op.CONCATENATION]),
     Repair("plain-slice", "gave a slice a start and an end for every axis",
            movement.slice_plainly, operators=[Op.STRIDED_SLICE]),
+    Repair("strided-slice", "used STRIDED_SLICE",
+           movement.slice_with_strides, operators=[Op.SLICE], defects=NOT_REGISTERED),
     Repair("transpose", "transposed at rank 4 or less",
            movement.transpose_in_steps, operators=[Op.TRANSPOSE]),
     Repair("pad-rank", "padded one axis at a time",
@@ -126,12 +145,11 @@ REPAIRS = (
     Repair("broadcast", "used the builtin BROADCAST_TO",
            movement.use_builtin_broadcast, operators=["BroadcastTo"]),
     Repair("reshape", "used RESHAPE", movement.reshape_instead,
-           operators=[Op.EXPAND_DIMS, Op.SQUEEZE], causes=[*_NO_KERNEL, Cause.DEVICE],
-           blockers_only=True),
+           operators=[Op.EXPAND_DIMS, Op.SQUEEZE], blockers_only=True),
     Repair("unpack", "replaced UNPACK by slices",
-           movement.unpack_by_slices, operators=[Op.UNPACK], defects="missing-int16"),
+           movement.unpack_by_slices, operators=[Op.UNPACK], defects=_ABSENT),
     Repair("pack", "replaced PACK by a concatenation",
-           movement.pack_by_concatenation, operators=[Op.PACK], defects="missing-int16"),
+           movement.pack_by_concatenation, operators=[Op.PACK], defects=_ABSENT),
     Repair("other-type", "moved the values as a type that TFLM has",
            movement.move_as_another_type, causes=_NO_KERNEL),
     Repair("other-type", "moved the values as a type that TFLM has",
@@ -141,6 +159,8 @@ REPAIRS = (
     Repair("table", "replaced an 8-bit operator by a table of its 256 results",
            elementwise.look_up_in_table),
     Repair("select", "used SELECT_V2", elementwise.select_by_broadcast, operators=[Op.SELECT]),
+    Repair("select", "selected int32 values by multiplying with the condition",
+           elementwise.select_by_arithmetic, operators=[Op.SELECT_V2]),
     Repair("any", "used REDUCE_ALL", elementwise.any_by_all, operators=[Op.REDUCE_ANY]),
     Repair("definition", "spelt out a float operator by its definition", elementwise.spell_out,
            operators=[Op.GELU, Op.INSTANCE_NORM, Op.POW, Op.RELU_0_TO_1, Op.RELU_N1_TO_1,
@@ -188,12 +208,16 @@ REPAIRS = (
            elementwise.softmax_by_rows, defects="softmax-axis"),
     Repair("whole-vectors", "gave MUL aligned operands of a multiple of 8 elements",
            elementwise.multiply_whole_vectors, defects="mul-remainder"),
+    Repair("transposed-valid", "ran a TRANSPOSE_CONV with VALID padding, and cropped the result",
+           layers.transpose_convolve_valid, defects="transposed-shape transposed-overrun"),
     Repair("own-activation", "made a fused activation a layer of its own",
            elementwise.separate_activation, defects="transposed-activation"),
     Repair("own-transpose", "transposed the left matrix with a layer of its own",
            layers.transpose_left_matrix, defects="matmul-adjoint"),
 
     # What no better repair took.
+    Repair("int32", "made every int64 tensor int32, inputs and outputs included",
+           indices.narrow_everything, _INEXACT, causes=[*_NO_KERNEL, Cause.OPERATOR]),
     Repair("uint8", "converted legacy uint8 to int8",
            conversions.convert_uint8, _INEXACT, causes=[Cause.UINT8]),
     Repair("float", "computed a quantised layer in float32", conversions.compute_in_float, _INEXACT,

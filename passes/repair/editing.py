@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from microtwin.interpreter import Cause, Finding, Graph, Node
+from microtwin.interpreter import Cause, Finding, Graph
 from microtwin.passes.builder import GraphBuilder, GraphEdit, Result
 
 
@@ -15,10 +15,6 @@ class RepairEdit(GraphEdit):
         """The findings that storing the inferred shapes removes."""
         if store_shapes:
             self.store_shapes({(f.location.subgraph, f.location.tensor) for f in self.stale})
-
-    def node_of(self, finding: Finding) -> Node | None:
-        subgraph, index = finding.location.subgraph, finding.location.operator
-        return None if subgraph is None or index is None else self.graph.nodes[subgraph][index]
 
     def _is_stale(self, finding: Finding) -> bool:
         subgraph, index = finding.location.subgraph, finding.location.tensor

@@ -105,6 +105,18 @@ def select_by_broadcast(b: GraphBuilder) -> Result:
 
 
 @at_each_node
+def select_by_arithmetic(b: GraphBuilder) -> Result:
+    """Select int32 values as c * x + (1 - c) * y, which cannot overflow."""
+    condition, *choices = b.node.inputs
+    if b.node.output.type != "int32":
+        return None
+    mask = b.cast(condition, "int32")
+    masks = mask, b.emit(Op.SUB, [b.constant(1), mask], mask)
+    terms = (_apply(b, Op.MUL, *pair) for pair in zip(masks, choices, strict=True))
+    return _apply(b, Op.ADD, *terms)
+
+
+@at_each_node
 def any_by_all(b: GraphBuilder) -> Result:
     source, axes = b.node.inputs
     inverse = b.emit(Op.LOGICAL_NOT, [source], source)
@@ -113,7 +125,7 @@ def any_by_all(b: GraphBuilder) -> Result:
 
 
 def _apply(b: GraphBuilder, opcode: int, *operands: Tensor | float, **options: int) -> Tensor:
-    """Emit a broadcasting float32 operator."""
+    """Emit a broadcasting operator. Numbers become float32 constants."""
     tensors = [
         operand if isinstance(operand, Tensor) else b.constant(np.array(operand, np.float32))
         for operand in operands

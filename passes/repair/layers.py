@@ -193,6 +193,32 @@ def dense_as_convolution(b: GraphBuilder) -> Result:
 
 
 @at_each_node
+def transpose_convolve_valid(b: GraphBuilder) -> Result:
+    """Compute a TRANSPOSE_CONV's whole result with VALID padding, and crop it.
+
+    The kernel grows by zeros until it is as large as its stride and reaches every output.
+    """
+    node, window = b.node, b.node.params.window
+    weights, shape = node.input(1), list(node.output.shape)
+    if not weights.is_constant:
+        return None
+    for at, axis in enumerate((window.rows, window.columns), 1):
+        last_start = (node.data.shape[at] - 1) * axis.stride
+        size = max(axis.kernel_size, axis.stride, axis.pad_before + shape[at] - last_start)
+        weights, shape[at] = b.extended(weights, at, size - axis.kernel_size), last_start + size
+    if (
+        node.options.padding == Padding.VALID
+        and weights is node.input(1)
+        and tuple(shape) == node.output.shape
+    ):
+        return None
+    whole = b.clone_op([b.constant(shape), weights], tuple(shape), padding=Padding.VALID)
+    return b.cropped(
+        whole, (0, window.rows.pad_before, window.columns.pad_before, 0), node.output.shape
+    )
+
+
+@at_each_node
 def widen_int4_weights(b: GraphBuilder) -> Result:
     weights = b.node.input(1)
     if weights.type != "int4" or (values := weights.values()) is None:

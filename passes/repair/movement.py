@@ -155,6 +155,17 @@ def _strided(b: GraphBuilder, source: Tensor, taken: Sequence[range]) -> Tensor:
 
 
 @at_each_node
+def slice_with_strides(b: GraphBuilder) -> Result:
+    """Use STRIDED_SLICE, for a firmware that does not register SLICE."""
+    begin, shape = b.node.known(1), b.node.output.shape
+    if begin is None or len(shape) > _PLAIN_RANK or not b.node.output.size:
+        return None
+    return _strided(
+        b, b.node.data, [range(at, at + n) for at, n in zip(begin.tolist(), shape, strict=True)]
+    )
+
+
+@at_each_node
 def transpose_in_steps(b: GraphBuilder) -> Result:
     """Merge axes that stay neighbours. If over four remain, bring one to its place at a time."""
     node = b.node

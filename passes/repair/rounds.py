@@ -6,9 +6,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from microtwin.devices import Device, device_findings, device_scratch, measure_arena
+from microtwin.devices import NOT_REGISTERED, Device, device_findings, device_scratch, measure_arena
 from microtwin.interpreter import Finding, Graph, Verdict
-from microtwin.passes.builder import GraphBuilder
+from microtwin.passes.builder import GraphBuilder, graph_like
 from microtwin.passes.repair.catalog import (
     SPARE_TENSOR,
     STORE_SHAPES,
@@ -60,6 +60,10 @@ def repair_model(
     """Return the original, then the model after each repair. `examine` gives the findings."""
     first = replace(_first_stage(graph, examine), dry=dry)
     stages = [first, *_apply(first, repairs, examine)]
+    if culprit := _needs_unregistered(stages):
+        others = [repair for repair in repairs if repair.name != culprit]
+        if not (retried := repair_model(graph, device, examine, others, dry))[-1].blockers:
+            return retried
     if stages[-1].blockers:
         # The repair of a mere warning may need an operator that this build lacks.
         needed = [replace(repair, blockers_only=True) for repair in repairs]
@@ -77,6 +81,14 @@ def keep_spare_tensor(graph: Graph, device: Device) -> Rewrite:
     examine = partial(device_findings, device=device)
     first = _first_stage(graph, examine)
     return [first, *_apply(first, [SPARE_TENSOR], examine)][-1].total
+
+
+def _needs_unregistered(stages: Sequence[Stage]) -> str | None:
+    """Return the first repair that brought in an operator which the firmware does not register."""
+    missing = {f.location.opcode for f in stages[-1].blockers if f.defect == NOT_REGISTERED}
+    missing -= {node.name for node in stages[0].graph.all_nodes}
+    culprits = (s for s in stages if any(node.name in missing for node in s.graph.all_nodes))
+    return next((stage.step.changes[-1].name for stage in culprits), None)
 
 
 def _first_stage(graph: Graph, examine: Examine) -> Stage:
@@ -110,7 +122,7 @@ def _next_stage(
     step = edit.finish(changes)
     if not stage.dry:
         step = replace(step, model=written(step.model, old.limits))
-    graph = Graph(step.model, arithmetic=old.arithmetic.name, limits=old.limits)
+    graph = graph_like(old, step.model)
     return Stage(graph, examine(graph), step, stage.total.followed_by(step), fidelity, stage.dry)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from microtwin.interpreter import NORMS, Finding
 from microtwin.passes.builder import GraphBuilder, Result
-from microtwin.passes.folding import can_fold, fold, is_shape_arithmetic
+from microtwin.passes.folding import can_fold, folded_outputs, is_shape_arithmetic
+from microtwin.passes.inlining import unroll_loop
 from microtwin.passes.planning.levels import ASSUMPTIONS
 from microtwin.passes.repair.editing import RepairEdit, at_each_node
 from microtwin.schema import Op, dense_values
@@ -33,16 +34,14 @@ def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list
     ]
     helped = (helped or edit.stale) if folded else []
     for node in folded if helped else ():
-        fold(edit, node)
+        edit.rewrite(node, folded_outputs)
     return helped
 
 
-def fold_constants(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
-    """Fold the operators that TFLM cannot run, but whose results never change."""
-    nodes = {node: f for f in findings if (node := edit.node_of(f)) and can_fold(node)}
-    for node in nodes:
-        fold(edit, node)
-    return list(nodes.values())
+@at_each_node
+def fold_constants(b: GraphBuilder) -> Result:
+    """Fold an operator that TFLM cannot run, but whose results never change."""
+    return folded_outputs(b) if can_fold(b.node) else None
 
 
 def store_dense(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
@@ -103,21 +102,6 @@ def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[
 
 
 @at_each_node
-def narrow_indices(b: GraphBuilder) -> Result:
-    """Store constant axes, sizes and indices as int32. PyTorch's exporters write int64."""
-    if any(tensor.type == "int64" for tensor in b.node.outputs):
-        return None
-    operands, changed = b.node.operands, False
-    for position, tensor in enumerate(operands):
-        values = b.node.known(position)
-        if tensor and tensor.type == "int64" and not tensor.quantization and values is not None:
-            # A slice's end may be "infinity".
-            narrow = np.clip(values, np.iinfo(np.int32).min, np.iinfo(np.int32).max)
-            operands[position], changed = b.constant(np.asarray(narrow, np.int32)), True
-    return b.emit_several(b.node.operator, operands, b.node.outputs) if changed else None
-
-
-@at_each_node
 def drop_absent_inputs(b: GraphBuilder) -> Result:
     return b.emit_several(b.node.operator, b.node.operands[:-1], b.node.outputs)
 
@@ -127,3 +111,14 @@ def list_lstm_inputs(b: GraphBuilder) -> Result:
     """Add the four inputs for layer normalisation, which the first converters left out."""
     missing = NORMS[-1] + 1 - len(b.node.operands)
     return b.clone_op([*b.node.operands, *[None] * missing]) if missing > 0 else None
+
+
+def unroll_loops(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
+    """Unroll each WHILE that has a finding on it or in the subgraphs that it calls."""
+    done: list[Finding] = []
+    for node in (node for node in edit.graph.all_nodes if node.operator.opcode == Op.WHILE):
+        callees = node.operator.callees
+        own = [f for f in findings if f.location.subgraph in callees or edit.node_of(f) is node]
+        if own and edit.rewrite(node, unroll_loop):
+            done.append(replace(own[0], location=node.location()))
+    return done

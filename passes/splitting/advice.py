@@ -7,11 +7,11 @@ import numpy as np
 
 from microtwin.devices import Device, allocations_of, measure_arena
 from microtwin.interpreter import Graph
-from microtwin.passes.folding import store_shapes
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.planner import Planner, Request
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Rewrite
+from microtwin.passes.simplify.on_device import DeviceSimplifier
 from microtwin.passes.splitting.network import Network, least_head
 from microtwin.passes.splitting.splitter import Splitter
 from microtwin.schema import Editor, Model, Op, Operator, Quantization
@@ -125,8 +125,9 @@ def find_remedy(graph: Graph, device: Device, ram: int) -> Remedy:
 
 def _floor(graph: Graph, device: Device, level: Level) -> int:
     """Return the least head, plus the tail that no rewrite removes."""
-    if (stored := store_shapes(graph, ())).changes:
-        graph = Graph(stored.model, limits=graph.limits)
+    simplifier = DeviceSimplifier(graph, Request(device, level, build=device.build.name))
+    simplifier.make_free()
+    graph = simplifier.current.graph
     needs = find_needs(graph, device, level, copies=True)
     network = Network(graph, needs, range(len(graph.nodes[0])))
     sizes, arena = device.build.abi.sizes, measure_arena(graph, device)

@@ -9,6 +9,7 @@ from zlib import crc32
 from microtwin.devices import Device, allocations_of, node_defects
 from microtwin.devices.latency import layer_cost
 from microtwin.interpreter import Graph, Node
+from microtwin.passes.builder import graph_of
 from microtwin.passes.calls import NEW, Call, call_of, join_call, resized, slice_call
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.sharing import overlaps_of
@@ -141,9 +142,9 @@ class CostCache:
         options = {**(call.original.options if call.original else {}), **call.options}
         op = Operator(0, call.opcode, tuple(inputs), (output,), make_options(call.opcode, options))
         sources = tuple(tensor.index for tensor in tensors[:-1] if tensor.data is None)
-        main = Subgraph(0, "", tensors, (op,), sources, (output,))
-        model = replace(self._graph.model, subgraphs=(main,), metadata={}, signatures=())
-        return Graph(model, limits=self._graph.limits).all_nodes[0]
+        return graph_of(self._graph, Subgraph(0, "", tensors, (op,), sources, (output,))).all_nodes[
+            0
+        ]
 
 
 def _constant_key(tensor: Tensor) -> Hashable:

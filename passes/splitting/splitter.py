@@ -8,7 +8,6 @@ from microtwin.devices import device_findings, measure_arena
 from microtwin.devices.latency import relative_cost
 from microtwin.interpreter import Graph, Node
 from microtwin.passes.builder import GraphBuilder, GraphEdit
-from microtwin.passes.folding import store_shapes
 from microtwin.passes.planning.planner import REORDERED, Planned, Planner, Request
 from microtwin.passes.planning.schedule import find_orders
 from microtwin.passes.planning.sharing import find_needs
@@ -65,20 +64,16 @@ class Splitter:
         """The share of the trials' work that is used up."""
         self._reported: int | None = None
 
-    def run(self, graph: Graph, extra_work: float, costs: CostModel | None = None) -> Trial:
-        """Return the best trial. `extra_work` is the percent of multiply-adds that it may add."""
+    def run(
+        self, graph: Graph, base: Rewrite, extra_work: float, costs: CostModel | None = None
+    ) -> Trial:
+        """Return the best trial. `extra_work` is the percent of multiply-adds that it may add.
+
+        `base` led from the user's model to `graph`, and gives the operators' numbers in messages.
+        """
         request, device = self._request, self._request.device
-        self._findings = device_findings(graph, device)
-        self._request = replace(
-            request,
-            origins=request.origins
-            or {t.index: t.index for t in graph.model.main.tensors if t.data is None},
-        )
-        self.base = store_shapes(graph, request.kept)
-        """The rewrite from the user's model to the one that is searched."""
-        if self.base.changes:
-            self.base, graph = self._mended(self.base, graph.limits)
-            request = self._request.after(self.base)
+        self.base, self._findings = base, device_findings(graph, device)
+        self._request = request.with_origins(graph.model)
         self._tail = measure_arena(graph, device).tail
         work = relative_cost(graph, device) * (extra_work + _OVERHEAD) / 100
         self._allowance = Goal(int(multiply_adds(graph) * extra_work / 100), int(work))
@@ -89,7 +84,9 @@ class Splitter:
         networks = [Network(graph, needs, order, request.reorder) for order in orders]
         self._floor = least_head(networks[0], needs)
         planner = Planner(graph, request)
-        self.best = Trial(networks[0], (), self.base, planner, planner.finish())
+        self.best = Trial(
+            networks[0], (), Rewrite.unchanged(graph.stored_model), planner, planner.finish()
+        )
         self._report(self.best.planned.arena.head)
         self._tried: dict[tuple[Option, ...], float] = {(): self.best.minimum}
         if self.best.minimum > self._ram and graph.nodes[0]:
@@ -231,7 +228,7 @@ def build(base: Rewrite, network: Network, options: Sequence[Option]) -> Rewrite
             option.recipe, {base.trace(node.location()).operator or 0 for node in nodes}
         )
         changes.append(Change(name, description, nodes[0].location()))
-    return base.followed_by(edit.finish(changes))
+    return edit.finish(changes)
 
 
 def _write(program: CallProgram, b: GraphBuilder, others: list[Node]) -> None:

@@ -295,6 +295,13 @@ def select_rows(b):
     b.op("SELECT", [data(b, (4,), "bool"), *choices], [b.output((4, 3))])
 
 
+@case("select", whole=("SELECT", (4, 3)), broadcast=("SELECT_V2", (3,)))
+def select_int32(b, name, shape):
+    extremes = b.constant(b.rng.choice([-(2**31), 2**31 - 1], (4, 3)), "int32")
+    operands = [data(b, shape, "bool"), data(b, (4, 3), "int32"), extremes]
+    b.op(name, operands, [b.output((4, 3), "int32")])
+
+
 @case("any")
 def reduce_any(b):
     b.op(
@@ -428,6 +435,16 @@ def transposed_relu6(b):
     b.op(
         "TRANSPOSE_CONV", operands, [b.output((1, 6, 6, 4), "int8", max(scale, 0.1), 0)], **options
     )
+
+
+@case("transposed-valid", "nrf52840", large=(4, 2, SAME), gaps=(2, 3, VALID))
+def transposed_convolution(b, size, stride, padding):
+    source = data(b, (2, 4, 3, 8))
+    weights, bias, scale = weights_and_bias(b, source, (4, size, size, 8))
+    extents = [n * stride if padding == SAME else (n - 1) * stride + size for n in (4, 3)]
+    operands, shape = [ints(b, [2, *extents, 4]), weights, source, bias], (2, *extents, 4)
+    options = {"stride_h": stride, "stride_w": stride, "padding": padding}
+    b.op("TRANSPOSE_CONV", operands, [b.output(shape, "int8", *scale)], **options)
 
 
 @case("own-transpose", OLD_S3, adjoint=((2, 4, 3), (1, 4, 5), (2, 3, 5), True))

@@ -1,5 +1,6 @@
 """microtwin fix"""
 
+import re
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from microtwin.passes import InputShapes, with_input_shapes
 from microtwin.schema import UsageError, as_tflite
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
@@ -34,6 +36,12 @@ def fix(
             help="Allow repairs that change the numbers, and report the error on INPUT.",
         ),
     ] = False,
+    input_shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]1,96,96,3", help="Set the open sizes of an input. Repeatable."
+        ),
+    ] = None,
     random: inputs.RandomOption = None,
     seed: inputs.SeedOption = 0,
     skip: Annotated[
@@ -53,14 +61,17 @@ def fix(
     to_tflite = output.suffix.lower() == ".tflite"
     refuse_misleading_name(output, ".tflite" if to_tflite else f".{loaded.format}")
     refuse_overwrite(output, [model, loaded.source, *(files or ()), *setup.files])
-    tensors = [loaded.main.tensors[index] for index in loaded.main.inputs]
-    runs = inputs.read_runs(files or (), loaded, input_options)
+    shapes = _parse_shapes(input_shape or [])
+    sized = with_input_shapes(loaded, shapes, setup.limits) if shapes else loaded
+    tensors = [sized.main.tensors[index] for index in sized.main.inputs]
+    runs = inputs.read_runs(files or (), sized, input_options)
     runs += random_inputs(tensors, random, seed) if random else []
     fixed = fix_model(
         loaded,
         setup.device,
         inexact=inexact,
         inputs=runs,
+        input_shapes=shapes,
         skip=skip or (),
         ram=ram,
         flash=flash,
@@ -78,6 +89,18 @@ def fix(
     else:
         _print(report, output, "given" if files else "random")
     raise typer.Exit(0 if report.passed else 1)
+
+
+def _parse_shapes(texts: list[str]) -> InputShapes:
+    """Parse each --input-shape. One without a name is for the input at its own position."""
+    shapes: dict[str | int, list[int]] = {}
+    for position, text in enumerate(texts):
+        name, _, sizes = text.rpartition("=")
+        try:
+            shapes[name or position] = list(map(int, re.split("[,x]", sizes.strip("[]() "))))
+        except ValueError:
+            raise UsageError(f"invalid shape {text!r}", fix="Write it as 1,96,96,3") from None
+    return shapes
 
 
 def _places(repair: AppliedRepair) -> str:

@@ -41,9 +41,7 @@ def optimize(
     ] = False,
     split: Annotated[
         bool,
-        typer.Option(
-            "--split", help="Run layers in stripes and channel groups. Implies --inplace."
-        ),
+        typer.Option("--split", help="Run layers in tiles and channel groups. Implies --inplace."),
     ] = False,
     extra_work: Annotated[
         float | None,
@@ -57,6 +55,13 @@ def optimize(
         str | None,
         typer.Option(metavar="SIZE", help="Split no more than this arena needs, or exit 1."),
     ] = None,
+    simplify: Annotated[
+        bool, typer.Option(help="Remove the operators that do no useful work.")
+    ] = True,
+    faster: Annotated[
+        bool,
+        typer.Option("--faster", help="Spend arena, within --ram, and new operators on speed."),
+    ] = False,
     strip: Annotated[
         bool, typer.Option("--strip", help="Shrink the file: drop what no firmware reads.")
     ] = False,
@@ -97,6 +102,8 @@ def optimize(
         extra_work=DEFAULT_EXTRA_WORK if extra_work is None else extra_work,
         ram=ram,
         strip=strip,
+        simplify=simplify,
+        faster=faster,
         device=setup.device,
         keep_inputs=keep_inputs,
         keep=keep or (),
@@ -164,6 +171,10 @@ def _headline(report: OptimizeReport) -> str:
         return (
             f"Does not fit {report.ram:,} bytes on {device}: the smallest arena found is {new:,}."
         )
+    was, now = (costs and costs.instructions for costs in (report.costs_before, report.costs_after))
+    if new >= old and was and now and now < was:
+        arena = f"stays at {old:,}" if new == old else f"grows from {old:,} to {new:,}"
+        return f"A run takes {1 - now / was:.1%} fewer instructions; the arena on {device} {arena}."
     if new == old and report.file_growth < 0 and any("strip" in c.name for c in report.changes):
         saved = -report.file_growth
         return f"The file shrinks by {saved:,} bytes; the arena on {device} stays at {old:,}."

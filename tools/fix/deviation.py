@@ -38,7 +38,8 @@ def measure_errors(
             old.reset()
             new.reset()
             continue
-        after.append(new.run(*inputs))
+        pairs = zip(inputs, new.inputs, strict=True)  # A repair may have narrowed int64 inputs.
+        after.append(new.run(*(np.asarray(values, tensor.dtype) for values, tensor in pairs)))
     errors = tuple(
         _error(tensor, *(np.stack([run[position].ravel() for run in r]) for r in (before, after)))
         for position, tensor in enumerate(old.outputs)

@@ -9,7 +9,7 @@ from typing import Any
 from microtwin.devices import Device, DeviceSource
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import Cause, Finding, Interpreter, Verdict
-from microtwin.passes import Rewrite, compare
+from microtwin.passes import InputShapes, Rewrite, compare, with_input_shapes
 from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -34,6 +34,7 @@ _BUDGET_ADVICE = {
     Cause.RAM: "To repair it all the same, pass a larger --ram. Then try optimize --split",
     Cause.FLASH: "To repair it all the same, pass a larger --flash. Then try optimize --strip",
 }
+_RESIZED = AppliedRepair("input-shape", "gave open inputs their sizes", Fidelity.EXACT, (), None, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,7 @@ def fix_model(
     *,
     inexact: bool = False,
     inputs: Iterable[Any] | None = None,
+    input_shapes: InputShapes | None = None,
     skip: Iterable[str] = (),
     ram: int | str | None = None,
     flash: int | str | None = None,
@@ -91,12 +93,14 @@ def fix_model(
 
     `inexact` allows repairs that change the numbers. Their error is measured on `inputs`, which
     holds the arrays of each run, or else on random ones. `skip` names repairs to leave out.
+    `input_shapes` gives sizes to the open axes of inputs, which it names or numbers from 0.
     The budgets are those of `check_model`.
     """
     repairs = allowed_repairs(inexact, [skip] if isinstance(skip, str) else list(skip))
     setup = Setup.of(device, limits=limits)
-    graph, target = setup.graph(model), setup.device
-    original, examine = graph.stored_model, partial(gather_findings, device=target)
+    original, target = setup.load(model), setup.device
+    sized = with_input_shapes(original, input_shapes, limits) if input_shapes else original
+    graph, examine = setup.graph(sized), partial(gather_findings, device=target)
     stages = repair_model(graph, target, examine, repairs)
     last = stages[-1]
     # What is wrong with a C array's declaration is no fault of the file that we write.
@@ -123,7 +127,7 @@ def fix_model(
     report = FixReport(
         device=checked.device,
         passed=checked.passed,
-        repairs=account_for(stages, target),
+        repairs=(*[_RESIZED] * bool(input_shapes), *account_for(stages, target)),
         remaining=tuple(map(restate, checked.blockers)),
         warnings=tuple(map(restate, checked.warnings)),
         new_operators=tuple(sorted(has - had)),
@@ -181,6 +185,11 @@ def _errors(
 def _losses(old: Model, new: Model) -> Iterator[str]:
     if old.declaration:
         yield "this is the model that the C array spells. microtwin export writes a sound array"
+    ends = ([m.main.tensors[i] for i in (*m.main.inputs, *m.main.outputs)] for m in (old, new))
+    for was, now in zip(*ends, strict=True):
+        if was.type != now.type:
+            name = was.signature_name or was.name
+            yield f"{name!r} is now {now.type}, not {was.type}. Change the firmware to match"
     lost = [name for name in old.metadata if name not in new.metadata]
     if OFFLINE_PLAN in lost:
         yield "its offline plan no longer fits, and was dropped. Run microtwin optimize again"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from microtwin.devices import Device, load_device, stored_bytes
 from microtwin.devices.latency import (
@@ -11,12 +12,17 @@ from microtwin.devices.latency import (
     estimate_latency,
     is_float,
     measured_core,
+    relative_cost,
 )
-from microtwin.interpreter import Graph, Node
+from microtwin.interpreter import Graph, Node, Verdict
+from microtwin.passes.planning import Level, Request
+from microtwin.passes.simplify import DeviceSimplifier
 from microtwin.schema import Array
 
 _WORTH_SAYING = 0.05
 """The least share of the total."""
+_LEAST_WASTE = 0.01
+"""The same for what a command removes, which costs the user nothing."""
 _MOST_NAMED = 4
 
 
@@ -33,6 +39,7 @@ def advise(
         if (share := sum(operator.share for operator in group)) >= _WORTH_SAYING
     ]
     found += _flash_waits(graph, latency) + _faster_library(graph, device, latency, inputs)
+    found += _waste(graph, device)
     return [text for _, text in sorted(found, reverse=True)]
 
 
@@ -58,6 +65,24 @@ def _why_slow(node: Node, operator: OperatorLatency, device: Device) -> str | No
     if node.name == "MEAN" and len(node.input(0).shape) == 4 and node.input(1).size == 2:
         return "MEAN has only a slow general kernel. Over an image, AVERAGE_POOL_2D is far cheaper"
     return operator.slow
+
+
+def _waste(graph: Graph, device: Device) -> list[tuple[float, str]]:
+    """Try the exact simplifications, and name each that saves a share worth mentioning."""
+    if graph.findings_of(Verdict.UNSUPPORTED):
+        return []
+    simplifier = DeviceSimplifier(graph, Request(device, Level.PACK, build=device.build.name))
+    found, total = [], relative_cost(graph, device)
+    for flag in ("", " --faster"):
+        simplifier.savings.clear()
+        simplifier.make_faster(inf) if flag else simplifier.make_free()
+        command = f"microtwin optimize{flag} --device {device.name}"
+        found += [
+            (share, f"{command} can {action}, which saves {share:.0%} of the total")
+            for action, saved in simplifier.savings.items()
+            if (share := saved / total) >= _LEAST_WASTE
+        ]
+    return found
 
 
 def _flash_waits(graph: Graph, latency: Latency) -> list[tuple[float, str]]:

@@ -4,10 +4,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import isfinite
 
-from microtwin.devices import Device, DeviceSource, load_device, measure_arena, parse_size
+from microtwin.devices import (
+    Device,
+    DeviceSource,
+    device_findings,
+    load_device,
+    measure_arena,
+    parse_size,
+)
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import Graph, Verdict, unsupported_model
-from microtwin.passes import verify
+from microtwin.passes import Rewrite, added_findings, verify
 from microtwin.passes.planning import (
     REORDERED,
     Assumptions,
@@ -18,6 +25,7 @@ from microtwin.passes.planning import (
     read_assumptions,
     recorded_origins,
 )
+from microtwin.passes.simplify import other_libraries
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, multiply_adds, with_int8_inputs
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -32,7 +40,7 @@ from microtwin.tools.common.on_device import gather_findings, judge_findings
 from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build, safe_for
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.inputs import random_inputs
-from microtwin.tools.optimize.pipeline import Pipeline, Result
+from microtwin.tools.optimize.pipeline import Optimization, OptimizePipeline
 from microtwin.tools.optimize.report import Costs, Optimized, OptimizeReport
 
 _CMSIS_NN_DEVICE = "cortex-m4-cmsis-nn"
@@ -49,6 +57,8 @@ def optimize_model(
     extra_work: float = DEFAULT_EXTRA_WORK,
     ram: str | int | None = None,
     strip: bool = False,
+    simplify: bool = True,
+    faster: bool = False,
     device: DeviceSource = None,
     keep_inputs: bool = False,
     keep: Iterable[str | int] = (),
@@ -59,7 +69,10 @@ def optimize_model(
 ) -> Optimized:
     """Plan the arena, write the plan into a copy of the model, and verify the copy.
 
-    `split` first rewrites layers into stripes and groups of channels, with at most `extra_work`
+    `simplify` first removes waste where that costs no arena and no new operator. `faster` also
+    spends those, within `ram`, on fewer instructions.
+
+    `split` rewrites layers into tiles and groups of channels, with at most `extra_work`
     percent more multiply-adds; it implies `inplace`. `ram` implies `split`, and asks for the
     cheapest rewrite that fits; if none does, the result is the smallest and `report.fits` is false.
     `strip` drops what no firmware reads; alone, it keeps an earlier plan's level and kept tensors.
@@ -88,7 +101,9 @@ def optimize_model(
     origins = recorded_origins(graph.model)
     request = Request(target, level, frozenset(kept), reorder, bool(origins), origins, build)
     seconds = time_limit / (2 if kept else 1) if has_or_tools() else 0
-    pipeline = Pipeline(strip, split, extra_work, budget or 0, seconds, progress)
+    pipeline = OptimizePipeline(
+        simplify, faster, strip, split, extra_work, budget or 0, seconds, progress
+    )
     result = pipeline.run(graph, request)
     if faults := audit_plan(result.planned.graph, target):
         message = f"the new plan is unsafe: {faults[0].location}: {faults[0].message}"
@@ -103,6 +118,7 @@ def optimize_model(
         warnings.append("the model fails on random inputs, so its outputs were not compared")
     if not setup.device_name and made.level != Level.OVERLAP:
         warnings += _cmsis_nn_warnings(graph, new)
+    spoilt = _spoilt_elsewhere(graph, new, result.rewrite)
     costs = _costs(graph, target), _costs(new, target)
     warnings += _slowdown(*costs)
     aside, surviving = replace(pipeline, progress=None), result.rewrite.origins.surviving()
@@ -110,7 +126,7 @@ def optimize_model(
     report = OptimizeReport(
         device=target.name,
         level=int(made.level),
-        safe_for=safe_for(new, made.level, target),
+        safe_for=safe_for(new, made.level, target) + spoilt,
         before=measure_arena(graph, target).figures,
         after=arena.figures,
         estimates=arena.estimates,
@@ -155,7 +171,9 @@ def _check_request(level: Level, setup: Setup, time_limit: float, extra_work: fl
         raise UsageError(f"the extra work is {extra_work}, but must be 0 to a million percent")
 
 
-def _keep_cost(pipeline: Pipeline, graph: Graph, request: Request, result: Result) -> int:
+def _keep_cost(
+    pipeline: OptimizePipeline, graph: Graph, request: Request, result: Optimization
+) -> int:
     if not request.kept:
         return 0
     free = pipeline.run(graph, replace(request, kept=frozenset()))
@@ -163,7 +181,7 @@ def _keep_cost(pipeline: Pipeline, graph: Graph, request: Request, result: Resul
 
 
 def _with_int8_input(
-    pipeline: Pipeline, graph: Graph, request: Request, result: Result
+    pipeline: OptimizePipeline, graph: Graph, request: Request, result: Optimization
 ) -> int | None:
     is_bound = result.bottleneck and result.bottleneck.kind == "input"
     if not (is_bound and (rewrite := with_int8_inputs(graph.stored_model))):
@@ -177,10 +195,12 @@ def _costs(graph: Graph, device: Device) -> Costs:
     return Costs(len(graph.model.data), len(graph.all_nodes), *work)
 
 
-def _warnings(result: Result, split: bool) -> Iterator[str]:
+def _warnings(result: Optimization, split: bool) -> Iterator[str]:
     arena, placement = result.planned.arena, result.planned.placement
     if result.is_unchanged:
         yield "all that was found needs a larger arena than the file does, so its plan stays"
+    if result.is_held_back:
+        yield "pass --device to allow more simplifications, which some kernel libraries miscompute"
     if placement.stopped_by_clock:
         yield "the clock stopped the exact search early, so another run may give another plan"
     if arena.head > placement.lower_bound and not (split or has_or_tools()):
@@ -191,6 +211,15 @@ def _slowdown(before: Costs, after: Costs) -> Iterator[str]:
     growth = (after.instructions or 0) / (before.instructions or 1) - 1
     if growth > _NOTABLE_SLOWDOWN:
         yield f"a run takes {growth:.0%} more instructions. A larger --ram finds a cheaper split"
+
+
+def _spoilt_elsewhere(old: Graph, new: Graph, rewrite: Rewrite) -> str:
+    """Return a clause that names the other builds whose defects the rewritten operators meet."""
+    names = []
+    for other in other_libraries() if rewrite.changes else ():
+        before, after = (device_findings(graph, other) for graph in (old, new))
+        names += [other.name] * any(added_findings(before, after, rewrite))
+    return f", except that it meets new defects on {', '.join(names)}" if names else ""
 
 
 def _cmsis_nn_warnings(old: Graph, new: Graph) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The passes of `optimize`, in their order."""
 
 from dataclasses import dataclass, replace
+from math import inf
 
 from microtwin.devices import measure_arena
 from microtwin.interpreter import Graph
@@ -8,21 +9,28 @@ from microtwin.passes import Rewrite
 from microtwin.passes import strip as strip_model
 from microtwin.passes.planning import Planned, Planner, Request, audit_plan, read_assumptions
 from microtwin.passes.repair import keep_spare_tensor
+from microtwin.passes.simplify import DeviceSimplifier, devices_to_respect
 from microtwin.passes.splitting import Bottleneck, Splitter, find_bottleneck
-from microtwin.static_alloc import Progress
+from microtwin.static_alloc import OFFLINE_PLAN, Progress
+
+_FASTER_ATTEMPTS = 3
+"""A plan may need more than its live bytes, so `faster` aims lower if it overshoots `ram`."""
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class Optimization:
     rewrite: Rewrite
     """All passes together."""
     planned: Planned
     bottleneck: Bottleneck | None = None
     is_unchanged: bool = False
+    is_held_back: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Pipeline:
+class OptimizePipeline:
+    simplify: bool
+    faster: bool
     strip: bool
     split: bool
     extra_work: float
@@ -30,41 +38,81 @@ class Pipeline:
     seconds: float
     progress: Progress | None
 
-    def run(self, graph: Graph, request: Request) -> Result:
-        """Stripping comes first, so that the search measures the tensors that will remain."""
-        rewrite, source, wish = Rewrite.unchanged(graph.stored_model), graph, request
+    def run(self, graph: Graph, request: Request) -> Optimization:
+        """Simplify and strip first, so that the search measures the tensors that will remain."""
+        rewrite = unchanged = Rewrite.unchanged(graph.stored_model)
+        simplifier = DeviceSimplifier(graph, request)
+        if self.simplify:
+            simplifier.make_free()
+            if not self.split:  # Splitting weighs these folds itself.
+                simplifier.grow_kernels()
+            rewrite = simplifier.rewrite
+        if simplified := bool(rewrite.changes):
+            request = request.with_origins(graph.model)
         if self.strip:
-            rewrite = strip_model(graph.stored_model).then(
-                lambda model: keep_spare_tensor(Graph(model, limits=graph.limits), request.device)
-            )
-            source, wish = Graph(rewrite.model, limits=graph.limits), request.after(rewrite)
-        if not self.split:
-            planned = Planner(source, wish).finish(self.seconds, self.progress)
-            result = Result(rewrite.then(lambda _: planned.rewrite), planned)
-        else:
+            rewrite = rewrite.then(strip_model)
+        source = graph
+        if rewrite.changes:
+            rewrite, source = _with_spare_tensor(rewrite, graph, request)
+        wish = request.after(rewrite)
+        if self.split:
             result = self._split(rewrite, source, wish)
+        else:
+            planned = Planner(source, wish).finish(self.seconds, self.progress)
+            result = Optimization(rewrite.followed_by(planned.rewrite), planned)
         if self.strip:
             result = _no_larger(result, rewrite, source, wish)
-        if self.split:
-            result = _no_larger(result, Rewrite.unchanged(graph.stored_model), graph, request)
-        return result
+        if self.split or simplified or OFFLINE_PLAN not in graph.model.metadata:
+            result = _no_larger(result, unchanged, graph, request)
+        if self.faster:
+            result = self._faster(result, request.with_origins(graph.model))
+        return replace(result, is_held_back=simplifier.is_held_back)
 
-    def _split(self, rewrite: Rewrite, source: Graph, wish: Request) -> Result:
+    def _split(self, rewrite: Rewrite, source: Graph, wish: Request) -> Optimization:
         splitter = Splitter(wish, self.ram, self.progress)
-        best = splitter.run(source, self.extra_work)
+        best = splitter.run(source, rewrite, self.extra_work)
         # On tiles the exact search gains next to nothing, and only its clock would end it.
         planned = best.planner.finish(0 if best.options else self.seconds, self.progress)
-        rewrite = rewrite.then(lambda _: best.rewrite).then(lambda _: planned.rewrite)
+        rewrite = rewrite.followed_by(best.rewrite).followed_by(planned.rewrite)
         fits = planned.arena.minimum <= self.ram
-        return Result(rewrite, planned, None if fits else find_bottleneck(splitter))
+        return Optimization(rewrite, planned, None if fits else find_bottleneck(splitter))
+
+    def _faster(self, result: Optimization, request: Request) -> Optimization:
+        """Spend the arena that `ram` leaves on fewer instructions."""
+        graph, aim = result.planned.graph, self.ram or inf
+        request = replace(request, reorder=False, copies=request.copies or self.split)
+        for _ in range(_FASTER_ATTEMPTS):
+            simplifier = DeviceSimplifier(graph, request.after(result.rewrite))
+            simplifier.make_faster(aim)
+            if not simplifier.rewrite.changes:
+                break
+            rewrite = result.rewrite.followed_by(simplifier.rewrite)
+            rewrite, source = _with_spare_tensor(rewrite, graph, request)
+            planned = Planner(source, request.after(rewrite)).finish()
+            if not self.ram or planned.arena.minimum <= self.ram:
+                return Optimization(rewrite.followed_by(planned.rewrite), planned)
+            aim -= planned.arena.minimum - self.ram
+        return result
 
 
-def _no_larger(result: Result, rewrite: Rewrite, graph: Graph, request: Request) -> Result:
-    """The result, unless `graph` is smaller as it stands, and is safe and keeps what it must."""
+def _with_spare_tensor(rewrite: Rewrite, graph: Graph, request: Request) -> tuple[Rewrite, Graph]:
+    """Return the rewrite with a spare tensor if the device needs one, and its graph."""
+    graph = Graph(rewrite.model, limits=graph.limits)
+    for device in devices_to_respect(request):
+        if (spare := keep_spare_tensor(graph, device)).changes:
+            rewrite, graph = rewrite.followed_by(spare), Graph(spare.model, limits=graph.limits)
+    return rewrite, graph
+
+
+def _no_larger(
+    result: Optimization, rewrite: Rewrite, graph: Graph, request: Request
+) -> Optimization:
+    """Return the result, unless `graph` is smaller as it stands, is safe and keeps what it must."""
     arena = measure_arena(graph, request.device)
     if result.planned.arena.minimum <= arena.minimum or audit_plan(graph, request.device):
         return result
     earlier = read_assumptions(graph.model)
     if request.kept - (earlier.kept if earlier else frozenset()):
         return result
-    return Result(rewrite, replace(result.planned, graph=graph, arena=arena), is_unchanged=True)
+    planned = replace(result.planned, graph=graph, arena=arena)
+    return Optimization(rewrite, planned, is_unchanged=True)

@@ -241,6 +241,6 @@ def test_a_hybrid_dilated_conv1d_becomes_one_float_convolution():
 
 def test_every_repair_is_tried_somewhere():
     elsewhere = {"inside-bytes", "dense-weights", "relu6", "ignored-activation", "spare-tensor"}
-    elsewhere |= {"plan"}
+    elsewhere |= {"plan", "inline", "unroll", "int32", "strided-slice"}
     tried = {case.repair for case in CASES.values()} | set(INEXACT) | elsewhere
     assert {repair.name for repair in REPAIRS} <= tried
