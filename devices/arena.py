@@ -106,9 +106,10 @@ def _prepare(tail: Tail, nodes: Mapping[Node, Allocations], sizes: Sizes) -> int
         tail.take("operator_data", *taken.init)
     needed, requests = 0, SPARE_REQUESTS
     for node, taken in nodes.items():
+        before = tail.size
         tail.take("variables" if node.name == "ASSIGN_VARIABLE" else "prepared", *taken.prepare)
         views = view_bytes(node, taken, sizes)
-        overrun = taken.overrun if taken.prepare else 0
+        overrun = min(taken.overrun, tail.size - before, views)
         needed = max(needed, tail.size + sizes.scratch_request * requests + views - overrun)
         requests += len(taken.scratch)
     return align(needed)
@@ -163,7 +164,9 @@ def _replay(graph: Graph, device: Device, tail: Tail, plan: Plan | None = None) 
         tail.take("inputs_outputs", WORD * len(ports))
         views = (_view(model.main.tensors[index], sizes) for index in ports)
         tail.take("inputs_outputs", *views, alignment=WORD)
-    running = align(plan.size + tail.size)
+    opened = (_viewed(node, taken.invoke) for node, taken in nodes.items() if taken.invoke)
+    borrowed = max((sum(_view(tensor, sizes) for tensor in each) for each in opened), default=0)
+    running = align(plan.size + tail.size + borrowed)
     needs: dict[Phase, int] = {"running": running, "planning": planning, "preparing": preparing}
     return _Replay(plan, tail, needs, planned_tail)
 

@@ -26,7 +26,7 @@ def arm_build(chip: str, kernels: str, version: str) -> tuple[Build, Basis]:
         return assemble(MEASURED_TFLM, ARM_EABI, library), Basis.EMULATOR
     if release := find_release(version.removesuffix(_WITH_CMSIS_NN)):
         chosen = version.endswith(_WITH_CMSIS_NN) or not release.optional_cmsis_nn
-        return _released(release, kernels if chosen else "reference")
+        return _released(version, release, kernels if chosen else "reference")
     day = _day(chip, version)
     build = assemble(Tflm(version, day), ARM_EABI, _library(kernels, day))
     estimate = f"TFLM of {version} was not measured, and may need more"
@@ -43,8 +43,8 @@ def _library(kernels: str, day: date, release: Release | None = None) -> Library
     return replace(cmsis_nn(kernels, day, release.reference), version=f"of {release.cmsis_nn}")
 
 
-def _released(release: Release, kernels: str) -> tuple[Build, Basis]:
-    tflm = Tflm(str(release.tflm), release.tflm, release.assertions)
+def _released(name: str, release: Release, kernels: str) -> tuple[Build, Basis]:
+    tflm = Tflm(name, release.tflm, release.assertions)
     abi = ARM_EABI if release.static_memory else ARM_EABI_FULL_TENSORS
     build = assemble(tflm, abi, _library(kernels, release.tflm, release))
     message, fix = f"{release.title} has no such operator", "Replace this layer"

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from microtwin.devices.defects import Defect
 from microtwin.devices.firmware import Firmware
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
-from microtwin.devices.reference.history import Tflm
+from microtwin.devices.reference.former_rules import FORMER_SIZES
+from microtwin.devices.reference.history import Tflm, rules_on
 from microtwin.devices.releases import Release
 from microtwin.devices.rules import Rule, layered_rules, operator_names
 from microtwin.interpreter import Node
@@ -85,6 +86,19 @@ class Build:
         """The same on every chip that runs this build."""
         return f"{self.tflm.name}, {self.library}"
 
+    @property
+    def title(self) -> str:
+        """The library and its date in words, for a verdict."""
+        library, tflm = self.library, f"TFLM of {self.tflm.day}"
+        names = {"reference": "its reference kernels", "cmsis-nn": "CMSIS-NN", "esp-nn": "ESP-NN"}
+        kernels = names.get(library.name, library.name)
+        kernels += f" {library.version}" * (library.name == "esp-nn")
+        if self.release:
+            return f"{self.release.title}, which is {tflm} with {kernels}"
+        if self.tflm.name.startswith("esp-tflite-micro"):
+            return f"{self.tflm.name}, which is {tflm} with {kernels}"
+        return f"{tflm} with {kernels}"
+
     def library_of(self, node: Node) -> Library:
         """The library whose kernel runs this node."""
         if node.name in self.own_kernels:
@@ -119,9 +133,12 @@ class Build:
 def assemble(tflm: Tflm, abi: Abi, library: Library = REFERENCE) -> Build:
     """What the library leaves out comes from that version's reference kernels."""
     own = () if library is REFERENCE else library.rules
-    rules = layered_rules(*REFERENCE.rules, abi.rules, *tflm.rules, *own)
+    rules = layered_rules(*REFERENCE.rules, *tflm.rules, abi.rules, *own)
+    for sizes in rules_on(tflm.day, FORMER_SIZES):
+        abi = replace(abi, sizes=replace(abi.sizes, **sizes))
     inherited = (defect for defect in tflm.defects if defect.name not in library.lifts)
-    return Build(tflm, abi, library, tflm.arithmetic, rules, (*inherited, *library.defects))
+    defects = filter(None, map(tflm.settle_assertion, (*inherited, *library.defects)))
+    return Build(tflm, abi, library, tflm.arithmetic, rules, tuple(defects))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -43,8 +43,9 @@ def _as_built(finding: Finding, graph: Graph, build: Build) -> Finding | None:
     if node.name in build.own_kernels:
         wrong_shape = finding.cause == Cause.SHAPE and finding.verdict != Verdict.TFLM_REFUSES
         return finding if wrong_shape or finding.cause in _FAULTS_OF_THE_FILE else None
-    if build.tflm.predates(finding):
+    if build.tflm.predates(finding) or not (settled := build.tflm.settle_assertion(finding)):
         return None
+    finding = settled
     library = build.library_of(node)
     if library is REFERENCE or any(tensor.type == "float32" for tensor in node.outputs):
         return finding

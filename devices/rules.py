@@ -23,10 +23,12 @@ class Change(TypedDict, total=False):
     """Some fields of a `Rule`. Those under a type hold only if the first output has that type."""
 
     options: int
+    packed_options: bool
     init: Requests
     prepare: Requests
     scratch: Requests
     views: Views
+    invoke: Views
     overrun: int
     spill: int
     view_bytes: int | None
@@ -48,11 +50,15 @@ def requested(node: Node) -> list[int]:
 @dataclass(frozen=True, slots=True)
 class Rule:
     options: int = 0
+    packed_options: bool = False
+    """Whether the options are all bytes, and so unaligned, although they fill whole words."""
     init: Requests = ()
     prepare: Requests = ()
     scratch: Requests = (requested,)
     views: Views = ("inputs", "outputs")
     """The operands that Prepare opens. Repeats count."""
+    invoke: Views = ()
+    """Those that Invoke opens, for which the arena needs room between its head and tail."""
     overrun: int = 0
     """How far Prepare's allocations may run into its last view without harm."""
     spill: int = 0

@@ -37,6 +37,8 @@ class Allocations:
     views: Views
     overrun: int
     view_bytes: int | None = None
+    invoke: Views = ()
+    options_alignment: int = WORD
 
     @property
     def tail(self) -> int:
@@ -62,9 +64,10 @@ def allocations_of(node: Node, build: Build, *, configured: bool = True) -> Allo
 
     rule = build.rule_of(node) or _NO_RULE
     init, prepare, scratch = (tuple(sizes(r)) for r in (rule.init, rule.prepare, rule.scratch))
-    return Allocations(
-        rule.options, init, prepare, scratch, rule.views, rule.overrun, rule.view_bytes
-    )
+    # An options struct holds either bytes alone, or some word and so a multiple of words.
+    alignment = 1 if rule.options % WORD or rule.packed_options else WORD
+    temporaries = rule.views, rule.overrun, rule.view_bytes, rule.invoke
+    return Allocations(rule.options, init, prepare, scratch, *temporaries, alignment)
 
 
 def node_allocations(graph: Graph, device: DeviceSource = None) -> dict[Node, Allocations]:
@@ -99,6 +102,5 @@ class Tail:
         self.take("tensors", *(sizes.tensor * len(s.tensors) for s in subgraphs), alignment=WORD)
         self.take("nodes", sizes.node * len(nodes), alignment=WORD)
         for taken in nodes.values():
-            # An options struct holds either bytes alone, or some word and so a multiple of words.
             if taken.options:
-                self.take("options", taken.options, alignment=1 if taken.options % WORD else WORD)
+                self.take("options", taken.options, alignment=taken.options_alignment)

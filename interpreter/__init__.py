@@ -41,7 +41,7 @@ from microtwin.interpreter.extensions.targets import (
 from microtwin.interpreter.interpreter import Allocator, Interpreter
 from microtwin.interpreter.ops.common.formulas import is_scaled as is_quantized
 from microtwin.interpreter.ops.common.movement import affine, with_extent
-from microtwin.interpreter.ops.common.quirks import has_zero_point
+from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, has_zero_point
 from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.interpreter.ops.joining import MOST_CONCATENATED
 from microtwin.interpreter.runtime.arguments import match_inputs

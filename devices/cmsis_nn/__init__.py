@@ -8,7 +8,13 @@ from pathlib import Path
 
 from microtwin.devices.cmsis_nn.allocations import RULES, VARIANT_RULES
 from microtwin.devices.cmsis_nn.defects import DEFECTS, HELIUM_DEFECTS
-from microtwin.devices.cmsis_nn.history import FORMER_RULES, INTRODUCED, LIMITS, WRAPPED_SINCE
+from microtwin.devices.cmsis_nn.history import (
+    INTRODUCED,
+    LIFTED_SINCE,
+    LIMITS,
+    WRAPPED_SINCE,
+    former_rules,
+)
 from microtwin.devices.cmsis_nn.instructions import cmsis_nn_work
 from microtwin.devices.cmsis_nn.overlap import aliasing
 from microtwin.devices.cmsis_nn.paths import Variant
@@ -29,7 +35,7 @@ def cmsis_nn(
     def among_used(operators: Operators) -> Operators:
         return tuple(op for op in used if op.name in operator_names(operators))
 
-    rules = (RULES, VARIANT_RULES[variant], *rules_on(day, FORMER_RULES[variant]))
+    rules = (RULES, VARIANT_RULES[variant], *rules_on(day, former_rules(variant)))
     lasting = (*DEFECTS, *(HELIUM_DEFECTS if variant == "helium" else ()))
     begun = (defect for defect in lasting if INTRODUCED.get(defect.name, day) <= day)
     defects = (*defects_on(day, LIMITS), *begun)
@@ -40,7 +46,7 @@ def cmsis_nn(
         "4ab83cc3" if day == MEASURED_TFLM.day else "",
         rules=tuple({among_used(key): change} for layer in rules for key, change in layer.items()),
         defects=tuple(replace(d, operators=among_used(d.operators)) for d in defects),
-        lifts=frozenset({"depthwise-no-bias"}),
+        lifts=frozenset(name for name, since in LIFTED_SINCE.items() if since <= day),
         aliasing=aliasing(variant),
         formulas=Formulas(partial(cmsis_nn_work, variant), _COEFFICIENTS),
     )

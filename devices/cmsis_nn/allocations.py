@@ -24,27 +24,27 @@ from microtwin.schema import Op
 from microtwin.static_alloc import align
 
 
-def _window(node: Node, data: int = 0) -> int:
+def window_size(node: Node, data: int = 0) -> int:
     """The number of inputs under the filter."""
     return prod(node.input(1).shape[1:3]) * node.input(data).shape[3]
 
 
-def _column_pair(length: int) -> int:
+def column_pair(length: int) -> int:
     """Two columns of im2col, widened to int16."""
     return 2 * 2 * length
 
 
 def _helium_columns(node: Node, data: int = 0) -> int:
     """Four columns of im2col, in whole vectors."""
-    return 4 * align(_window(node, data) * node.output.dtype.itemsize)
+    return 4 * align(window_size(node, data) * node.output.dtype.itemsize)
 
 
 def conv_columns(node: Node) -> list[int]:
     """The size is that for int8 weights, even if they are int4."""
     if node.output.type == "int16":
-        return [_column_pair(_window(node))]
+        return [column_pair(window_size(node))]
     if node.output.type == "int8" and conv_path(node, "dsp") == ConvPath.GENERAL:
-        return [_column_pair(align(_window(node), 4))]
+        return [column_pair(align(window_size(node), 4))]
     return []
 
 
@@ -89,7 +89,7 @@ def helium_depthwise_columns(node: Node) -> list[int]:
 def transposed_rows(node: Node) -> list[int]:
     weights, width = node.input(1), node.input(2).shape[2]
     if transposed_runs_as_convolution(node):
-        return [_column_pair(align(_window(node, data=2), 4)), weights.size]
+        return [column_pair(align(window_size(node, data=2), 4)), weights.size]
     channels, rows, columns, _ = weights.shape
     stride_h, stride_w = node.options.stride_h, node.options.stride_w
     # CMSIS-NN does compare the filter's width with the vertical stride.
@@ -157,7 +157,11 @@ RULES: Changes = {
     (Op.CONV_2D, Op.DEPTHWISE_CONV_2D): {"float32": {"prepare": ()}},
     Op.TRANSPOSE_CONV: {"init": (76,), "int8": {"scratch": (transposed_rows,)}},
     Op.FULLY_CONNECTED: {"init": (72,), "scratch": (pointwise_rescales,)},
-    Op.BATCH_MATMUL: {"init": (36,), "prepare": (transposed_operands, output_shape, 28)},
+    Op.BATCH_MATMUL: {
+        "init": (36,),
+        "prepare": (transposed_operands, output_shape, 28),
+        "int8": {"overrun": 12},
+    },
     (Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D): {"init": (36,)},
     Op.AVERAGE_POOL_2D: {"scratch": (pool_sums,), "views": ("inputs", "outputs") * 2},
     Op.SOFTMAX: {"init": (64,)},

@@ -21,18 +21,18 @@ from microtwin.devices.defects import (
     WIDE_BIAS,
     ZERO_BIAS,
     Defect,
-    fused_activation,
     grouped,
     per_channel,
     rank_above_4,
     sums_wide,
     zero_point,
 )
+from microtwin.devices.reference.history import clamps
 from microtwin.interpreter import Axis, Node, Verdict, has_zero_point
 from microtwin.schema import Op
 
-_OR_REFERENCE = ", or build this operator with its reference kernel"
-_MERGE_AXES = "Merge axes so that the rank is at most 4" + _OR_REFERENCE
+OR_REFERENCE = ", or build this operator with its reference kernel"
+MERGE_AXES = "Merge axes so that the rank is at most 4" + OR_REFERENCE
 
 
 def identity_of_matrix(node: Node) -> bool:
@@ -78,19 +78,22 @@ def _overruns_transposed(node: Node) -> bool:
 DEFECTS = (
     Defect("lstm-no-state", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
            "CMSIS-NN's quantised LSTM keeps no state: each Invoke starts from zero",
-           "Pass the whole sequence in one Invoke" + _OR_REFERENCE,
+           "Pass the whole sequence in one Invoke" + OR_REFERENCE,
            types=("any?... -> int8|int16",),
            doubt="it matters only if the firmware carries the state from one Invoke to the next"),
     Defect("transpose-rank", Op.TRANSPOSE,
            "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, and Invoke "
-           "still succeeds", _MERGE_AXES, types=("int8, any -> int8",), when=rank_above_4),
+           "still succeeds", MERGE_AXES, types=("int8, any -> int8",), when=rank_above_4),
     Defect("transpose-identity", Op.TRANSPOSE,
            "CMSIS-NN transposes an int8 matrix even if the permutation is [0, 1]",
            "Remove this operator, which does nothing", types=("int8, any -> int8",),
            when=identity_of_matrix),
     Defect("pad-rank", (Op.PAD, Op.PADV2),
            "CMSIS-NN pads only the last four axes of an int8 tensor, and leaves the rest "
-           "unwritten", _MERGE_AXES, types=("any?... -> int8",), when=_has_outer_axes),
+           "unwritten", MERGE_AXES, types=("any?... -> int8",), when=_has_outer_axes),
+    Defect("minmax-rank", (Op.MAXIMUM, Op.MINIMUM),
+           "CMSIS-NN's wrapper of MAXIMUM and MINIMUM aborts above rank 4, whatever the type",
+           MERGE_AXES, when=rank_above_4),
     Defect("matmul-rank", Op.BATCH_MATMUL,
            "CMSIS-NN's BATCH_MATMUL takes at most rank 4", "Merge the batch axes with a reshape",
            Verdict.TFLM_REFUSES, when=rank_above_4),
@@ -106,7 +109,7 @@ DEFECTS = (
            Verdict.TFLM_REFUSES, types=("int16, any?... -> int16",), when=zero_point),
     Defect("conv-grouped", Op.CONV_2D,
            "CMSIS-NN has grouped convolution only for int8 with a bias, and otherwise miscomputes"
-           " or crashes", SPLIT_GROUPS + _OR_REFERENCE,
+           " or crashes", SPLIT_GROUPS + OR_REFERENCE,
            types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
            when=grouped),
     Defect("conv-no-bias-int16", Op.CONV_2D,
@@ -119,21 +122,20 @@ DEFECTS = (
            types=("int8, int4, any? -> int8",), doubt="not every shape goes wrong"),
     Defect("transposed-no-bias", Op.TRANSPOSE_CONV,
            "under CMSIS-NN, an int16 TRANSPOSE_CONV with no bias makes AllocateTensors fail",
-           ZERO_BIAS + _OR_REFERENCE, Verdict.TFLM_REFUSES, types=("any, any, int16 -> int16",)),
+           ZERO_BIAS + OR_REFERENCE, Verdict.TFLM_REFUSES, types=("any, any, int16 -> int16",)),
     Defect("transposed-shape", Op.TRANSPOSE_CONV,
            "CMSIS-NN's int8 TRANSPOSE_CONV misplaces the rows of this shape; square filters at "
            "most one larger than the stride, with SAME padding, are sound",
-           "Use VALID padding and crop the result" + _OR_REFERENCE, types=("any?... -> int8",),
+           "Use VALID padding and crop the result" + OR_REFERENCE, types=("any?... -> int8",),
            when=_misplaces_transposed_rows),
     Defect("transposed-overrun", Op.TRANSPOSE_CONV,
            "CMSIS-NN's int8 TRANSPOSE_CONV writes past its output or its scratch for this shape",
            "Make the filter at least as large as its stride, and the output a multiple of it"
-           + _OR_REFERENCE, types=("any?... -> int8",), when=_overruns_transposed,
+           + OR_REFERENCE, types=("any?... -> int8",), when=_overruns_transposed,
            doubt="it spoils the result only if the plan puts a live buffer behind them"),
     Defect("transposed-activation", Op.TRANSPOSE_CONV,
-           "CMSIS-NN's build ignores the fused activation of an int16 TRANSPOSE_CONV",
-           "Make the activation a layer of its own", types=("any?... -> int16",),
-           when=fused_activation),
+           "CMSIS-NN's wrapper ignores the fused activation of a quantised TRANSPOSE_CONV",
+           "Make the activation a layer of its own", types=("any?... -> int8|int16",), when=clamps),
     Defect("svdf-wraps", Op.SVDF,
            "CMSIS-NN wraps an int8 SVDF state where it should saturate", "Keep the state in int16",
            types=("int8, int8, int8, any?, int8 -> int8",),

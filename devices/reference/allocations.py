@@ -199,11 +199,11 @@ RULES: Changes = {
     Op.HARD_SWISH: {"init": (20,)},
     Op.LOGISTIC: {"init": (16,)},
     Op.TANH: {"init": (16,), "views": (0, "inputs", "outputs")},
-    Op.SOFTMAX: {"options": 4, "init": (56,), "prepare": (softmax_tables,)},
-    Op.LOG_SOFTMAX: {"int8": {"prepare": (28,)}},
+    Op.SOFTMAX: {"options": 4, "init": (56,), "prepare": (softmax_tables,), "overrun": 12},
+    Op.LOG_SOFTMAX: {"int8": {"prepare": (28,), "overrun": 12}},
     Op.L2_NORMALIZATION: {"options": 1, "init": (4,)},
     (Op.ARG_MAX, Op.ARG_MIN): {"options": 1, "views": ()},
-    Op.CUMSUM: {"options": 2, "int8": {"prepare": (36,)}},
+    Op.CUMSUM: {"options": 2, "int8": {"prepare": (36,), "overrun": 12}},
     # Moving data.
     Op.RESHAPE: {"options": 36, "prepare": (open_output_shape,), "views": (0, "outputs")},
     Op.SQUEEZE: {"options": 36},
@@ -222,6 +222,7 @@ RULES: Changes = {
     (Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH): {"options": 4, "prepare": (output_shape,)},
     Op.BATCH_TO_SPACE_ND: {"views": (0, "outputs")},
     Op.SPACE_TO_BATCH_ND: {"init": (4,), "views": (0, "outputs")},
+    (Op.GATHER, Op.GATHER_ND, Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH): {"overrun": 12},
     (Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR): {"options": 2},
     Op.SHAPE: {"options": 1, "views": ()},
     # Control flow and state.

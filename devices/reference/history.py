@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,8 +19,9 @@ from microtwin.devices.defects import (
     per_channel,
     sums_wide,
 )
-from microtwin.devices.rules import WORD, Changes, Operators
-from microtwin.interpreter import Finding, Node, Verdict
+from microtwin.devices.reference.former_rules import FORMER_RULES
+from microtwin.devices.rules import Changes, Operators, stored_output
+from microtwin.interpreter import WITHOUT_ASSERTIONS, Finding, Node, Verdict, affine, has_zero_point
 from microtwin.interpreter.core.primitives import Take
 from microtwin.schema import Op
 
@@ -28,9 +31,14 @@ FIRST_DAY = date(2022, 1, 1)
 """The day on which the tables of history start."""
 _MEASURED = date(2026, 8, 20)
 
+_Change = TypeVar("_Change")
+_Doubted = TypeVar("_Doubted", Defect, Finding)
+
 
 @dataclass(frozen=True, slots=True)
 class Limit:
+    """A defect that TFLM had for some time."""
+
     fixed: date
     """The first day on which TFLM is known to be free of it."""
     defect: Defect
@@ -42,10 +50,11 @@ def _lacked(fixed: str, operators: Operators, what: str = "", *types: str) -> Li
     fix = "Update TFLM, or " + ("give this layer another type" if what else "replace this layer")
     name = f"missing-{what or 'operator'}"
     defect = Defect(name, operators, f"has no {missing}", fix, Verdict.TFLM_REFUSES, types)
-    return _limit(fixed, defect)
+    return until(fixed, defect)
 
 
-def _limit(fixed: str, defect: Defect, since: str = "0001-01-01") -> Limit:
+def until(fixed: str, defect: Defect, since: str = "0001-01-01") -> Limit:
+    """Return a defect that lasted until the day `fixed`. Its message follows "TFLM before DAY"."""
     day = date.fromisoformat(fixed)
     era = f"up to {_MEASURED}" if day == PINNED else f"before {day}"
     dated = replace(defect, message=f"TFLM {era} {defect.message}")
@@ -57,13 +66,13 @@ def defects_on(day: date, limits: Iterable[Limit]) -> list[Defect]:
     return [limit.defect for limit in limits if limit.since <= day < limit.fixed]
 
 
-def rules_on(day: date, former: Mapping[date, Changes]) -> list[Changes]:
+def rules_on(day: date, former: Mapping[date, _Change]) -> list[_Change]:
     """Return the changes that undo whatever came after that day, the latest first."""
     return [former[changed] for changed in sorted(former, reverse=True) if day < changed]
 
 
-def _clamps(node: Node) -> bool:
-    """Whether the fused activation is narrower than the output's type."""
+def clamps(node: Node) -> bool:
+    """Return whether the fused activation is narrower than the output's type."""
     bounds, stage = np.iinfo(node.output.dtype), node.weighted_sum.requantization
     return bool(stage.low > bounds.min or stage.high < bounds.max)
 
@@ -86,6 +95,54 @@ def _outgrows_axis_arrays(node: Node) -> bool:
     return node.input(1).size > 2 or len(node.input(0).shape) > 5
 
 
+def _has_rank_above(rank: int, node: Node) -> bool:
+    return any(len(tensor.shape) > rank for tensor in (*node.inputs, *node.outputs))
+
+
+def _broadcasts_above(rank: int, node: Node) -> bool:
+    """Return whether the operands differ in shape. An int8 PRELU broadcasts even equal ones."""
+    always = node.operator.opcode == Op.PRELU
+    return _has_rank_above(rank, node) and (always or len({t.shape for t in node.inputs}) > 1)
+
+
+def _broadcast_limit(fixed: str, rank: int, *operators: Op) -> Limit:
+    message, when = f"aborts in a broadcast above rank {rank}", partial(_broadcasts_above, rank)
+    fix = f"Merge axes so that the rank is at most {rank}"
+    return until(fixed, Defect("broadcast-rank", operators, message, fix, when=when))
+
+
+def _lacks_bias(node: Node) -> bool:
+    return node.bias is None
+
+
+def _has_open_shape(node: Node) -> bool:
+    return -1 in stored_output(node).shape
+
+
+def _is_one_value(node: Node) -> bool:
+    return node.output.size == 1
+
+
+def _lacks_intermediates(node: Node) -> bool:
+    return len(node.operator.intermediates) != 5
+
+
+def _starts_off_zero(node: Node) -> bool:
+    """Return whether a variable with a zero point is read, and no subgraph initialises it."""
+    is_initialised = any(other.operator.opcode == Op.CALL_ONCE for other in node.graph.all_nodes)
+    return has_zero_point(node.output) and not is_initialised
+
+
+def _keeps_quantization(node: Node) -> bool:
+    return affine(node.input(0)) == affine(node.output)
+
+
+_QUANTIZED = ("any?... -> int8|int16",)
+_COMPARISONS = (Op.EQUAL, Op.NOT_EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL)
+_READ_SHAPES = tuple(op for op in Op if op not in (Op.RESHAPE, Op.SQUEEZE, Op.SHAPE, Op.CUSTOM))
+_CHECK_RANKS = (
+    *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.CONCATENATION, Op.EXPAND_DIMS),
+)
 _INT16 = "int16, any?... -> any..."
 # fmt: off
 _PER_CHANNEL = Defect("dense-per-channel", Op.FULLY_CONNECTED,
@@ -96,6 +153,12 @@ _NO_PER_CHANNEL = replace(
     message="refuses a per-channel FULLY_CONNECTED, and older ones miscompute it",
     verdict=Verdict.TFLM_REFUSES,
 )
+_RANK_6 = Defect("rank-6", _READ_SHAPES,
+    "has room for 5 axes in a shape, and aborts or overwrites its stack above that",
+    "Merge axes so that the rank is at most 5", when=partial(_has_rank_above, 5),
+    doubt="it depends on what the compiler puts behind that shape")
+_NO_BIAS = Defect("conv-no-bias", Op.CONV_2D,
+    "cannot load a convolution with no bias", ZERO_BIAS, Verdict.TFLM_REFUSES, when=_lacks_bias)
 _NARROW_SUMS = Defect("conv-no-bias-int16", Op.CONV_2D,
     "sums an int16 layer with no bias in 32 bits, and so rounds otherwise", ZERO_BIAS,
     types=("int16, int8 -> int16",), when=sums_wide, doubt=ONE_STEP)
@@ -104,7 +167,7 @@ LIMITS = (
     _lacked("2022-01-03", Op.MIRROR_PAD),
     _lacked("2022-03-16", (Op.BROADCAST_ARGS, Op.BROADCAST_TO)),
     _lacked("2022-03-17", Op.WHILE),
-    _limit("2022-03-19", Defect("conv-grouped", Op.CONV_2D,
+    until("2022-03-19", Defect("conv-grouped", Op.CONV_2D,
         "has no grouped convolution", SPLIT_GROUPS, when=grouped)),
     _lacked("2022-04-28", Op.UNIDIRECTIONAL_SEQUENCE_LSTM),
     _lacked("2022-05-10", (Op.QUANTIZE, Op.DEQUANTIZE), "uint8", "uint8 -> any", "any -> uint8"),
@@ -118,12 +181,41 @@ LIMITS = (
     _lacked("2022-10-14", Op.CONV_2D, "int4", "any, int4, any? -> any"),
     _lacked("2022-11-23", (Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED), "int4",
             "any, int4, any? -> any"),
-    _lacked("2022-12-20", Op.MUL, "int16", _INT16),
+    until("2022-11-17", Defect("mean-rounding", Op.MEAN,
+        "rounds a quantised MEAN in another way", "Update TFLM", types=_QUANTIZED, doubt=ONE_STEP)),
     _lacked("2023-01-17", (Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D), "int16", _INT16),
+    _lacked("2023-02-02", Op.UNIDIRECTIONAL_SEQUENCE_LSTM, "int16", _INT16),
+    until("2023-02-02", Defect("lstm-intermediates", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
+        "needs the five intermediate tensors of an int8 LSTM", "Update TFLM",
+        Verdict.TFLM_REFUSES, _QUANTIZED, _lacks_intermediates)),
+    until("2023-02-14", Defect("missing-int16", Op.MUL,
+        "refuses or miscomputes an int16 MUL", "Update TFLM, or give this layer another type",
+        types=(_INT16,))),
+    until("2023-02-17", Defect("variable-zero-point", Op.READ_VARIABLE,
+        "starts a quantised variable at the stored value 0, not at its zero point",
+        "Initialise the variable in the model", when=_starts_off_zero)),
+    until("2023-02-20", Defect("reshape-open-shape", Op.RESHAPE,
+        "writes the size of an axis of -1 into the model, which fails in flash",
+        "Store the output's full shape", when=_has_open_shape)),
+    until("2023-03-01", Defect("lstm-rounding", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
+        "rounds a quantised LSTM in another way", "Update TFLM", types=_QUANTIZED,
+        doubt="it moves some values, by a few steps")),
+    until("2023-03-01", Defect("sum-wraps", Op.SUM,
+        "wraps a quantised SUM where it should saturate", "Widen the output's range",
+        types=_QUANTIZED, doubt="only sums beyond the output's range are affected")),
     _lacked("2023-03-02", Op.RSQRT, "int16", _INT16),
     _lacked("2023-03-06", Op.SQUARED_DIFFERENCE, "int16", _INT16),
     _lacked("2023-03-22", Op.SLICE, "bool", "any... -> bool"),
     _lacked("2023-03-30", Op.ADD, "int32", "any... -> int32"),
+    until("2023-04-06", _RANK_6),
+    until("2023-04-06", replace(_RANK_6, operators=_CHECK_RANKS, doubt=None)),
+    _broadcast_limit("2023-04-06", 4, Op.ADD),
+    until("2023-04-18", Defect("mean-rounding", Op.MEAN,
+        "truncates a MEAN whose input and output are quantised alike", "Update TFLM",
+        types=_QUANTIZED, when=_keeps_quantization, doubt=ONE_STEP), since="2023-03-01"),
+    until("2023-06-01", Defect("select-one-value", Op.SELECT_V2,
+        "cannot load a SELECT_V2 of a single value", "Update TFLM", Verdict.TFLM_REFUSES,
+        when=_is_one_value)),
     _lacked("2023-06-14", "SignalWindow"),
     _lacked("2023-06-21", "SignalRfft"),
     _lacked("2023-07-11", ("SignalFramer", "SignalOverlapAdd")),
@@ -135,22 +227,27 @@ LIMITS = (
     _lacked("2023-07-19", "SignalFftAutoScale"),
     _lacked("2023-07-20", "SignalIrfft"),
     _lacked("2023-07-26", Op.EMBEDDING_LOOKUP),
-    _lacked("2023-08-01", Op.DEPTHWISE_CONV_2D, "int16", _INT16),
+    _lacked("2023-08-01", Op.DEPTHWISE_CONV_2D, "int16-depthwise", _INT16),
     _lacked("2023-08-23", "SignalPCAN"),
+    until("2023-08-24", _NO_BIAS, since="2022-02-01"),
+    _broadcast_limit("2023-09-05", 4, Op.MUL),
     _lacked("2023-09-06", Op.BATCH_MATMUL),
+    _broadcast_limit("2023-09-25", 5, Op.SUB),
     _lacked("2023-10-02", Op.DIV, "int32", "any... -> int32"),
     _lacked("2023-10-02", Op.CAST, "uint32", "any -> uint32"),
     _lacked("2024-01-22", Op.CAST, "bool", "bool -> any"),
     _lacked("2024-05-24", Op.EXPAND_DIMS, "int16", _INT16),
-    _limit("2024-05-29", _PER_CHANNEL),
+    until("2024-05-29", _PER_CHANNEL),
     _lacked("2024-09-09", (Op.MAXIMUM, Op.MINIMUM), "int16", _INT16),
+    _lacked("2024-09-23", (Op.RESHAPE, Op.SQUEEZE, Op.BROADCAST_TO), "uint16", "any... -> uint16"),
     _lacked("2024-09-26", Op.RELU6, "int16", _INT16),
-    _limit("2024-09-27", _NO_PER_CHANNEL, since="2024-05-29"),
-    _limit("2025-03-17",
+    until("2024-09-27", _NO_PER_CHANNEL, since="2024-05-29"),
+    until("2024-12-16", replace(_NO_BIAS, operators=Op.DEPTHWISE_CONV_2D), since="2022-02-01"),
+    until("2025-03-17",
            replace(_NO_PER_CHANNEL, name="dense-per-channel-int16",
            message="has no per-channel int16 FULLY_CONNECTED", types=(_INT16,)),
            since="2024-09-27"),
-    _limit("2025-03-17", Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
+    until("2025-03-17", Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
         "reads the int32 bias of an int16 FULLY_CONNECTED as int64", WIDE_BIAS,
         types=("int16, int8, int32 -> int16",))),
     _lacked("2025-03-17", (Op.UNPACK, Op.TRANSPOSE, Op.GREATER), "int16", _INT16),
@@ -163,48 +260,32 @@ LIMITS = (
     _lacked("2025-10-17", "TFLM_DECODE"),
     _lacked("2025-11-10", Op.DYNAMIC_UPDATE_SLICE),
     _lacked("2026-01-08", Op.REDUCE_ALL),
-    _limit("2026-01-16", Defect("reduction-axes", (Op.MEAN, Op.SUM),
+    until("2026-01-16", Defect("reduction-axes", (Op.MEAN, Op.SUM),
         "has room for 2 reduced axes and rank 5, and writes past that on its stack",
         "Reduce in several steps", when=_outgrows_axis_arrays,
         doubt="it depends on what the compiler puts behind those arrays")),
-    _limit("2026-02-10", Defect("transposed-activation", Op.TRANSPOSE_CONV,
+    until("2026-02-10", Defect("transposed-activation", Op.TRANSPOSE_CONV,
         "ignores the fused activation of a quantised TRANSPOSE_CONV",
-        "Make the activation a layer of its own", types=("any?... -> int8|int16",), when=_clamps)),
-    _limit("2026-02-10", Defect("nearest-half-pixel", Op.RESIZE_NEAREST_NEIGHBOR,
+        "Make the activation a layer of its own", types=("any?... -> int8|int16",), when=clamps)),
+    until("2026-02-10", Defect("nearest-half-pixel", Op.RESIZE_NEAREST_NEIGHBOR,
         "ignores half_pixel_centers, and so takes other pixels",
         "Update TFLM, or enlarge by a whole factor", when=_half_pixels_matter)),
-    _limit("2026-04-09", Defect("matmul-adjoint", Op.BATCH_MATMUL,
+    until("2026-04-09", Defect("matmul-adjoint", Op.BATCH_MATMUL,
         "miscomputes a batch of transposed left matrices against one right matrix",
         "Transpose the left input with a layer of its own", when=_folds_transposed_batches)),
-    _limit("2026-06-16", _NARROW_SUMS),
-    _limit("2026-06-16",
+    until("2026-06-16", _NARROW_SUMS),
+    until("2026-06-16",
            replace(_NARROW_SUMS, name="dense-no-bias-int16", operators=Op.FULLY_CONNECTED),
            since="2025-03-17"),
-    _limit(str(PINNED), Defect("cast-to-bool", Op.CAST,
+    _broadcast_limit("2026-07-01", 4, *_COMPARISONS, Op.LOGICAL_AND, Op.LOGICAL_OR, Op.FLOOR_DIV,
+                     Op.FLOOR_MOD, Op.SQUARED_DIFFERENCE, Op.PRELU),
+    _broadcast_limit("2026-07-01", 5, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.SELECT_V2),
+    until(str(PINNED), Defect("cast-to-bool", Op.CAST,
         "cannot cast to bool", "Update TFLM, or compare with zero instead", Verdict.TFLM_REFUSES,
         ("any -> bool",))),
 )
 # fmt: on
 
-
-def _mean_sums(node: Node) -> list[int]:
-    return [WORD * node.output.size] if node.output.type in ("int8", "int16") else []
-
-
-def _input_rescales(node: Node) -> list[int]:
-    return [WORD * len(node.inputs)] * 2
-
-
-_FORMER_RULES: dict[date, Changes] = {
-    date(2026, 1, 16): {
-        (Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN): {"init": (40,)},
-        (Op.MEAN, Op.SUM): {"scratch": (_mean_sums,)},
-    },
-    date(2024, 12, 16): {Op.CONCATENATION: {"int8": {"prepare": (_input_rescales,)}}},
-    date(2024, 9, 27): {Op.FULLY_CONNECTED: {"init": (36,)}},
-    date(2024, 9, 26): {Op.RELU6: {"init": (2,)}},
-}
-"""What the reference kernels allocated before each day."""
 
 _INTRODUCED: dict[tuple[str, str | None], date] = {
     ("computed-operand", "FILL"): date(2025, 8, 1),
@@ -228,11 +309,17 @@ class Tflm:
 
     @property
     def rules(self) -> list[Changes]:
-        return rules_on(self.day, _FORMER_RULES)
+        return rules_on(self.day, FORMER_RULES)
 
     @property
     def defects(self) -> list[Defect]:
         return defects_on(self.day, LIMITS)
+
+    def settle_assertion(self, item: _Doubted) -> _Doubted | None:
+        """Return a defect or finding that rests on an assertion as certain, or None, if known."""
+        if item.doubt != WITHOUT_ASSERTIONS or self.assertions is None:
+            return item
+        return replace(item, doubt=None) if self.assertions else None
 
     def predates(self, finding: Finding) -> bool:
         """Whether the pinned TFLM's objection is younger than this version, which runs the node."""
