@@ -110,7 +110,7 @@ def _is_proved_safe(
         sides = zip(node.primitive_as(Pad).padding, source.shape, strict=True)
         interior = tuple(slice(before, before + extent) for (before, _), extent in sides)
         places = np.arange(output.size).reshape(output.shape)[interior]
-        copies = access_order.Steps(
+        copies = access_order.AccessOrder(
             np.arange(0, source.size, run), places.reshape(-1, run)[:, -1] + 1
         )
         return copies.are_safe(source, output, distance)
@@ -120,4 +120,4 @@ def _is_proved_safe(
     first_reads = access_order.first_reads(node)
     pixel_starts = np.arange(0, output.size, output.shape[3])
     ends = np.append(pixel_starts[ahead:], [output.size] * ahead)[: first_reads.size]
-    return access_order.Steps(first_reads, ends).are_safe(node.input(0), output, distance)
+    return access_order.AccessOrder(first_reads, ends).are_safe(node.input(0), output, distance)

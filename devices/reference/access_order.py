@@ -8,33 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import Node, execute_once
+from microtwin.interpreter import Node, Trait, execute_once
 from microtwin.interpreter.core.primitives import Bilinear
 from microtwin.schema import Array, Op, Tensor
 
-ELEMENTWISE = frozenset(
-    Op[name]
-    for name in (
-        *("ABS", "NEG", "SQUARE", "SQRT", "RSQRT", "EXP", "LOG", "SIN", "COS"),
-        *("CEIL", "FLOOR", "ROUND", "ZEROS_LIKE", "EXPAND_DIMS", "CAST", "QUANTIZE", "DEQUANTIZE"),
-        *("RELU", "RELU6", "LEAKY_RELU", "PRELU", "ELU", "HARD_SWISH", "LOGISTIC", "TANH"),
-        *("ADD", "ADD_N", "SUB", "MUL", "DIV", "FLOOR_DIV", "FLOOR_MOD", "SQUARED_DIFFERENCE"),
-        *("MAXIMUM", "MINIMUM", "LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "SELECT_V2"),
-    )
-)
-"""In rising order, each reads an element of every input, then writes that of the output."""
-
 COPIES = frozenset((Op.RESHAPE, Op.SQUEEZE))
-"""One memcpy, which is harmless onto itself and undefined for any other overlap."""
+"""Each is one memcpy, which is harmless onto itself and undefined for any other overlap."""
 
 _SELF_COPIES = COPIES | {Op.EXPAND_DIMS, Op.SLICE, Op.CONCATENATION}
-"""They store nothing but their final values, each read just before."""
+"""The operators that store nothing but their final values, each read just before."""
 
 _NOTHING = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Steps:
+class AccessOrder:
     """A kernel's work on one input and one output, which it fills from the start."""
 
     lowest_read: Array
@@ -49,50 +37,55 @@ class Steps:
         return bool((written[at_risk] * output.dtype.itemsize <= reads_from).all())
 
 
+def is_elementwise(node: Node) -> bool:
+    """Return whether the kernel reads an element of each input, then writes it, in rising order."""
+    return Trait.ELEMENTWISE in node.traits or node.operator.opcode == Op.EXPAND_DIMS
+
+
+def may_overlap(node: Node, position: int, output: Tensor) -> bool:
+    """Return whether this input is one that the kernel walks through, and may alias the output."""
+    walks_all = is_elementwise(node) or node.operator.opcode == Op.CONCATENATION
+    is_data = walks_all or position in node.data_positions[:1]
+    # A C++ compiler may reorder accesses of two different types, unless one is a character.
+    types = {node.input(position).type, output.type}
+    return is_data and (len(types) == 1 or bool({"int8", "uint8"} & types))
+
+
 def is_same_address_safe(node: Node, position: int, output: Tensor) -> bool:
-    """Whether the output may lie exactly on this input, under CMSIS-NN too."""
-    source, opcode = node.input(position), node.operator.opcode
-    return (
-        (opcode in ELEMENTWISE or (opcode in COPIES and position == 0))
-        and (source.size, source.nbytes) == (output.size, output.nbytes)
-        and may_alias(source, output)
-    )
+    """Return whether the output may lie exactly on this input, under CMSIS-NN too."""
+    source, in_order = node.input(position), is_elementwise(node) or node.operator.opcode in COPIES
+    same_size = (source.size, source.nbytes) == (output.size, output.nbytes)
+    return in_order and same_size and may_overlap(node, position, output)
 
 
 def copies_onto_itself(node: Node) -> bool:
     return node.operator.opcode in _SELF_COPIES
 
 
-def may_alias(source: Tensor, output: Tensor) -> bool:
-    """A C++ compiler may reorder accesses of two different types, unless one is a character."""
-    return source.type == output.type or bool({"int8", "uint8"} & {source.type, output.type})
-
-
 def is_proved_safe(node: Node, position: int, output: Tensor, distance: int) -> bool:
-    """Whether, with the output `distance` bytes below the input, no write comes before a read."""
-    source = node.input(position)
-    spell_out = _LOOPS.get(node.operator.opcode)
-    steps = spell_out(node, position, output) if spell_out and may_alias(source, output) else None
-    return steps is not None and steps.are_safe(source, output, distance)
+    """Return whether no write precedes a read if the output is `distance` bytes lower."""
+    loops = _elementwise if is_elementwise(node) else _LOOPS.get(node.operator.opcode)
+    steps = loops(node, position, output) if loops and may_overlap(node, position, output) else None
+    return steps is not None and steps.are_safe(node.input(position), output, distance)
 
 
 def _indices(tensor: Tensor) -> Array:
     return np.arange(tensor.size, dtype=np.int32).reshape(tensor.shape)
 
 
-def _one_by_one(lowest_read: Array) -> Steps:
-    """Each output element is computed, then stored."""
-    return Steps(lowest_read, np.arange(lowest_read.size))
+def _one_by_one(lowest_read: Array) -> AccessOrder:
+    """Return the steps of a kernel that computes each output element, then stores it."""
+    return AccessOrder(lowest_read, np.arange(lowest_read.size))
 
 
-def _in_runs(sources: Array, length: int) -> Steps:
-    """Each `length` elements are one memcpy, which may write all of them before its last read."""
+def _in_runs(sources: Array, length: int) -> AccessOrder:
+    """Return the steps of memcpys of `length` elements, which may write all before reading."""
     runs = sources.reshape(-1, length)
-    return Steps(runs.min(axis=1), length * np.arange(1, len(runs) + 1))
+    return AccessOrder(runs.min(axis=1), length * np.arange(1, len(runs) + 1))
 
 
 def _moved(node: Node, position: int) -> list[Array] | None:
-    """Where each output element comes from, found by moving the elements' own indices."""
+    """Return where each output element comes from, by moving the elements' own indices."""
     count = len(node.operator.inputs)
     operands = (_indices(node.input(i)) if i == position else node.known(i) for i in range(count))
     inputs = [values for values in operands if values is not None]
@@ -103,26 +96,19 @@ def _moved(node: Node, position: int) -> list[Array] | None:
     return outputs
 
 
-def _elementwise(node: Node, position: int, output: Tensor) -> Steps | None:
+def _elementwise(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     source = node.input(position)
     return _one_by_one(_indices(source)) if source.size == output.size else None
 
 
-def _softmax(node: Node, position: int, output: Tensor) -> Steps:
-    """Its passes over a whole row come before the row's first write; the last goes one by one."""
-    return _one_by_one(_indices(node.input(0)))
-
-
 def first_reads(node: Node) -> Array:
-    """For each output pixel of a window: the input's lowest element that it reads, if any."""
+    """Return for each output pixel the lowest input element that its window reads."""
     pixels = _indices(node.input(0))[..., :1]
     return np.asarray(node.window.patches(pixels, _NOTHING).min(axis=(3, 4)))
 
 
-def _windowed(node: Node, position: int, output: Tensor) -> Steps | None:
-    """Batch, row, column, output channel; within that, the window and its input channels."""
-    if position != 0:
-        return None
+def _windowed(node: Node, position: int, output: Tensor) -> AccessOrder | None:
+    """Walk batch, row, column and output channel; within that, the window and its depth."""
     source, channels = node.input(0), output.shape[3]
     depth_read = node.input(1).shape[3] if node.operator.opcode == Op.CONV_2D else 1
     group_starts = np.arange(0, source.shape[3], depth_read)
@@ -130,61 +116,58 @@ def _windowed(node: Node, position: int, output: Tensor) -> Steps | None:
     return _one_by_one(np.minimum(first_reads(node) + first_channel, _NOTHING))
 
 
-def _fully_connected(node: Node, position: int, output: Tensor) -> Steps | None:
-    if position != 0:
-        return None
+def _fully_connected(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     units, depth = node.input(1).shape[-2:]
     return _one_by_one(np.arange(0, node.input(0).size, depth).repeat(units))
 
 
-def _transpose_conv(node: Node, position: int, output: Tensor) -> Steps | None:
+def _transpose_conv(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     """The integer kernels sum everything in their scratch buffer before the first write."""
-    if position != 2 or output.type not in ("int8", "int16"):
-        return None
-    return Steps(np.zeros(1, int), np.zeros(1, int))
+    return (
+        AccessOrder(np.zeros(1, int), np.zeros(1, int))
+        if output.type in ("int8", "int16")
+        else None
+    )
 
 
-def _pad(node: Node, position: int, output: Tensor) -> Steps | None:
+def _pad(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     margins = node.known(1)
-    if position != 0 or margins is None:
+    if margins is None:
         return None
     indices = _indices(node.input(0))
     return _one_by_one(np.pad(indices, margins.reshape(-1, 2), constant_values=_NOTHING))
 
 
-def _concatenation(node: Node, position: int, output: Tensor) -> Steps:
-    """A memcpy from each input in turn, for each index of the axes ahead of the joined one."""
+def _concatenation(node: Node, position: int, output: Tensor) -> AccessOrder:
+    """Walk a memcpy from each input in turn, for each index ahead of the joined axis."""
     axis = node.options.axis % len(output.shape)
     rows = int(np.prod(output.shape[:axis]))
     lengths = np.array([tensor.size // rows for tensor in node.inputs])
     written = np.tile(lengths, rows).cumsum().reshape(rows, -1)[:, position]
-    return Steps(_indices(node.input(position)).reshape(rows, -1)[:, 0], written)
+    return AccessOrder(_indices(node.input(position)).reshape(rows, -1)[:, 0], written)
 
 
-def _copied_rows(node: Node, position: int, output: Tensor) -> Steps | None:
-    moved = _moved(node, 0) if position == 0 else None
+def _copied_rows(node: Node, position: int, output: Tensor) -> AccessOrder | None:
+    moved = _moved(node, 0)
     return _in_runs(moved[0], (output.shape or (1,))[-1]) if moved else None
 
 
-def _split(node: Node, position: int, output: Tensor) -> Steps | None:
+def _split(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     """The input is read once, in rising order, so no later read is below this element's."""
-    moved = _moved(node, position) if position in node.data_positions else None
+    moved = _moved(node, position)
     if moved is None:
         return None
     sources = moved[node.operator.outputs.index(output.index)]
-    return Steps(sources + 1, np.arange(1, sources.size + 1))
+    return AccessOrder(sources + 1, np.arange(1, sources.size + 1))
 
 
-def _bilinear(node: Node, position: int, output: Tensor) -> Steps | None:
-    if position != 0:
-        return None
+def _bilinear(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     resize = node.primitive_as(Bilinear)
     rows, columns = (np.minimum(*axis.indices) for axis in (resize.rows, resize.columns))
     return _one_by_one(_indices(node.input(0)).take(rows, axis=1).take(columns, axis=2))
 
 
-_LOOPS: dict[int, Callable[[Node, int, Tensor], Steps | None]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
+_LOOPS: dict[int, Callable[[Node, int, Tensor], AccessOrder | None]] = {
     **dict.fromkeys((Op.CONV_2D, Op.DEPTHWISE_CONV_2D), _windowed),
     **dict.fromkeys((Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D), _windowed),
     **dict.fromkeys((Op.PAD, Op.PADV2), _pad),
@@ -193,6 +176,6 @@ _LOOPS: dict[int, Callable[[Node, int, Tensor], Steps | None]] = {
     Op.CONCATENATION: _concatenation,
     Op.FULLY_CONNECTED: _fully_connected,
     Op.RESIZE_BILINEAR: _bilinear,
-    Op.SOFTMAX: _softmax,
+    Op.SOFTMAX: _elementwise,  # Its passes over a whole row come before the row's first write.
     Op.TRANSPOSE_CONV: _transpose_conv,
 }

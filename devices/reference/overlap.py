@@ -1,8 +1,8 @@
 """How far below its dying input an operator's output must start, under the reference kernels.
 
 These kernels fill their output in rising order. When they come to element e, the e elements ahead
-of it are written, and must end below the lowest input that e reads. So the lead is the largest
-(offset of e) - (offset of its first read). Both are sums over the axes, which lets each axis be
+of it are written, and must end below the lowest input that e reads. So the safe offset is the
+largest (offset of e) - (offset of its first read). Both are sums over the axes, so each axis can be
 maximised alone. The validator checks the result against access_order.py.
 """
 
@@ -11,15 +11,15 @@ from math import prod
 
 import numpy as np
 
-from microtwin.devices.reference.access_order import ELEMENTWISE, may_alias
+from microtwin.devices.reference.access_order import is_elementwise, may_overlap
 from microtwin.interpreter import Node
 from microtwin.interpreter.core.primitives import Bilinear, Take
 from microtwin.schema import Array, Op, Tensor
 
 
 def lead(node: Node, position: int, output: Tensor) -> int | None:
-    formula = _FORMULAS.get(node.operator.opcode)
-    aliasable = may_alias(node.input(position), output)
+    formula = _elementwise if is_elementwise(node) else _FORMULAS.get(node.operator.opcode)
+    aliasable = may_overlap(node, position, output)
     return formula(node, position, output) if formula and aliasable else None
 
 
@@ -28,7 +28,7 @@ def _strides(tensor: Tensor) -> list[int]:
 
 
 def _along_axes(source: Tensor, output: Tensor, first_reads: Sequence[Array | None]) -> int:
-    """`first_reads` maps each axis's output indices to the input's; None is the identity."""
+    """Add up each axis's largest offset. `first_reads` maps its indices; None is the identity."""
     lead = 0
     axes = zip(first_reads, output.shape, _strides(output), _strides(source), strict=True)
     for first_read, extent, written, read in axes:
@@ -45,8 +45,6 @@ def _elementwise(node: Node, position: int, output: Tensor) -> int | None:
 
 
 def _windowed(node: Node, position: int, output: Tensor) -> int | None:
-    if position != 0:
-        return None
     source, window, channels = node.input(0), node.window, output.shape[3]
     rows, columns = (
         np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
@@ -59,8 +57,6 @@ def _windowed(node: Node, position: int, output: Tensor) -> int | None:
 
 
 def _fully_connected(node: Node, position: int, output: Tensor) -> int | None:
-    if position != 0:
-        return None
     source, units = node.input(0), node.input(1).shape[-2]
     rows = output.size // units
     growth = max(output.nbytes - source.nbytes, 0) // rows
@@ -69,13 +65,13 @@ def _fully_connected(node: Node, position: int, output: Tensor) -> int | None:
 
 def _transpose_conv(node: Node, position: int, output: Tensor) -> int | None:
     """With sums in a scratch buffer, any overlap will do."""
-    return -node.input(2).nbytes if position == 2 and output.type in ("int8", "int16") else None
+    return -node.input(2).nbytes if output.type in ("int8", "int16") else None
 
 
 def _pad(node: Node, position: int, output: Tensor) -> int | None:
     """The input's last element moves furthest."""
     margins, source = node.known(1), node.input(0)
-    if position != 0 or margins is None:
+    if margins is None:
         return None
     axes = zip(margins.reshape(-1)[::2].tolist(), source.shape, _strides(output), strict=True)
     last = sum((before + extent - 1) * stride for before, extent, stride in axes)
@@ -94,7 +90,7 @@ def _slice(node: Node, position: int, output: Tensor) -> int | None:
     """Going forwards, no element moves up, so one row of room keeps each memcpy off its source."""
     settings = [node.known(i) for i in range(1, len(node.operator.inputs))]
     strides = node.known(3)
-    if position != 0 or any(values is None for values in settings):
+    if any(values is None for values in settings):
         return None
     if strides is not None and (strides < 0).any():
         return None
@@ -103,26 +99,21 @@ def _slice(node: Node, position: int, output: Tensor) -> int | None:
 
 def _split(node: Node, position: int, output: Tensor) -> int | None:
     others = (node.known(i) for i in range(len(node.operator.inputs)) if i != position)
-    return 0 if position in node.data_positions and all(v is not None for v in others) else None
+    return 0 if all(v is not None for v in others) else None
 
 
 def _nearest(node: Node, position: int, output: Tensor) -> int | None:
     """Each pixel is a memcpy, which must end where its source starts."""
-    if position != 0:
-        return None
     return _along_axes(node.input(0), output, node.primitive_as(Take).indices) + _strides(output)[2]
 
 
 def _bilinear(node: Node, position: int, output: Tensor) -> int | None:
-    if position != 0:
-        return None
     resize = node.primitive_as(Bilinear)
     rows, columns = resize.rows.indices[0], resize.columns.indices[0]
     return _along_axes(node.input(0), output, (None, rows, columns, None))
 
 
 _FORMULAS: dict[int, Callable[[Node, int, Tensor], int | None]] = {
-    **dict.fromkeys((*ELEMENTWISE, Op.SOFTMAX), _elementwise),
     **dict.fromkeys((Op.CONV_2D, Op.DEPTHWISE_CONV_2D), _windowed),
     **dict.fromkeys((Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D), _windowed),
     **dict.fromkeys((Op.PAD, Op.PADV2), _pad),
@@ -132,5 +123,6 @@ _FORMULAS: dict[int, Callable[[Node, int, Tensor], int | None]] = {
     Op.FULLY_CONNECTED: _fully_connected,
     Op.RESIZE_BILINEAR: _bilinear,
     Op.RESIZE_NEAREST_NEIGHBOR: _nearest,
+    Op.SOFTMAX: _elementwise,
     Op.TRANSPOSE_CONV: _transpose_conv,
 }
