@@ -33,6 +33,8 @@ _LIBRARIES = (
 )
 _MOST_TRIALS = 16
 """For one sweep, to find the places where it pays if it does not pay everywhere."""
+_SPARE_ARENA = 64
+"""What a step may give back of the arena that earlier ones saved, for the records of constants."""
 _SPARE_FLASH = 4096
 """What stored constants may add to the file, beyond the arena that they save."""
 _GROWN_ARENA, _GROWN_WORK = 2 / 3, 1.1
@@ -122,7 +124,8 @@ class DeviceSimplifier:
         if self._ram is not None:
             return new.work < old.work and new.arena <= max(old.arena, self._ram)
         saved = old.arena - new.arena
-        cheap = saved >= 0 and new.flash - old.flash <= saved + _SPARE_FLASH
+        fits = saved >= -_SPARE_ARENA and new.arena <= self._figures(self._first).arena
+        cheap = fits and new.flash - old.flash <= saved + _SPARE_FLASH
         return cheap and new.work <= old.work and new.operators <= old.operators
 
     def _is_sound(self, before: Simplified, after: Simplified) -> bool:

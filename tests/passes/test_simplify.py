@@ -169,7 +169,7 @@ def test_a_residual_block_in_channels_first_loses_its_transposes():
 
 def test_a_relu_that_rescales_is_not_fused_but_runs_after_the_pool():
     b = Builder()
-    x = conv(b, data(b, (1, 1, 16, 3)))
+    x = conv(b, transposed(b, transposed(b, data(b, (1, 1, 16, 3)), FIRST), LAST))
     x = apply(b, "RELU", x, to=(x.scale / 1.84, -128))
     window = {"filter_height": 1, "filter_width": 2, "stride_h": 1, "stride_w": 2}
     x = apply(b, "MAX_POOL_2D", x, shape=(1, 1, 8, 4), **window)
