@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause, Finding, Verdict
 from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core.traits import Trait
 from microtwin.schema import ABSENT, Model, Op, Shape, Subgraph, Tensor, squeezed
 
 
@@ -31,8 +32,17 @@ _INFERS_SHAPE = _names("DEPTH_TO_SPACE GATHER GATHER_ND L2_POOL_2D SPACE_TO_DEPT
 _IGNORES_SPARE_INPUTS = _names(
     "ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D DIV EQUAL FILL FLOOR FULLY_CONNECTED GREATER "
     "GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR LOGISTIC MAXIMUM MAX_POOL_2D MINIMUM "
-    "MIRROR_PAD NEG NOT_EQUAL PRELU RELU RELU6 SPLIT SUB UNPACK"
+    "MIRROR_PAD NEG NOT_EQUAL PRELU READ_VARIABLE RELU RELU6 SPLIT SUB UNPACK VAR_HANDLE"
 )
+_IGNORES_SCALES = _names(
+    "ARG_MAX ARG_MIN ASSIGN_VARIABLE CIRCULAR_BUFFER L2_NORMALIZATION MAXIMUM MINIMUM "
+    "READ_VARIABLE RESIZE_BILINEAR SELECT_V2 SHAPE TFLM_DECODE ZEROS_LIKE"
+)
+_WRITES_LEADING_AXES = _names(
+    "AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D EMBEDDING_LOOKUP L2_NORMALIZATION MAX_POOL_2D "
+    "MIRROR_PAD SOFTMAX SPLIT SPLIT_V SQUEEZE SignalDelay TRANSPOSE TRANSPOSE_CONV"
+)
+"""These never look at a surplus last axis of their output."""
 _OPTIONAL_INPUTS = {
     "CONV_2D": 3,
     "DEPTHWISE_CONV_2D": 3,
@@ -47,6 +57,7 @@ _OPTIONAL_INPUTS = {
 
 _TFLM_CUSTOM = ("Signal", "TFLite_", "TFLM_", "CIRCULAR_BUFFER")
 
+_ONLY_RANK = "only the rank differs, which an assertion or another kernel library may mind"
 _STORE_INSIDE = "Save the model with its buffers inside the flatbuffer"
 
 
@@ -70,7 +81,11 @@ def report_storage(node: Node) -> None:
         if found and not found.has_zero_points and _is_scaled(node, tensor):
             message = "has scales but no zero points, so TFLM takes it to have neither"
             fix = "Store a zero point beside each scale"
-            _spoils(node, message, tensor, fix, "missing-zero-points")
+            unread = Trait.MOVES_DATA in node.traits or node.name in _IGNORES_SCALES
+            doubt = "this kernel does not read them, but the firmware may" if unread else None
+            node.tflm_misbehaves(
+                "missing-zero-points", message, tensor, fix, cause=Cause.ENCODING, doubt=doubt
+            )
     inputs = node.operator.inputs
     spare = inputs[-1:] == (ABSENT,) and len(inputs) > _OPTIONAL_INPUTS.get(node.name, 0)
     if spare and node.name not in _IGNORES_SPARE_INPUTS and not _is_users(node):
@@ -114,7 +129,17 @@ def report_shapes(node: Node, already_reported: set[int | None]) -> None:
                 tensor,
                 FIXED_SHAPES,
                 cause=Cause.SHAPE,
+                doubt=_ONLY_RANK if writes and _survives_rank(node, stored, inferred) else None,
             )
+
+
+def _survives_rank(node: Node, stored: Shape, inferred: Shape) -> bool:
+    """Return whether the reference kernel fills an output of this stored shape all the same."""
+    if node.name in _BROADCASTS - {"MAXIMUM", "MINIMUM"}:  # Equal shapes take a flat loop.
+        tensors = node.graph.stored_model.subgraphs[node.subgraph].tensors
+        flat = len({tensors[tensor.index].shape for tensor in node.inputs}) == 1
+        return flat and squeezed(stored) == squeezed(inferred)
+    return node.name in _WRITES_LEADING_AXES and stored == (*inferred, 1)
 
 
 def find_unplannable(model: Model, subgraph: Subgraph) -> Iterator[Finding]:

@@ -16,6 +16,9 @@ from support.oddities import odd_model
 from support.peers import PeerFailed, needs_tflm, run_tflm
 
 SEEDS = range(int(os.environ.get("MICROTWIN_SEEDS", 1)))
+MAY_BE_LUCKY = {"stale-shape", "missing-zero-points"}
+"""Blockers under which the wheel can still be right: it writes past a tensor onto bytes that
+nothing needs, an axis of 1 happens to line up, or the lost zero point was 0."""
 
 
 @cache
@@ -51,14 +54,18 @@ def judge(model, runs):
     findings = interpreter.findings
     departures = [finding for finding in findings if not finding.reproduced]
     refused = any(finding.verdict == Verdict.TFLM_REFUSES for finding in findings)
-    if not refused and any(finding.blocks for finding in departures):
-        return "spoiled", True  # What the wheel makes of bytes that are not its own is chance.
     try:
         equal = list(map(equals, ours, run_tflm(model, runs, seconds=10).outputs))
     except PeerFailed:
         equal = []
     if refused:
         return "refused", not equal
+    if blockers := {finding.defect for finding in departures if finding.blocks}:
+        # A wrong kernel may hit on outputs that hardly vary, such as a comparison's.
+        varied = len(np.unique(np.concatenate([x.ravel() for run in ours for x in run]))) > 2
+        if equal and all(equal) and varied:
+            return "lucky", blockers <= MAY_BE_LUCKY
+        return "wrong", True
     if departures:
         return "doubtful", any(equal) or any(finding.blocks for finding in findings)
     return "equal", bool(equal) and all(equal)
@@ -66,7 +73,7 @@ def judge(model, runs):
 
 @needs_tflm
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_finding_means_equal_and_what_is_always_spoiled_is_blocked(seed):
+def test_no_finding_means_equal_and_what_always_goes_wrong_is_blocked(seed):
     claims, wrong = Counter(), []
     for case in cases_that_tflm_loads():
         oddity, model, runs = odd_model(case, seed, runs=3)
@@ -74,5 +81,15 @@ def test_no_finding_means_equal_and_what_is_always_spoiled_is_blocked(seed):
         claims[claim] += 1
         wrong += [] if holds else [f"{case.id} with {oddity} is not {claim}"]
     assert not wrong
-    assert min(claims["equal"], claims["spoiled"]) > claims.total() / 8, claims
-    assert claims["refused"]
+    assert min(claims["equal"], claims["wrong"]) > claims.total() / 8, claims
+    assert claims["refused"] and claims["lucky"] < claims["wrong"] / 30, claims
+
+
+@needs_tflm
+def test_the_wheel_miscomputes_each_generated_model_that_is_said_to_go_wrong():
+    claims = Counter()
+    for case in cases_that_tflm_loads():
+        model, runs, _ = case.build()
+        if any(f.blocks and not f.reproduced for f in Graph(load_model(model)).findings):
+            claims[judge(model, runs)[0]] += 1
+    assert list(claims) == ["wrong"], claims
