@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.backends.llvm import workspace
+from microtwin.interpreter.backends.llvm import lowering, workspace
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.registry import EXECUTE, NATIVE
-from microtwin.schema import Op
+from microtwin.interpreter.core.registry import NATIVE
 from support.compare import assert_all_equal
 from support.generated import all_cases
 from support.native_layers import LAYER_CASES
@@ -55,7 +54,7 @@ def test_every_lowering_stays_inside_its_memory(monkeypatch):
             if original.flags.writeable:
                 original[...] = copy
             assert original.tobytes() == copy.tobytes(), "an input was written"
-        return seen.add(None if step.node.folded else step.node.operator.opcode)
+        return seen.update(() if step.node.folded else type(step.node.primitive).__mro__)
 
     for case in all_cases() + LAYER_CASES:
         model, (inputs, *_), _ = case.build()
@@ -63,4 +62,4 @@ def test_every_lowering_stays_inside_its_memory(monkeypatch):
         assert_all_equal(found, Interpreter(model, target="fallback").run(*inputs), case.id)
         assert all((margin == PATTERN).all() for margin in guards.margins), case.id
         guards.margins.clear()
-    assert not {Op(code).name for code in set(EXECUTE) - seen if NATIVE in EXECUTE[code]}
+    assert not set(lowering._LOWERINGS) - seen

@@ -260,3 +260,19 @@ def test_refusals(arguments, message):
 )
 def test_misbehaviour_is_reported(arguments, message):
     assert_reported(small_conv(**arguments), Verdict.TFLM_MISBEHAVES, message)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (4, 3), (1, 2), (2, 2)])
+def test_a_transposed_convolution_spreads_nan_only_under_its_kernel(kernel, stride, value):
+    b, side = Builder(), 3 * stride + kernel
+    shape, weights = (1, side, side, 3), b.constant(np.ones((3, kernel, kernel, 2)), "float32")
+    operands = [b.constant(shape, "int32"), weights, b.input((1, 4, 4, 2))]
+    options = {"padding": Padding.VALID, "stride_h": stride, "stride_w": stride}
+    b.op("TRANSPOSE_CONV", operands, [b.output(shape)], **options)
+    image = np.zeros((1, 4, 4, 2), np.float32)
+    image[0, 1, 1] = value
+    for target in ("fallback", "native"):
+        interpreter = Interpreter(b.build(), target=target)
+        assert np.count_nonzero(interpreter.run(image)[0]) == kernel * kernel * 3
+        assert interpreter.is_compiled == (target == "native")
