@@ -18,7 +18,6 @@ DAY = 24 * 3600
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MICROTWIN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "passed over"))
     return tmp_path / "microtwin" / cache._version()
 
 
@@ -79,10 +78,10 @@ def test_what_a_killed_process_left_is_removed(folder):
     assert {path.name for path in folder.iterdir()} == {"entry", "being written.tmp"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other cache folders")
 def test_a_relative_cache_home_is_ignored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("MICROTWIN_CACHE_DIR", "NUMBA_CACHE_DIR"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("MICROTWIN_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", "here")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     cache.write("entry", b"code")

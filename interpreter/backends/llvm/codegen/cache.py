@@ -11,9 +11,9 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
+from platformdirs import user_cache_path
 
 from microtwin import schema
-from microtwin.interpreter.backends.llvm.codegen.isa import setting
 
 _INTERPRETER = Path(__file__).parents[3]
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -28,29 +28,32 @@ def entry_name(description: str) -> str:
 
 
 def read(name: str) -> bytes | None:
-    for folder in _folders():
-        with suppress(OSError):
-            stored = (folder / name).read_bytes()
-            code = stored[_DIGEST_BYTES:]
-            if stored[:_DIGEST_BYTES] == _digest(name, code):  # Other code would crash the process.
-                _mark_as_used(folder)
-                return code
+    with suppress(OSError):
+        stored = (_folder() / name).read_bytes()
+        code = stored[_DIGEST_BYTES:]
+        if stored[:_DIGEST_BYTES] == _digest(name, code):  # Other code would crash the process.
+            _mark_as_used(_folder())
+            return code
     return None
 
 
 def write(name: str, code: bytes) -> None:
-    """With nowhere to write, each process compiles for itself."""
-    for folder in _folders():
-        temporary = folder / f"{os.urandom(8).hex()}.tmp"
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            _prune_beside(folder)
-            try:
-                temporary.write_bytes(_digest(name, code) + code)
-                temporary.replace(folder / name)
-            finally:
-                temporary.unlink(missing_ok=True)
-            return
+    """Store an entry. With nowhere to write, each process compiles for itself."""
+    folder = _folder()
+    temporary = folder / f"{os.urandom(8).hex()}.tmp"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        _prune_beside(folder)
+        try:
+            temporary.write_bytes(_digest(name, code) + code)
+            temporary.replace(folder / name)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("MICROTWIN_CACHE_DIR")
+    return (Path(chosen, "microtwin") if chosen else user_cache_path("microtwin")) / _version()
 
 
 def _digest(name: str, code: bytes) -> bytes:
@@ -59,22 +62,13 @@ def _digest(name: str, code: bytes) -> bytes:
 
 @cache
 def _version() -> str:
-    """Kernels take formulas and constants from all over the interpreter, and from the schema."""
+    """Return a digest of the tools and of all the source that kernels take constants from."""
     tools = f"{llvmlite.__version__} {np.__version__} {llvm.get_process_triple()}"
     digest = hashlib.sha256(tools.encode())
     for package in (_INTERPRETER, Path(schema.__file__).parent):
         for source in sorted(package.rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:_VERSION_DIGITS]
-
-
-def _folders() -> list[Path]:
-    """The preferred place first."""
-    if chosen := setting("CACHE_DIR"):
-        return [Path(chosen, "microtwin", _version())]
-    homes = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")  # noqa: PTH111
-    user = [Path(home, "microtwin") for home in homes if Path(home).is_absolute()]
-    return [root / _version() for root in (*user[:1], Path(__file__).parent / "__pycache__")]
 
 
 @cache

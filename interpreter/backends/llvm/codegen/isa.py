@@ -43,14 +43,9 @@ def describe(cpu: str, features: str) -> Isa:
     return Isa(cpu, features, 8, 16, "int8" if "dotprod" in present else None)
 
 
-def setting(name: str) -> str | None:
-    """The variable MICROTWIN_name, or else Numba's of the same meaning."""
-    return os.environ.get(f"MICROTWIN_{name}", os.environ.get(f"NUMBA_{name}"))
-
-
 @cache
 def host() -> Isa:
-    cpu, features = setting("CPU_NAME"), setting("CPU_FEATURES")
+    cpu, features = os.environ.get("MICROTWIN_CPU_NAME"), os.environ.get("MICROTWIN_CPU_FEATURES")
     if features is None:
         features = "" if cpu == "generic" else _detected_features()
     return describe(cpu or llvm.get_host_cpu_name(), features)
