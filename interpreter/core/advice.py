@@ -1,4 +1,10 @@
-"""What to change in a conversion. Each works as written with TensorFlow 2.22 and Keras 3.16."""
+"""What to change in a conversion, in the terms of the converter that made the file.
+
+The constants are for TensorFlow's, and work as written with TensorFlow 2.22 and Keras 3.16. The
+other converters' options are from their manuals, and were not tried.
+"""
+
+from microtwin.schema import Model
 
 FULL_INTEGER = (
     "Convert with optimizations = [tf.lite.Optimize.DEFAULT], a representative_dataset and "
@@ -29,3 +35,48 @@ REPLACEMENTS = {
     "GELU": 'Use the activation "silu" in place of "gelu", and train again',
 }
 """By an operator that TFLM lacks."""
+
+_FULL_INTEGER_WITH = {
+    "litert-torch": "Quantise with a static int8 recipe of ai-edge-quantizer",
+    "onnx2tf": "Run onnx2tf with -oiqt and -cind, and take its full_integer_quant file",
+    "TinyNeuralNetwork": "Use its PostQuantizer, and convert with quantize_target_type='int8'",
+    "ONE": "Quantise the original model's weights and activations to int8, and convert that",
+}
+_FIXED_SHAPES_WITH = {
+    "litert-torch": "Convert with sample inputs of the real size, and without dynamic_shapes",
+    "onnx2tf": "Run onnx2tf with every input size fixed: -b 1, or -ois name:1,...",
+    "TinyNeuralNetwork": "Convert with a dummy input of the real size",
+    "ONE": "Fix every input size of the original model, the batch too, and convert it again",
+}
+_UNROLL = (
+    "A loop makes a tensor's size vary. Convert the recurrent layer with unroll=True, or write the "
+    "loop out"
+)
+
+
+def converter_of(model: Model) -> str | None:
+    """Return the name of the converter that made a model, or None for TensorFlow's or no clue."""
+    if model.format == "circle":
+        return "ONE"
+    if "keep_stablehlo_constant" in model.metadata:
+        return "litert-torch"
+    return next((name for name in _FULL_INTEGER_WITH if model.description.startswith(name)), None)
+
+
+def fitted(fix: str, model: Model, subgraph: int | None = None) -> str:
+    """Return advice for TensorFlow's converter as it applies to this model and its subgraph."""
+    inputs = (model.main.tensors[index] for index in model.main.inputs)
+    if (
+        fix == FIXED_SHAPES
+        and subgraph
+        and not any(-1 in (t.shape_signature or ()) for t in inputs)
+    ):
+        return _UNROLL
+    if (converter := converter_of(model)) is None:
+        return fix
+    if fix == NO_FLOAT16:
+        return f"Take the float32 model. For int8: {_FULL_INTEGER_WITH[converter]}"
+    if fix in (NO_FLEX, REPLACEMENTS["TILE"]):
+        return REPLACE_LAYER
+    fix = fix.replace(FULL_INTEGER, _FULL_INTEGER_WITH[converter])
+    return fix.replace(FIXED_SHAPES, _FIXED_SHAPES_WITH[converter])

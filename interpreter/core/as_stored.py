@@ -1,6 +1,6 @@
 """Where TFLM goes wrong by trusting the file. It infers no shape, and reads only the flatbuffer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause, Finding, Verdict
@@ -8,52 +8,44 @@ from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.traits import Trait
 from microtwin.schema import ABSENT, Model, Op, Shape, Subgraph, Tensor, squeezed
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_FLAT = _names(
-    "ABS ADD_N CAST COS DEQUANTIZE ELU FLOOR FULLY_CONNECTED HARD_SWISH LEAKY_RELU LOG LOGICAL_NOT "
-    "LOGISTIC NEG QUANTIZE RELU RELU6 RESHAPE RSQRT SIN SQRT SQUARE TANH ZEROS_LIKE"
-)
-"""These go by the number of elements, whatever axes of length 1 their operands have."""
-_WRITES_FLAT = _FLAT | _names(
-    "ARG_MAX ARG_MIN BATCH_MATMUL DYNAMIC_UPDATE_SLICE GATHER GATHER_ND MEAN REDUCE_ALL REDUCE_MAX "
-    "REDUCE_MIN REVERSE_V2 SHAPE SLICE SUM TFLM_DECODE TFLite_Detection_PostProcess UNPACK"
-)
-_BROADCASTS = _names(
-    "ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND "
-    "LOGICAL_OR MAXIMUM MINIMUM MUL NOT_EQUAL SQUARED_DIFFERENCE SUB"
-)
-"""These fill a shape with leading axes of length 1."""
-_INFERS_SHAPE = _names("DEPTH_TO_SPACE GATHER GATHER_ND L2_POOL_2D SPACE_TO_DEPTH")
-"""These overwrite the stored extents, as RESHAPE does a -1, but firmware is told the old size."""
-_IGNORES_SPARE_INPUTS = _names(
-    "ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D DIV EQUAL FILL FLOOR FULLY_CONNECTED GREATER "
-    "GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR LOGISTIC MAXIMUM MAX_POOL_2D MINIMUM "
-    "MIRROR_PAD NEG NOT_EQUAL PRELU READ_VARIABLE RELU RELU6 SPLIT SUB UNPACK VAR_HANDLE"
-)
-_IGNORES_SCALES = _names(
-    "ARG_MAX ARG_MIN ASSIGN_VARIABLE CIRCULAR_BUFFER L2_NORMALIZATION MAXIMUM MINIMUM "
-    "READ_VARIABLE RESIZE_BILINEAR SELECT_V2 SHAPE TFLM_DECODE ZEROS_LIKE"
-)
-_WRITES_LEADING_AXES = _names(
-    "AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D EMBEDDING_LOOKUP L2_NORMALIZATION MAX_POOL_2D "
-    "MIRROR_PAD SOFTMAX SPLIT SPLIT_V SQUEEZE SignalDelay TRANSPOSE TRANSPOSE_CONV"
-)
-"""These never look at a surplus last axis of their output."""
-_OPTIONAL_INPUTS = {
-    "CONV_2D": 3,
-    "DEPTHWISE_CONV_2D": 3,
-    "PAD": 3,
-    "PADV2": 3,
-    "RESHAPE": 2,
-    "SVDF": 5,
-    "TRANSPOSE_CONV": 4,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": 24,
+# What TFLM's kernels do with stored shapes and spare inputs, beyond what their traits imply.
+_COMPARES_SHAPES = {Op.CEIL, Op.EXP, Op.ROUND, Op.PRELU, Op.SELECT_V2}
+"""The element-wise kernels that neither just count their elements nor broadcast to the output."""
+_COUNTS_ELEMENTS = {Op.ADD_N, Op.FULLY_CONNECTED, Op.RESHAPE}
+"""Like element-wise kernels of one input, these ignore the axes of length 1 of all operands."""
+_COUNTS_OUTPUT_ELEMENTS = {
+    *(Op.BATCH_MATMUL, Op.DYNAMIC_UPDATE_SLICE, Op.GATHER, Op.GATHER_ND, Op.REVERSE_V2, Op.SHAPE),
+    *(Op.SLICE, Op.UNPACK, "TFLM_DECODE", "TFLite_Detection_PostProcess"),
 }
-"""The most inputs of the operators whose last may be absent."""
+"""Like reductions, these ignore those of their outputs."""
+_INFERS_SHAPE = {Op.DEPTH_TO_SPACE, Op.GATHER, Op.GATHER_ND, Op.L2_POOL_2D, Op.SPACE_TO_DEPTH}
+"""These overwrite the stored extents, as RESHAPE does a -1, but firmware is told the old size."""
+_IGNORES_SPARE_INPUTS = {
+    *(Op.ADD, Op.ARG_MAX, Op.ARG_MIN, Op.AVERAGE_POOL_2D, Op.DIV, Op.EQUAL, Op.FILL, Op.FLOOR),
+    *(Op.FULLY_CONNECTED, Op.GREATER, Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.LOGICAL_AND),
+    *(Op.LOGICAL_OR, Op.LOGISTIC, Op.MAXIMUM, Op.MAX_POOL_2D, Op.MINIMUM, Op.MIRROR_PAD, Op.NEG),
+    *(Op.NOT_EQUAL, Op.PRELU, Op.RELU, Op.RELU6, Op.SPLIT, Op.SUB, Op.UNPACK),
+    *(Op.READ_VARIABLE, Op.VAR_HANDLE),
+}
+_IGNORES_SCALES = {
+    *(Op.ARG_MAX, Op.ARG_MIN, Op.ASSIGN_VARIABLE, Op.L2_NORMALIZATION, Op.MAXIMUM, Op.MINIMUM),
+    *(Op.READ_VARIABLE, Op.RESIZE_BILINEAR, Op.SELECT_V2, Op.SHAPE, Op.ZEROS_LIKE),
+    *("CIRCULAR_BUFFER", "TFLM_DECODE"),
+}
+_WRITES_LEADING_AXES = {
+    *(Op.AVERAGE_POOL_2D, Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.EMBEDDING_LOOKUP, Op.MAX_POOL_2D),
+    *(Op.L2_NORMALIZATION, Op.MIRROR_PAD, Op.SOFTMAX, Op.SPLIT, Op.SPLIT_V, Op.SQUEEZE),
+    *(Op.TRANSPOSE, Op.TRANSPOSE_CONV, "SignalDelay"),
+}
+"""These never look at a surplus last axis of their output."""
+_MOST_INPUTS: dict[int, int] = {
+    **dict.fromkeys((Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.PAD, Op.PADV2), 3),
+    Op.RESHAPE: 2,
+    Op.SVDF: 5,
+    Op.TRANSPOSE_CONV: 4,
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: 24,
+}
+"""For the operators whose last input may be absent."""
 
 _TFLM_CUSTOM = ("Signal", "TFLite_", "TFLM_", "CIRCULAR_BUFFER")
 
@@ -61,41 +53,47 @@ _ONLY_RANK = "only the rank differs, which an assertion or another kernel librar
 _STORE_INSIDE = "Save the model with its buffers inside the flatbuffer"
 
 
+def _is_in(node: Node, operators: Set[object]) -> bool:
+    return node.operator.opcode in operators or node.name in operators
+
+
 def report_storage(node: Node) -> None:
     """Bytes that are not where TFLM looks, or that are where it expects none."""
     model = node.graph.stored_model
     if node.operator.outside:
         message = "has its options after the flatbuffer, where TFLM does not look"
-        _spoils(node, message, None, _STORE_INSIDE, "outside-bytes")
+        _report_corruption(node, message, None, _STORE_INSIDE, "outside-bytes")
     for tensor in node.inputs if model.outside else ():
         if tensor.buffer in model.outside and tensor.data is not None:
             message = "has its values after the flatbuffer, where TFLM does not look"
-            _spoils(node, message, tensor, _STORE_INSIDE, "outside-bytes")
+            _report_corruption(node, message, tensor, _STORE_INSIDE, "outside-bytes")
     for tensor in (*node.inputs, *node.outputs):
         if tensor.data is None and tensor.buffer and not tensor.is_variable:
             fed = tensor.index in model.subgraphs[node.subgraph].inputs
             if (fed or tensor.index in node.operator.outputs) and len(model.buffers[tensor.buffer]):
                 message = "is written in each run but has stored bytes, so TFLM writes into flash"
-                _spoils(node, message, tensor, "Store no data for it", "placeholder-bytes")
+                _report_corruption(
+                    node, message, tensor, "Store no data for it", "placeholder-bytes"
+                )
         found = tensor.quantization
         if found and not found.has_zero_points and _is_scaled(node, tensor):
             message = "has scales but no zero points, so TFLM takes it to have neither"
             fix = "Store a zero point beside each scale"
-            unread = Trait.MOVES_DATA in node.traits or node.name in _IGNORES_SCALES
+            unread = Trait.MOVES_DATA in node.traits or _is_in(node, _IGNORES_SCALES)
             doubt = "this kernel does not read them, but the firmware may" if unread else None
             node.tflm_misbehaves(
                 "missing-zero-points", message, tensor, fix, cause=Cause.ENCODING, doubt=doubt
             )
     inputs = node.operator.inputs
-    spare = inputs[-1:] == (ABSENT,) and len(inputs) > _OPTIONAL_INPUTS.get(node.name, 0)
-    if spare and node.name not in _IGNORES_SPARE_INPUTS and not _is_users(node):
+    spare = inputs[-1:] == (ABSENT,) and len(inputs) > _MOST_INPUTS.get(node.operator.opcode, 0)
+    if spare and node.operator.opcode not in _IGNORES_SPARE_INPUTS and not _is_users(node):
         message = f"lists {len(inputs)} inputs, of which the last is absent and one too many"
-        _spoils(node, message, None, "Leave it out of the list", "spare-input")
+        _report_corruption(node, message, None, "Leave it out of the list", "spare-input")
 
 
 def _is_scaled(node: Node, tensor: Tensor) -> bool:
     """Whether the kernel may read its scale. That of a bias is at most checked."""
-    return tensor.type in ("int4", "int8", "uint8", "int16") or node.name == "QUANTIZE"
+    return tensor.type in ("int4", "int8", "uint8", "int16") or node.operator.opcode == Op.QUANTIZE
 
 
 def _is_users(node: Node) -> bool:
@@ -103,7 +101,9 @@ def _is_users(node: Node) -> bool:
     return node.operator.opcode == Op.CUSTOM and not node.name.startswith(_TFLM_CUSTOM)
 
 
-def _spoils(node: Node, message: str, tensor: Tensor | None, fix: str, defect: str) -> None:
+def _report_corruption(
+    node: Node, message: str, tensor: Tensor | None, fix: str, defect: str
+) -> None:
     node.tflm_misbehaves(defect, message, tensor, fix, cause=Cause.ENCODING)
 
 
@@ -116,9 +116,9 @@ def report_shapes(node: Node, already_reported: set[int | None]) -> None:
             continue
         writes = tensor.index in node.operator.outputs
         if -1 not in stored and squeezed(stored) == squeezed(inferred):
-            harmless = _is_users(node) or _ignores_unit_axes(node.name, stored, inferred, writes)
+            harmless = _is_users(node) or _ignores_unit_axes(node, stored, inferred, writes)
         else:
-            infers = node.name == "RESHAPE" if -1 in stored else node.name in _INFERS_SHAPE
+            infers = node.operator.opcode in ({Op.RESHAPE} if -1 in stored else _INFERS_SHAPE)
             mended = infers and len(stored) == len(inferred)
             harmless = not writes or (mended and tensor.index not in subgraph.outputs)
         if not harmless:
@@ -135,11 +135,13 @@ def report_shapes(node: Node, already_reported: set[int | None]) -> None:
 
 def _survives_rank(node: Node, stored: Shape, inferred: Shape) -> bool:
     """Return whether the reference kernel fills an output of this stored shape all the same."""
-    if node.name in _BROADCASTS - {"MAXIMUM", "MINIMUM"}:  # Equal shapes take a flat loop.
+    is_binary = Trait.ELEMENTWISE in node.traits and len(node.inputs) == 2
+    if is_binary and not _is_in(node, {Op.MAXIMUM, Op.MINIMUM, *_COMPARES_SHAPES}):
+        # Equal shapes take a flat loop.
         tensors = node.graph.stored_model.subgraphs[node.subgraph].tensors
         flat = len({tensors[tensor.index].shape for tensor in node.inputs}) == 1
         return flat and squeezed(stored) == squeezed(inferred)
-    return node.name in _WRITES_LEADING_AXES and stored == (*inferred, 1)
+    return _is_in(node, _WRITES_LEADING_AXES) and stored == (*inferred, 1)
 
 
 def find_unplannable(model: Model, subgraph: Subgraph) -> Iterator[Finding]:
@@ -158,7 +160,12 @@ def find_unplannable(model: Model, subgraph: Subgraph) -> Iterator[Finding]:
             )
 
 
-def _ignores_unit_axes(name: str, stored: Shape, inferred: Shape, writes: bool) -> bool:
-    if name in _BROADCASTS:
-        return (1,) * len(inferred) + stored == (1,) * len(stored) + inferred
-    return name in (_WRITES_FLAT if writes else _FLAT)
+def _ignores_unit_axes(node: Node, stored: Shape, inferred: Shape, writes: bool) -> bool:
+    opcode = node.operator.opcode
+    if opcode in _COUNTS_ELEMENTS:
+        return True
+    if Trait.ELEMENTWISE in node.traits and opcode not in _COMPARES_SHAPES:
+        # A kernel that broadcasts fills a shape with leading axes of length 1.
+        aligned = (1,) * len(inferred) + stored == (1,) * len(stored) + inferred
+        return len(node.inputs) == 1 or aligned
+    return writes and (_is_in(node, _COUNTS_OUTPUT_ELEMENTS) or Trait.REDUCES in node.traits)

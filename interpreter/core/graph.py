@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from microtwin.interpreter.core.advice import fitted
 from microtwin.interpreter.core.as_stored import find_unplannable, report_shapes, report_storage
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.custom import CUSTOM_OPS, Kernel, UserKernel
@@ -64,6 +65,10 @@ class Graph(GraphContext[Node]):
         }
         with np.errstate(all="ignore"), collector_paused():
             self.nodes = [self._configure_subgraph(subgraph) for subgraph in model.subgraphs]
+        self.findings = [
+            replace(found, fix=found.fix and fitted(found.fix, model, found.location.subgraph))
+            for found in self.findings
+        ]
         self.all_nodes = [node for nodes in self.nodes for node in nodes]
         self.model = replace(
             model,

@@ -67,43 +67,37 @@ def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
 
 
 def _check_types(node: Node, found: Registration) -> None:
-    operands = (node.optional_input(i) for i in range(len(node.operator.inputs)))
-    inputs = tuple(tensor.type if tensor else None for tensor in operands)
+    inputs = tuple(tensor.type if tensor else None for tensor in node.operands)
     outputs = tuple(tensor.type for tensor in node.outputs)
     if type_rules.any_matches(found.types, inputs, outputs):
         return
-    types = type_rules.describe(inputs, outputs)
     if not type_rules.any_matches(found.extra_types, inputs, outputs):
-        accepted = "; ".join((*found.types, *found.extra_types))
-        raise node.error(f"has the types {types}, but accepts only: {accepted}", cause=Cause.TYPES)
+        message = type_rules.explain(found.types + found.extra_types, inputs, outputs, node.roles)
+        raise node.error(message, cause=Cause.TYPES)
+    types, fix = type_rules.describe(inputs, outputs), advice.FULL_INTEGER
     if not found.types:
+        defect, cause, message = "missing-operator", Cause.OPERATOR, "TFLM has no such operator"
         fix = _for_shapes(node) or advice.REPLACEMENTS.get(node.name, advice.REPLACE_LAYER)
-        node.tflm_refuses(
-            "missing-operator", "TFLM has no such operator", fix=fix, cause=Cause.OPERATOR
-        )
     elif "float16" in inputs:
-        node.tflm_refuses(
-            "float16-weights",
-            "TFLM has no float16 weights",
-            fix=advice.NO_FLOAT16,
-            cause=Cause.FLOAT16,
-        )
+        defect, cause, message = "float16-weights", Cause.FLOAT16, "TFLM has no float16 weights"
+        fix = advice.NO_FLOAT16
     elif outputs[:1] == ("float32",) and "float32" in inputs and _WEIGHTED & set(inputs):
+        defect, cause = "hybrid", Cause.HYBRID
         message = f"TFLM has no hybrid (dynamic-range) quantisation: {types}"
-        node.tflm_refuses("hybrid", message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID)
     elif "uint8" in inputs + outputs:
+        defect, cause = "legacy-uint8", Cause.UINT8
         message = f"TFLM has no legacy uint8 quantisation: {types}"
-        node.tflm_refuses("legacy-uint8", message, fix=advice.FULL_INTEGER, cause=Cause.UINT8)
     else:
-        fix = f"Change the layer so that it has one of: {'; '.join(found.types)}"
-        if "int16" in outputs and any(row.endswith("int8") for row in found.types):
-            fix = f"Use int8 in place of 16x8: {advice.FULL_INTEGER}"
-        message = f"TFLM has no kernel for {types}"
-        node.tflm_refuses("missing-types", message, fix=_for_shapes(node) or fix, cause=Cause.TYPES)
+        defect, cause = "missing-types", Cause.TYPES
+        message = f"{type_rules.explain(found.types, inputs, outputs, node.roles)} for TFLM"
+        is_16x8 = "int16" in outputs and any(row.endswith("int8") for row in found.types)
+        fix = f"Use int8 in place of 16x8: {fix}" if is_16x8 else "Give the layer that type"
+        fix = _for_shapes(node) or fix
+    node.tflm_refuses(defect, message, fix=fix, cause=cause)
 
 
 def _for_shapes(node: Node) -> str | None:
-    """Whole numbers that follow from no data are a shape, which a converter can work out itself."""
-    folded = all(node.graph.known(node.subgraph, t.index) is not None for t in node.inputs)
+    """Return the advice for a node that computes a shape, which a converter can work out itself."""
+    folded = node.name == "SHAPE" or all(map(node.is_constant, node.inputs))
     whole = all(tensor.type in ("int32", "int64") for tensor in node.outputs)
-    return advice.FIXED_SHAPES if whole and (folded or node.name == "SHAPE") else None
+    return advice.FIXED_SHAPES if whole and folded else None

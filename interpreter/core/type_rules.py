@@ -4,9 +4,23 @@ An operand is `any` or alternatives joined by `|`. With `?` it may be absent. Th
 may end in `...` to repeat: `T...` is one or more and `T?...` is any number.
 """
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import zip_longest
+from typing import NamedTuple
+
+from microtwin.interpreter.core.traits import Roles
 
 OperandTypes = tuple[str | None, ...]
+
+
+class Misfit(NamedTuple):
+    """An operand whose type a row does not allow. None stands for an absent operand."""
+
+    is_output: bool
+    position: int
+    found: str | None
+    allowed: frozenset[str | None]
 
 
 def each(row: str, types: str) -> list[str]:
@@ -23,21 +37,20 @@ def _parse(side: str) -> tuple[tuple[frozenset[str | None], ...], bool]:
     return tuple(operands), side.endswith("...")
 
 
-def _side_matches(side: str, found: OperandTypes) -> bool:
-    operands, repeats = _parse(side.strip())
-    allowed = operands + (operands[-1] if repeats else frozenset([None]),) * (
-        len(found) - len(operands)
-    )
-    padded = found + (None,) * (len(allowed) - len(found))
-    return all(
-        name in choices or (name is not None and "any" in choices)
-        for name, choices in zip(padded, allowed, strict=True)
-    )
+def _misfits(row: str, inputs: OperandTypes, outputs: OperandTypes) -> list[Misfit]:
+    found = []
+    for side, (text, types) in enumerate(zip(row.split("->"), (inputs, outputs), strict=True)):
+        operands, repeats = _parse(text.strip())
+        spare = operands[-1] if repeats else frozenset([None])
+        allowed = operands + (spare,) * (len(types) - len(operands))
+        for position, (name, choices) in enumerate(zip_longest(types, allowed)):
+            if name not in choices and (name is None or "any" not in choices):
+                found.append(Misfit(bool(side), position, name, choices))
+    return found
 
 
 def matches(row: str, inputs: OperandTypes, outputs: OperandTypes) -> bool:
-    left, _, right = row.partition("->")
-    return _side_matches(left, inputs) and _side_matches(right, outputs)
+    return not _misfits(row, inputs, outputs)
 
 
 @lru_cache(maxsize=4096)
@@ -50,3 +63,20 @@ def describe(inputs: OperandTypes, outputs: OperandTypes) -> str:
         ", ".join(name or "-" for name in side) or "nothing" for side in (inputs, outputs)
     )
     return f"{left} -> {right}"
+
+
+def explain(rows: Sequence[str], inputs: OperandTypes, outputs: OperandTypes, roles: Roles) -> str:
+    """Return what must change for the nearest row, such as "the bias is int8; it must be int32"."""
+    data = (False, (roles.data or (0,))[0])
+    by_row = [_misfits(row, inputs, outputs) for row in rows]
+    distances = [(any(misfit[:2] == data for misfit in row), len(row)) for row in by_row]
+    firsts = [row[0] for row, far in zip(by_row, distances, strict=True) if far == min(distances)]
+    is_output, position, found, _ = firsts[0]
+    allowed = {name for misfit in firsts if misfit[:2] == firsts[0][:2] for name in misfit.allowed}
+    side, count = ("output", len(outputs)) if is_output else ("input", len(inputs))
+    names = {} if is_output else {roles.weights: "the weight tensor", roles.bias: "the bias"}
+    name = names.get(
+        position, f"the {side}" if count == 1 and not position else f"{side} {position}"
+    )
+    wanted = " or ".join(sorted(filter(None, allowed))).replace("any", "present") or "absent"
+    return f"{name} is {found or 'absent'}; it must be {wanted}"

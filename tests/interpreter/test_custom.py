@@ -164,7 +164,7 @@ def test_configure_failures_name_the_node():
 
     with pytest.raises(ModelError, match=r"operator 0 \(Mine\).*KeyError: 'missing'"):
         with_kernel(Broken).prepare()
-    with pytest.raises(ModelError, match="float32 -> float32, but accepts only: int8 -> int8"):
+    with pytest.raises(ModelError, match="the input is float32; it must be int8"):
         with_kernel(Integers).prepare()
 
 
