@@ -2,7 +2,7 @@
 
 import microtwin.interpreter.backends.numpy  # These two fill the dispatch tables.
 import microtwin.interpreter.ops
-from microtwin.interpreter.core.advice import FULL_INTEGER
+from microtwin.interpreter.core.advice import FULL_INTEGER, fitted
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.custom import Kernel, Operand, UserKernel, register_custom_op
 from microtwin.interpreter.core.findings import (
@@ -40,13 +40,13 @@ from microtwin.interpreter.extensions.targets import (
 )
 from microtwin.interpreter.interpreter import Allocator, Interpreter
 from microtwin.interpreter.ops.common.formulas import is_scaled as is_quantized
-from microtwin.interpreter.ops.common.movement import affine, with_extent
+from microtwin.interpreter.ops.common.movement import with_extent
 from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, has_zero_point
 from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.interpreter.ops.joining import MOST_CONCATENATED
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
-from microtwin.schema import MicrotwinError
+from microtwin.schema import MicrotwinError, affine
 
 BIASES, NORMS, ElementMap, output_stage = Lstm.BIASES, Lstm.NORMS, Map, output_requantization
 

@@ -31,6 +31,19 @@ if TYPE_CHECKING:
     from microtwin.schema.normalization import input_normalization
     from microtwin.schema.opcodes import Op
     from microtwin.schema.options import Activation, Options, Padding, make_options
+    from microtwin.schema.quantization import (
+        affine,
+        dequantize,
+        integer_range,
+        is_quantized,
+        quantize,
+        quantize_counting,
+        real_range,
+        real_values,
+        scales_and_zero_points,
+        scales_fit,
+        stored_range,
+    )
     from microtwin.schema.reader import read_model
     from microtwin.schema.sparsity import dense_values
     from microtwin.schema.tensor import Array, Quantization, Shape, Tensor, is_per_channel, squeezed

@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.interpreter.core.advice import LIVE_RANGE
 from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.fixed_point import Arithmetic, integer_range, round_half_away
+from microtwin.interpreter.core.fixed_point import Arithmetic, round_half_away
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     FLOAT32,
@@ -48,7 +48,7 @@ from microtwin.interpreter.ops.common.quirks import (
     require_symmetric_int16,
 )
 from microtwin.interpreter.ops.common.requantization import output_requantization
-from microtwin.schema import Activation, Op, is_per_channel
+from microtwin.schema import Activation, Op, integer_range, is_per_channel
 
 _RANGES: dict[int, tuple[float, float]] = {
     Op.RELU: (0, math.inf),

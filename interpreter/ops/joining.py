@@ -19,7 +19,6 @@ from microtwin.interpreter.core.primitives import (
 )
 from microtwin.interpreter.core.traits import ALL_DATA, Roles
 from microtwin.interpreter.ops.common.movement import (
-    affine,
     constant_integers,
     integers,
     make_slice,
@@ -29,7 +28,7 @@ from microtwin.interpreter.ops.common.movement import (
     transfer,
     with_extent,
 )
-from microtwin.schema import Activation, Array, Op, Shape, Tensor
+from microtwin.schema import Activation, Array, Op, Shape, Tensor, affine
 
 MOST_CONCATENATED = 10
 _SPLIT_TYPES = "float32 int8 int16 int32"

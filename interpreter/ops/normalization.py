@@ -8,13 +8,7 @@ import numpy as np
 
 from microtwin.interpreter.core.advice import LIVE_RANGE
 from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.fixed_point import (
-    INT16_MAX,
-    INT16_MIN,
-    INT32_MIN,
-    Arithmetic,
-    integer_range,
-)
+from microtwin.interpreter.core.fixed_point import INT16_MAX, INT16_MIN, INT32_MIN, Arithmetic
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     BOOL,
@@ -40,7 +34,7 @@ from microtwin.interpreter.ops.common.fixed_math import interpolate_int16, sampl
 from microtwin.interpreter.ops.common.formulas import elements, real_input, real_output
 from microtwin.interpreter.ops.common.quirks import report_assumed_scale, require_symmetric_int16
 from microtwin.interpreter.ops.common.requantization import fused_activation, output_requantization
-from microtwin.schema import Array, Op, Shape, Tensor
+from microtwin.schema import Array, Op, Shape, Tensor, integer_range
 
 _SUM_INTEGER_BITS = 12
 _SCALE_TOLERANCE = 1e-3

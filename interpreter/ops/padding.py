@@ -12,7 +12,6 @@ from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import Copy, Pad, Primitive, Take, View
 from microtwin.interpreter.core.traits import Roles
 from microtwin.interpreter.ops.common.movement import (
-    affine,
     box,
     integers,
     layout,
@@ -25,7 +24,7 @@ from microtwin.interpreter.ops.common.movement import (
     strides_of,
     transfer,
 )
-from microtwin.schema import Array, Op, Shape
+from microtwin.schema import Array, Op, Shape, affine
 
 _REFLECT, _SYMMETRIC = 0, 1
 

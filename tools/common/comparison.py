@@ -6,10 +6,9 @@ from math import isfinite
 import numpy as np
 
 from microtwin.passes import FLOAT_TOLERANCE, value_scales
-from microtwin.schema import Array, Location, Tensor, UsageError
+from microtwin.schema import Array, Location, Tensor, UsageError, dequantize
 from microtwin.tools.common.layers import Layer
 from microtwin.tools.common.running import describe_encoding, same_encoding
-from microtwin.tools.inputs.quantization import dequantize
 
 
 @dataclass(frozen=True, slots=True)

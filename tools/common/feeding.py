@@ -8,10 +8,9 @@ import numpy as np
 
 from microtwin.interpreter import Interpreter
 from microtwin.interpreter.core.primitives import every_value
-from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel
+from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel, is_quantized
 from microtwin.tools.common.names import describe_ports, positions_called
 from microtwin.tools.common.running import convert, run_watched, same_encoding
-from microtwin.tools.inputs.quantization import is_quantized
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from microtwin.schema import Array, Location, Tensor, UsageError, squeezed
+from microtwin.schema import Array, Location, Tensor, UsageError, dequantize, squeezed
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
-from microtwin.tools.inputs.quantization import dequantize
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.inputs.samples import image_layout
 from microtwin.tools.io.files import PathLike, atomic_file, write_arrays, write_files

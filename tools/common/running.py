@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
-from microtwin.schema import Array, Location, Tensor, UsageError
-from microtwin.tools.inputs.quantization import dequantize, is_quantized, quantize
+from microtwin.schema import Array, Location, Tensor, UsageError, dequantize, is_quantized, quantize
 
 
 def match_runs(interpreter: Interpreter, runs: Iterable[Any]) -> list[list[Array]]:

@@ -9,7 +9,14 @@ import numpy as np
 
 from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
-from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Tensor, names_wrong_arguments
+from microtwin.schema import (
+    DEFAULT_LIMITS,
+    Array,
+    Limits,
+    Tensor,
+    is_quantized,
+    names_wrong_arguments,
+)
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.layers import CONVERSIONS, Layer, outline_of
@@ -24,7 +31,6 @@ from microtwin.tools.diff.pairing import Pair, pair_up
 from microtwin.tools.diff.report import DiffReport, LayerDiff, by_blame
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
-from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.inputs.scores import class_count, class_scores
 

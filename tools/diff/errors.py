@@ -5,9 +5,8 @@ from math import inf
 
 import numpy as np
 
-from microtwin.schema import Array, Tensor
+from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, stored_range
 from microtwin.tools.common.comparison import real_error
-from microtwin.tools.inputs.quantization import dequantize, integer_range, is_quantized, quantize
 
 
 def reals(values: Array, tensor: Tensor) -> Array:
@@ -70,7 +69,7 @@ class ClippingSum:
     def __init__(self, tensor: Tensor) -> None:
         self._holds, self._step = (-inf, inf), 0.0
         if is_quantized(tensor) and (found := tensor.quantization) and not found.per_channel:
-            low, high = ((end - found.zero_point) * found.scale for end in integer_range(tensor))
+            low, high = ((end - found.zero_point) * found.scale for end in stored_range(tensor))
             self._holds, self._step = (low, high), found.scale
         self._count, self._lowest, self._highest = 0, inf, -inf
 

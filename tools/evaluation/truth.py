@@ -10,12 +10,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.schema import Array, InputError, Location
+from microtwin.schema import Array, InputError, Location, is_quantized
 from microtwin.tools.evaluation.metrics import UNKNOWN
 from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs.labels import BOOLEANS, Classes
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.samples import count_samples
 from microtwin.tools.io.arrays import LazyArray, held_array
 from microtwin.tools.io.files import PathLike

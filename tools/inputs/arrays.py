@@ -12,12 +12,12 @@ from microtwin.schema import (
     Tensor,
     array_code,
     declaration_before,
+    is_quantized,
     parse_integer,
     squeezed,
 )
 from microtwin.tools.inputs.conversion import pixel_range
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import is_quantized
 from microtwin.tools.inputs.samples import (
     SampleFile,
     Samples,

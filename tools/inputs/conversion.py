@@ -5,16 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from microtwin.schema import Array, InputError, Location, Model, Tensor, input_normalization
-from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import (
+from microtwin.interpreter import Trait, traits_of
+from microtwin.schema import (
+    Array,
+    InputError,
+    Location,
+    Model,
+    Op,
+    Tensor,
     dequantize,
-    first_quantized,
-    integer_range,
+    input_normalization,
     is_quantized,
     quantize_counting,
     real_range,
+    stored_range,
 )
+from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.samples import Samples, expectation, image_layout
 
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
@@ -152,7 +158,7 @@ def _convert_pixels(samples: Samples, tensor: Tensor, model: Model | None) -> Co
 def _convert_audio(samples: Samples, tensor: Tensor) -> Converted:
     if tensor.type == "int16":
         rounded = np.rint(samples.values)
-        stored = np.clip(rounded, *integer_range(tensor))
+        stored = np.clip(rounded, *stored_range(tensor))
         clipped = int(np.count_nonzero(stored != rounded))
         return Converted(stored.astype(np.int16), dequantize(stored, tensor), (), clipped)
     if tensor.dtype.kind != "f" and not is_quantized(tensor):
@@ -197,7 +203,7 @@ def _as_real(samples: Samples, real: Array, tensor: Tensor) -> Converted:
 def _as_stored(samples: Samples, values: Array, tensor: Tensor) -> Converted:
     if tensor.dtype.kind in "fc":
         raise _misfit(samples, "is said to be quantised", tensor, "Leave out --values quantized")
-    low, high = integer_range(tensor)
+    low, high = stored_range(tensor)
     if values.dtype.kind != "b":
         misfits = (values < low) | (values >= high + 1) | (values != np.trunc(values))
         _refuse(samples, values, misfits, tensor, _SAY_WHICH if is_quantized(tensor) else None)
@@ -217,3 +223,16 @@ def _refuse(
 
 def _misfit(samples: Samples, found: str, tensor: Tensor, fix: str | None = None) -> InputError:
     return InputError(f"{found}, but {expectation(tensor)}", Location(samples.source), fix)
+
+
+def first_quantized(tensor: Tensor, model: Model | None) -> Tensor:
+    """Return what a float input becomes if the model starts by quantising it, or else itself."""
+    found = tensor
+    for operator in model.main.operators if model and tensor.dtype.kind == "f" else ():
+        if model and found.index in operator.inputs:
+            if operator.opcode != Op.QUANTIZE and Trait.RESHAPES not in traits_of(operator.opcode):
+                break
+            found = model.main.tensors[operator.outputs[0]]
+            if is_quantized(found) and found.quantization and not found.quantization.per_channel:
+                return found
+    return tensor

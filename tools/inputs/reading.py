@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
-from microtwin.tools.inputs.conversion import convert, describe_clipping
+from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
-from microtwin.tools.inputs.quantization import first_quantized
 from microtwin.tools.inputs.samples import SampleFile
 from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.sources import InputFile, kind_of, rereadable

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal, NamedTuple
 
-from microtwin.schema import Array, Shape, Tensor, squeezed
-from microtwin.tools.inputs.quantization import is_quantized
+from microtwin.schema import Array, Shape, Tensor, is_quantized, squeezed
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,19 @@
 import numpy as np
 
 from microtwin.interpreter import Trait, traits_of
-from microtwin.schema import Array, Location, Model, Op, Operator, Tensor, UsageError, squeezed
-from microtwin.tools.inputs.quantization import dequantize, is_quantized, real_range
+from microtwin.schema import (
+    Array,
+    Location,
+    Model,
+    Op,
+    Operator,
+    Tensor,
+    UsageError,
+    dequantize,
+    is_quantized,
+    real_range,
+    squeezed,
+)
 
 
 def origin(model: Model, tensor: Tensor) -> tuple[Operator | None, int]:

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.schema import InputError, Location, Tensor, squeezed
+from microtwin.schema import InputError, Location, Tensor, is_quantized, real_range, squeezed
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE, InputOptions
-from microtwin.tools.inputs.quantization import is_quantized, real_range
 from microtwin.tools.inputs.samples import Samples, expectation
 from microtwin.tools.io.audio import open_sound, sound_blocks
 from microtwin.tools.io.sources import InputFile

@@ -7,9 +7,8 @@ from operator import mul
 
 import numpy as np
 
-from microtwin.schema import Array, InputError, Tensor, squeezed
+from microtwin.schema import Array, InputError, Tensor, is_quantized, squeezed, stored_range
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import integer_range, is_quantized
 from microtwin.tools.inputs.samples import SampleFile, Samples, expectation
 from microtwin.tools.io.sources import InputFile
 from microtwin.tools.io.tables import Row, Table, parse_numbers, read_table
@@ -126,7 +125,7 @@ def _value_type(table: Table, columns: Sequence[int], tensor: Tensor) -> type:
             return np.float64
     # np.savetxt writes integers as floats too, but stored ones would hardly keep to -1, 0 and 1.
     as_floats = any(re.search("[.,eE]", "".join(table.first_cells(c)[:1])) for c in columns)
-    (lowest, highest), are_flags = integer_range(tensor), max(map(abs, ends)) <= 1
+    (lowest, highest), are_flags = stored_range(tensor), max(map(abs, ends)) <= 1
     may_be_stored = lowest <= min(ends) and max(ends) <= highest and not are_flags
     return np.float64 if as_floats and not may_be_stored else np.int64
 

@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.schema import Array, InputError, Location, Tensor, UsageError
+from microtwin.schema import (
+    Array,
+    InputError,
+    Location,
+    Tensor,
+    UsageError,
+    is_quantized,
+    quantize_counting,
+)
 from microtwin.tools.common.feeding import Feeder, carrier, likely_feeds
 from microtwin.tools.common.names import describe_ports
 from microtwin.tools.inputs import dequantize
-from microtwin.tools.inputs.quantization import is_quantized, quantize_counting
 from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.inputs.samples import expectation
 from microtwin.tools.io.times import describe_seconds

@@ -10,9 +10,8 @@ from microtwin.schema import Array, InputError, Location, Tensor, UsageError
 from microtwin.tools.common.feeding import Feed, Feeder
 from microtwin.tools.common.pieces import Stacks
 from microtwin.tools.common.workers import WorkerModels
-from microtwin.tools.inputs.conversion import convert, describe_clipping
+from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.quantization import first_quantized
 from microtwin.tools.stream.events import Curve, Smoother, Triggers
 from microtwin.tools.stream.pipeline import Hop, StreamPipeline
 from microtwin.tools.stream.recordings import RecordingFile, open_recording

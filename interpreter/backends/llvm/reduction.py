@@ -24,9 +24,8 @@ from microtwin.interpreter.backends.llvm.lowering import Lowering, lowers, requi
 from microtwin.interpreter.backends.llvm.packing import Filter
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import Image, Staging, matrix
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.primitives import INT32, DType, Normalize, Pool, Reduce, operand
-from microtwin.schema import Array
+from microtwin.schema import Array, integer_range
 
 _MOST_POOL_STEPS = 1 << 29
 """Beyond this the fallback, which folds one axis at a time, is faster."""

@@ -23,9 +23,8 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
     where,
 )
 from microtwin.interpreter.backends.llvm.lowering import require
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.primitives import DType, Multiplier, Requantization
-from microtwin.schema import Array
+from microtwin.schema import Array, integer_range
 
 Method = Literal["none", "away", "double", "once"]
 """Of these, "away" is a shortcut for double rounding under 1/2."""

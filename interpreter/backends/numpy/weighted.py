@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
-from microtwin.interpreter.core.fixed_point import integer_range, round_half_away
+from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Execute, Operands
 from microtwin.interpreter.core.primitives import (
@@ -29,7 +29,7 @@ from microtwin.interpreter.core.primitives import (
     Window,
     operand,
 )
-from microtwin.schema import Array
+from microtwin.schema import Array, integer_range
 
 _EXACT_IN_FLOAT32 = 2**24
 _LOW, _HIGH = -128, 127

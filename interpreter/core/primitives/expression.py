@@ -37,8 +37,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from microtwin.interpreter.core.fixed_point import Multiplier, Requantization, integer_range
-from microtwin.schema import Array
+from microtwin.interpreter.core.fixed_point import Multiplier, Requantization
+from microtwin.schema import Array, integer_range
 
 DType = np.dtype[Any]
 Function = Literal[

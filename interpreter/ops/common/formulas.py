@@ -5,7 +5,6 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     FLOAT32,
@@ -29,7 +28,7 @@ from microtwin.interpreter.core.type_rules import each
 from microtwin.interpreter.ops.common import fixed_math
 from microtwin.interpreter.ops.common.fixed_math import interpolate_int16, sample_int16
 from microtwin.interpreter.ops.common.movement import limit_working_memory
-from microtwin.schema import Array, Shape, Tensor
+from microtwin.schema import Array, Shape, Tensor, integer_range, scales_and_zero_points, scales_fit
 
 Unary = Callable[[Expr], Expr]
 
@@ -134,21 +133,16 @@ def parameters(node: Node, tensor: Tensor, view: Shape | None = None) -> tuple[A
     if found is None or not found.per_channel:
         scale, zero_point = node.quantization(tensor)
         return np.array(scale, np.float32), np.array(zero_point, np.int64)
-    rank, count = len(tensor.shape), len(found.scales)
-    axis = found.axis if rank > 1 else 0
-    message = f"is {tensor.describe()}, but has {count} scales along axis {found.axis}"
-    node.require(0 <= axis < rank and tensor.shape[axis] == count, message, tensor)
+    message = f"is {tensor.describe()}, but has {len(found.scales)} scales along axis {found.axis}"
+    node.require(scales_fit(tensor), message, tensor)
     usable = np.isfinite(found.scales) & (found.scales >= 0)
     node.require(usable.all(), "has a scale that is negative or not finite", tensor)
-
-    def spread(values: Array) -> Array:
-        values = values.reshape(-1, *[1] * (rank - 1 - axis))
-        if view is None:
-            return values
-        limit_working_memory(node, 8 * tensor.size)
-        return np.broadcast_to(values, tensor.shape).flat[: prod(view)].reshape(view)
-
-    return spread(found.scales), spread(found.zero_points)
+    if view is None:
+        return scales_and_zero_points(tensor)
+    limit_working_memory(node, 8 * tensor.size)
+    whole = (np.broadcast_to(values, tensor.shape) for values in scales_and_zero_points(tensor))
+    scales, zero_points = (values.flat[: prod(view)].reshape(view) for values in whole)
+    return scales, zero_points
 
 
 def dequantized(node: Node, position: int = 0, view: Shape | None = None) -> Expr:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
+from microtwin import schema
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
@@ -127,12 +128,6 @@ def paddings(node: Node, position: int, values: Array, axes: int) -> list[tuple[
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
-def affine(tensor: Tensor) -> tuple[float, int]:
-    """The scale and zero point that TFLM compares: zeros for a tensor without any."""
-    found = tensor.quantization
-    return (found.scale, found.zero_point) if found else (0.0, 0)
-
-
 def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
@@ -188,3 +183,6 @@ def layout(
 
 def _open_axes(tensor: Tensor) -> int:
     return (tensor.shape_signature or tensor.shape).count(-1)
+
+
+affine = schema.affine

@@ -11,10 +11,9 @@ import numpy as np
 
 from microtwin.interpreter.core.advice import LIVE_RANGE
 from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import Multiplier
-from microtwin.schema import Tensor
+from microtwin.schema import Tensor, integer_range
 
 _LARGEST_SHIFT = {"double": 30, "single": 30, "wide": 14}
 _LARGEST_ASSERTED_WIDE_SHIFT = 7

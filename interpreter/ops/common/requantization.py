@@ -6,10 +6,9 @@ import numpy as np
 
 from microtwin.interpreter.core.advice import LIVE_RANGE, OWN_LAYER
 from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import Multiplier, Requantization
-from microtwin.schema import Activation, Tensor
+from microtwin.schema import Activation, Tensor, integer_range
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)  # TFLM clamps infinities to this.
 _REAL_RANGES: dict[int, tuple[float | None, float | None]] = {

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from microtwin.interpreter.core.fixed_point import integer_range
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     DequantizedSum,
@@ -17,7 +16,7 @@ from microtwin.interpreter.core.primitives import (
 )
 from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
 from microtwin.interpreter.ops.common.requantization import output_requantization
-from microtwin.schema import Array, Tensor
+from microtwin.schema import Array, Tensor, integer_range
 
 Scaling = Literal["float64", "versioned product", "versioned quotient", "real"]
 """How input scale * weight scale / output scale is computed: all in float64; the product, or all
