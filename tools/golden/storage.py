@@ -5,9 +5,9 @@ import io
 import json
 import os
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,16 +28,14 @@ from microtwin.tools.common.layers import Layer, Outline
 from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.io.arrays import read_npy_header
 from microtwin.tools.io.files import PathLike, read_file, write_arrays
+from microtwin.tools.io.records import parse_record
 
-FORMAT = "microtwin-golden"
 VERSION = 1
-_GROUPS = ("input", "layer", "output")
+_GROUPS = ("inputs", "layers", "outputs")
 
 # We store plainly, but users recompress. Past these bounds it is a zip bomb.
 _FREE_INFLATION = 16 << 20
 _INFLATION_RATIO = 20
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,42 +77,69 @@ def golden_id(golden: Golden) -> str:
     return digest.hexdigest()[:8]
 
 
+@dataclass
+class _LayerEntry:
+    tensor: int
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    scales: list[float]
+    zero_points: list[int]
+    axis: int
+    operator: int | None
+    opcode: str | None
+    position: int
+    sources: tuple[int, ...]
+    constants: int
+
+
+@dataclass
+class _ArenaEntry:
+    head: int
+    minimum: int
+
+
+@dataclass(kw_only=True)
+class _GoldenManifest:
+    format: Literal["microtwin-golden"]
+    version: int
+    model_sha256: str
+    arithmetic: str
+    arena: _ArenaEntry
+    runs: int
+    feeds: tuple[Feed, ...] = ()
+    inputs: list[_LayerEntry]
+    layers: list[_LayerEntry]
+    outputs: list[_LayerEntry]
+
+
 def save_golden(golden: Golden, path: PathLike) -> None:
-    """Write atomically. The same content gives the same bytes."""
-    manifest: dict[str, object] = {
-        "format": FORMAT,
-        "version": VERSION,
-        "model_sha256": golden.model_sha256,
-        "arithmetic": golden.arithmetic,
-        "arena": {"head": golden.arena_head, "minimum": golden.arena_minimum},
-        "runs": golden.runs,
-    }
-    if golden.feeds:
-        manifest["feeds"] = [{"output": feed.output, "input": feed.input} for feed in golden.feeds]
+    """Write a golden atomically. The same content gives the same bytes."""
+    manifest = _GoldenManifest(
+        format="microtwin-golden",
+        version=VERSION,
+        model_sha256=golden.model_sha256,
+        arithmetic=golden.arithmetic,
+        arena=_ArenaEntry(golden.arena_head, golden.arena_minimum),
+        runs=golden.runs,
+        feeds=golden.feeds,
+        **{group: list(map(_entry, getattr(golden._outline, group))) for group in _GROUPS},
+    )
+    stated = {key: value for key, value in asdict(manifest).items() if value != ()}
+    text = json.dumps(stated, separators=(",", ":")).encode()
     arrays = {"resets": golden.resets, "layers_reached": golden.layers_reached}
     for group in _GROUPS:
-        manifest[f"{group}s"] = [_entry(layer) for layer in getattr(golden._outline, f"{group}s")]
-        arrays |= {f"{group}_{n}": values for n, values in enumerate(getattr(golden, f"{group}s"))}
-    text = json.dumps(manifest, separators=(",", ":")).encode()
+        arrays |= {f"{group[:-1]}_{n}": values for n, values in enumerate(getattr(golden, group))}
     write_arrays(path, {"manifest": np.frombuffer(text, np.uint8)} | arrays)
 
 
-def _entry(layer: Layer) -> dict[str, object]:
-    tensor, quantization = layer.tensor, layer.tensor.quantization
-    return {
-        "tensor": tensor.index,
-        "name": tensor.name,
-        "type": tensor.type,
-        "shape": tensor.shape,
-        "scales": quantization.scales.tolist() if quantization else [],
-        "zero_points": quantization.zero_points.tolist() if quantization else [],
-        "axis": quantization.axis if quantization else 0,
-        "operator": layer.operator,
-        "opcode": layer.opcode,
-        "position": layer.position,
-        "sources": layer.sources,
-        "constants": layer.constants,
-    }
+def _entry(layer: Layer) -> _LayerEntry:
+    tensor, found = layer.tensor, layer.tensor.quantization or Quantization(*np.empty((2, 0)))
+    return _LayerEntry(
+        *(tensor.index, tensor.name, tensor.type, tensor.shape),
+        *(found.scales.tolist(), found.zero_points.tolist(), found.axis),
+        *(layer.operator, layer.opcode, layer.position, layer.sources, layer.constants),
+    )
 
 
 def read_source(source: PathLike | bytes, limits: Limits) -> tuple[bytes, Location]:
@@ -131,7 +156,7 @@ def load_golden(source: GoldenSource, *, limits: Limits = DEFAULT_LIMITS) -> Gol
 
     def unusable(cause: Exception) -> InputError:
         fix = "Restore it, or make one with `microtwin golden record`"
-        return InputError(f"is no usable golden file: {cause}", where, fix)
+        return InputError(f"is not a valid golden file: {cause}", where, fix)
 
     with naming_damage(unusable), zipfile.ZipFile(io.BytesIO(data)) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
@@ -142,53 +167,33 @@ def load_golden(source: GoldenSource, *, limits: Limits = DEFAULT_LIMITS) -> Gol
 
 
 def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
-    manifest = json.loads(bytes(_array(archive, "manifest", np.dtype(np.uint8), None)))
-    if _field(manifest, "format", str) != FORMAT:
-        raise ValueError(f"its manifest's format is not {FORMAT!r}")
-    if (version := _field(manifest, "version", int)) != VERSION:
+    text = bytes(_array(archive, "manifest", np.dtype(np.uint8), None))
+    if (version := parse_record(text, dict[str, Any]).get("version", VERSION)) != VERSION:
         message = f"has the format version {version}, but this release reads version {VERSION}"
         raise InputError(message, where, "Upgrade microtwin")
-    runs, arena = _field(manifest, "runs", int), _field(manifest, "arena", dict)
-    layers = {g: tuple(map(_layer, _field(manifest, f"{g}s", list))) for g in _GROUPS}
-    values = {
-        group: tuple(
-            _array(archive, f"{group}_{n}", layer.tensor.dtype, (runs, *layer.tensor.shape))
-            for n, layer in enumerate(layers[group])
+    manifest = parse_record(text, _GoldenManifest)
+    outline = Outline(*(tuple(map(_layer, getattr(manifest, group))) for group in _GROUPS))
+    inputs, layers, outputs = (
+        tuple(
+            _array(archive, f"{group[:-1]}_{n}", x.tensor.dtype, (manifest.runs, *x.tensor.shape))
+            for n, x in enumerate(getattr(outline, group))
         )
         for group in _GROUPS
-    }
-    resets = _array(archive, "resets", np.dtype(bool), (runs,))
-    reached = _array(archive, "layers_reached", np.dtype(np.int32), (runs,))
-    if not runs or not resets[0]:
+    )
+    resets = _array(archive, "resets", np.dtype(bool), (manifest.runs,))
+    reached = _array(archive, "layers_reached", np.dtype(np.int32), (manifest.runs,))
+    if not resets[:1].any():
         raise ValueError("it does not start with a run from a reset")
-    if reached.min() < 0 or reached.max() > len(layers["layer"]):
+    if reached.min() < 0 or reached.max() > len(layers):
         raise ValueError("its array 'layers_reached' counts layers that it lacks")
-    return Golden(
-        model_sha256=_field(manifest, "model_sha256", str),
-        arithmetic=_field(manifest, "arithmetic", str),
-        arena_head=_field(arena, "head", int),
-        arena_minimum=_field(arena, "minimum", int),
-        resets=resets,
-        inputs=values["input"],
-        outputs=values["output"],
-        layers=values["layer"],
-        layers_reached=reached,
-        _outline=Outline(layers["input"], layers["layer"], layers["output"]),
-        source=where.file,
-        feeds=_feeds(_field(manifest, "feeds", list), layers) if "feeds" in manifest else (),
-    )
-
-
-def _feeds(entries: list[object], layers: dict[str, tuple[Layer, ...]]) -> tuple[Feed, ...]:
-    feeds = tuple(Feed(_field(x, "output", int), _field(x, "input", int)) for x in entries)
-    outputs, inputs = (
-        {position: layer.tensor.size for position, layer in enumerate(layers[group])}
-        for group in ("output", "input")
-    )
-    for feed in feeds:
-        if outputs.get(feed.output, -1) != inputs.pop(feed.input, -2):
+    sources, targets = ({n: x[0].size for n, x in enumerate(side)} for side in (outputs, inputs))
+    for feed in manifest.feeds:
+        if sources.get(feed.output, -1) != targets.pop(feed.input, -2):
             raise ValueError(f"its manifest has the feed {feed}, which its tensors do not allow")
-    return feeds
+    return Golden(
+        *(manifest.model_sha256, manifest.arithmetic, manifest.arena.head, manifest.arena.minimum),
+        *(resets, inputs, outputs, layers, reached, outline, where.file, manifest.feeds),
+    )
 
 
 def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Shape | None) -> Array:
@@ -209,40 +214,15 @@ def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Sha
     return np.frombuffer(data, dtype).reshape(found)
 
 
-def _layer(entry: object) -> Layer:
-    shape = tuple(_items(entry, "shape", int))
-    scales, zero_points = _items(entry, "scales", float), _items(entry, "zero_points", int)
-    if len(scales) != len(zero_points):
+def _layer(entry: _LayerEntry) -> Layer:
+    if len(entry.scales) != len(entry.zero_points):
         raise ValueError("its manifest has a tensor whose scales and zero points differ in number")
     with np.errstate(over="ignore"):
-        pairs = np.array(scales, np.float32), np.array(zero_points, np.int64)
-    tensor = Tensor(
-        _field(entry, "tensor", int),
-        _field(entry, "name", str),
-        shape,
-        _field(entry, "type", str),
-        Quantization(*pairs, _field(entry, "axis", int)) if scales else None,
-    )
+        pairs = np.array(entry.scales, np.float32), np.array(entry.zero_points, np.int64)
+    quantization = Quantization(*pairs, entry.axis) if entry.scales else None
+    tensor = Tensor(entry.tensor, entry.name, entry.shape, entry.type, quantization)
     if not tensor.is_numeric:
         raise ValueError(f"its manifest has the unknown type {tensor.type[:20]!r}")
-    if isinstance(entry, dict) and entry.get("operator") is None:
-        return Layer(tensor)
     return Layer(
-        tensor,
-        _field(entry, "operator", int),
-        _field(entry, "opcode", str),
-        _field(entry, "position", int),
-        tuple(_items(entry, "sources", int)),
-        _field(entry, "constants", int),
+        tensor, entry.operator, entry.opcode, entry.position, entry.sources, entry.constants
     )
-
-
-def _field(entry: object, key: str, kind: type[T]) -> T:
-    value = entry.get(key) if isinstance(entry, dict) else None
-    if not isinstance(value, kind):
-        raise ValueError(f"its manifest's {key!r} is missing, or no {kind.__name__}")
-    return value
-
-
-def _items(entry: object, key: str, kind: type[T]) -> list[T]:
-    return [_field({key: item}, key, kind) for item in _field(entry, key, list)]

@@ -140,7 +140,7 @@ def test_a_recompressed_golden_opens(golden):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "cannot be read"),
-        (lambda path: path.write_bytes(path.read_bytes()[:900]), "no usable golden"),
+        (lambda path: path.write_bytes(path.read_bytes()[:900]), "not a valid golden"),
         (lambda path: path.write_bytes(TEST_SET.read_bytes()), "no array 'manifest'"),
         (lambda path: rewritten(path, manifest={"version": 2}), "Upgrade microtwin"),
         (lambda path: rewritten(path, output_0=np.array([{}])), "'output_0'"),
