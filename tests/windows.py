@@ -29,14 +29,15 @@ QUICK = (
 MANUAL = "tests/test_docs.py::test_examples"
 
 
-def run(*command, **options):
+def run(*command, cwd=ROOT, **options):
     print(*command, flush=True)
-    subprocess.run(command, cwd=ROOT, check=True, **options)
+    subprocess.run(command, cwd=cwd, check=True, **options)
 
 
 class Wine:
     def __init__(self, folder):
         self.folder, self.drive = folder, folder / "prefix" / "drive_c"
+        self.source = folder / "source"  # Built in place, a wheel would keep deleted modules.
         # Without CI set, tests skip where they miss a compiler.
         self.environment = {name: value for name, value in os.environ.items() if name != "CI"} | {
             "WINEPREFIX": str(self.drive.parent),
@@ -49,11 +50,11 @@ class Wine:
     def run(self, *command):
         """Windows Python starts only if its output is a pipe or a console."""
         piped = "bash", "-o", "pipefail", "-c", 'wine "$@" 2>&1 </dev/null | cat', "wine"
-        run(*piped, *command, env=self.environment)
+        run(*piped, *command, cwd=self.source, env=self.environment)
 
     def install_python(self):
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir(parents=True)
+        self.source.mkdir(parents=True)
         self.run("wineboot", "--init")
         self.run("winecfg", "-v", "win10")
         home = self.drive / "py"
@@ -73,7 +74,7 @@ class Wine:
 
     def install_microtwin(self):
         wheels, pip = self.folder / "wheels", (sys.executable, "-m", "pip", "--quiet")
-        source = self.folder / "source"  # Built in place, a wheel would keep deleted modules.
+        source = self.source
         shutil.rmtree(source, ignore_errors=True)
         shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
         run(*pip, "wheel", "--no-deps", "--wheel-dir", source, source)

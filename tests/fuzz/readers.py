@@ -18,7 +18,7 @@ from microtwin.schema import load_model
 from microtwin.tools.check import check_model
 from microtwin.tools.export import export_firmware
 from microtwin.tools.golden import check_golden, check_log, load_golden, record_golden, save_golden
-from microtwin.tools.golden.checksums import checksum
+from microtwin.tools.golden.device_log import checksum
 from microtwin.tools.golden.storage import golden_id
 from microtwin.tools.memory import measure_memory
 from support.builder import random_values

@@ -28,9 +28,15 @@ from microtwin.schema import (
     UsageError,
     names_wrong_arguments,
 )
-from microtwin.tools.calibration.matching import Departure, Figure, departures, known_builds
+from microtwin.tools.calibration.matching import (
+    Departure,
+    Figure,
+    best_timed,
+    departures,
+    known_builds,
+    timed_runs,
+)
 from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
-from microtwin.tools.calibration.speed import best_timed, timed_runs
 from microtwin.tools.io.files import PathLike, read_file
 
 _UNIDENTIFIED = "unidentified"

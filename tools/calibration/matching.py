@@ -1,4 +1,4 @@
-"""Comparing what a probe saw with what each known build would have done."""
+"""Comparing a probe's allocations and ticks with what each known build would have done."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +13,14 @@ from microtwin.devices import (
     node_allocations,
     view_bytes,
 )
+from microtwin.devices.latency import Runs, misfit
 from microtwin.interpreter import Node
 from microtwin.static_alloc import align
 from microtwin.tools.calibration.probe_log import ProbedModel
 
 Figure = int | tuple[int, ...]
+_FEWEST_TICKS = 10
+"""Of all an operator's calls. A clock that gave fewer is too coarse for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,3 +82,26 @@ def _of_node(node: Node, rule: Allocations, seen: Allocations, views: int) -> It
     for field, (expected, found) in fields.items():
         if expected != found:
             yield Departure(node, field, expected, found)
+
+
+def timed_runs(models: Sequence[ProbedModel], mhz: float | None) -> Runs:
+    """Ticks without a stated rate are the core's cycles, as TFLM's Cortex-M port counts them."""
+    runs = []
+    for model in models:
+        if rate := model.ticks_per_second or (mhz or 0) * 1e6:
+            timed = zip(model.graph.all_nodes, model.calls, model.ticks, strict=True)
+            seconds = {
+                (node.subgraph, node.operator.index): ticks / calls / rate
+                for node, calls, ticks in timed
+                if calls and ticks >= _FEWEST_TICKS
+            }
+            runs.append((model.graph, seconds))
+    return runs
+
+
+def best_timed(devices: Sequence[Device], models: Sequence[ProbedModel]) -> Device:
+    """The first, unless the ticks follow another's formulas far more closely."""
+    runs = timed_runs(models, 1)
+    misfits = [misfit(runs, device) for device in devices]
+    best = min(misfits)
+    return devices[misfits.index(best) if best < misfits[0] / 2 else 0]

@@ -1,10 +1,11 @@
-"""What tensors are called, in reports and on the command line."""
+"""How tensors are named and shown, in reports and on the command line."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
-from microtwin.schema import ABSENT, Model, Tensor
+from microtwin.schema import ABSENT, Model, Tensor, is_per_channel
 
 _LONGEST = 48
 _GAP = "..."
@@ -59,4 +60,37 @@ def describe_ports(role: str, tensors: Sequence[Tensor]) -> str:
     return ", ".join(
         f"{role}_{position} {tensor.signature_name or tensor.name!r} {tensor.describe()}"
         for position, tensor in enumerate(tensors)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSummary:
+    """A tensor without its values."""
+
+    index: int
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    scale: float | None
+    zero_point: int | None
+    """Both are None for a plain tensor, and for one with a scale for each channel."""
+    per_channel: bool
+    constant: bool
+    signature_name: str | None = None
+    """What the model's signature calls an input or output."""
+
+
+def summarize_tensor(tensor: Tensor) -> TensorSummary:
+    found = tensor.quantization
+    single = found if found and not found.per_channel else None
+    return TensorSummary(
+        index=tensor.index,
+        name=tensor.name,
+        type=tensor.type,
+        shape=tensor.shape,
+        scale=single.scale if single else None,
+        zero_point=single.zero_point if single else None,
+        per_channel=is_per_channel(tensor),
+        constant=tensor.data is not None,
+        signature_name=tensor.signature_name,
     )

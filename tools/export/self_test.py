@@ -11,7 +11,7 @@ from microtwin.tools.common.running import same_encoding
 from microtwin.tools.export import c_text
 from microtwin.tools.golden import Golden, Tolerance
 from microtwin.tools.golden.checking import require_same_ports
-from microtwin.tools.golden.checksums import checksum, is_judged, sum_allowance
+from microtwin.tools.golden.device_log import checksum, is_judged, sum_allowance
 from microtwin.tools.golden.storage import golden_id
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)

@@ -1,14 +1,16 @@
-"""Checking what a device printed against a golden."""
+"""Checking what a device printed against a golden. Its golden.c computes the same checksums."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from math import isfinite
 
 import numpy as np
 
 from microtwin.schema import (
     DEFAULT_LIMITS,
+    Array,
     InputError,
     Limits,
     Location,
@@ -23,16 +25,16 @@ from microtwin.tools.common.comparison import (
     Tolerance,
     compare,
     difference_at,
+    float_allowance,
 )
 from microtwin.tools.common.layers import match_layers, outline_of_model
 from microtwin.tools.golden.checking import (
     NO_LAYERS,
+    GoldenReport,
     model_changed,
     reach_difference,
     require_same_ports,
 )
-from microtwin.tools.golden.checksums import checksum_passes, is_judged
-from microtwin.tools.golden.report import GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
 from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.log_lines import Line, Session, read_sessions
@@ -43,6 +45,44 @@ _FAILED_STEPS = {
     "invoke": "failed to invoke the model",
     "output": "has an output of another size",
 }
+
+
+def checksum(values: Array) -> int:
+    """The CRC-32 of the bytes. Floats differ between machines in their last bits, so theirs is
+    a weighted sum, as the bits of a float32."""
+    if values.dtype != np.float32:
+        return zlib.crc32(values.tobytes())
+    mixed = np.arange(1, values.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
+    # Scattered signs and sizes from 0.5 to 1: no value goes unseen, and errors seldom cancel.
+    weights = np.where(mixed >> 31, -1, 1) * ((mixed >> 16 | 0x8000) / 65536)
+    with np.errstate(all="ignore"):
+        return int(np.float32((weights * values.ravel()).sum()).view(np.uint32))
+
+
+def sum_allowance(values: Array, tolerance: Tolerance) -> float:
+    """Return how far a float layer's sum may be off. Errors of random sign add in quadrature."""
+    if not isfinite(expected := _as_float(checksum(values))):
+        return 0.0
+    return float(np.linalg.norm(float_allowance(values, tolerance))) + abs(expected) * 2**-22
+
+
+def checksum_passes(values: Array, found: int, tolerance: Tolerance) -> bool:
+    if values.dtype != np.float32:
+        return found == checksum(values)
+    expected, actual = _as_float(checksum(values)), _as_float(found)
+    if not isfinite(expected):
+        return not isfinite(actual)
+    return abs(actual - expected) <= sum_allowance(values, tolerance)
+
+
+def is_judged(values: Array, tolerance: Tolerance) -> bool:
+    """A CRC cannot tell one step from many."""
+    return values.dtype == np.float32 or not tolerance.steps
+
+
+def _as_float(bits: int) -> float:
+    return float(np.uint32(bits).view(np.float32))
 
 
 @names_wrong_arguments

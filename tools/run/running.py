@@ -10,11 +10,11 @@ from microtwin.devices import DeviceSource, measure_arena
 from microtwin.interpreter import Allocator, TargetChoice
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError, names_wrong_arguments
 from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
+from microtwin.tools.common.names import TensorSummary, summarize_tensor
 from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
 from microtwin.tools.common.setup import Setup, Subject
-from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS

@@ -1,8 +1,10 @@
-"""The shipped devices, as plain records."""
+"""The chips and boards that microtwin knows, as plain records."""
 
 from dataclasses import dataclass
 
 from microtwin.devices import DeviceSource, load_device, shipped_names
+
+__all__ = ["DeviceSummary", "describe_devices"]
 
 
 @dataclass(frozen=True, slots=True)

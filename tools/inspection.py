@@ -13,7 +13,9 @@ from microtwin.schema import (
     names_wrong_arguments,
 )
 from microtwin.tools.common.feeding import likely_feeds
-from microtwin.tools.common.tensors import TensorSummary, summarize_tensor
+from microtwin.tools.common.names import TensorSummary, summarize_tensor
+
+__all__ = ["Inspection", "OperatorSummary", "TensorSummary", "inspect_model"]
 
 
 @dataclass(frozen=True, slots=True)

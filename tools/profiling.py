@@ -1,4 +1,4 @@
-"""Timing a model as a whole and operator by operator."""
+"""Where a model's time goes on this computer, in all and by operator."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,6 +8,8 @@ from time import perf_counter
 
 from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
 from microtwin.schema import Array, UsageError, names_wrong_arguments
+
+__all__ = ["OperatorTime", "Profile", "profile"]
 
 
 @dataclass(frozen=True, slots=True)
