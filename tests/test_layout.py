@@ -12,7 +12,7 @@ import microtwin
 from support.digits import INT8
 from support.shared import ROOT
 
-FOLDERS = ["schema", "static_alloc", "interpreter", "devices", "passes", "tools"]
+FOLDERS = ["schema", "static_alloc", "interpreter", "devices", "passes", "codegen", "tools"]
 PEERS = {"tflite_micro", "ai_edge_litert", "tensorflow", "tflite_runtime", "onert", "sklearn"}
 FLATBUFFERS = {"flatbuffers", "tflite", "circle_schema"}
 MODULES = {

@@ -11,7 +11,7 @@ import pytest
 from support.shared import ROOT
 
 DIGITS = ROOT / "examples" / "digits"
-FOLDERS = ["schema", "static_alloc", "interpreter", "devices", "passes", "tools"]
+FOLDERS = ["schema", "static_alloc", "interpreter", "devices", "passes", "codegen", "tools"]
 PIP = sys.executable, "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 

@@ -1,0 +1,69 @@
+"""Finds chains of element-wise operators that are together a function of one 8-bit tensor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from microtwin.interpreter import Graph, Node
+from microtwin.interpreter.core.primitives import Evaluator, Map, every_value
+from microtwin.schema import Array, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    source: Tensor
+    table: Array
+    """The result for each value of the source, by its byte read as uint8."""
+    nodes: frozenset[Node]
+    """The operators that the table replaces."""
+
+
+def find_chains(graph: Graph) -> dict[int, Chain]:
+    """Return, by tensor index, the chain that ends in each result that other operators need."""
+    main, nodes = graph.model.subgraphs[graph.entry], graph.nodes[graph.entry]
+    longest = _follow(nodes, set())
+    inner = {node for chain in longest.values() for node in chain.nodes}
+    needed = {*main.outputs, *(t.index for n in nodes if n not in inner for t in n.inputs)}
+    # A tensor that is kept anyway starts a new chain, so that the old source can die.
+    chains = longest | _follow(nodes, needed)
+    return {index: chain for index, chain in chains.items() if index in needed}
+
+
+def _follow(nodes: list[Node], starts: set[int]) -> dict[int, Chain]:
+    chains: dict[int, Chain] = {}
+    for node in nodes:
+        primitive = node.primitive
+        if node.folded or not isinstance(primitive, Map) or primitive.failure:
+            continue
+        if any(x.operation == "array" for x in primitive.expression.nodes()):
+            continue
+        links: dict[int, Chain] = {}
+        values: dict[int, Array] = {}
+        for position in primitive.expression.inputs():
+            tensor, constant = node.input(position), node.known(position)
+            if constant is not None and constant.size and np.all(constant == constant.flat[0]):
+                values[position] = constant.reshape(-1)[:1]
+            elif constant is not None or tensor.size != node.output.size or tensor.is_variable:
+                break
+            elif tensor.index in chains and not (tensor.index in starts and _is_byte(tensor)):
+                links[position] = chains[tensor.index]
+            elif _is_byte(tensor):
+                links[position] = Chain(tensor, every_value(tensor.dtype), frozenset())
+            else:
+                break
+        else:
+            if (
+                len({link.source.index for link in links.values()}) == 1
+                and not node.output.is_variable
+            ):
+                values |= {position: link.table for position, link in links.items()}
+                with np.errstate(all="ignore"):
+                    inputs = (values.get(position, 0) for position in range(max(values) + 1))
+                    table = Evaluator(primitive.expression)(*inputs)
+                members = frozenset({node}).union(*(link.nodes for link in links.values()))
+                chains[node.output.index] = Chain(next(iter(links.values())).source, table, members)
+    return chains
+
+
+def _is_byte(tensor: Tensor) -> bool:
+    return tensor.type in ("int8", "uint8")

@@ -1,0 +1,10 @@
+"""An emitter for each primitive, in portable C. Importing a module here registers its emitters."""
+
+from microtwin.codegen.emitters import (
+    copies,
+    maps,
+    reductions,
+    state,
+    weighted,
+    windows,
+)
