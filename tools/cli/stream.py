@@ -35,7 +35,7 @@ _FLAGS = flags_of(
     labels=given.LABELS,
     watch=Flag("By default, all.", "CLASS[,CLASS...]", parse=",".join, repeats=True),
     smooth=Flag("Average the last N scores.", "N"),
-    threshold=Flag("The score of an event; 0.5 by default for a probability.", "T"),
+    threshold=Flag("The score of an event; 0.5 by default.", "T"),
     refractory=Flag("Between a class's events; 1s by default.", "TIME"),
     truth=Flag("When events really happen.", "FILE_OR_TIMES"),
     tolerance=Flag("How late a hit may be; 1s by default.", "TIME"),

@@ -183,7 +183,7 @@ def _normalized(
         values = samples.values.reshape(-1, channels, run)
         real = (values - np.array(mean, float)[:, None]) / np.array(std, float)[:, None]
     shown = (",".join(f"{number:g}" for number in numbers) for numbers in (mean, std))
-    note = "scaled as (value - {}) / {}".format(*shown) + why
+    note = "scaled with --mean {} --std {}".format(*shown) + why
     return replace(_as_real(samples, real.reshape(samples.values.shape), tensor), notes=(note,))
 
 

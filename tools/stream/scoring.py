@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import roles_of
 from microtwin.schema import Array, Location, Tensor, UsageError
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.common.names import describe_ports, positions_called
 from microtwin.tools.inputs import dequantize
 from microtwin.tools.inputs.labels import Classes, Labels, class_names, foreground_names
-from microtwin.tools.inputs.scores import class_count, default_threshold, origin
+from microtwin.tools.inputs.scores import class_count, default_threshold
 
 RECONSTRUCTION = "reconstruction"
 
@@ -35,13 +34,11 @@ class Scoring:
         return "the reconstruction error" if self.reconstructs else f"output_{self.output}"
 
     def usual_threshold(self, model: Feeder) -> float:
-        """Return 0.5, unless the scores are errors or logits, which have no usual threshold."""
+        """Return 0.5, unless the score is an error or a single logit, which need the user's."""
         if self.reconstructs:
             raise UsageError("an error has no usual size", fix="Give its limit as --threshold")
-        loaded, tensor = model.interpreter.model, model.interpreter.outputs[self.output]
-        operator = origin(loaded, tensor)[0]
-        is_weighted = operator and roles_of(operator.opcode).weights is not None
-        return default_threshold(loaded, tensor) if is_weighted or tensor.size == 1 else 0.5
+        tensor = model.interpreter.outputs[self.output]
+        return default_threshold(model.interpreter.model, tensor) if tensor.size == 1 else 0.5
 
     def scores(self, model: Feeder, windows: Array, outputs: Sequence[Array]) -> Array:
         real = _rows(outputs[self.output], model.interpreter.outputs[self.output])

@@ -140,13 +140,14 @@ def test_a_folder_stands_for_its_visible_and_linked_recordings(stream, tmp_path)
     assert (result.status, "y.m4a" in result.err) == (2, True)
 
 
-def test_logits_have_no_default_threshold(stream, tmp_path):
+def test_a_single_logit_has_no_default_threshold(stream, tmp_path):
     b = Builder()
-    weights = b.constant(np.eye(3), "float32")
-    b.op("FULLY_CONNECTED", [b.input((1, 3)), weights, None], [b.output((1, 3))])
+    weights = b.constant([[-1, 0.05, 0]], "float32")
+    b.op("FULLY_CONNECTED", [b.input((1, 3)), weights, None], [b.output((1, 1))])
     (tmp_path / "m.tflite").write_bytes(b.build())
+    (tmp_path / "labels.txt").write_text("shake\n")
     assert "--threshold 0 for a logit" in stream("x.npy", *RATE).err
-    assert event_times(stream("x.npy", *RATE, *WATCH, "--threshold", 1)) == [1.51, 7.01]
+    assert event_times(stream("x.npy", *RATE, "--threshold", 0.1)) == [1.51]
 
 
 def test_control_characters_stay_text_in_the_table_and_the_page(stream, tmp_path):
