@@ -28,6 +28,8 @@ class Run:
     status: int = 0
     outputs: list = field(default_factory=list)
     tensors: dict = field(default_factory=dict)
+    costs: bytes = b""
+    """The counters of an emulated core."""
 
 
 def call(*command, **options):
@@ -50,8 +52,8 @@ def compiled(model, target=None, arithmetic="tflm", **options):
     return compile_graph(graph, "net", target or Target(), **options)
 
 
-def run_on_host(program, runs, *, compiler="cc", flags=SANITIZED, extra="", resets=()):
-    """Return a `Run` for each list of inputs, with every layer that the program keeps."""
+def script_of(program, runs, resets=()):
+    """Return what a driver reads: the sizes, then each run's inputs."""
     inputs = [x.tensor for x in program.lowered.inputs]
     outputs = [x.tensor for x in program.lowered.outputs]
     numbers = [program.arena, len(runs), len(inputs), len(outputs)]
@@ -62,6 +64,11 @@ def run_on_host(program, runs, *, compiler="cc", flags=SANITIZED, extra="", rese
         script += b"".join(
             np.asarray(v, t.dtype).tobytes() for v, t in zip(values, inputs, strict=True)
         )
+    return script
+
+
+def run_on_host(program, runs, *, compiler="cc", flags=SANITIZED, extra="", resets=()):
+    """Return a `Run` for each list of inputs, with every layer that the program keeps."""
     with tempfile.TemporaryDirectory() as folder:
         files = program.files(trace=True)
         files["net.c"] += extra
@@ -70,20 +77,28 @@ def run_on_host(program, runs, *, compiler="cc", flags=SANITIZED, extra="", rese
         driver = _driver(compiler, flags, program.input_rows)
         call(compiler, *STRICT, *flags, "net.c", driver, "-lm", "-o", "net", cwd=folder)
         environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-        printed = call(Path(folder, "net"), input=script, env=environment, timeout=300)
-    results = list(_parse(printed, program.graph.model.main.tensors, outputs))
+        printed = call(
+            Path(folder, "net"),
+            input=script_of(program, runs, resets),
+            env=environment,
+            timeout=300,
+        )
+    results, _ = parse_records(printed, program, 2 * len(runs))
     for plain, traced in zip(results[::2], results[1::2], strict=True):
         assert plain.status == traced.status
         assert [x.tobytes() for x in plain.outputs] == [x.tobytes() for x in traced.outputs]
     return results[1::2]
 
 
-def _parse(printed, tensors, outputs):
+def parse_records(printed, program, count):
+    """Return up to `count` runs from a driver's records, and the records that follow them."""
+    tensors, outputs = program.graph.model.main.tensors, [x.tensor for x in program.lowered.outputs]
+
     def array(data, tensor):
         return np.frombuffer(data, tensor.dtype).reshape(tensor.shape)
 
-    at, run, pieces = 0, Run(), {}
-    while at < len(printed):
+    at, runs, run, pieces = 0, [], Run(), {}
+    while at < len(printed) and len(runs) < count:
         index, offset, size = struct.unpack_from("3i", printed, at)
         data, at = printed[at + 12 : at + 12 + size], at + 12 + size
         if index >= 0:
@@ -91,11 +106,14 @@ def _parse(printed, tensors, outputs):
             pieces[index] += data
         elif index == -2:
             run.outputs.append(array(data, outputs[offset]))
+        elif index == -3:
+            run.costs = bytes(data)
         else:
             run.status = offset
             run.tensors = {} if offset else {i: array(x, tensors[i]) for i, x in pieces.items()}
-            yield run
+            runs.append(run)
             run, pieces = Run(), {}
+    return runs, printed[at:]
 
 
 def assert_runs_equal(program, reference, runs, results):
