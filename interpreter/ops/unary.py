@@ -1,21 +1,24 @@
 """Mathematical functions of one tensor, and conversions between types."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from microtwin.interpreter.core.advice import LIVE_RANGE
-from microtwin.interpreter.core.fixed_point import INT32_MAX
+from microtwin.interpreter.core.fixed_point import INT32_MAX, Rounding
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     FLOAT32,
     INT32,
     INT64,
+    Evaluator,
     Expr,
     Failure,
     Map,
     constant,
+    lookup,
+    operand,
     where,
 )
 from microtwin.interpreter.core.registry import configures
@@ -44,7 +47,7 @@ from microtwin.interpreter.ops.common.quirks import (
     report_overflow,
     require_symmetric_int16,
 )
-from microtwin.schema import Op, is_per_channel
+from microtwin.schema import Array, Op, is_per_channel
 
 _ROOT_BITS = 20
 _OVERFLOWING_SCALE = 2.0**-27
@@ -90,6 +93,16 @@ def configure_abs(node: Node) -> Map:
     return integer_map(node, lambda steps: abs(steps).rescale(multiplier))
 
 
+def _inverse_root(steps: Expr, rounding: Rounding) -> Expr:
+    mantissa, shift = fixed_math.inverse_sqrt(steps.to(INT64))
+    return fixed_math.multiply(constant(1, INT64), mantissa, shift + _ROOT_BITS, rounding).to(INT32)
+
+
+@cache
+def _byte_roots(rounding: Rounding) -> Array:
+    return Evaluator(_inverse_root(operand(0, INT64), rounding))(np.arange(256, dtype=INT64))
+
+
 @elementwise(Op.RSQRT, types="float32 int8 int16", extra="uint8")
 def configure_rsqrt(node: Node) -> Map:
     if node.output.type == "float32":
@@ -106,10 +119,11 @@ def configure_rsqrt(node: Node) -> Map:
         node.tflm_misbehaves("rsqrt-shift", message, node.output, LIVE_RANGE)
 
     def inverse_roots(steps: Expr) -> Expr:
-        mantissa, shift = fixed_math.inverse_sqrt(steps.maximum(0).to(INT64))
-        one = constant(1, INT64)
-        roots = fixed_math.multiply(one, mantissa, shift + _ROOT_BITS, arithmetic.rounding)
-        return where(steps > 0, roots.to(INT32).rescale(multiplier), INT32_MAX)
+        if node.output.dtype.itemsize == 1:
+            roots = lookup(_byte_roots(arithmetic.rounding), steps.maximum(0))
+        else:
+            roots = _inverse_root(steps.maximum(0), arithmetic.rounding)
+        return where(steps > 0, roots.rescale(multiplier), INT32_MAX)
 
     negative = elements(node)[0] < zero_point
     failure = Failure(negative, "an input is negative, and has no square root")

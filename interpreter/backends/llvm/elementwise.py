@@ -57,12 +57,11 @@ def as_table(lowering: Lowering, op: Map, previous: Node | None = None) -> None:
     node = lowering.node
     require(op.failure is None and node.output.type != "float16")
     if len(op.shapes) == 1:
-        nodes, itemsize = op.expression.nodes(), node.input(0).dtype.itemsize
-        is_long = len(nodes) > _LONGEST_CHEAP_FORMULA or op.expression.operation == "lookup"
-        require(is_long and itemsize <= 2)
+        require((itemsize := node.input(0).dtype.itemsize) <= 2)
+        is_lookup = op.expression.operation == "lookup"
+        require(is_lookup or len(op.expression.nodes()) > _LONGEST_CHEAP_FORMULA)
         return _look_up(lowering, 0, present(tabulate(op.expression, itemsize)))
     require(len(op.shapes) == len(node.inputs) == 2 and node.output.size >= _FEWEST_TABULATED)
-    require(all(x.operation != "array" for x in op.expression.nodes()))
     for position, (data, other) in enumerate(permutations(node.inputs)):
         if data.type not in ("int8", "uint8"):
             continue
@@ -75,6 +74,7 @@ def as_table(lowering: Lowering, op: Map, previous: Node | None = None) -> None:
             values = previous.primitive.table
         elif values is None or values.size > 1:
             continue
+        require(all(x.operation != "array" for x in op.expression.nodes()))
         operands = [every_value(data.dtype), present(values).ravel()][:: -1 if position else 1]
         return _look_up(lowering, position, Evaluator(op.expression)(*operands))
     raise Decline
@@ -149,7 +149,10 @@ def _repeated(lowering: Lowering, row: Region, times: int) -> Region:
 
 def _lay_out(lowering: Lowering, op: Map) -> tuple[_Rows, list[Region]]:
     """Cut the operands into rows, along which each is whole or repeats one value."""
-    node, output = lowering.node, np.broadcast_shapes(*op.shapes)
+    node, output = (
+        lowering.node,
+        op.shapes[0] if len(set(op.shapes)) == 1 else np.broadcast_shapes(*op.shapes),
+    )
     require(prod(output) == node.output.size and 0 < len(op.shapes) <= _MOST_INPUTS)
     operands = [(shape, node.input(i).dtype) for i, shape in enumerate(op.shapes)]
     regions, rows = [*map(lowering.input, range(len(operands)))], _rows(tuple(operands), output)

@@ -27,6 +27,7 @@ from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, requi
 from microtwin.interpreter.backends.llvm.rescaling import Finish, plan_finish, rescale
 from microtwin.interpreter.core.fixed_point import INT32_MIN
 from microtwin.interpreter.core.primitives import FLOAT32, INT32, INT64, DType, Expr, Operation
+from microtwin.interpreter.core.registry import Decline
 from microtwin.schema import Array
 
 _WORD = 8
@@ -85,7 +86,8 @@ def _flatten(expression: Expr) -> tuple[Formula, bytes, dict[int, Array]]:
     table, lookups, slots = bytearray(), {}, dict[Expr, int]()
     for node in expression.nodes():
         operation, dtype, place, finish = node.operation, node.dtype, len(table), None
-        require((operation in _OPERATIONS or operation in _STRUCTURAL) and dtype != np.float16)
+        if not (operation in _OPERATIONS or operation in _STRUCTURAL) or dtype.char == "e":
+            raise Decline  # "e" is float16.
         if operation == "constant":
             table += node.value.tobytes().ljust(_WORD, b"\0")
         elif operation == "input":
@@ -99,9 +101,10 @@ def _flatten(expression: Expr) -> tuple[Formula, bytes, dict[int, Array]]:
         elif operation == "lookup":
             lookups[place] = node.value
             table += bytes(_WORD)
-        else:
-            require(operation not in _FLOAT32_FUNCTIONS or dtype == FLOAT32)
-            require(operation != "divide" or dtype != INT64)
+        elif operation in _FLOAT32_FUNCTIONS:
+            require(dtype == FLOAT32)
+        elif operation == "divide":
+            require(dtype != INT64)
         slots[node] = len(formula)
         operands = tuple([slots[x] for x in node.operands])
         formula.append(Instruction(operation, dtype, operands, place, finish))

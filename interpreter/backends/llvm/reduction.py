@@ -16,6 +16,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import (
     constant,
     load,
     loop,
+    split,
     store,
     strips,
 )
@@ -177,7 +178,7 @@ def normalize(lowering: Lowering, op: Normalize) -> None:
         formula,
         source=lowering.input(),
         target=lowering.output(),
-        terms=lowering.working(8 * data.shape[-1]),
+        saved=lowering.working(8 * data.shape[-1]),
         rows=data.size // data.shape[-1],
         length=data.shape[-1],
         constants=constants,
@@ -190,39 +191,44 @@ def _normalize(
     *,
     source: Value,
     target: Value,
-    terms: Value,
+    saved: Value,
     rows: Value,
     length: Value,
     constants: Value,
 ) -> None:
-    """Write a pass over the row for each reduction. The sum's terms are kept for the last pass."""
+    """Write a pass over the row for each reduction. The last one reuses the sum's exponentials."""
     emit, kept, varying = Emitter(formula, constants), list[int](), set[int]()
 
-    def elements(slot: int, row: Value, width: int) -> Iterator[tuple[Value, Value]]:
+    def elements(row: Value, width: int) -> Iterator[tuple[Value, list[Value], dict[int, Value]]]:
         for index, lanes in strips(length, width):
-            given = {term: load(terms, formula[term].dtype, lanes, index) for term in kept}
-            yield index, emit.value(slot, [load(source, dtype, lanes, row * length + index)], given)
+            given = {slot: load(saved, formula[slot].dtype, lanes, index) for slot in kept}
+            yield index, [load(source, dtype, lanes, row * length + index)], given
 
     for row in loop(rows):
         for slot, (operation, kind, operands, *_) in enumerate(formula):
             if operation == "largest":
                 lowest = -np.inf if kind.kind == "f" else integer_range(kind)[0]
                 total = Variable(constant(lowest, kind))
-                for _, values in elements(operands[0], row, 16):
-                    found = vectors.fold_lanes(vectors.maximum(lowest, values), vectors.maximum)
+                for _, inputs, given in elements(row, 16):
+                    values = vectors.maximum(lowest, emit.value(operands[0], inputs, given))
+                    found = vectors.fold_lanes(values, vectors.maximum)
                     total.value = vectors.maximum(total.value, found)
                 emit.known[slot] = total.value
             elif operation == "sum":
-                for index, values in elements(operands[0], row, 8):
-                    store(terms, values, index)
+                costly = [x for x in sorted(varying) if formula[x].operation in ("exp", "lookup")]
                 total = Variable(constant(0, kind))
-                for index in loop(length):
-                    total.value += load(terms, kind, index=index)
+                for index, inputs, given in elements(row, 8):
+                    for last in costly[-1:]:
+                        given[last] = emit.value(last, inputs)
+                        store(saved, given[last], index)
+                    terms = emit.value(operands[0], inputs, given)
+                    terms = terms if terms.is_float else vectors.fold_lanes(terms, operator.add)
+                    total.value = sum(split(terms, 1), total.value)
                 emit.known[slot] = total.value
-                kept += operands
+                kept += costly[-1:]
             elif operation == "input" or not varying.isdisjoint(operands):
                 varying.add(slot)
             else:
                 emit.known[slot] = emit.value(slot, [])
-        for index, values in elements(len(formula) - 1, row, 8):
-            store(target, values, row * length + index)
+        for index, inputs, given in elements(row, 8):
+            store(target, emit.value(len(formula) - 1, inputs, given), row * length + index)

@@ -1,6 +1,5 @@
 """Maps, normalisations and reductions."""
 
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -23,8 +22,6 @@ from microtwin.interpreter.core.primitives import (
 )
 from microtwin.schema import Array
 
-_FEWEST_TABULATED = 4096
-"""Elements, for a table of a part of an expression to repay making it."""
 _EXTREMES = {"max": np.fmax, "min": np.fmin, "argmax": np.fmax, "argmin": np.fmin}
 
 
@@ -32,7 +29,9 @@ def _with_tables(expression: Expr) -> Expr:
     """Return it with a lookup for each rescaling of one 8-bit input."""
     new: dict[Expr, Expr] = {}
     for node in expression.nodes():
-        new[node] = replace(node, operands=tuple(new[x] for x in node.operands))
+        new[node] = Expr(
+            node.operation, node.dtype, tuple(new[x] for x in node.operands), node.value
+        )
         if node.operation == "requantize" and (table := tabulate(node, 1)) is not None:
             (source,) = node.inputs().items()
             new[node] = lookup(table, operand(*source).to(np.uint8))
@@ -41,19 +40,21 @@ def _with_tables(expression: Expr) -> Expr:
 
 @prepares(Map)
 def prepare_map(op: Map, node: Node) -> Execute:
-    expression, fails = op.expression, op.failure and Evaluator(op.failure.condition)
     if op.table is not None:
-        expression = lookup(op.table, operand(0, node.input(0).dtype).to(np.uint8))
-    elif node.output.size >= _FEWEST_TABULATED:
-        expression = _with_tables(expression)
-    evaluate = Evaluator(expression)
+        evaluate = Evaluator(lookup(op.table, operand(0, node.input(0).dtype).to(np.uint8)))
+    else:
+        evaluate = Evaluator(_with_tables(op.expression))
+    fails = op.failure and Evaluator(op.failure.condition)
+    as_they_are = op.shapes == tuple(tensor.shape for tensor in node.inputs)
 
     def execute(io: Operands) -> None:
-        inputs = [x.reshape(shape) for x, shape in zip(io.inputs, op.shapes, strict=False)]
+        inputs, output = io.inputs, io.outputs[0]
+        if not as_they_are:
+            inputs = [x.reshape(shape) for x, shape in zip(inputs, op.shapes, strict=False)]
+            output = output.reshape(np.broadcast_shapes(*op.shapes) if inputs else -1)
         if op.failure and fails and fails(*inputs).any():
             raise node.failure(op.failure.message, op.failure.fix)
-        result = evaluate(*inputs)
-        io.output[...] = result.reshape(io.output.shape) if result.size > 1 else result
+        output[...] = evaluate(*inputs)
 
     return execute
 

@@ -131,12 +131,15 @@ class Expr:
     def nodes(self) -> list[Expr]:
         """Return every node of the graph once, each after its operands."""
         done: dict[Expr, None] = {}
-        pending = [self]
+        pending = [(self, iter(self.operands))]
         while pending:
-            if waiting := [x for x in pending[-1].operands if x not in done]:
-                pending += reversed(waiting)
+            for node in pending[-1][1]:
+                if node.operands and node not in done:
+                    pending.append((node, iter(node.operands)))
+                    break
+                done[node] = None
             else:
-                done[pending.pop()] = None
+                done[pending.pop()[0]] = None
         return list(done)
 
     def inputs(self) -> dict[int, DType]:
@@ -218,7 +221,9 @@ _LIBM: dict[str, Any] = {"pow": np.power, "erfc": _erfc} | {
 def _numpy_function(node: Expr, axis: int) -> Callable[..., Any]:
     match node.operation:
         case "cast":
-            return lambda a: a.astype(node.dtype)
+            old, new = node.operands[0].dtype, node.dtype
+            same_bits = old.itemsize == new.itemsize and {old.kind, new.kind} == {"i", "u"}
+            return operator.methodcaller("view" if same_bits else "astype", new)
         case "sum" | "largest":
             return partial(_reduced, node.operation, axis)
         case name if name in _LIBM:
@@ -240,28 +245,27 @@ class Evaluator:
 
     def __init__(self, expression: Expr, axis: int = -1) -> None:
         nodes = expression.nodes()
-        slots = {node: slot for slot, node in enumerate(nodes)}
         last_reader = {x: node for node in nodes for x in node.operands}
         self._start = [node.value for node in nodes]
-        self._inputs = [(slots[x], x.value) for x in nodes if x.operation == "input"]
-        self._steps = [
-            (
-                slots[node],
-                _numpy_function(node, axis),
-                [slots[x] for x in node.operands],
-                [slots[x] for x in node.operands if last_reader[x] is node],
-            )
-            for node in nodes
-            if node.operands
-        ]
+        self._inputs = [(slot, x.value) for slot, x in enumerate(nodes) if x.operation == "input"]
+        self._steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
+        slots, free = dict[Expr, int](), list[int]()
+        for slot, node in enumerate(nodes):
+            if node.operands:
+                read = [slots[x] for x in node.operands]
+                # A result takes the slot of a value that is no longer needed, and so frees it.
+                free += {slots[x] for x in node.operands if last_reader[x] is node}
+                slot = free.pop() if free else slot
+                pick = operator.itemgetter(*read if read[1:] else [slice(read[0], read[0] + 1)])
+                self._steps.append((slot, _numpy_function(node, axis), pick))
+            slots[node] = slot
+        self._result = slots[expression]
 
     def __call__(self, *inputs: ArrayLike) -> Array:
         """Return the result for the inputs by position, each of its `input` node's type."""
         values = self._start.copy()
         for slot, position in self._inputs:
             values[slot] = inputs[position]
-        for slot, function, operands, dead in self._steps:
-            values[slot] = function(*[values[x] for x in operands])
-            for x in dead:
-                values[x] = None
-        return np.asarray(values[-1])
+        for slot, function, pick in self._steps:
+            values[slot] = function(*pick(values))
+        return np.asarray(values[self._result])

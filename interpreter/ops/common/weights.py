@@ -110,7 +110,8 @@ def channel_quantization(node: Node, weights: Tensor, axis: int) -> tuple[Array,
         message = f"has its scales along axis {found.axis}; TFLM, like microtwin, takes axis {axis}"
         fix = "Quantise the weights per output channel"
         node.tflm_misbehaves("scale-axis", message, weights, fix, reproduced=True)
-    usable = all(0 <= scale < inf for scale in found.scales.tolist())
+    scales = found.scales.tolist()
+    usable = min(scales) >= 0 and sum(scales) < inf  # The sum is NaN if any is.
     node.require(usable, "has a scale that is negative or not finite", weights)
     (least, most), zero_points = integer_range(weights.dtype), found.zero_points.tolist()
     if min(zero_points) < least or max(zero_points) > most:
