@@ -1,29 +1,20 @@
 """Checking several models against a baseline, or one model on several devices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from microtwin.devices import DeviceSource, OperatorSource, shipped_names
 from microtwin.schema import (
     DEFAULT_LIMITS,
-    InputError,
     Limits,
-    Location,
     ModelError,
     ModelSource,
     UsageError,
     names_wrong_arguments,
 )
 from microtwin.tools.check.checking import Budgets, CheckReport, SizeChange, judge, open_subject
-from microtwin.tools.common.baselines import (
-    SAVE_AGAIN,
-    Entry,
-    closest_entries,
-    read_baseline,
-    require_device,
-    shared_ending,
-)
+from microtwin.tools.common.baselines import BaselineEntry, pair_entries, read_baseline
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.io.files import PathLike
@@ -108,7 +99,7 @@ def check_models(
         raise UsageError("models must be a list", fix="Use check_model for one")
     setup = Setup.of(device, limits=limits, operators=operators)
     budgets = Budgets.of(ram, flash, max_ms, mhz, strict)
-    entries = [] if baseline is None else read_baseline(baseline)
+    entries = [] if baseline is None else read_baseline(baseline, setup.chip.name)
     reports, unreadable = [], []
     for model in models:
         try:
@@ -117,61 +108,29 @@ def check_models(
         except ModelError as error:
             unreadable.append(Unreadable(error.location.file, str(error)))
     passed = not unreadable and all(report.passed for report in reports)
-    survey = CheckSurvey(passed, tuple(reports), tuple(unreadable))
     if baseline is None:
-        return survey
-    for entry in entries:
-        require_device(entry, setup.chip.name, baseline)
-    return _compared(survey, entries, Location(str(baseline)))
-
-
-def _compared(survey: CheckSurvey, entries: Sequence[Entry], where: Location) -> CheckSurvey:
-    names = [report.model for report in survey.models] + [each.model for each in survey.unreadable]
-    pairs = _pairs(names, entries)
-    return replace(
-        survey,
-        models=tuple(
-            replace(report, change=_change(report, pairs[i], where)) if i in pairs else report
-            for i, report in enumerate(survey.models)
-        ),
+        return CheckSurvey(passed, tuple(reports), tuple(unreadable))
+    names = [report.model for report in reports] + [each.model for each in unreadable]
+    pairs = pair_entries(names, entries)
+    return CheckSurvey(
+        passed,
+        tuple(_compared(report, pairs.get(i)) for i, report in enumerate(reports)),
+        tuple(unreadable),
         added=tuple(name for i, name in enumerate(names) if i not in pairs),
-        removed=tuple(
-            entry.get("model") for entry in entries if all(entry is not e for e in pairs.values())
-        ),
+        removed=tuple(entry.model for entry in entries if entry not in pairs.values()),
     )
 
 
-def _pairs(names: Sequence[str | None], entries: Sequence[Entry]) -> dict[int, Entry]:
-    """The most alike paths pair first, so that a new model cannot take its namesake's entry."""
-    if len(names) == len(entries) == 1:
-        return {0: entries[0]}
-    pairs, left = {}, list(entries)
-
-    def likeness(position: int) -> int:
-        return max((shared_ending(names[position], e.get("model")) for e in entries), default=0)
-
-    for position in sorted(range(len(names)), key=likeness, reverse=True):
-        if len(found := closest_entries(names[position], left)) == 1:
-            pairs[position] = found[0]
-            left.remove(found[0])
-    return pairs
-
-
-def _change(report: CheckReport, old: Entry, where: Location) -> SizeChange:
-    def figure(part: str, key: str) -> Any:
-        value = old.get(part)
-        value = value.get(key) if isinstance(value, dict) else value
-        if not isinstance(value, int | float | None):
-            raise InputError(f"has no number for {part}", where, SAVE_AGAIN)
-        return value
-
+def _compared(report: CheckReport, old: BaselineEntry | None) -> CheckReport:
     def growth(now: Any, before: Any) -> Any:
         return None if now is None or before is None else now - before
 
-    flash = figure("flash_bytes" if "flash_bytes" in old else "flash", "total")
-    time = report.milliseconds and report.milliseconds.likely
-    return SizeChange(
-        arena=growth(report.arena and report.arena.minimum, figure("arena", "minimum")),
-        flash=growth(report.flash_bytes, flash),
-        milliseconds=growth(time, figure("milliseconds", "likely")),
+    if old is None:
+        return report
+    time, old_time = report.milliseconds, old.milliseconds or {}
+    change = SizeChange(
+        arena=growth(report.arena and report.arena.minimum, (old.arena or {}).get("minimum")),
+        flash=growth(report.flash_bytes, old.flash.get("total", old.flash_bytes)),
+        milliseconds=growth(time and time.likely, old_time.get("likely")),
     )
+    return replace(report, change=change)

@@ -1,17 +1,19 @@
 """A model's memory footprint on a device."""
 
 from microtwin.devices import SharedArena
-from microtwin.tools.memory.baseline import Growth, compare_to_baseline
-from microtwin.tools.memory.measuring import measure_memory, measure_shared_memory
-from microtwin.tools.memory.page import render_page
-from microtwin.tools.memory.report import (
+from microtwin.tools.memory.measuring import (
     Flash,
+    Growth,
     MemoryReport,
     PlacedBuffer,
     SharedBytes,
     StepUse,
     Strategies,
+    compare_to_baseline,
+    measure_memory,
+    measure_shared_memory,
 )
+from microtwin.tools.memory.page import render_page
 
 __all__ = [
     "Flash",

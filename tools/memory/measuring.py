@@ -1,10 +1,18 @@
-"""Working out a memory report, without running the model."""
+"""A model's memory report, found without running it, and its growth since a baseline.
 
-from collections.abc import Iterator, Sequence
+All sizes are in bytes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
 
 from microtwin.devices import (
+    ArenaSize,
     Basis,
     DeviceSource,
+    Footprint,
     SharedArena,
     as_graph,
     load_device,
@@ -17,7 +25,9 @@ from microtwin.interpreter import Graph
 from microtwin.passes.planning import recorded_origins
 from microtwin.schema import (
     DEFAULT_LIMITS,
+    InputError,
     Limits,
+    Location,
     Model,
     ModelSource,
     UsageError,
@@ -35,15 +45,103 @@ from microtwin.static_alloc import (
     plan_greedy,
     plan_shared,
 )
-from microtwin.tools.memory.report import (
-    BufferKind,
-    Flash,
-    MemoryReport,
-    PlacedBuffer,
-    SharedBytes,
-    StepUse,
-    Strategies,
-)
+from microtwin.tools.common.baselines import SAVE_AGAIN, pair_entries, read_baseline
+from microtwin.tools.common.records import Report
+from microtwin.tools.io.files import PathLike
+
+BufferKind = Literal["input", "output", "activation", "scratch", "variable"]
+
+
+@dataclass(frozen=True, slots=True)
+class Flash:
+    """The model's file. The report's `firmware` has TFLM's code."""
+
+    total: int
+    weights: int
+    structure: int
+    """The rest of the file: the graph, names, quantisation and metadata."""
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedBuffer:
+    """A tensor or a scratch request, where and when it lies in the head."""
+
+    kind: BufferKind
+    subgraph: int
+    tensor: int | None
+    """The tensor's index, or None for scratch."""
+    name: str
+    type: str
+    size: int
+    offset: int
+    first_step: int
+    last_step: int
+    """Both are -1 for a tensor that nothing uses, which TFLM plans all the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepUse:
+    """What is live while an operator runs."""
+
+    step: int
+    subgraph: int
+    operator: int
+    opcode: str
+    live_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class SharedBytes:
+    """An input and an output, by position, that lie on the same bytes."""
+
+    input: int
+    output: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Strategies:
+    """The bytes of activations and scratch under each way of allocating them."""
+
+    no_reuse: int
+    no_reuse_inplace: int
+    dynamic: int
+    dynamic_inplace: int
+    static: int
+    static_inplace: int
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryReport(Report):
+    """What one model takes on one device."""
+
+    model: str | None
+    device: str
+    arena: ArenaSize
+    minimum_set_by: str
+    estimates: tuple[str, ...]
+    """Why the arena's figures may be off. They are exact if there is no reason."""
+    tail_parts: Mapping[str, int]
+    flash: Flash
+    firmware: Footprint
+    """What TFLM takes beside the model and its arena."""
+    lower_bound: int
+    """No head is smaller for this order of operators, unless live tensors overlap."""
+    peak: StepUse | None
+    peak_buffers: tuple[PlacedBuffer, ...]
+    shared: tuple[SharedBytes, ...]
+    overwritten_inputs: tuple[int, ...]
+    """The positions of the inputs that a run may overwrite."""
+    strategies: Strategies
+    operators: tuple[StepUse, ...]
+    buffers: tuple[PlacedBuffer, ...]
+    basis: str = ""
+    """What the arena's figures rest on, such as "measured on an emulator"."""
+    notes: tuple[str, ...] = ()
+    """What else to know about the device."""
+    ram_budget: int | None = None
+    """The device's RAM, or its profile's budget for the arena."""
+    flash_budget: int | None = None
 
 
 @names_wrong_arguments
@@ -161,3 +259,32 @@ def _strategies(graph: Graph, plan: Plan) -> Strategies:
         static=plan.size,
         static_inplace=plan_shared(plan.buffers, takeovers, plan_greedy).size,
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """One figure of one model's arena that is larger than in the baseline."""
+
+    model: str | None
+    figure: str
+    """A key of the report's `arena`."""
+    before: int
+    after: int
+
+    def __str__(self) -> str:
+        change = f"{self.after - self.before:,} bytes, from {self.before:,} to {self.after:,}"
+        return f"{self.model}: the arena's {self.figure} grew by {change}"
+
+
+def compare_to_baseline(reports: Sequence[MemoryReport], baseline: PathLike) -> list[Growth]:
+    """Return each figure of an arena that grew. Models pair by the end of their paths."""
+    entries = read_baseline(baseline, reports[0].device) if reports else []
+    pairs, grown = pair_entries([report.model for report in reports], entries), []
+    for position, report in enumerate(reports):
+        before, after = position in pairs and pairs[position].arena, asdict(report.arena)
+        if not before or not before.keys() >= after.keys():
+            message = f"has no arena for exactly one model named {Path(report.model or '').name!r}"
+            raise InputError(message, Location(str(baseline)), SAVE_AGAIN)
+        figures = (name for name in after if after[name] > before[name])
+        grown += (Growth(report.model, name, before[name], after[name]) for name in figures)
+    return grown

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 from microtwin.tools.common.names import short_name
 from microtwin.tools.io.text import spreadsheet_text
-from microtwin.tools.memory.report import MemoryReport
+from microtwin.tools.memory.measuring import MemoryReport
 
 TAIL_PARTS = {
     "allocator": "TFLM's allocator",
