@@ -11,7 +11,7 @@ from microtwin.devices.arena import measure_arena
 from microtwin.interpreter import Interpreter, UnsupportedModelError
 from microtwin.schema import ModelError, Op, as_tflite, load_model
 from microtwin.tools.export import export_firmware
-from microtwin.tools.export.resolver import resolver_method
+from microtwin.tools.export.firmware import resolver_method
 from microtwin.tools.golden import record_golden
 from support import arena_cases
 from support.builder import Builder

@@ -1,5 +1,6 @@
 """Gathering everything that stands between a model and a device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -40,7 +41,6 @@ from microtwin.tools.check.budgets import (
     time_findings,
     unknown_fit,
 )
-from microtwin.tools.check.c_source import array_findings
 from microtwin.tools.check.scores import crushed_scores
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import gather_findings
@@ -59,6 +59,8 @@ _WHOLE_CHIP = (
     "the budgets are the whole chip's, of which your application needs a part. Pass --ram for "
     f"what is left for the arena, and allow {HEAP_ALLOWANCE} bytes more for one from the heap"
 )
+_ALIGNMENT = 4
+"""TFLM reads the flatbuffer's 32-bit fields where they lie."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,7 +187,7 @@ def judge(graph: Graph, setup: Setup, budgets: Budgets, advise: bool = True) -> 
         layout = None
         if not any(finding.message == error.message for finding in findings):
             findings.append(Finding(Verdict.TFLM_REFUSES, Cause.RAM, error.location, error.message))
-    findings += (*array_findings(graph.model), *crushed_scores(graph))
+    findings += (*_array_findings(graph.model), *crushed_scores(graph))
     runs = not any(finding.blocks for finding in findings)
     footprint = measure_footprint(graph, setup.chip)
     findings += unknown_fit(graph, target, budgeted)
@@ -233,3 +235,26 @@ def _for_the_user(finding: Finding, model: Model, repair_flags: str | None) -> F
         command = f"microtwin fix {repair_flags}".rstrip()
         fix = f"`{command}` repairs this. Or else: {fix}"
     return replace(finding, fix=fix, layer=layer)
+
+
+def _array_findings(model: Model) -> Iterator[Finding]:
+    """Yield what is wrong with the declaration of the C array that held the model."""
+    array, where = model.declaration, Location(model.source)
+    if array is None:
+        return
+    fix = f"Declare it as alignas(16) const unsigned char {array.name}[], as microtwin export does"
+    if not array.holds_its_bytes:
+        written = "one byte" if array.written_bytes == 1 else f"{array.written_bytes} bytes"
+        message = (
+            f"{array.name} has {written} in each {array.element_type} element, "
+            "so the compiled array is not a model"
+        )
+        yield Finding(Verdict.TFLM_REFUSES, Cause.ARRAY, where, message, fix)
+    if array.alignment is not None and array.alignment < _ALIGNMENT:
+        message = f"{array.name} is not aligned, on which many cores fault"
+        doubt = "the linker may happen to align it"
+        yield Finding(Verdict.TFLM_MISBEHAVES, Cause.ARRAY, where, message, fix, doubt)
+    if not array.is_const:
+        message = f"{array.name} is not const, so its {len(model.data):,} bytes take RAM as well"
+        doubt = "there may be RAM to spare"
+        yield Finding(Verdict.TFLM_MISBEHAVES, Cause.ARRAY, where, message, fix, doubt)

@@ -10,10 +10,20 @@ from microtwin.tools.check import CheckReport, check_devices, check_models
 from microtwin.tools.cli import options
 from microtwin.tools.cli.check_table import print_devices, print_models
 from microtwin.tools.cli.endings import NO_ANSWER
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import as_fields, print_json, say, warn
 from microtwin.tools.cli.verdicts import describe_findings
 
 app = typer.Typer()
+
+_BUDGETS = flags_of(
+    check_models,
+    ram=Flag("The budget for the arena, such as 256K.", "SIZE"),
+    flash=Flag("The budget for the model and TFLM's code, such as 1M.", "SIZE"),
+    max_ms=Flag("The budget for one run, in milliseconds.", "N"),
+    mhz=Flag("The clock, if not the chip's highest.", "MHZ"),
+    strict=Flag("Fail on warnings too."),
+)
 
 
 @app.command()
@@ -28,26 +38,15 @@ def check(
             "Repeat it, or write `all`, for a table of devices.",
         ),
     ] = None,
+    *,
+    budgets: Annotated[dict[str, Any], _BUDGETS],
     operators: options.OperatorsOption = None,
-    ram: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The budget for the arena, such as 256K.")
-    ] = None,
-    flash: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="The budget for the model and TFLM's code, such as 1M."),
-    ] = None,
-    max_ms: Annotated[
-        float | None, typer.Option(metavar="N", help="The budget for one run, in milliseconds.")
-    ] = None,
-    mhz: options.MhzOption = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     baseline: Annotated[
         str | None, typer.Option(metavar="OLD.json", help="Show the change since this --json.")
     ] = None,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print a table for a pull request.")
     ] = False,
-    *,
     setup: options.JudgeSetup,
     json: options.JsonOption = False,
 ) -> None:
@@ -55,8 +54,7 @@ def check(
     if json and markdown:
         raise UsageError("--json and --markdown exclude each other")
     names = list(dict.fromkeys(device or ()))
-    asked: dict[str, Any] = {"ram": ram, "flash": flash, "max_ms": max_ms, "mhz": mhz}
-    asked |= {"strict": strict, "operators": operators, "limits": setup.limits}
+    asked = budgets | {"operators": operators, "limits": setup.limits}
     if names[1:] or names == ["all"]:
         if models[1:] or baseline:
             message = "a table of devices takes one model, and no --baseline"

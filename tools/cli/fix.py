@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,8 +13,9 @@ from microtwin.schema import UsageError, as_tflite
 from microtwin.tools.cli import input_options as inputs
 from microtwin.tools.cli import options
 from microtwin.tools.cli.input_options import InputFlags
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import print_json, print_table, say
-from microtwin.tools.cli.verdicts import describe_findings
+from microtwin.tools.cli.verdicts import describe_findings, resolver_advice
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.fix import AppliedRepair, FixReport, fix_model
 from microtwin.tools.inputs import random_inputs
@@ -22,41 +23,38 @@ from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 
+_FLAGS = flags_of(
+    fix_model,
+    inexact=Flag("Allow repairs that change the numbers, and report the error on INPUT."),
+    skip=Flag("Leave out this repair. Repeatable.", "REPAIR", repeats=True),
+    ram=Flag("As for check.", "SIZE"),
+    flash=Flag("As for check.", "SIZE"),
+)
+
 
 @app.command()
 @options.with_flags
 def fix(
     model: options.ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")],
+    output: options.NewModelOption,
     files: inputs.InputsArgument = None,
-    inexact: Annotated[
-        bool,
-        typer.Option(
-            "--inexact",
-            help="Allow repairs that change the numbers, and report the error on INPUT.",
-        ),
-    ] = False,
+    *,
+    flags: Annotated[dict[str, Any], _FLAGS],
     input_shape: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="[NAME=]1,96,96,3", help="Set the open sizes of an input. Repeatable."
-        ),
+        typer.Option(metavar="[NAME=]1,96,96,3", help="Set an input's open sizes. Repeatable."),
     ] = None,
     random: inputs.RandomOption = None,
     seed: inputs.SeedOption = 0,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="REPAIR", help="Leave out this repair. Repeatable.")
-    ] = None,
-    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
-    flash: Annotated[str | None, typer.Option(metavar="SIZE", help="As for check.")] = None,
-    *,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
     input_options: InputFlags,
 ) -> None:
     """Rewrite a model into stock operators until check passes. Exits 1 if a blocker remains."""
-    if files and not inexact:
-        raise UsageError("inputs serve to measure the error of --inexact", fix="Pass --inexact")
+    if files and not flags["inexact"]:
+        raise UsageError(
+            "input files only measure the error of inexact repairs", fix="Pass --inexact"
+        )
     loaded = setup.load(model)
     to_tflite = output.suffix.lower() == ".tflite"
     refuse_misleading_name(output, ".tflite" if to_tflite else f".{loaded.format}")
@@ -66,17 +64,8 @@ def fix(
     tensors = [sized.main.tensors[index] for index in sized.main.inputs]
     runs = inputs.read_runs(files or (), sized, input_options)
     runs += random_inputs(tensors, random, seed) if random else []
-    fixed = fix_model(
-        loaded,
-        setup.device,
-        inexact=inexact,
-        inputs=runs,
-        input_shapes=shapes,
-        skip=skip or (),
-        ram=ram,
-        flash=flash,
-        limits=setup.limits,
-    )
+    flags |= {"inputs": runs, "input_shapes": shapes, "limits": setup.limits}
+    fixed = fix_model(loaded, setup.device, **flags)
     report = fixed.report
     if (data := fixed.data) is not None:
         if to_tflite:
@@ -140,7 +129,7 @@ def _print_result(report: FixReport, source: str) -> None:
     if report.instructions_after is not None:
         before = "" if report.instructions_before is None else f"{report.instructions_before:,} -> "
         say(f"instructions: {before}{report.instructions_after:,} for one run, estimated")
-    say(f"register anew: {', '.join(report.new_operators) or 'nothing'}")
+    say(resolver_advice(report.new_operators))
     if report.unused_operators:
         say(f"no longer used: {', '.join(report.unused_operators)}")
     for error in report.errors:

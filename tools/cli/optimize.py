@@ -2,15 +2,16 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, REWRITES
 from microtwin.schema import Location, UsageError, as_tflite, load_model
-from microtwin.static_alloc import DEFAULT_TIME_LIMIT
 from microtwin.tools.cli import options
+from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
+from microtwin.tools.cli.verdicts import resolver_advice
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.memory import measure_memory, render_page
@@ -19,99 +20,52 @@ from microtwin.tools.optimize import OptimizeReport, optimize_model
 app = typer.Typer()
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp")
+_ARENA_FIGURES = {"tensors": "head", "overhead": "tail", "minimum": "minimum"}
+_FLAGS = flags_of(
+    optimize_model,
+    inplace=Flag("Level 2: element-wise and reshaping operators reuse their input."),
+    overlap=Flag("Level 3: convolutions and others overlap their input. For one library only."),
+    split=Flag("Run layers in tiles and channel groups. Implies --inplace."),
+    extra_work=Flag("The most multiply-adds that --split may add.", "PERCENT"),
+    ram=Flag("Split no more than this arena needs, or exit 1.", "SIZE"),
+    simplify=Flag("Remove operators that do no useful work.", names=("--simplify/--no-simplify",)),
+    faster=Flag("Spend arena, within --ram, and new operators on speed."),
+    strip=Flag("Shrink the file: drop what no firmware reads."),
+    keep_inputs=Flag("Leave the inputs intact after a run."),
+    keep=Flag("Leave this name or index intact too. Repeatable.", "TENSOR", repeats=True),
+    reorder=Flag("Let operators change places.", names=("--reorder/--no-reorder",)),
+    time_limit=Flag("For the exact search; 0 turns it off.", "SECONDS"),
+)
 
 
 @app.command()
 @options.with_flags
 def optimize(
     model: options.ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")],
-    inplace: Annotated[
-        bool,
-        typer.Option(
-            "--inplace", help="Level 2: element-wise and reshaping operators reuse their input."
-        ),
-    ] = False,
-    overlap: Annotated[
-        bool,
-        typer.Option(
-            "--overlap",
-            help="Level 3: convolutions and others overlap their input. For one library only.",
-        ),
-    ] = False,
-    split: Annotated[
-        bool,
-        typer.Option("--split", help="Run layers in tiles and channel groups. Implies --inplace."),
-    ] = False,
-    extra_work: Annotated[
-        float | None,
-        typer.Option(
-            metavar="PERCENT",
-            help="The most multiply-adds that --split may add.",
-            show_default=f"{DEFAULT_EXTRA_WORK:g}",
-        ),
-    ] = None,
-    ram: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Split no more than this arena needs, or exit 1."),
-    ] = None,
-    simplify: Annotated[
-        bool, typer.Option(help="Remove the operators that do no useful work.")
-    ] = True,
-    faster: Annotated[
-        bool,
-        typer.Option("--faster", help="Spend arena, within --ram, and new operators on speed."),
-    ] = False,
-    strip: Annotated[
-        bool, typer.Option("--strip", help="Shrink the file: drop what no firmware reads.")
-    ] = False,
-    keep_inputs: Annotated[
-        bool, typer.Option("--keep-inputs", help="Leave the inputs intact after a run.")
-    ] = False,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TENSOR", help="Leave this name or index intact too. Repeatable."),
-    ] = None,
-    reorder: Annotated[bool, typer.Option(help="Let operators change places.")] = True,
-    time_limit: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For the exact search; 0 turns it off.")
-    ] = DEFAULT_TIME_LIMIT,
+    output: options.NewModelOption,
+    *,
+    flags: Annotated[dict[str, Any], _FLAGS],
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the memory page, before and after.")
     ] = None,
-    as_json: options.JsonOption = False,
-    *,
     setup: options.DeviceSetup,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Write the same network so that it needs a smaller arena."""
     if output.suffix.lower() in _SOURCE_SUFFIXES:
-        fix = "Write a model file, then make the C array with microtwin export"
-        raise UsageError("would not be C source", Location(str(output)), fix)
-    if extra_work is not None and not split and ram is None:
+        fix = "End the name in .tflite, then make the C array with microtwin export"
+        raise UsageError(
+            "is named as C source, but optimize writes a model file", Location(str(output)), fix
+        )
+    if flags["extra_work"] != DEFAULT_EXTRA_WORK and not (flags["split"] or "ram" in flags):
         raise UsageError("--extra-work only bounds splitting", fix="Add --split")
     loaded, limits = setup.load(model), setup.limits
     if output.suffix.lower() == ".tflite":
         loaded = as_tflite(loaded, limits)
     refuse_misleading_name(output, f".{loaded.format}")
     refuse_overwrite([output, html], [model, loaded.source, *setup.files])
-    optimized = optimize_model(
-        loaded,
-        inplace=inplace,
-        overlap=overlap,
-        split=split,
-        extra_work=DEFAULT_EXTRA_WORK if extra_work is None else extra_work,
-        ram=ram,
-        strip=strip,
-        simplify=simplify,
-        faster=faster,
-        device=setup.device,
-        keep_inputs=keep_inputs,
-        keep=keep or (),
-        reorder=reorder,
-        time_limit=time_limit,
-        progress=lambda head, bound: warn(f"head {head:,}", "searching"),
-        limits=limits,
-    )
+    flags["progress"] = lambda head, _: warn(f"{head:,} bytes of tensors", "searching")
+    optimized = optimize_model(loaded, device=setup.device, limits=limits, **flags)
     report, files = optimized.report, dict[str, bytes | str]({str(output): optimized.data})
     if html:
         written = replace(load_model(optimized.data, limits=limits), source=str(output))
@@ -131,7 +85,7 @@ def optimize(
 def _print_report(report: OptimizeReport, output: Path) -> None:
     say(_headline(report))
     before, after = asdict(report.before), asdict(report.after)
-    figures = [(name, before[name], after[name]) for name in ("head", "tail", "minimum")]
+    figures = [(name, before[key], after[key]) for name, key in _ARENA_FIGURES.items()]
     if report.costs_before and report.costs_after:
         before, after = asdict(report.costs_before), asdict(report.costs_after)
         figures += (
@@ -148,15 +102,15 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
     if (narrow := report.int8_input_minimum) and (saving := report.after.minimum - narrow) > 0:
         say(f"An int8 input would save {saving:,} bytes more: {narrow:,} in all.")
     if report.new_operators:
-        say(f"Register anew: {', '.join(report.new_operators)}. Flash leaves their code out.")
+        say(f"{resolver_advice(report.new_operators)} Their code is not counted in flash.")
     verdict = "proven optimal" if report.optimal else "not proven optimal"
     order = "the new order" if report.reordered else "the file's order"
     if not any(change.name in REWRITES for change in report.changes):
-        say(f"Lower bound: {report.lower_bound:,}. The head is {verdict} for {order} of operators.")
+        say(f"Lower bound: {report.lower_bound:,}. The plan is {verdict} for {order} of operators.")
     if report.kept:
         indices, now = (", ".join(map(str, kept)) for kept in (report.kept, report.kept_as))
         moved = f" (now {now})" if now != indices else ""
-        say(f"Kept tensors: {indices}{moved}. They add {report.keep_cost:,} bytes to the head.")
+        say(f"Kept tensors: {indices}{moved}. They add {report.keep_cost:,} bytes to the arena.")
     for reason in report.estimates:
         say(f"Estimated: {reason}")
     say(f"Level {report.level}: safe for {report.safe_for}.")

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 import typer
@@ -85,16 +86,15 @@ ModelArgument = Annotated[
     typer.Argument(metavar="MODEL", help="A .tflite or .circle file, a C array or an nnpackage."),
 ]
 ModelsArgument = Annotated[list[str], typer.Argument(metavar="MODEL", help="One or several.")]
+NewModelOption = Annotated[
+    Path, typer.Option("--output", "-o", help="Where to write the new model.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AllocatorOption = Annotated[
     Literal["static", "dynamic"], typer.Option(help="One arena, or a heap.")
 ]
 InplaceOption = Annotated[
     bool, typer.Option("--inplace", help="Let outputs overwrite dying inputs.")
-]
-ArithmeticOption = Annotated[str, typer.Option(help="tflm, tflm-2026-08 or single-rounding.")]
-DeviceArithmeticOption = Annotated[
-    str | None, typer.Option(help="tflm, tflm-2026-08 or single-rounding. By default the device's.")
 ]
 TargetOption = Annotated[
     list[str] | None,
@@ -118,14 +118,6 @@ OperatorsOption = Annotated[
         metavar="FILE",
         help="All that the firmware registers: a list of names, or C++ with the Add calls.",
     ),
-]
-PluginOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="FILE_OR_MODULE", help="Python code that registers kernels. Repeatable."),
-]
-LimitOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=N", help="Change a limit, such as iterations=1000."),
 ]
 
 
@@ -157,9 +149,20 @@ def _setup(
         ),
     ] = None,
     target: TargetOption = None,
-    arithmetic: DeviceArithmeticOption = None,
-    plugin: PluginOption = None,
-    limit: LimitOption = None,
+    arithmetic: Annotated[
+        str | None,
+        typer.Option(help="tflm, tflm-2026-08 or single-rounding. By default the device's."),
+    ] = None,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE_OR_MODULE", help="Python code that registers kernels. Repeatable."
+        ),
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N", help="Change a limit, such as iterations=1000."),
+    ] = None,
     operators: OperatorsOption = None,
 ) -> Setup:
     names = list(dict.fromkeys(device or ()))

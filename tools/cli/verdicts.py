@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from microtwin.devices import method_name
 from microtwin.interpreter import Cause, Finding
 from microtwin.tools.cli.terminal import warn
 from microtwin.tools.common.names import short_name
@@ -67,3 +68,9 @@ def _short_place(finding: Finding) -> str:
 def warn_about_device(result: OnDevice) -> None:
     if result.warning:
         warn(result.warning)
+
+
+def resolver_advice(operators: Sequence[str]) -> str:
+    """Return the sentence that names the resolver's calls for these new operators."""
+    calls = ", ".join(f"{method_name(name)}()" for name in operators)
+    return f"Add {calls} to your resolver." if calls else "Your resolver needs no new operator."

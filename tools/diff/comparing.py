@@ -13,29 +13,37 @@ from microtwin.schema import (
     DEFAULT_LIMITS,
     Array,
     Limits,
+    Op,
     Tensor,
     is_quantized,
     names_wrong_arguments,
 )
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.layers import CONVERSIONS, Layer, outline_of
+from microtwin.tools.common.layers import Layer, outline_of
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import judge_findings, on_device
 from microtwin.tools.common.pieces import Runs
 from microtwin.tools.common.running import convert, run_watched, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.diff.effects import Effects, Sample
-from microtwin.tools.diff.errors import ClippingSum, ErrorFigures, ErrorSum, reals, stored
 from microtwin.tools.diff.pairing import Pair, pair_up
-from microtwin.tools.diff.report import DiffReport, LayerDiff, by_blame
+from microtwin.tools.diff.report import (
+    ClippingSum,
+    DiffReport,
+    ErrorFigures,
+    ErrorSum,
+    LayerDiff,
+    by_blame,
+    reals,
+    stored,
+)
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify
-from microtwin.tools.inputs.scores import class_count, class_scores
+from microtwin.tools.inputs.scores import class_count, class_scores, origin
 
-_SCORES = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC"}
-_PASSES_ON = ("RESHAPE", "ASSIGN_VARIABLE", *CONVERSIONS)
+_SCORES = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGISTIC)
 
 Values = dict[int, Array]
 """By tensor."""
@@ -88,9 +96,10 @@ def _apart(interpreter: Interpreter) -> Interpreter:
 
 
 def _classifies(interpreter: Interpreter) -> bool:
-    ending = [x.opcode for x in outline_of(interpreter).layers if x.opcode not in _PASSES_ON][-1:]
-    outputs = interpreter.outputs
-    return len(outputs) == 1 and bool(class_count(outputs[0])) and bool(_SCORES & set(ending))
+    if len(interpreter.outputs) != 1 or not class_count(interpreter.outputs[0]):
+        return False
+    last, _ = origin(interpreter.model, interpreter.outputs[0])
+    return last is not None and last.opcode in _SCORES
 
 
 class _Row:

@@ -8,7 +8,7 @@ import numpy as np
 from microtwin.interpreter import Interpreter, Operands, Step
 from microtwin.schema import Array, ExecutionError, Tensor
 from microtwin.tools.common.feeding import Feeder
-from microtwin.tools.diff.errors import ErrorFigures, ErrorSum, reals, stored
+from microtwin.tools.diff.report import ErrorFigures, ErrorSum, reals, stored
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 64, 2
 _MOST_KEPT_VALUES = 1 << 23

@@ -1,9 +1,94 @@
-"""What `diff` finds."""
+"""The report of `diff`, and the sums over runs that give its figures."""
 
 from dataclasses import dataclass, field
+from math import inf
 
+import numpy as np
+
+from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, stored_range
+from microtwin.tools.common.comparison import real_error
 from microtwin.tools.common.on_device import OnDevice
-from microtwin.tools.diff.errors import Clipping, ErrorFigures
+
+
+def reals(values: Array, tensor: Tensor) -> Array:
+    return np.asarray(dequantize(values.reshape(tensor.shape), tensor), np.float64).ravel()
+
+
+def stored(real: Array, tensor: Tensor) -> Array:
+    usable = real if tensor.dtype.kind == "f" else np.nan_to_num(real)
+    return quantize(usable.reshape(tensor.shape), tensor)
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorFigures:
+    """In real units."""
+
+    differing: int
+    largest: float
+    rms: float
+    snr_db: float
+    """The reference's power over the error's. Infinite, or null in JSON, for no error."""
+
+
+@dataclass(slots=True)
+class ErrorSum:
+    count: int = 0
+    differing: int = 0
+    largest: float = 0.0
+    noise: float = 0.0
+    signal: float = 0.0
+
+    def add(self, reference: Array, a: Array, b: Array) -> None:
+        error, signal = np.abs(a - b), float(reference @ reference)
+        noise = float(error @ error)
+        if not noise + signal < inf:
+            error, finite = real_error(a, b), reference[np.isfinite(reference)]
+            noise, signal = float(error @ error), float(finite @ finite)
+        self.count += error.size
+        self.differing += int(np.count_nonzero(error))
+        self.largest = max(self.largest, float(error.max(initial=0)))
+        self.noise += noise
+        self.signal += signal
+
+    def figures(self) -> ErrorFigures:
+        snr = float(10 * np.log10(self.signal / self.noise)) if self.noise else inf
+        return ErrorFigures(
+            self.differing, self.largest, (self.noise / (self.count or 1)) ** 0.5, snr
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Clipping:
+    """The finer model's values that lie over a step outside a quantised tensor's range."""
+
+    count: int
+    holds: tuple[float, float]
+    needs: tuple[float, float]
+
+
+class ClippingSum:
+    def __init__(self, tensor: Tensor) -> None:
+        self._holds, self._step = (-inf, inf), 0.0
+        if is_quantized(tensor) and (found := tensor.quantization) and not found.per_channel:
+            low, high = ((end - found.zero_point) * found.scale for end in stored_range(tensor))
+            self._holds, self._step = (low, high), found.scale
+        self._count, self._lowest, self._highest = 0, inf, -inf
+
+    def add(self, values: Array) -> None:
+        if not self._step:
+            return
+        lowest, highest = (
+            float(np.fmin.reduce(values, initial=inf)),
+            float(np.fmax.reduce(values, initial=-inf)),
+        )
+        self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
+        low, high = self._holds[0] - self._step, self._holds[1] + self._step
+        if lowest < low or highest > high:
+            self._count += int(np.count_nonzero((values < low) | (values > high)))
+
+    def figures(self) -> Clipping | None:
+        needs = self._lowest, self._highest
+        return Clipping(self._count, self._holds, needs) if self._count else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,9 @@ from microtwin.devices import (
     count_resource_variables,
     measure_arena,
     measure_shared_arena,
+    method_name,
 )
-from microtwin.interpreter import Finding, Graph, unsupported_model
+from microtwin.interpreter import CONFIGURE, CONFIGURE_CUSTOM, Finding, Graph, unsupported_model
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Limits,
@@ -35,7 +36,6 @@ from microtwin.tools.common.plans import device_of_build, recorded_build
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.export import c_text
 from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
-from microtwin.tools.export.resolver import method_name, resolver_method
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Tolerance, load_golden
 from microtwin.tools.golden.storage import GoldenSource
@@ -212,3 +212,12 @@ def _operators(models: Sequence[Model]) -> dict[str, object]:
         function = f"Register_{c_text.identifier(name)}"
         functions[function + f"_{len(functions)}" * (function in functions)] = c_text.string(name)
     return {"methods": sorted(methods), "custom": functions}
+
+
+def resolver_method(opcode: int, name: str) -> str | None:
+    """Return the resolver's method for an operator, or None if TFLM has no kernel for it."""
+    if opcode == Op.CUSTOM:
+        known = name == "ethos-u" or (name in CONFIGURE_CUSTOM and CONFIGURE_CUSTOM[name].types)
+    else:
+        known = opcode in CONFIGURE and CONFIGURE[opcode].types
+    return method_name(name) if known else None

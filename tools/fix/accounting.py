@@ -1,14 +1,27 @@
-"""What each repair did, where, and at what cost."""
+"""What each repair costs in arena and flash, and how far the inexact ones move the outputs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
+
 from microtwin.devices import Device, measure_arena
-from microtwin.interpreter import Graph
+from microtwin.interpreter import Graph, Interpreter
 from microtwin.passes.repair import Fidelity, Stage
-from microtwin.schema import Location, Model, ModelError, write_model
+from microtwin.schema import (
+    Array,
+    ExecutionError,
+    Location,
+    Model,
+    ModelError,
+    Tensor,
+    squeezed,
+    write_model,
+)
+from microtwin.tools.common.comparison import real_error
+from microtwin.tools.inputs import dequantize
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +99,54 @@ def arena_of(graph: Graph, device: Device) -> int | None:
         return measure_arena(graph, device).minimum
     except ModelError:
         return None
+
+
+@dataclass(frozen=True, slots=True)
+class OutputError:
+    """One output of the repaired model against the original's, in real units."""
+
+    name: str
+    largest: float
+    rms: float
+    magnitude: float
+    """The original's largest."""
+    steps: int | None
+    """The largest error in the stored integers; None for floats."""
+    same_class: float | None
+    """For a row of scores: the share of runs in which the same one is highest."""
+
+
+def measure_errors(
+    old: Interpreter, new: Interpreter, runs: Sequence[Sequence[Array]]
+) -> tuple[tuple[OutputError, ...], int]:
+    """And how many of the runs the original could compute."""
+    before, after = [], []
+    for inputs in runs:
+        try:
+            before.append(old.run(*inputs))
+        except ExecutionError:  # Such as a random index that is out of range.
+            old.reset()
+            new.reset()
+            continue
+        pairs = zip(inputs, new.inputs, strict=True)  # A repair may have narrowed int64 inputs.
+        after.append(new.run(*(np.asarray(values, tensor.dtype) for values, tensor in pairs)))
+    errors = tuple(
+        _error(tensor, *(np.stack([run[position].ravel() for run in r]) for r in (before, after)))
+        for position, tensor in enumerate(old.outputs)
+        if tensor.size and before
+    )
+    return errors, len(before)
+
+
+def _error(tensor: Tensor, expected: Array, found: Array) -> OutputError:
+    reals, others = (np.asarray(dequantize(s, tensor), np.float64) for s in (expected, found))
+    error, is_row = real_error(reals, others), len(squeezed(tensor.shape)) == 1
+    steps = None if tensor.dtype.kind == "f" else np.abs(expected.astype(np.int64) - found).max()
+    return OutputError(
+        name=tensor.signature_name or tensor.name,
+        largest=float(error.max()),
+        rms=float(np.sqrt(np.square(error).mean())),
+        magnitude=float(np.abs(reals[np.isfinite(reals)]).max(initial=0)),
+        steps=None if steps is None else int(steps),
+        same_class=float((expected.argmax(1) == found.argmax(1)).mean()) if is_row else None,
+    )

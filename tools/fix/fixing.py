@@ -24,8 +24,14 @@ from microtwin.tools.check import check_model
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.running import match_runs
 from microtwin.tools.common.setup import Setup
-from microtwin.tools.fix.accounting import AppliedRepair, account_for, arena_of, in_original
-from microtwin.tools.fix.deviation import OutputError, measure_errors
+from microtwin.tools.fix.accounting import (
+    AppliedRepair,
+    OutputError,
+    account_for,
+    arena_of,
+    in_original,
+    measure_errors,
+)
 from microtwin.tools.inputs import random_inputs
 
 RANDOM_RUNS = 16

@@ -1,10 +1,11 @@
-"""From a model to the same network in a smaller arena."""
+"""From a model to the same network in a smaller arena, and the report on it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from math import isfinite
 
 from microtwin.devices import (
+    ArenaSize,
     Device,
     DeviceSource,
     device_findings,
@@ -14,7 +15,7 @@ from microtwin.devices import (
 )
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import Graph, Verdict, unsupported_model
-from microtwin.passes import Rewrite, added_findings, verify
+from microtwin.passes import Change, Rewrite, added_findings, verify
 from microtwin.passes.planning import (
     REORDERED,
     Assumptions,
@@ -26,7 +27,12 @@ from microtwin.passes.planning import (
     recorded_origins,
 )
 from microtwin.passes.simplify import other_libraries
-from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, multiply_adds, with_int8_inputs
+from microtwin.passes.splitting import (
+    DEFAULT_EXTRA_WORK,
+    Bottleneck,
+    multiply_adds,
+    with_int8_inputs,
+)
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Limits,
@@ -36,15 +42,78 @@ from microtwin.schema import (
     names_wrong_arguments,
 )
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
-from microtwin.tools.common.on_device import gather_findings, judge_findings
+from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
 from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build, safe_for
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import Optimization, OptimizePipeline
-from microtwin.tools.optimize.report import Costs, Optimized, OptimizeReport
 
 _CMSIS_NN_DEVICE = "cortex-m4-cmsis-nn"
 _NOTABLE_SLOWDOWN = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """What a model takes besides its arena."""
+
+    flash: int
+    """The file's bytes, without the kernels' code."""
+    operators: int
+    multiply_adds: int
+    instructions: int | None
+    """Of one run, as `latency` predicts them. None where the build has no formulas."""
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizeReport:
+    """All sizes are in bytes."""
+
+    device: str
+    level: int
+    safe_for: str
+    """The kernel libraries under which the new file gives the same outputs."""
+    before: ArenaSize
+    after: ArenaSize
+    estimates: tuple[str, ...]
+    """Why those figures may be off. They are exact if there is no reason."""
+    lower_bound: int
+    """No plan of this level has a smaller head, with the operators in the order written."""
+    optimal: bool
+    """Whether the head equals the lower bound."""
+    reordered: bool
+    kept: tuple[int, ...]
+    """The tensors of the original's main subgraph that stay intact to the end of a run."""
+    keep_cost: int
+    """What keeping them adds to the head."""
+    file_growth: int
+    warnings: tuple[str, ...]
+    build: str = ""
+    """What the file was made for, as it records."""
+    costs_before: Costs | None = None
+    costs_after: Costs | None = None
+    changes: tuple[Change, ...] = ()
+    new_operators: tuple[str, ...] = ()
+    """Those that the firmware must register anew."""
+    kept_as: tuple[int, ...] = ()
+    """The kept tensors' indices in the new file."""
+    bound_by: Bottleneck | None = None
+    """With `split`, unless `ram` was met."""
+    int8_input_minimum: int | None = None
+    """If a float input is the bound: the arena that the same search reaches with an int8 one."""
+    ram: int | None = None
+    fits: bool = True
+    """Whether the new minimum is within `ram`."""
+    on_device: OnDevice = field(default_factory=OnDevice)
+    """Whether the device computes what the new file means."""
+
+
+@dataclass(frozen=True, slots=True)
+class Optimized:
+    """A new model, and what it gains."""
+
+    data: bytes = field(repr=False)
+    """The new file."""
+    report: OptimizeReport
 
 
 @names_wrong_arguments

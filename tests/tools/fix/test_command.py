@@ -54,7 +54,7 @@ def test_the_report_gives_each_repair_its_cost_and_the_new_operators(fix, tmp_pa
     assert report["instructions_before"] is None and report["instructions_after"] > 0
     growth = sum(repair["arena_bytes"] for repair in report["repairs"])
     assert report["arena_before"] + growth == report["arena_after"]
-    assert "register anew: ADD, CAST, CONCATENATION, GATHER" in fix(model).out
+    assert "Add AddAdd(), AddCast(), AddConcatenation(), AddGather() to" in fix(model).out
     assert (tmp_path / "new.tflite").read_bytes() == new
 
 

@@ -74,7 +74,7 @@ def test_the_report_and_the_page(tmp_path):
     output, page = tmp_path / "small.tflite", tmp_path / "page.html"
     result = microtwin("optimize", FLOAT, "--split", "-o", output, "--html", page)
     assert result.out.startswith("The arena on cortex-m4 shrinks from 9,680 to ")
-    assert "Register anew: CONCATENATION, SLICE." in result.out
+    assert "Add AddConcatenation(), AddSlice() to your resolver." in result.out
     assert "searching" in result.err
     assert output.read_bytes() == split(FLOAT).data
     after = microtwin("memory", output, "--json").json["arena"]["minimum"]

@@ -1,11 +1,12 @@
-"""What a user can change to make a model faster, the largest share first."""
+"""How long a model takes on a device, and what would make it faster, the largest share first."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from math import inf
+from typing import Any
 
-from microtwin.devices import Device, load_device, stored_bytes
+from microtwin.devices import Device, DeviceSource, as_graph, load_device, stored_bytes
 from microtwin.devices.latency import (
     Latency,
     OperatorLatency,
@@ -14,10 +15,13 @@ from microtwin.devices.latency import (
     measured_core,
     relative_cost,
 )
-from microtwin.interpreter import Graph, Node, Verdict
+from microtwin.interpreter import Graph, Node, Verdict, match_inputs
 from microtwin.passes.planning import Level, Request
 from microtwin.passes.simplify import DeviceSimplifier
-from microtwin.schema import Array
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, ModelSource, names_wrong_arguments
+from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
+
+__all__ = ["LatencyReport", "predict_latency"]
 
 _WORTH_SAYING = 0.05
 """The least share of the total."""
@@ -26,7 +30,42 @@ _LEAST_WASTE = 0.01
 _MOST_NAMED = 4
 
 
-def advise(
+@dataclass(frozen=True, slots=True)
+class LatencyReport(Latency):
+    """The time of one inference after the first, by operator, and what a user can change."""
+
+    model: str | None
+    device: str
+    advice: tuple[str, ...]
+    on_device: OnDevice
+    """Whether the device runs the model at all."""
+
+
+@names_wrong_arguments
+def predict_latency(
+    model: ModelSource,
+    device: DeviceSource = None,
+    *,
+    mhz: float | None = None,
+    inputs: Sequence[Any] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> LatencyReport:
+    """`mhz` replaces the device's clock. `inputs`, those of one run, decide a WHILE's turns."""
+    graph, target = as_graph(model, limits), load_device(device)
+    if inputs is not None:
+        main = graph.model.main
+        inputs = match_inputs(inputs, [main.tensors[i] for i in main.inputs], graph.model.source)
+    latency = estimate_latency(graph, target, mhz, inputs)
+    return LatencyReport(
+        **{field.name: getattr(latency, field.name) for field in fields(latency)},
+        model=graph.model.source,
+        device=target.name,
+        advice=tuple(_advise(graph, target, latency, inputs)),
+        on_device=judge_findings(gather_findings(graph, target), target.name),
+    )
+
+
+def _advise(
     graph: Graph, device: Device, latency: Latency, inputs: Sequence[Array] | None
 ) -> list[str]:
     groups = defaultdict(list)
