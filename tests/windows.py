@@ -79,6 +79,7 @@ class Wine:
         shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
         run(*pip, "wheel", "--no-deps", "--wheel-dir", source, source)
         (wheel,) = source.glob("*.whl")
+        (wheels / wheel.name).unlink(missing_ok=True)  # pip would read its old dependencies.
         project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
         pins = [
             p for p in project["optional-dependencies"]["dev"] if p.split("==")[0] in TEST_TOOLS

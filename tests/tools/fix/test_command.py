@@ -82,15 +82,15 @@ def test_the_error_is_measured_on_given_inputs(fix, tmp_path):
     assert fix(model, tmp_path / "zeros.npy").status == 2
 
 
-@pytest.mark.parametrize(("value", "is_clipped"), [(0.5, False), (200, True)])
+@pytest.mark.parametrize(("value", "is_clipped"), [(0.5, False), (1.2, True)])
 def test_inputs_that_the_first_quantize_clips_get_a_warning(fix, tmp_path, value, is_clipped):
     b = Builder()
     b.op("QUANTIZE", [b.input((1, 9))], [b.output((1, 9), "int8", 1 / 255, -128)])
-    np.save(given := tmp_path / "x.npy", np.full((1, 9), value, np.float32))
+    np.save(given := tmp_path / "x.npy", np.float32([[value, *[0.5] * 8]]))
     (path := tmp_path / "timed.tflite").write_bytes(model := b.build())
     for result in fix(model, "--inexact", given), microtwin("latency", path, given):
         assert result.status == 0
-        assert ("9 of 9 values were clipped" in result.err) == is_clipped
+        assert ("1 of 9 values were clipped" in result.err) == is_clipped
 
 
 def test_a_budget_is_a_blocker(fix):
