@@ -1,1 +1,1 @@
-"""Classes that stand in for LiteRT's and the TFLM wheel's interpreters."""
+"""Classes that stand in for the interpreters of LiteRT and of the tflite-micro package."""

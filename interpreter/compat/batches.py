@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 
-from microtwin.interpreter.compat.drop_in import Failure, Session
+from microtwin.interpreter.compat.drop_in import RuntimeFailure, Session
 from microtwin.interpreter.interpreter import Interpreter
 from microtwin.schema import Location, Model, Tensor
 from microtwin.static_alloc import plan_greedy
@@ -21,11 +21,11 @@ def with_batch(tensor: Tensor, batch: int) -> Tensor:
 def batched_session(
     model: Model, entry: int, signature: str | None, batches: Batches, preserve_all: bool
 ) -> Session:
-    """The graph takes the batch if it can. One with its batch size built in runs once for each."""
+    """Return a session for these batches. A fixed batch size makes it run once for each sample."""
     plain = Interpreter(model, signature=signature)
     if not batches:
         return Session(plain, preserve_all)
-    with suppress(Failure):
+    with suppress(RuntimeFailure):
         # An offline plan holds only for the stored sizes.
         resized = Interpreter(
             _opened(model, entry, batches), signature=signature, planner=plan_greedy
@@ -37,7 +37,7 @@ def batched_session(
     }
     session = Session(plain, preserve_all, ceil(multiple))
     if others or not multiple.is_integer() or plain.is_stateful:
-        raise Failure(
+        raise RuntimeFailure(
             "has its batch size built in, and cannot run once for each sample instead: that needs "
             "the same multiple of it for every input, and no state",
             Location(model.source),
@@ -46,7 +46,7 @@ def batched_session(
 
 
 def _opened(model: Model, entry: int, batches: Batches) -> Model:
-    """With the new inputs, and every computed shape left to be inferred."""
+    """Return the model with the new inputs, and every computed shape left to be inferred."""
     subgraph = model.subgraphs[entry]
     computed = {index for operator in subgraph.operators for index in operator.outputs}
 

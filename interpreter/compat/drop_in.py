@@ -17,7 +17,7 @@ class BadValue(MicrotwinError, ValueError):
     """Where the class that we stand in for raises ValueError."""
 
 
-class Failure(MicrotwinError, RuntimeError):
+class RuntimeFailure(MicrotwinError, RuntimeError):
     """Where the class that we stand in for raises RuntimeError."""
 
 
@@ -33,7 +33,7 @@ class Session:
     """With `repeats`, an invoke is so many runs, whose values are joined along the first axis."""
 
     def __init__(self, interpreter: Interpreter, preserve_all: bool, repeats: int = 1) -> None:
-        with raising(Failure):
+        with raising(RuntimeFailure):
             self.graph = interpreter.graph
         self._interpreter = interpreter
         self._preserve_all = preserve_all
@@ -58,7 +58,7 @@ class Session:
         return self.subgraph.tensors[index]
 
     def view(self, index: int) -> Array:
-        """The same array on every call, so that the caller may fill or watch it."""
+        """Return the same array on every call, so that the caller may fill or watch it."""
         tensor = self.tensor(index)
         variable = self.graph.variables.get(TensorKey(self.subgraph.index, index))
         for found in (variable, self._joined.get(index), tensor.values()):
@@ -81,7 +81,7 @@ class Session:
     def invoke(self) -> None:
         for run in range(self._repeats):
             inputs = [self._values[index][run, ...] for index in self.subgraph.inputs]
-            with raising(Failure):
+            with raising(RuntimeFailure):
                 if self._preserve_all:
                     produced = self._interpreter.trace(*inputs)
                 else:

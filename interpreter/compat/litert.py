@@ -12,7 +12,7 @@ import numpy as np
 from microtwin.interpreter.compat.batches import batched_session, with_batch
 from microtwin.interpreter.compat.drop_in import (
     BadValue,
-    Failure,
+    RuntimeFailure,
     Session,
     quantization_parameters,
     raising,
@@ -95,7 +95,7 @@ class Interpreter:
         *ignored: bool,
         **experimental: object,
     ) -> None:
-        """The other `experimental_*` options tune delegates and memory, and change nothing here."""
+        """Load a model. The other `experimental_*` options change nothing here."""
         if unknown := [name for name in experimental if not name.startswith("experimental_")]:
             raise TypeError(f"Interpreter() got an unexpected keyword argument {unknown[0]!r}")
         source = model_path or model_content
@@ -129,14 +129,14 @@ class Interpreter:
     def resize_tensor_input(
         self, input_index: int, tensor_size: Sequence[int], strict: bool = False
     ) -> None:
-        """Only the batch, which is the first axis."""
+        """Change an input's batch size, which is its first axis."""
         self._resize(0, input_index, tuple(map(int, tensor_size)), strict)
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         self._allocated(BadValue).set(tensor_index, value)
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
-        """A scalar tensor comes as a NumPy scalar, as from LiteRT."""
+        """Return a copy of a tensor. A scalar comes as a NumPy scalar, as from LiteRT."""
         copy: Array = self._view(subgraph_index, tensor_index).copy()[()]
         return copy
 
@@ -144,10 +144,10 @@ class Interpreter:
         return lambda: self._view(0, tensor_index)
 
     def invoke(self) -> None:
-        self._allocated(Failure).invoke()
+        self._allocated(RuntimeFailure).invoke()
 
     def reset_all_variables(self) -> None:
-        """As in LiteRT, variable tensors only: resource variables keep their values."""
+        """Reset the variable tensors. As in LiteRT, resource variables keep their values."""
         for session in self._sessions.values():
             session.graph.state.reset_arrays(session.graph.variables.values())
 
@@ -181,7 +181,7 @@ class Interpreter:
         return self._model.subgraphs[index]
 
     def _tensor(self, subgraph: int, index: int) -> Tensor:
-        """With its shape as of now."""
+        """Return a tensor with its current shape."""
         tensors = self._subgraph(subgraph).tensors
         if not 0 <= index < len(tensors):
             raise BadValue(f"there is no tensor {index}, only {len(tensors)}")
@@ -205,7 +205,7 @@ class Interpreter:
         )
         is_fixed = strict and (stored.shape_signature or stored.shape)[:1] != (-1,)
         if not is_batch or is_fixed or index not in self._subgraph(subgraph).inputs:
-            raise (Failure if is_fixed else BadValue)(
+            raise (RuntimeFailure if is_fixed else BadValue)(
                 f"is {stored.describe()}, and microtwin cannot resize it to {list(shape)}",
                 self._model.locate(subgraph, tensor=stored),
                 "Change only an input's first axis, without strict, or convert the model anew",
@@ -221,7 +221,7 @@ class Interpreter:
             key, batches = signature.key if signature else None, self._batches[subgraph]
             session = batched_session(self._model, subgraph, key, batches, self._preserve_all)
             if self._sessions and session.graph.state.resources:
-                raise Failure(
+                raise RuntimeFailure(
                     "its signatures share resource variables, which needs one interpreter for all",
                     Location(self._model.source),
                     "Use a single signature, as TFLM does",
@@ -229,7 +229,7 @@ class Interpreter:
             self._sessions[subgraph] = session
         return self._sessions[subgraph]
 
-    def _allocated(self, error: type[BadValue | Failure], subgraph: int = 0) -> Session:
+    def _allocated(self, error: type[BadValue | RuntimeFailure], subgraph: int = 0) -> Session:
         if subgraph not in self._sessions:
             raise error(f"subgraph {subgraph} is not allocated", fix="Call allocate_tensors first")
         return self._sessions[subgraph]

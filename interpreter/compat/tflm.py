@@ -1,4 +1,4 @@
-"""A stand-in for the TFLM wheel's `tflite_micro.runtime`. Argument names keep its spelling."""
+"""A stand-in for `tflite_micro.runtime`. Argument names keep its spelling."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import numpy as np
 from microtwin.interpreter import interpreter
 from microtwin.interpreter.compat.drop_in import (
     BadValue,
-    Failure,
+    RuntimeFailure,
     Session,
     quantization_parameters,
     raising,
@@ -37,7 +37,7 @@ def _details(tensor: Tensor) -> dict[str, Any]:
 
 
 class Interpreter:
-    """Like the wheel, it refuses what TFLM cannot run."""
+    """Like the original, it refuses what TFLM cannot run."""
 
     def __init__(
         self,
@@ -58,11 +58,11 @@ class Interpreter:
         self._session = Session(self._interpreter, self._preserve_all)
         for finding in self._session.graph.findings_of(Verdict.TFLM_REFUSES):
             if finding.cause != Cause.CUSTOM:
-                raise Failure(finding.message, finding.location, finding.fix)
+                raise RuntimeFailure(finding.message, finding.location, finding.fix)
         head = self._interpreter.arena_bytes
         if arena_size is not None and arena_size < head:
             message = f"arena_size is {arena_size:,}, but the tensors alone need {head:,} bytes"
-            raise Failure(message, Location(self._interpreter.model.source))
+            raise RuntimeFailure(message, Location(self._interpreter.model.source))
 
     @classmethod
     def from_file(
@@ -82,14 +82,14 @@ class Interpreter:
         return 0
 
     def get_output(self, index: int) -> Array:
-        """A scalar tensor comes as a NumPy scalar, as from the wheel."""
+        """Return a copy of an output. A scalar comes as a NumPy scalar, as from TFLM's package."""
         copy: Array = self._session.view(self._port(self._interpreter.outputs, index).index).copy()[
             ()
         ]
         return copy
 
     def reset(self) -> int:
-        """As in TFLM, CALL_ONCE does not run again, so the values that it assigned are lost."""
+        """Reset the state. As in TFLM, CALL_ONCE does not run again, and its values are lost."""
         primitives = (node.primitive for node in self._session.graph.all_nodes)
         flags = [(p.called, p.called.copy()) for p in primitives if isinstance(p, CallOnce)]
         self._interpreter.reset()
@@ -105,7 +105,7 @@ class Interpreter:
 
     def GetTensor(self, tensor_index: int, subgraph_index: int) -> dict[str, Any]:
         if not self._preserve_all:
-            raise Failure("GetTensor needs InterpreterConfig.kPreserveAllTensors")
+            raise RuntimeFailure("GetTensor needs InterpreterConfig.kPreserveAllTensors")
         if subgraph_index != 0:
             raise BadValue("only the main subgraph's tensors are kept")
         values = self._session.view(tensor_index).copy()
@@ -116,7 +116,7 @@ class Interpreter:
         }
 
     def print_allocations(self) -> None:
-        """The head only. The tail depends on the device: see `microtwin memory`."""
+        """Print the bytes of the tensors. TFLM's overhead depends on the device: see `memory`."""
         head = self._interpreter.arena_bytes
         print(f"[RecordingMicroAllocator] Arena allocation head {head} bytes", file=sys.stderr)
 

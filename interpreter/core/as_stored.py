@@ -58,7 +58,7 @@ def _is_in(node: Node, operators: Set[object]) -> bool:
 
 
 def report_storage(node: Node) -> None:
-    """Bytes that are not where TFLM looks, or that are where it expects none."""
+    """Report bytes that are not where TFLM looks, or that are where it expects none."""
     model = node.graph.stored_model
     if node.operator.outside:
         message = "has its options after the flatbuffer, where TFLM does not look"
@@ -92,12 +92,12 @@ def report_storage(node: Node) -> None:
 
 
 def _is_scaled(node: Node, tensor: Tensor) -> bool:
-    """Whether the kernel may read its scale. That of a bias is at most checked."""
+    """Return whether the kernel may read its scale. That of a bias is at most checked."""
     return tensor.type in ("int4", "int8", "uint8", "int16") or node.operator.opcode == Op.QUANTIZE
 
 
 def _is_users(node: Node) -> bool:
-    """Nothing is known of the firmware's own kernels."""
+    """Return whether it is a user's custom operator, of whose kernel nothing is known."""
     return node.operator.opcode == Op.CUSTOM and not node.name.startswith(_TFLM_CUSTOM)
 
 
@@ -108,7 +108,7 @@ def _report_corruption(
 
 
 def report_shapes(node: Node, already_reported: set[int | None]) -> None:
-    """Stored shapes other than those that configuring inferred."""
+    """Report stored shapes that differ from those that configuring inferred."""
     subgraph = node.graph.stored_model.subgraphs[node.subgraph]
     for tensor in (*node.inputs, *node.outputs):
         stored, inferred = subgraph.tensors[tensor.index].shape, tensor.shape
@@ -145,7 +145,7 @@ def _survives_rank(node: Node, stored: Shape, inferred: Shape) -> bool:
 
 
 def find_unplannable(model: Model, subgraph: Subgraph) -> Iterator[Finding]:
-    """TFLM sizes every tensor, whether or not an operator uses it."""
+    """Yield a finding for each unused tensor that TFLM cannot size, as it sizes them all."""
     odd = [t for t in subgraph.tensors if not t.is_numeric and t.type != "bfloat16"]
     used = {i for op in subgraph.operators for i in (*op.inputs, *op.outputs)} if odd else set()
     for tensor in odd:

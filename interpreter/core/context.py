@@ -31,7 +31,7 @@ class GraphContext(Generic[NodeT]):
         self._folded_bytes = 0
 
     def known(self, subgraph: int, tensor: int) -> Array | None:
-        """A tensor's values, if they are stored or folded."""
+        """Return a tensor's values, if they are stored or folded."""
         folded = self._folded.get((subgraph, tensor))
         return self.tensors[subgraph][tensor].values() if folded is None else folded
 

@@ -62,7 +62,7 @@ def _operand(array: Array, tensor: Tensor | None) -> Operand:
 
 
 def kernel_class(source: KernelSource) -> type[Kernel]:
-    """The class form of a kernel given in either form."""
+    """Return the class form of a kernel given in either form."""
     if isinstance(source, type) and issubclass(source, Kernel):
         return source
     if isinstance(source, type) or not callable(source):

@@ -55,7 +55,7 @@ class Finding:
     message: str
     fix: str | None = None
     doubt: str | None = None
-    """Why a run may go right all the same. None for a blocker: it fails to load, or spoils runs
+    """Why a run may go right all the same. None for a blocker: it fails to load, or corrupts runs
     on any ordinary data."""
     defect: str = ""
     """A stable id. Where the cause says all, as for a budget, it is the cause's name."""

@@ -52,7 +52,7 @@ class Linkable(Protocol):
 
     @staticmethod
     def link(steps: Sequence[tuple["Linkable", Operands]]) -> Callable[[], None]:
-        """One call that runs these steps in order, on arrays that never move."""
+        """Return one call that runs these steps in order, on arrays that never move."""
 
 
 Port = tuple[Array, Array]
@@ -69,7 +69,7 @@ class Repeatable(Protocol):
     def repeat(
         self, inputs: Sequence[Port], outputs: Sequence[Port], count: int, arena: Array | None
     ) -> None:
-        """Given the `arena` of all computed tensors, it may run several samples at once."""
+        """Run `count` samples, several at once if given the `arena` of all computed tensors."""
 
 
 class EndRun(Exception):

@@ -16,7 +16,7 @@ _WEIGHTED = {"int8", "uint8", "int4"}
 def find_registration(
     node: Node, kernel: type[Kernel] | None, allowed: Collection[str] | None
 ) -> Registration:
-    """The node's entry in the configure table, its types checked against it."""
+    """Return the node's entry in the configure table, its types checked against it."""
     found = _look_up(node, kernel)
     if allowed is not None and node.name not in allowed:
         fix = "Add it to `operators`"

@@ -24,7 +24,7 @@ class Misfit(NamedTuple):
 
 
 def each(row: str, types: str) -> list[str]:
-    """One row for each of the space-separated types, with it in the place of `T`."""
+    """Return one row for each of the space-separated types, with it in the place of `T`."""
     return [row.replace("T", name) for name in types.split()]
 
 

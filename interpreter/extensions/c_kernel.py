@@ -34,7 +34,7 @@ class _Params(ctypes.Structure):
 
 
 def _describe(node: Node, tensors: Sequence[Tensor | None]) -> "ctypes.Array[_Operand]":
-    """An absent input stays all zeros, its pointer too."""
+    """Return the operands for C. An absent input stays all zeros, its pointer too."""
     operands = (_Operand * len(tensors))()
     for operand, tensor in zip(operands, tensors, strict=True):
         if tensor is None:
@@ -56,7 +56,7 @@ def _point_at(operands: "ctypes.Array[_Operand]", arrays: Sequence[Array]) -> No
 
 
 def load_c_kernel(library: str | os.PathLike[str], symbol: str = "eval") -> type[Kernel]:
-    """The function `void eval(nnfw_custom_kernel_params *, char *userdata, size_t size)`.
+    """Load a C function `void eval(nnfw_custom_kernel_params *, char *userdata, size_t size)`.
 
     It runs in this process, so a crash in it ends the process.
     """

@@ -38,7 +38,7 @@ def known_targets() -> list[str]:
 
 def _builtin(name: str) -> Op:
     if name not in Op.__members__ or Op[name] not in CONFIGURE:
-        raise UsageError(f"{name!r} is no builtin operator that microtwin has, such as CONV_2D")
+        raise UsageError(f"unknown builtin operator {name!r}", fix="Use a name such as CONV_2D")
     return Op[name]
 
 

@@ -63,7 +63,7 @@ _LOG2_TOLERANCE = 1e-3
 
 
 def _scales(node: Node) -> list[np.floating]:
-    """The input's and the output's, in the precision that they are combined in."""
+    """Return the input's and the output's scale, in the precision that they are combined in."""
     precision = np.float32 if node.output.type == "uint8" else node.arithmetic.precision
     return [precision(node.quantization(tensor)[0]) for tensor in (node.input(0), node.output)]
 
@@ -255,7 +255,7 @@ def _report_dead_range(node: Node) -> None:
 
 
 def _int8_map(node: Node, sigmoid: _Sigmoid) -> Map:
-    """TFLM assumes the output's scale, and for TANH its zero point too."""
+    """Return the int8 kernel. TFLM assumes the output's scale, and for TANH its zero point too."""
     report_assumed_scale(node, (2.0**-sigmoid.int8_bits, sigmoid.int8_zero_point))
     scale, zero_point = node.quantization(node.input(0))
     factor = scale * 2**27
@@ -276,7 +276,7 @@ def _int8_map(node: Node, sigmoid: _Sigmoid) -> Map:
 def _int8_lookup(
     sigmoid: _Sigmoid, arithmetic: Arithmetic, factor: float, radius: int, zero_point: int
 ) -> Expr:
-    """The table is kept, since each pass that rewrites a model configures all of it again."""
+    """Return the table's lookup. It is cached, since each pass configures a model again."""
     steps = every_value(np.dtype(np.int8)) - np.array([zero_point])
     q31 = fixed_math.on_arrays(sigmoid.q31)(arithmetic.multiplier(factor).apply(steps))
     inside = fixed_math.on_arrays(fixed_math.rounding_shift_right, 31 - sigmoid.int8_bits)(q31)

@@ -59,7 +59,7 @@ _DIVIDEND_HEADROOM = 23
 
 
 def _is_plain(node: Node) -> bool:
-    """Broadcasts, and tells whether the operands hold the numbers themselves."""
+    """Set the output's shape, and return whether the operands are plain numbers."""
     broadcast_inputs(node)
     tensors = *node.inputs, node.output
     if any(map(is_scaled, tensors)):
@@ -85,7 +85,7 @@ def _scales(node: Node) -> list[float]:
 def _aligned_inputs(
     node: Node, left_shift: int, precision: Callable[[float], float | np.floating] = float
 ) -> list[InputScaling]:
-    """Both at twice the larger scale, over 2^left_shift: their sum or difference then fits."""
+    """Return scalings to twice the larger scale over 2^left_shift, so that a sum fits int32."""
     *scales, _ = _scales(node)
     common = precision(2 * max(scales))
     for tensor in node.inputs:
@@ -212,7 +212,7 @@ def configure_div(node: Node) -> Map:
 
 
 def _check_quotients(node: Node, factor: Multiplier) -> None:
-    """TFLM's last shift is up to 31 + log2(divisor) - factor.shift, and undefined beyond 31."""
+    """Report where TFLM's last shift, up to 31 + log2(divisor) - factor.shift, exceeds 31."""
     divisors, fix = node.known(1), "Multiply by a reciprocal, or keep this layer in float32"
     if node.output.type != "int8":
         return
@@ -264,7 +264,7 @@ def configure_floor_mod(node: Node) -> Map:
     traits=Trait.KEEPS_SCALE,
 )
 def configure_extremum(node: Node) -> Map:
-    """It compares stored values, whatever their scales. If either is NaN, it takes the second."""
+    """Compare the stored values, whatever their scales. If either is NaN, take the second."""
     report_copied_scale(node)
     a, b = elements(node)
     return make_map(node, b.maximum(a) if node.operator.opcode == Op.MAXIMUM else b.minimum(a))

@@ -104,7 +104,7 @@ def configure_logical_not(node: Node) -> Map:
     roles=ALL_DATA,
 )
 def configure_select_v2(node: Node) -> Map:
-    """It copies stored values, whatever their scales."""
+    """Copy the chosen stored values, whatever their scales."""
     report_copied_scale(node)
     return make_map(node, where(*elements(node)))
 

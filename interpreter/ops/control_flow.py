@@ -120,7 +120,7 @@ def configure_assign_variable(node: Node) -> AssignVariable:
 
 
 def _guess_period(node: Node) -> int:
-    """For a file without the option, TFLM recognises the layers of a few known models."""
+    """Return the period for a file without the option: TFLM recognises a few known models."""
     _, slots, *rest = node.output.shape
     count = _guesses_in_a_row.get(node.graph, 0) + 1
     every_run = slots in (5, 13, 25) or (count == 5 and rest == [2, 96])

@@ -48,7 +48,7 @@ _STEP_COST = 10
 
 
 def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -> Axis:
-    """One axis, under the padding in the node's options."""
+    """Return one axis, under the padding in the node's options."""
     for name, value in (("kernel size", kernel), ("stride", stride), ("dilation", dilation)):
         node.require(value > 0, f"has a {name} of {value}, but it must be positive")
     padding = node.options.padding
@@ -83,7 +83,7 @@ def _no_fit(node: Node, message: str) -> Refusal:
 def _configure_window(
     node: Node, kernel: tuple[int, int], channels: int, *, weighted: bool = True
 ) -> Window:
-    """The window over the node's first input. Sets the output's shape."""
+    """Set the output's shape, and return the window over the node's first input."""
     batches, height, width, depth = node.input(0, rank=4).shape
     options = node.options
     rows = _slide(node, height, kernel[0], options.stride_h, options.get("dilation_h_factor", 1))
@@ -104,7 +104,7 @@ def _require_fit(node: Node, fits: object, weights: Tensor, depth: int) -> None:
 def _configure_sum(
     node: Node, operands: SumOperands, quantizer: InputQuantizer, wide: bool
 ) -> WeightedSum:
-    """TFLM's convolutions use no zero point of the weights, nor any of int16 tensors."""
+    """Return the sum as TFLM has it, with no zero point of the weights or of int16 tensors."""
     if not operands.runs_in_tflm:
         return configure_sum(node, operands, quantizer, wide=wide)
     operands = replace(operands, weights=quirks.ignore_zero_point(node, operands.weights))
@@ -203,7 +203,7 @@ def configure_transpose_conv(node: Node) -> TransposedConvolution:
 
 
 def _transposed_size(node: Node) -> tuple[int, int]:
-    """TFLM never reads the shape operand, so the file's output shape serves if that is unknown."""
+    """Return the output's height and width: from the operand if constant, else from the file."""
     known = node.known(0)
     shape = node.output.shape if known is None else known.reshape(-1).tolist()
     usable = len(shape) == 4 and min(shape[1:3]) > 0
@@ -212,7 +212,7 @@ def _transposed_size(node: Node) -> tuple[int, int]:
 
 
 def _transposed_axis(node: Node, size: int, output: int, kernel: int, stride: int) -> Axis:
-    """The padding follows from the output's size alone; an input of any size is then spread."""
+    """Return one axis. Its padding follows from the output's size alone."""
     return replace(_slide(node, output, kernel, stride), output=size)
 
 

@@ -39,7 +39,7 @@ class _Compressed:
         return entries.view(np.uint8) != 0 if dtype.kind == "b" else entries
 
     def channels(self) -> Array:
-        """The channel of each element, in a shape that broadcasts to the output's."""
+        """Return the channel of each element, in a shape that broadcasts to the output's."""
         found, shape = self.output.quantization, self.output.shape
         if found is None or not found.has_zero_points:
             return np.zeros((), int)
@@ -57,7 +57,7 @@ class _Compressed:
 
 
 def _look_up(source: _Compressed) -> Array:
-    """Indices of 1 to 7 bits into a table for each channel."""
+    """Decode indices of 1 to 7 bits into a table for each channel."""
     output, width = source.output, source.ancillary[_PARAMETERS] & 7
     source.require(width, "its indices have no bits")
     bits = source.bits(output.size * width).reshape(output.size, width)
@@ -69,7 +69,7 @@ def _look_up(source: _Compressed) -> Array:
 
 
 def _unprune(source: _Compressed) -> Array:
-    """A set bit stands for the table's next value, and a clear one for the zero point."""
+    """Decode bits: a set one stands for the table's next value, a clear one for the zero point."""
     output, found = source.output, source.output.quantization
     kept = source.bits(output.size).view(bool).reshape(output.shape)
     table, count = source.table(output.dtype), np.count_nonzero(kept)
@@ -83,7 +83,7 @@ def _unprune(source: _Compressed) -> Array:
 
 
 def _expand_huffman(source: _Compressed) -> Array:
-    """Codes that are looked up a few bits at a time, in nested tables of 16-bit or 32-bit entries.
+    """Decode codes a few bits at a time, through nested tables of 16-bit or 32-bit entries.
 
     From the top, an entry has a flag, a count of 4 bits, and a value. With the flag, the value is
     the symbol, and the count says how many of the bits just read were its code. Without it, the

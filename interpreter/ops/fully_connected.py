@@ -61,7 +61,7 @@ def configure_fully_connected(node: Node) -> MatrixProduct:
 
 
 def _unshuffled(node: Node) -> Array:
-    """Circle's format 127 stores [units, depth] in the order [units / 16, depth, 16]."""
+    """Return Circle's format 127, stored as [units / 16, depth, 16], as [units, depth]."""
     weights, values, layout = node.input(1), node.known(1), node.options.weights_format
     fix = "Export the model without shuffling its weights"
     if layout != _SHUFFLED_16X1:

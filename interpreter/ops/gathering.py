@@ -89,7 +89,7 @@ def configure_embedding_lookup(node: Node) -> Gather:
 
 
 def _extents(node: Node) -> list[tuple[int, int]]:
-    """The height and the width, each before and after."""
+    """Return the height and the width, each before and after."""
     source, size = node.input(0, rank=4), constant_integers(node, 1, 2)
     batches, height, width, depth = source.shape
     node.require(min(height, width, *size) > 0, f"cannot resize {source.describe()} to {size}")
@@ -100,12 +100,12 @@ def _extents(node: Node) -> list[tuple[int, int]]:
 
 
 def _spans(node: Node, before: int, after: int) -> tuple[int, int]:
-    """The two lengths that are laid over each other."""
+    """Return the two lengths that are laid over each other."""
     return (before - 1, after - 1) if node.options.align_corners and after > 1 else (before, after)
 
 
 def _centres(node: Node, before: int, after: int) -> Array:
-    """Where each output pixel lies in the input, in float32 as in TFLM."""
+    """Return where each output pixel lies in the input, in float32 as in TFLM."""
     source, target = map(np.float32, _spans(node, before, after))
     offset = np.float32(0.5 if node.options.half_pixel_centers else 0)
     return (np.arange(after, dtype=np.float32) + offset) * (source / target)

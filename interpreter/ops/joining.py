@@ -45,7 +45,7 @@ def _join(shapes: list[Shape], axis: int, tables: Sequence[Array | None] = ()) -
 
 
 def _rescaling_table(node: Node, source: Tensor) -> Array | None:
-    """LiteRT's rule for uint8, every step in float32."""
+    """Return an input's table by LiteRT's rule for uint8, or None if it needs none."""
     if affine(source) == affine(node.output):
         return None
     scale, zero_point = node.quantization(source)

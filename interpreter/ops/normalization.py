@@ -94,7 +94,7 @@ def _int16_tables() -> tuple[Array, Array]:
 
 
 def _int16_softmax(multiplier: Multiplier) -> Expr:
-    """The multiplier takes logits to steps of 10 / 65535."""
+    """Return the int16 softmax. The multiplier takes logits to steps of 10 / 65535."""
     exponentials, reciprocals = _int16_tables()
     arguments = (-_distances(operand(0, INT16))).rescale(multiplier)
     powers = interpolate_int16(exponentials, arguments.minimum(0) + INT16_MAX).to(INT64)
@@ -106,7 +106,7 @@ def _int16_softmax(multiplier: Multiplier) -> Expr:
 
 
 def _has_output_quantization(node: Node, scale: float, zero_point: int, exactly: bool) -> bool:
-    """Whether the output is close to what the integer kernel gives."""
+    """Return whether the output is close to what the integer kernel gives."""
     found = node.quantization(node.output)
     close = found[1] == zero_point and abs(found[0] / scale - 1) <= _SCALE_TOLERANCE
     if node.output.type != "uint8" and (not close or (exactly and found[0] != scale)):

@@ -30,7 +30,7 @@ _REFLECT, _SYMMETRIC = 0, 1
 
 
 def _padding_value(node: Node) -> int:
-    """What stands for zero in the output. Only 8-bit types pad with their zero point."""
+    """Return what stands for zero in the output. Only 8-bit types pad with their zero point."""
     output = node.output
     if output.type not in ("int8", "uint8") or output.quantization is None:
         return 0
@@ -129,7 +129,7 @@ def configure_depth_to_space(node: Node) -> Copy:
     return _exchange(batches, height, width, block, block, depth // block**2)
 
 
-def _block_and_margins(
+def _block_and_paddings(
     node: Node, block: Array, sides: Array
 ) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
     axes = len(node.input(0).shape) - 2
@@ -173,7 +173,7 @@ def _check_rank(node: Node) -> None:
 
 
 def _to_batches(node: Node, block_values: Array, sides: Array) -> tuple[Copy, Shape]:
-    block, pairs = _block_and_margins(node, block_values, sides)
+    block, pairs = _block_and_paddings(node, block_values, sides)
     batches, *extents, depth = node.input(0).shape
     padded = [extent + sum(pair) for extent, pair in zip(extents, pairs, strict=True)]
     counts, left = zip(*map(divmod, padded, block), strict=True)
@@ -211,7 +211,7 @@ def _padding_doubt(node: Node, fill: int) -> str | None:
 
 
 def _to_space(node: Node, block_values: Array, crops: Array) -> tuple[Copy, Shape]:
-    block, pairs = _block_and_margins(node, block_values, crops)
+    block, pairs = _block_and_paddings(node, block_values, crops)
     many, *counts, depth = node.input(0).shape
     batches, left = divmod(many, prod(block))
     node.require(not left, f"{many} batches do not fill blocks of {list(block)}")

@@ -79,7 +79,7 @@ def _limit_steps(node: Node, steps: int) -> None:
 
 
 def _row(data: str, weights: str, bias: str, cell: str) -> str:
-    """Which of the optional inputs must go together is left to `_check_operands`."""
+    """Return a row of types. `_check_operands` decides which optional inputs go together."""
     gates, biases = [f"{weights}?", *[weights] * 3], [f"{bias}?", *[bias] * 3]
     peepholes, norms = [f"{weights if data == 'float32' else cell}?"] * 3, [f"{cell}?"] * 4
     inputs = [data, *gates, *gates, *peepholes, *biases, gates[0], biases[0], data, cell, *norms]
@@ -148,7 +148,7 @@ def configure_lstm(node: Node) -> Lstm:
 
 
 def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
-    """Each optional part is there for all of its gates or for none."""
+    """Check that each optional part is there for all of its gates or for none."""
     data, has = node.input(0), node.optional_input
     shapes: dict[int, Shape] = {}
     for gate in gates:
@@ -264,7 +264,7 @@ def _configure_float_cell(node: Node, gates: range) -> FloatCell:
 
 
 def _configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> IntegerCell:
-    """The output gets the hidden state's integers, whatever its own scale. Both use tanh."""
+    """Return the cell. The output gets the hidden state's integers, whatever its own scale."""
     scale, clip = node.quantization(cell)[0], node.options.cell_clip
     power = int(round_half_away(np.log(np.float32(scale)) * (1 / np.log(np.float32(2)))))
     node.require(power in _CELL_POWERS, f"has the scale {scale:g}, unusable for a cell", cell)
@@ -342,7 +342,7 @@ def configure_svdf(node: Node) -> Svdf:
 
 
 def _time_operands(node: Node, state: Tensor, units: int) -> SumOperands:
-    """The filters of one unit are adjacent, so their weights make one row."""
+    """Return the time sum's operands. A unit's filters are adjacent, and make one row."""
     weights, values, bias = (
         node.input(Svdf.TIME),
         node.known(Svdf.TIME),

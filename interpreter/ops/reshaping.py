@@ -44,7 +44,7 @@ _WITH_SHAPE = "T, int32|int64 -> T"
 
 
 def _holding(shape: Sequence[int], size: int) -> Shape | None:
-    """The shape with its one -1 filled in, if it can hold exactly `size` elements."""
+    """Return the shape with its one -1 filled in, if it can hold exactly `size` elements."""
     rest = prod(extent for extent in shape if extent != -1)
     filled = tuple(size // max(rest, 1) if extent == -1 else extent for extent in shape)
     return filled if prod(filled) == size and shape.count(-1) <= 1 else None

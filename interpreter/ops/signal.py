@@ -42,7 +42,7 @@ _TYPE_CODES = {"float32": 0, "int32": 2, "int16": 7}
 
 
 def _frames_shape(node: Node, lowest_rank: int = 1) -> Shape:
-    """The first input's shape, whose last axis is time or frequency."""
+    """Return the first input's shape, whose last axis is time or frequency."""
     source = node.input(0)
     message = f"is {source.describe()}, but needs samples, and rank {lowest_rank} or more"
     node.require(source.size and len(source.shape) >= lowest_rank, message, source)
@@ -50,7 +50,7 @@ def _frames_shape(node: Node, lowest_rank: int = 1) -> Shape:
 
 
 def _channel_count(node: Node) -> int:
-    """The length of the first input, which must be a vector."""
+    """Return the length of the first input, which must be a vector."""
     node.input(0, rank=1)
     return _frames_shape(node)[0]
 
@@ -301,7 +301,7 @@ def configure_pcan(node: Node) -> Primitive:
 
 
 def _pcan(shift: int, node: Node, table: Array) -> tuple[Map, Shape]:
-    """The table holds the gains of 0, 1 and 2, and a parabola for each bit length of the noise."""
+    """Return the map. The table has the gains of 0, 1 and 2, and a parabola for each bit length."""
     values, noise, _ = elements(node)
     length, fraction = _normalized(noise.maximum(1), 10)
     at, position = where(noise > 2, 4 * length - 6, noise.to(INT32)), where(noise > 2, fraction, 0)

@@ -83,7 +83,7 @@ def _entries(node: Node, begin: Array, end: Array, strides: Array) -> list[_Entr
 
 
 def _positions(entry: _Entry, extent: int) -> range:
-    """Python's slices clamp and count from the end exactly as TensorFlow's do."""
+    """Return the indices taken. Python's slices clamp and count exactly as TensorFlow's do."""
     start = slice(entry.begin, None, entry.stride).indices(extent)[0]
     if entry.shrinks:
         return range(extent)[start : start + 1]
@@ -92,7 +92,7 @@ def _positions(entry: _Entry, extent: int) -> range:
 
 
 def _subscript(node: Node, entries: Sequence[_Entry]) -> tuple[list[range], Shape]:
-    """The positions taken along each axis of the input, and the output's shape."""
+    """Return the positions taken along each axis of the input, and the output's shape."""
     source = node.input(0)
     spare = len(source.shape) - sum(not (e.is_ellipsis or e.is_new_axis) for e in entries)
     node.require(spare >= 0, f"has more slices than {source.describe()} has axes")
@@ -120,7 +120,7 @@ def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Slic
 
 
 def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
-    """TFLM reads one entry per axis, and knows no ellipsis, new axis or offset."""
+    """Report where TFLM differs: it knows no ellipsis, new axis or offset."""
     extents = node.input(0).shape
     fix = "Write the slice with an item for every axis, as x[:, :, :, :2] for x[..., :2]"
     if len(entries) < len(extents):

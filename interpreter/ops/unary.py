@@ -202,5 +202,5 @@ _MORE_CASTS = f"{_CASTS}|uint8|uint16|int64|float16|float64"
     traits=Trait.ELEMENTWISE,
 )
 def configure_cast(node: Node) -> Map:
-    """Scales are ignored. Integers wrap around."""
+    """Convert the stored values, whatever their scales. Integers wrap around."""
     return make_map(node, convert(elements(node)[0], node.output.dtype))

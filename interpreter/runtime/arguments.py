@@ -11,7 +11,7 @@ from microtwin.schema import Array, InputError, Location, Shape, Tensor
 def match_inputs(
     given: Sequence[Any], expected: Sequence[Tensor], source: str | None, batched: bool = False
 ) -> list[Array]:
-    """Arrays given one by one, in one list, or in one dict by name.
+    """Return checked arrays from those given one by one, in one list, or in one dict by name.
 
     If `batched`, each has one more leading axis, which may take the place of a batch axis of 1.
     """
@@ -87,7 +87,7 @@ def _lacks_batch_axis(stack: Array, tensor: Tensor) -> bool:
 
 
 def _convertible(array: Array, tensor: Tensor, typed: bool) -> bool:
-    """Floats may narrow. An array of other integers is refused: uint8 for int8 is a mistake."""
+    """Return whether it may be converted. Floats may narrow, but uint8 for int8 is a mistake."""
     if array.dtype.name == tensor.dtype.name or array.dtype.kind == tensor.dtype.kind == "f":
         return True
     if typed or array.dtype.kind not in "iu":

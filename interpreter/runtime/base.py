@@ -80,7 +80,7 @@ class Runtime(ABC):
     def operands(
         self, node: Node, values: dict[int, Array], scratch: list[Array], inplace: bool
     ) -> Operands:
-        """Only variables are writable inputs, so a faulty kernel cannot damage its neighbours'."""
+        """Return a node's arrays. Only variables are writable inputs, in case of faulty code."""
         tensors = self.graph.tensors[node.subgraph]
         inputs = [
             values[i] if i == ABSENT or tensors[i].is_variable else read_only(values[i])
@@ -92,7 +92,7 @@ class Runtime(ABC):
     def _run_until_ended(
         self, inputs: Sequence[Array], outputs: list[Array], observer: Observer | None
     ) -> list[Array]:
-        """The outputs that a run does not reach keep their latest values."""
+        """Run until a kernel ends it. Outputs that it does not reach keep their last values."""
 
         def keep_outputs(step: Step, io: Operands, execute: Callable[[], None]) -> None:
             try:

@@ -98,7 +98,7 @@ class Batcher:
 
 
 def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[slice]:
-    """Spans shrink towards the end, so that the threads finish together."""
+    """Return the threads' shares. They shrink towards the end, so that all finish together."""
     spans = []
     while start < count:
         share = (count - start) / (2 * workers - 1)
@@ -111,7 +111,7 @@ def _spans(start: int, count: int, workers: int, run_seconds: float) -> list[sli
 
 
 def _samples_are_independent(runtime: Runtime) -> bool:
-    """A user's kernel may keep state that we cannot see, unless it says that it is pure."""
+    """Return whether no state links samples. A user's kernel may hide some, unless it is pure."""
     for step in (step for steps in runtime.steps for step in steps):
         primitive = step.node.primitive
         if step.target not in (FALLBACK, NATIVE):

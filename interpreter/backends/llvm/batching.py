@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.02
 
 
 def samples_at_once(steps: Sequence[Bound], arena: Array, count: int) -> int:
-    """For batches of `count`, so that little is left over. 1 where more would not pay."""
+    """Return how many samples to run at once in batches of `count`, or 1 if more do not pay."""
     work = [(step.for_samples is not None, step.multiply_adds) for step, _ in steps]
     shared = sum(count for is_shared, count in work if is_shared)
     most = min(_MOST_ARENA_BYTES // max(arena.nbytes, 1), _MOST_SAMPLES, count) & -_FEWEST_SAMPLES
@@ -35,7 +35,7 @@ class StackedArena:
         self._memory = aligned_bytes(samples * arena.nbytes)
 
     def stack_of(self, tensor: Array) -> Array | None:
-        """[samples, bytes], or None for a constant."""
+        """Return the tensor's stack as [samples, bytes], or None for a constant."""
         offset = address_of(tensor) - self._start
         if not 0 <= offset < self._size:
             return None
@@ -44,7 +44,7 @@ class StackedArena:
         )
 
     def bind(self, steps: Sequence[Bound]) -> list[Bound]:
-        """A step that cannot take all samples at once is repeated for each."""
+        """Return the steps on the stacks. One that cannot take all samples is repeated for each."""
         bound: list[Bound] = []
         for step, operands in steps:
             pairs = [(operand, self.stack_of(operand)) for operand in operands]

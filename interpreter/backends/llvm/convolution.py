@@ -65,13 +65,13 @@ def _is_line(axis: Axis) -> bool:
 
 
 def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
-    """A single row is a single column too."""
+    """Swap rows and columns, which moves no data if there is only one of either."""
     window = Window(image.window.columns, image.window.rows)
     return replace(image, window=window), replace(filter, weights=filter.weights.swapaxes(1, 2))
 
 
 def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> None:
-    """Pixels fold along rows, which are computed longer than they are if that makes whole folds."""
+    """Lower a depthwise convolution, with longer rows if that makes whole folds of pixels."""
     if _is_line(image.window.columns):
         image, filter = _transposed(image, filter)
     rows, columns, fold = (
@@ -96,7 +96,7 @@ def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> Non
 
 
 def _phase_axis(axis: Axis) -> Axis:
-    """Output o takes every stride-th tap, from (o + before) % stride on: a plain convolution."""
+    """Return the plain convolution in which output o takes every stride-th weight."""
     taps = -(-axis.kernel_size // axis.stride)
     return Axis(
         axis.output, (axis.input - 1 + axis.pad_before) // axis.stride + 1, taps, 1, 1, taps - 1
@@ -104,7 +104,7 @@ def _phase_axis(axis: Axis) -> Axis:
 
 
 def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> Filter:
-    """With a set of output channels for each phase."""
+    """Return the filter with a set of output channels for each phase."""
     channels, height, width, depth = filter.weights.shape
     split = (
         channels,
@@ -164,7 +164,7 @@ def by_constant_matrix(lowering: Lowering, op: MatrixProduct) -> None:
 
 
 def _left_rows(lowering: Lowering, op: MatrixProduct) -> tuple[Region, int]:
-    """The left matrices with their depth last, and that depth."""
+    """Return the left matrices with their depth last, and that depth."""
     left = lowering.node.input(0)
     if not op.transpose_data:
         return lowering.input(), op.data_shape[-1]
@@ -177,7 +177,7 @@ def _left_rows(lowering: Lowering, op: MatrixProduct) -> tuple[Region, int]:
 
 @lowers(MatrixProduct)
 def by_any_matrices(lowering: Lowering, op: MatrixProduct) -> None:
-    """Packs each right matrix on every run."""
+    """Lower a product that packs each right matrix on every run."""
     (left, right, *_), output = lowering.node.inputs, lowering.node.output
     require(left.shape == op.data_shape)
     require(right.type in ("float32", "int8") and op.sum.weight_zero_points.size == 1)

@@ -24,7 +24,7 @@ _VECTOR = 16
 def copy_elements(
     lowering: Lowering, target: Region, to: Array, source: Region, of: Array, itemsize: int
 ) -> None:
-    """target[to[i]] = source[of[i]], moved as runs of the longest length that all of them have."""
+    """Set target[to[i]] = source[of[i]], moving the longest runs that all elements lie in."""
     if not to.size:
         return
     require(min(to.min(), of.min()) >= 0)
@@ -78,7 +78,7 @@ def _copy_runs(
 def _fill_from_runs(
     lowering: Lowering, target: Region, source: Region, runs: Array, length: int
 ) -> None:
-    """`runs` are the offsets in the source of several runs of `length` bytes, a power of two."""
+    """Fill the target from runs of `length` bytes, a power of two, at these source offsets."""
     moves = lowering, target, source, runs, length
     if not (_picked(*moves) or _turned(*moves)):
         origins = lowering.constant(runs, np.int32)

@@ -43,7 +43,7 @@ Bound = tuple[Descriptors, list[Array]]
 
 
 def link_table(steps: Sequence[Bound], working: Array) -> Array:
-    """The descriptors in order, and a zero after them."""
+    """Return the descriptors in order, and a zero after them."""
     table, working_address = [], address_of(working)
     for step, operands in steps:
         assert [x.nbytes if x.flags.c_contiguous else -1 for x in operands] == step.sizes

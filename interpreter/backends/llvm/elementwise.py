@@ -52,8 +52,8 @@ _WIDEST_MARGIN = 200
 
 
 def as_table(lowering: Lowering, op: Map, previous: Node | None = None) -> None:
-    """With two inputs, the other must be a scalar constant, the same tensor, or what the previous
-    node made of that, as in x * logistic(x)."""
+    """Lower a map as a lookup. A second input must be a scalar constant, the first again, or what
+    the previous node made of the first, as in x * logistic(x)."""
     node = lowering.node
     require(op.failure is None and node.output.type != "float16")
     if len(op.shapes) == 1:
@@ -103,7 +103,7 @@ def _read_table(
 
 
 def _row_axes(shapes: list[Shape], output: Shape) -> int:
-    """The first of the trailing axes that each operand either has in full or lacks altogether."""
+    """Return the first of the trailing axes that each operand has in full or lacks altogether."""
 
     def is_row(axis: int) -> bool:
         return all(prod(shape[axis:]) in (1, prod(output[axis:])) for shape in shapes)
@@ -136,7 +136,7 @@ def _rows(operands: tuple[tuple[Shape, DType], ...], output: Shape) -> _Rows:
 
 
 def _lengthening(rows: _Rows) -> int:
-    """How often to repeat one row that meets all the others, such as a gate for each channel."""
+    """Return how often to repeat a row that meets all others, such as a gate for each channel."""
     most = 0 if any(rows.repeats) else min(rows.number // 4, _LONG_ROW // rows.length)
     return next((times for times in range(most, 0, -1) if rows.number % times == 0), 1)
 
@@ -229,7 +229,7 @@ def _map(
     line: Value,
     **sources: Value,
 ) -> None:
-    """`sides` has each input's type, and whether it repeats one value along a row."""
+    """Write a map's kernel. `sides` has each input's type, and whether it repeats along a row."""
     emit, last, finish = Emitter(formula, constants), len(formula) - 1, formula[-1].finish
     terms = [load(line, np.float32, index=term) for term in range(4 * is_line)]
 

@@ -26,7 +26,7 @@ from microtwin.schema import Array
 
 
 def _pairs(real: Value, imaginary: Value) -> Value:
-    """The real parts of one vector beside the imaginary parts of another."""
+    """Return the real parts of one vector beside the imaginary parts of another."""
     return shuffle(real, imaginary, (i + i % 2 * real.lanes for i in range(real.lanes)))
 
 
@@ -51,11 +51,11 @@ class _Vectors(Butterflies):
         return self._rounded(values.to(self.wide) * factor)
 
     def shrink(self, values: Value, divisor: int) -> Value:
-        """Only the float forward transform gives the plain sum."""
+        """Divide, except in the float forward transform, which gives the plain sum."""
         return values if self.is_float and not self.inverse else self.divide(values, divisor)
 
     def rotate(self, values: Value, table: Value, count: Value, index: Value) -> Value:
-        """By the roots from `index` on, of the `count` in a table as `_roots` lays it out."""
+        """Multiply by the roots from `index` on, of the `count` in a table from `_roots`."""
         cosines, sines = (
             load(table, self.dtype, values.lanes, (count * part + index) * 2).to(self.wide)
             for part in (0, 1)
@@ -70,7 +70,7 @@ class _Vectors(Butterflies):
 
 
 def _roots(lowering: Lowering, roots: Array) -> Region:
-    """From [cosine and sine, root] to every (cos, cos), then every (-sin, sin)."""
+    """Lay out [cosine and sine, root] as every (cos, cos), then every (-sin, sin)."""
     signs = np.array([[1, 1], [-1, 1]])[:, None]
     return lowering.constant(roots[..., None] * signs, lowering.node.output.dtype)
 
@@ -98,7 +98,7 @@ class _Plan:
             self._stages.append((radix, done, _roots(lowering, roots.reshape(2, -1))))
 
     def transform(self) -> Region:
-        """Of the first buffer. Gives the buffer that holds the result."""
+        """Transform the first buffer, and return the buffer that holds the result."""
         source, target = self.buffers
         for radix, done, roots in self._stages:
             count, widest = self._points // radix, self._lowering.isa.lanes
@@ -151,7 +151,7 @@ def _stage(
     count: Value,
     done: Value,
 ) -> None:
-    """`count` butterflies, `lanes` at a time, of which each `run` are neighbouring bins."""
+    """Write `count` butterflies, `lanes` at a time, of which each `run` are neighbouring bins."""
     numbers = _Vectors(dtype, inverse)
 
     def butterflies(index: Value) -> list[Value]:
@@ -182,7 +182,7 @@ def _stage(
 def _untangle(
     dtype: DType, inverse: bool, *, source: Value, target: Value, twist: Value, points: Value
 ) -> None:
-    """Between the transform of the samples as pairs, and their own, as in `IntegerFft`."""
+    """Convert between the transform of the samples as pairs and their own, as `IntegerFft` does."""
     numbers, half = _Vectors(dtype, inverse), points >> 1
     for index, lanes in strips(half, current_isa().lanes):
         near, far = (index + 1) * 2, (points - index - lanes) * 2

@@ -105,14 +105,14 @@ class Lowering:
         return Region(slot, 0, self._sizes[slot])
 
     def working(self, nbytes: int) -> Region:
-        """Memory with no defined content."""
+        """Return working memory with no defined content."""
         region = Region(len(self._sizes), self._working_bytes, nbytes)
         self._working_bytes += align(nbytes, CACHE_LINE)
         require_modest(self._working_bytes)
         return region
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Region:
-        """Kernels must not write to it: equal small ones share their memory."""
+        """Return a copy that kernels must not write to, since equal small ones are shared."""
         array = np.asarray(values)
         array = array if dtype is None else array.astype(dtype, copy=False)
         content = array.tobytes() if array.nbytes <= _LARGEST_SHARED_BYTES else None
@@ -125,20 +125,20 @@ class Lowering:
         return region
 
     def blank_constant(self, shape: Shape, dtype: DType) -> tuple[Array, Region]:
-        """Zeros for the caller to fill, which spares large weights a second copy."""
+        """Return zeros for the caller to fill, which spares large weights a second copy."""
         nbytes = prod(shape) * dtype.itemsize
         require(self._workspace.constant_bytes + nbytes <= self.node.graph.limits.arena_bytes)
         zeros, address = self._workspace.allocate(shape, dtype)
         return zeros, Region(None, address, nbytes)
 
     def resident(self, array: Array) -> Region:
-        """An array that never moves, such as state."""
+        """Return the region of an array that never moves, such as state."""
         require(array.flags.c_contiguous)
         self._resident.append(array)
         return Region(None, address_of(array), array.nbytes)
 
     def call(self, kernel: KernelWriter, *options: object, **fields: Region | float) -> None:
-        """A field reaches the kernel as an int64, or as a float64 if it is a float."""
+        """Add a call of a kernel. A field reaches it as an int64, or a float as a float64."""
         require(len(self._calls) < _MOST_CALLS)
         self._calls.append((kernel, options, fields))
 
@@ -232,7 +232,7 @@ def lowers(kind: type[PrimitiveT]) -> Callable[[_Lowers[PrimitiveT]], _Lowers[Pr
 
 
 def _lower_node(node: Node) -> NativeStep | None:
-    """A folded node of any operator is lowered, so that it does not split a compiled stretch."""
+    """Lower a node. A folded one becomes a copy, so that it does not split a compiled stretch."""
     if node.folded:
         return lower_first([_write_folded], node)
     kinds = type(node.primitive).__mro__
@@ -248,7 +248,7 @@ def _write_folded(lowering: Lowering) -> None:
 
 
 def copy(lowering: Lowering, target: Region, source: Region) -> None:
-    """The two may overlap."""
+    """Copy between two regions, which may overlap."""
     require(target.size == source.size)
     lowering.call(_copy, target=target, source=source, count=source.size)
 

@@ -35,7 +35,7 @@ from microtwin.interpreter.core.primitives import (
 def _move(
     lowering: Lowering, op: Primitive, data: Sequence[int], fill: float | None = None
 ) -> None:
-    """`data` are the positions of the inputs that are moved."""
+    """Lower a primitive that moves the elements of the inputs at the positions `data`."""
     node, dtype = lowering.node, lowering.node.output.dtype
     require_modest(4 * sum(tensor.size for tensor in node.inputs + node.outputs))
     inputs, firsts, count = [], [], 1  # The number 0 is left for the fill.

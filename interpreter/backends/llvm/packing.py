@@ -68,7 +68,7 @@ def pack_weights(lowering: Lowering, filter: Filter, tiling: Tiling, form: Form)
 def pack_constants(
     lowering: Lowering, filter: Filter, surplus: int, rows: Array, tiling: Tiling
 ) -> Region:
-    """For each block the bias's words, then `rows`. Every input is too large by `surplus`."""
+    """Pack each block's biases and then `rows`, for inputs that are too large by `surplus`."""
     bias, words = filter.bias, 1 + filter.wide
     if surplus:
         bias = bias - surplus * np.add.reduce(filter.weights, (1, 2, 3), np.int64)
@@ -80,7 +80,7 @@ def pack_constants(
 
 
 def packed_order(numbers: Array, form: Form) -> Array:
-    """A [channels, depth] matrix of element numbers, packed as weights are, with -1 in gaps."""
+    """Pack a [channels, depth] matrix of element numbers as weights are, with -1 in gaps."""
     whole = _filled(_filled(numbers.T + 1, form.channels).T, form.group) - 1
     return whole.reshape(len(whole) // form.channels, form.channels, -1, form.group).swapaxes(1, 2)
 
@@ -90,7 +90,7 @@ def _gaps(shape: Shape, like: Array) -> Array:
 
 
 def _filled(values: Array, multiple: int) -> Array:
-    """With gaps, along the last axis."""
+    """Pad the last axis with gaps to a multiple of this length."""
     if missing := -values.shape[-1] % multiple:
         return np.concatenate([values, _gaps((*values.shape[:-1], missing), values)], axis=-1)
     return values
@@ -108,7 +108,7 @@ def _in_blocks(lowering: Lowering, words: Array, width: int) -> Region:
 
 
 def _folded(weights: Array, tiling: Tiling) -> Array:
-    """One filter for a fold of pixels, with gaps for what each does not read."""
+    """Return one filter for a fold of pixels, with gaps for what each does not read."""
     fold, columns = tiling.tile.fold, tiling.image.window.columns
     if fold == 1:
         return weights
@@ -123,7 +123,7 @@ def _folded(weights: Array, tiling: Tiling) -> Array:
 
 
 def _ungrouped(weights: Array, tiling: Tiling) -> Array:
-    """With gaps for the inputs of the other groups in a channel's block."""
+    """Return the weights with gaps for the inputs of the other groups in a channel's block."""
     if tiling.inputs is None:
         return weights
     span = int(tiling.inputs.max()) + 1

@@ -93,7 +93,7 @@ class PackedFilter:
 
 
 def _may_skip_zeros(image: Image, filter: Filter) -> bool:
-    """Reading weights sets the pace of a single row, and after a ReLU many are not needed."""
+    """Return whether skipping zero inputs pays: reading weights bounds a single row's speed."""
     channels, *_, depth = filter.weights.shape
     repays = channels >= _CHANNELS_THAT_REPAY_LISTING and image == matrix(FLOAT32, 1, depth)
     return repays and not filter.late and bool(np.isfinite(filter.weights).all())
@@ -107,7 +107,7 @@ def _fits_bytes(filter: Filter) -> bool:
 
 
 def _data_type(isa: Isa, source: DType, filter: Filter) -> DType:
-    """The fastest type in which every sum is exact."""
+    """Return the fastest type in which every sum is exact."""
     weights = filter.weights
     if source == FLOAT32:
         require(weights.dtype == filter.output == FLOAT32)

@@ -89,7 +89,7 @@ def _registers(form: Form, address: Value, dtype: DTypeLike, count: int) -> list
 
 
 def _inputs(form: Form, taps: list[Value], pixel_stride: Value) -> list[Value]:
-    """What each register of a pixel multiplies in one step."""
+    """Return what each register of a pixel multiplies in one step."""
     lanes = current_isa().lanes
     if not form.depthwise_taps:
         words = load(taps[0], form.lane, form.words)
@@ -173,7 +173,7 @@ def multiply(
     low: Value,
     high: Value,
 ) -> None:
-    """A block of `form.channels` has `steps` rows of weights, a bias and the rescaling's rows.
+    """Write the kernel. A block of channels has `steps` rows of weights, a bias and scale rows.
 
     There must be pixels for a whole tile. The last block may spill into the next pixel, so it goes
     first and the others repair that.

@@ -103,7 +103,7 @@ class _Loop:
         self._job = (ctypes.c_int64 * (4 + 3 * len(rows)))(*head, *chain(*rows))
 
     def run(self, stacks: list[int], start: int, stop: int) -> int:
-        """Given the stacks' addresses, run whole turns. Returns the first sample that is left."""
+        """Run whole groups of samples from the stacks' addresses, and return the first one left."""
         self._job[1] = turns = (stop - start) // self.samples
         for port, (stack, tensor) in enumerate(zip(stacks, self._tensors, strict=True)):
             self._job[4 + 3 * port] = stack + start * tensor.nbytes // self.samples
@@ -136,5 +136,5 @@ def _repeat(job: ir.Value) -> None:
 
 @cache
 def _entry(isa: Isa, body: Callable[[ir.Value], None]) -> Callable[[object], None]:
-    """ctypes releases the GIL for the call."""
+    """Return a compiled function to call from Python. ctypes releases the GIL for the call."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function_address(body.__name__, isa, body))

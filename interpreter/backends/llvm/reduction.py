@@ -121,7 +121,7 @@ def reduce(lowering: Lowering, op: Reduce) -> None:
 
 
 def _tile(lowering: Lowering, pixels: int, depth: int) -> tuple[int, int]:
-    """The pixels and the channels to fold at once."""
+    """Return the pixels and the channels to fold at once."""
     lanes = min(1 << depth.bit_length() - 1, 4 * lowering.isa.lanes)
     return 4 if pixels >= 4 and lanes <= 2 * lowering.isa.lanes else 1, lanes
 

@@ -57,7 +57,7 @@ def row_count(method: Method) -> int:
 
 
 def always(condition: bool | Array) -> bool:
-    """For the one factor, or for every channel's."""
+    """Return whether it holds for the one factor, or for every channel's."""
     return condition if isinstance(condition, bool) else bool(condition.all())
 
 
@@ -86,14 +86,14 @@ def plan_rescaling(multiplier: Multiplier | None) -> Rescaling:
 
 
 def stage_fields(stage: Requantization, dtype: DType) -> dict[str, float]:
-    """The descriptor's fields for `narrow`."""
+    """Return the descriptor's fields for `narrow`."""
     number = float if dtype.kind == "f" else int
     zero_point = 0 if stage.multiplier is None else int(stage.zero_point)
     return {"zero_point": zero_point, "low": number(stage.low), "high": number(stage.high)}
 
 
 def rescale(method: Method, values: Value, row: Row) -> Value:
-    """From int32 to int32; "once" also takes int64."""
+    """Multiply int32 values, giving int32. The method "once" also takes int64."""
     if method == "none":
         return values
     if method == "once":
@@ -108,13 +108,13 @@ def rescale(method: Method, values: Value, row: Row) -> Value:
 
 
 def uniform(method: Method, rows: Value) -> Callable[[Value], Value]:
-    """`rescale` with one multiplier for all lanes. Its constants are loaded now, once."""
+    """Return `rescale` with one multiplier for all lanes, whose constants are loaded now."""
     constants = [load(rows, np.int32, index=row) for row in range(row_count(method))]
     return lambda values: rescale(method, values, constants.__getitem__)
 
 
 def round_shift(values: Value, bits: Value, mask: Value) -> Value:
-    """values / 2^bits with ties away from zero, where mask is 2^bits - 1."""
+    """Return values / 2^bits with ties away from zero, where mask is 2^bits - 1."""
     beyond_half = (values & mask) + (values >> 31) > mask >> 1
     return (values >> bits) + beyond_half.to(np.int32)
 
@@ -165,7 +165,7 @@ class Finish(NamedTuple):
     def settle(
         self, estimate: Value, margin: Value, exact: Callable[[], Value], low: Value, high: Value
     ) -> Value:
-        """floor(x), clamped, from an estimate of x * STEP + margin that errs by under `margin`."""
+        """Return floor(x), clamped, from an estimate of x * STEP + margin, off by < margin."""
         fixed = vectors.truncate(estimate)
         result = Variable(vectors.saturate_high_halves(fixed, self.dtype))
         with when(vectors.any_low_half_under(fixed, margin.to(np.uint32) * 2), rarely=True):
@@ -181,7 +181,7 @@ def is_worth_estimating(values: Value) -> bool:
 
 @lru_cache(maxsize=64)
 def plan_finish(stage: Requantization, dtype: DType, wide: bool = False) -> tuple[Finish, Array]:
-    """Also gives the rows, as int32 [rows, 1 or channels]."""
+    """Return how to requantise, and the constants as int32 [rows, 1 or channels]."""
     plan = plan_rescaling(stage.multiplier)
     if stage.multiplier is None or dtype.itemsize > 1 or wide:
         return Finish(plan.method, dtype, 0, True), plan.rows

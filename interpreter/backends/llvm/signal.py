@@ -203,7 +203,7 @@ def _energy(*, source: Value, target: Value, count: Value, start: Value, bins: V
 
 @lowers(signal.FilterBank)
 def bands(lowering: Lowering, op: signal.FilterBank) -> None:
-    """A channel's weights are spread over the bins from its first to its last, to be read along."""
+    """Lower a filter bank, with each channel's weights spread from its first bin to its last."""
     size, channels = lowering.node.input(0).size, lowering.node.output.size
     require_modest(size * channels + 64 * len(op.bins))
     lanes = _CHANNELS_AT_ONCE if size >= _CHANNELS_AT_ONCE else 1

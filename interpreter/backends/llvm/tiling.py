@@ -94,14 +94,14 @@ class Tiling:
         return self.tile.fold if self.depthwise and self.image.window.columns.stride > 1 else 1
 
     def tap_columns(self, fold: int) -> int:
-        """A folded window has every column from its first pixel's to its last one's."""
+        """Return the width of a folded window, from its first pixel's columns to its last one's."""
         columns = self.image.window.columns
         if fold == 1 or self.depthwise:
             return columns.kernel_size
         return (columns.kernel_size - 1) * columns.dilation + 1 + (fold - 1) * columns.stride
 
     def _depthwise_tiles(self, wide: bool) -> Iterator[Tile]:
-        """Interleaving taps fills several registers at once."""
+        """Yield the candidate tiles. Interleaving inputs fills several registers at once."""
         unit = self._group * self._isa.lanes
         shapes = _WIDE_TILES if wide else _DEPTHWISE_TILES[self._isa.registers]
         for fold, (pixels, registers) in product(_FOLDS, [*shapes, (1, self._group)]):
@@ -128,7 +128,7 @@ class Tiling:
                 yield Tile(pixels, width, 1, words)
 
     def _suits_amx(self) -> bool:
-        """A register's rows must be whole, and evenly spaced."""
+        """Return whether AMX applies: a register's rows must be whole, and evenly spaced."""
         (channels, rows, columns, depth), window = self._weights, self.image.window
         is_matrix = rows == columns == window.rows.stride == window.columns.stride == 1
         is_matrix &= window.columns.input == window.columns.output
@@ -142,7 +142,7 @@ class Tiling:
         return whole_rows and tile.pixels * tile.fold <= self.staging.fewest_pixels
 
     def _cycles(self, tile: Tile) -> float:
-        """Roughly: a cycle starts two products and two loads, and a product takes four."""
+        """Estimate the cycles: each starts two products and two loads, and a product takes four."""
         channels, rows, _, depth = self._weights
         registers, group = tile.channels * tile.words // self._isa.lanes, self._group * tile.words
         sums, columns = tile.pixels * registers, self.tap_columns(tile.fold)
@@ -159,7 +159,7 @@ class Tiling:
         return blocks * tiles * (steps * step + finish + tile.pixels + 4)
 
     def _depthwise_steps(self) -> tuple[Array, Array]:
-        """The offsets of [steps, taps of a step], and those of each block's first channel."""
+        """Return the offsets of each step's inputs, and those of each block's first channel."""
         taps, width = self.staging.tap_offsets(), self.tile.channels
         steps = -(-taps.size // self._group)
         self.taps_in_a_run = -(-taps.size // steps)
@@ -169,7 +169,7 @@ class Tiling:
         return np.resize(taps, (steps, self.taps_in_a_run)), starts
 
     def _dense_steps(self) -> tuple[Array, Array]:
-        """Taps that follow each other in memory make one run, so that few steps are part empty."""
+        """Return the offsets of steps and blocks. Neighbours in memory make one run of steps."""
         taps, (depth, starts) = self.staging.tap_offsets(), self._block_inputs()
         if self.tile.fold > 1:
             across = np.arange(self.tap_columns(self.tile.fold)) * self.staging.pixel_bytes
@@ -182,7 +182,7 @@ class Tiling:
         return np.add.outer(taps.ravel()[::run], words), starts * self._data.itemsize
 
     def _block_inputs(self) -> tuple[int, Array]:
-        """How many inputs a block reads, from all its channels' groups, and the first for each."""
+        """Return how many inputs a block reads from its channels' groups, and the first."""
         count, group_depth = self._weights[0], self._weights[3]
         depth, width = self.image.depth, self.tile.channels
         if group_depth == depth:
@@ -196,7 +196,7 @@ class Tiling:
 
 
 def depthwise_fold(isa: Isa, image: Image) -> int:
-    """How many pixels of a depthwise layer would fill whole registers."""
+    """Return how many pixels of a depthwise layer would fill whole registers."""
     unit = isa.lanes if image.dtype.kind == "f" else isa.lanes * (4 if isa.dot_bytes else 2)
     fold = min(unit // gcd(unit, image.depth), _FOLDS[-1]) if image.depth < unit else 1
     gathers = fold * image.depth == unit and fold <= _MOST_PIECES

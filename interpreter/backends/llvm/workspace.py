@@ -42,7 +42,7 @@ class Workspace:
         return self._memory
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Array, int]:
-        """Zeros that last as long as the workspace, and their address."""
+        """Return zeros that last as long as the workspace, and their address."""
         nbytes = align(prod(shape) * dtype.itemsize, CACHE_LINE)
         if self._taken + nbytes >= len(self._chunk):
             self._chunk, self._taken = aligned_bytes(max(nbytes, _CHUNK_BYTES)), 0

@@ -33,7 +33,7 @@ def detect(op: DetectionPostProcess, io: Operands) -> None:
 
 
 def _decode(op: DetectionPostProcess, encodings: Array, anchors: Array) -> Array:
-    """The four corner coordinates by box. Centres and sizes are worked out in float64."""
+    """Return the four corner coordinates by box. Centres and sizes are worked out in float64."""
     offsets = encodings / op.divisors
     centres = (offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(np.float32).T
     halves = (0.5 * np.exp(offsets[:, 2:]) * anchors[:, 2:]).astype(np.float32).T
@@ -41,7 +41,7 @@ def _decode(op: DetectionPostProcess, encodings: Array, anchors: Array) -> Array
 
 
 def _suppress(op: DetectionPostProcess, boxes: Array, scores: Array) -> Array:
-    """The classes and the boxes of the best entries of `scores`, which is [class, box].
+    """Return the classes and the boxes of the best entries of `scores`, which is [class, box].
 
     Each removes the boxes of its class that it overlaps. Ties go to the lower class, then box.
     """
@@ -60,7 +60,7 @@ def _suppress(op: DetectionPostProcess, boxes: Array, scores: Array) -> Array:
 
 
 def _overlaps(boxes: Array, areas: Array, chosen: int) -> Array:
-    """Each box's intersection over union with the chosen one; NaN between two without area."""
+    """Return each box's intersection over union with the chosen one; NaN if neither has area."""
     low, high = (
         np.maximum(boxes[:2].T, boxes[:2, chosen]),
         np.minimum(boxes[2:].T, boxes[2:, chosen]),

@@ -47,12 +47,12 @@ class Butterflies(ABC):
         return self.scale(values, 1 / divisor if self.is_float else self.one // divisor)
 
     def stage_roots(self, points: int, radix: int, done: int) -> Array:
-        """[cosine and sine, branch after the first, bin] for joining transforms of `done` bins."""
+        """Return [cosine and sine, later branch, bin], for joining transforms of `done` bins."""
         exponents = np.outer(range(1, radix), range(done)) * (points // (done * radix))
         return self._unit(2 * np.pi * exponents / points)
 
     def twist(self, points: int) -> Array:
-        """The roots that turn `points` complex bins into those of twice as many real samples."""
+        """Return the roots that turn `points` complex bins into those of 2 * points reals."""
         return self._unit(np.pi * (np.arange(1, points // 2 + 1) / points + 0.5))
 
     def butterfly(self, *branches: Any) -> list[Any]:
@@ -101,7 +101,7 @@ class IntegerFft(Butterflies):
         self._twist = self.twist(points)[:, None]
 
     def forward(self, samples: Array) -> Array:
-        """[rows, length] to [rows, length / 2 + 1, 2]."""
+        """Transform [rows, length] to [rows, length / 2 + 1, 2]."""
         packed = self._transform(samples.reshape(len(samples), -1, 2).transpose(2, 0, 1))
         even, odd = (part.astype(np.int64) for part in self._untangle(packed))
         spectrum = np.zeros((2, len(samples), self._points + 1), self.dtype)
@@ -111,7 +111,7 @@ class IntegerFft(Butterflies):
         return spectrum.transpose(1, 2, 0)
 
     def backward(self, pairs: Array) -> Array:
-        """[rows, length / 2 + 1, 2] to [rows, length]."""
+        """Transform [rows, length / 2 + 1, 2] to [rows, length]."""
         spectrum = pairs.transpose(2, 0, 1)
         even, odd = self._untangle(spectrum)
         packed = np.empty((2, len(pairs), self._points), self.dtype)
@@ -121,7 +121,7 @@ class IntegerFft(Butterflies):
         return self._transform(packed).transpose(1, 2, 0).reshape(len(pairs), -1)
 
     def _untangle(self, bins: Array) -> tuple[Array, Array]:
-        """What bins k and N - k, for k from 1 to N / 2, say about the even and the odd samples."""
+        """Return the even and the odd samples' parts of bins k and N - k, for k in 1..N/2."""
         half = self._points // 2
         low = self.divide(bins[..., 1 : half + 1], 2)
         high = self.divide(_conjugate(bins[..., self._points - half : self._points][..., ::-1]), 2)
@@ -134,7 +134,7 @@ class IntegerFft(Butterflies):
         bins[..., self._points - half : self._points] = high[..., ::-1]
 
     def _transform(self, values: Array) -> Array:
-        """The complex FFT along the last axis of [2, rows, points]."""
+        """Return the complex FFT along the last axis of [2, rows, points]."""
         rows = values.shape[1]
         for radix, roots in self._stages:
             # [2, rows, branch of the butterfly, partial transform, its bin]

@@ -11,7 +11,7 @@ from microtwin.schema import Array
 
 
 def _continue(history: Array, samples: Array) -> Array:
-    """The history followed by the samples. The end of that becomes the history."""
+    """Return the history followed by the samples. The end of that becomes the history."""
     stream = np.concatenate([history, samples], axis=-1)
     history[...] = stream[..., samples.shape[-1] :]
     return stream
@@ -63,7 +63,7 @@ def stack(op: signal.Stacker, io: Operands) -> None:
 
 
 def _peak(samples: Array) -> int:
-    """The largest magnitude as TFLM finds it, or 0 if it finds none.
+    """Return the largest magnitude as TFLM finds it, or 0 if it finds none.
 
     Its running maximum is an int16, which a sample of -32768 turns negative. All that came before
     is then forgotten, and so are the negative samples that rise from there.

@@ -46,7 +46,7 @@ class Summer:
         arrange: Callable[[Array], Array] = np.transpose,
         multiply: Callable[[Array, Array], Array] = np.matmul,
     ) -> None:
-        """`arrange` lays out the weights for `multiply`, which puts the output channels last."""
+        """Take `arrange` to lay out the weights, and `multiply` to give sums with channels last."""
         self._sum, self._arrange, self._multiply = total, arrange, multiply
         self._arranged: Array | None = None
 
@@ -96,7 +96,7 @@ class Summer:
 
 
 def _quantize(quantizer: InputQuantizer, data: Array) -> tuple[Array, Array]:
-    """The int8 values less their zero points, and the scales; both as float32."""
+    """Return the int8 values less their zero points, and the scales; both as float32."""
     if not quantizer.asymmetric:
         reach = np.abs(data).max(axis=quantizer.axes, keepdims=True)
         reach[reach == 0] = _HIGH

@@ -202,7 +202,7 @@ class HybridSum(WeightedSum):
     quantizer: InputQuantizer
 
     def centred(self, weights: Array) -> Array:
-        """The weights are symmetric int8, even where the first converter called them uint8."""
+        """Return the weights as int8, even where the first converter called them uint8."""
         return weights.view(np.int8)
 
 

@@ -213,7 +213,7 @@ def tanh_int16(arguments: Expr) -> Expr:
 
 
 def _shift_right_int16(values: Expr, bits: int) -> Expr:
-    """Beyond the limit the rounding mask has all its 16 bits set, which leaves only a sign."""
+    """Shift with rounding. Beyond the limit, TFLM's 16-bit mask leaves only the sign."""
     if bits > INT16_SHIFT_LIMIT:
         return where(values < 0, -1, 1)
     return rounding_shift_right(values, bits)

@@ -109,7 +109,7 @@ def resolve_axis(node: Node, axis: int, rank: int) -> int:
 
 
 def integers(node: Node, position: int, values: Array, count: int | None = None) -> list[int]:
-    """A shaping operand's values: exactly `count`, or else at most one for each possible axis."""
+    """Return an operand's integers: exactly `count`, or else at most one for each axis."""
     node.require(values.dtype.kind in "iu", "must hold integers", node.input(position))
     fits = values.size <= MAX_RANK if count is None else values.size == count
     needed = f"at most {MAX_RANK}" if count is None else count
@@ -122,7 +122,7 @@ def constant_integers(node: Node, position: int, count: int | None = None) -> li
 
 
 def paddings(node: Node, position: int, values: Array, axes: int) -> list[tuple[int, int]]:
-    """How much to pad or crop before and after each axis."""
+    """Return how much to pad or crop before and after each axis."""
     flat = integers(node, position, values, 2 * axes)
     node.require(min(flat, default=0) >= 0, f"has negative values: {flat}", node.input(position))
     return list(zip(flat[::2], flat[1::2], strict=True))

@@ -31,7 +31,7 @@ def checked_multiplier(node: Node, real: Any, largest: float, *, wide: bool = Fa
 
 
 def report_overflow(node: Node, multiplier: Multiplier, largest: float) -> None:
-    """For values up to `largest`, which TFLM shifts left in 32 bits before it multiplies."""
+    """Report if values up to `largest` overflow when TFLM shifts them left in 32 bits."""
     shift, wide = max(multiplier.shift.ravel().tolist()), multiplier.rounding == "wide"
     if shift <= 0:
         return
@@ -55,7 +55,7 @@ def report_overflow(node: Node, multiplier: Multiplier, largest: float) -> None:
 
 
 def largest_steps(tensor: Tensor) -> int:
-    """The furthest that a stored value lies from the zero point."""
+    """Return the furthest that a stored value can lie from the zero point."""
     (least, most), found = integer_range(tensor.dtype), tensor.quantization
     zero_point = found.zero_point if found else 0
     return max(most - zero_point, zero_point - least)
@@ -69,7 +69,7 @@ def report_assumed_scale(
     doubt: str | None = None,
     defect: str = "assumed-scale",
 ) -> None:
-    """For a kernel that writes values with this scale and zero point, whatever its output's.
+    """Report if a kernel writes with this scale and zero point, but its output has others.
 
     `written` is their range, if not the whole type's.
     """
@@ -96,7 +96,7 @@ def report_assumed_scale(
 
 
 def report_copied_scale(node: Node) -> None:
-    """For a kernel that passes on the stored values of its inputs of the output's type."""
+    """Report if a kernel copies stored values to an output with another scale or zero point."""
     sources = (tensor.quantization for tensor in node.inputs if tensor.type == node.output.type)
     for scaling in dict.fromkeys((found.scale, found.zero_point) for found in sources if found):
         doubt = "LiteRT copies the stored values too, so the model may count on that"
@@ -130,7 +130,7 @@ def first_scale_only(node: Node, tensor: Tensor) -> Tensor:
 
 
 def report_first_scale(node: Node, tensor: Tensor, fix: str) -> None:
-    """For a kernel in which we apply each channel's own scale and zero point."""
+    """Report that TFLM uses only the first scale, where we apply each channel's own."""
     found = tensor.quantization
     if found is not None and (np.ptp(found.scales) or np.ptp(found.zero_points)):
         message = "has a scale per channel; TFLM uses the first for all"
@@ -146,7 +146,7 @@ def report_asymmetric_weights(node: Node, weights: Tensor) -> None:
 
 
 def report_narrow_bias(node: Node, data: Tensor, bias: Tensor | None) -> None:
-    """For kernels that take the bias of int16 data to be int64."""
+    """Report an int32 bias, for kernels that take the bias of int16 data to be int64."""
     if bias is None or (data.type, bias.type) != ("int16", "int32"):
         return
     fix = "Convert with int64 biases, the default for 16x8"
@@ -160,7 +160,7 @@ def bias_scale(bias: Tensor) -> float:
 
 
 def require_symmetric_int16(node: Node) -> None:
-    """For the kernels of TFLM that insist on it."""
+    """Report int16 operands with a zero point, for the kernels of TFLM that refuse them."""
     for tensor in (*node.inputs, node.output):
         if tensor.type == "int16" and tensor.quantization and tensor.quantization.zero_point:
             message = f"has the zero point {tensor.quantization.zero_point}, but TFLM needs 0"

@@ -30,7 +30,7 @@ def output_requantization(
     activation: int | None = None,
     output: Tensor | None = None,
 ) -> Requantization:
-    """By default for the node's first output, and with the activation in its options.
+    """Return the requantisation, by default to the first output with the fused activation.
 
     Without a multiplier it only clamps.
     """
@@ -62,8 +62,8 @@ def output_requantization(
 
 
 def sum_requantization(node: Node, factor: float) -> tuple[Requantization, int | None]:
-    """The stage and, for a factor that TFLM cannot take, a bound to clamp the sums to first so
-    that they do not overflow in it."""
+    """Return a sum's requantisation and, for a factor that TFLM cannot take, a bound to clamp the
+    sums to first so that they do not overflow in it."""
     multiplier = node.arithmetic.multiplier(min(factor, _SATURATES_INT16))
     stage = output_requantization(node, multiplier)
     if int(multiplier.shift) <= 0:

@@ -9,7 +9,7 @@ from microtwin.interpreter.core.node import Node
 
 class Settings:
     def __init__(self, node: Node, positional: str = "") -> None:
-        """`positional` names the options that TFLM finds by their place in the sorted map."""
+        """Decode the options. TFLM finds the `positional` ones by their place in the sorted map."""
         self._node = node
         self._values = node.attributes
         expected, found = positional.split(), sorted(self._values)

@@ -66,7 +66,7 @@ class SumOperands:
 def read_sum_operands(
     node: Node, channel_axis: int, data: int = 0, weights: int = 1, bias: int | None = 2
 ) -> SumOperands:
-    """The last three are positions among the node's inputs."""
+    """Return a sum's checked tensors. `data`, `weights` and `bias` are positions of inputs."""
     operands = SumOperands(
         node.input(data),
         node.input(weights),
@@ -85,7 +85,7 @@ def read_sum_operands(
 
 
 def has_wide_accumulator(node: Node, operands: SumOperands) -> bool:
-    """For int16 data, the type of the bias picks the accumulator, and with it the rounding."""
+    """Return whether it sums in 64 bits. For int16 data, the type of the bias decides."""
     if operands.data.type != "int16":
         return False
     if operands.weights.type == "int16":  # Two products would fill 32 bits.
@@ -96,7 +96,7 @@ def has_wide_accumulator(node: Node, operands: SumOperands) -> bool:
 
 
 def channel_quantization(node: Node, weights: Tensor, axis: int) -> tuple[Array, Array]:
-    """The float32 scales and the zero points: one of each, or one for each index of `axis`."""
+    """Return the float32 scales and the zero points: one each, or one per index of `axis`."""
     found = weights.quantization
     if found is None:
         raise node.error("has no scale", weights)
@@ -128,7 +128,7 @@ def configure_sum(
     scaling: Scaling = "float64",
     activation: int | None = None,
 ) -> WeightedSum:
-    """`wide` and `scaling` are for integer data.
+    """Return the weighted sum of these operands. `wide` and `scaling` are for integer data.
 
     `quantizer` is how LiteRT quantises float data that meets integer weights, if it does.
     """

@@ -33,7 +33,7 @@ _INPUTS, _WEIGHTS = 4, 6
 
 @cache
 def is_usable(isa: Isa) -> bool:
-    """Linux lends the registers only to a process that asks, and may say no."""
+    """Return whether AMX may be used. Linux lends its registers only to a process that asks."""
     if not (isa.has("amx-int8") and isa.lanes == ROWS and sys.platform == "linux"):
         return False
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ASK_PERMISSION, _TILE_DATA))

@@ -19,7 +19,7 @@ _addresses: dict[tuple[str, Isa], int] = {}
 
 
 def function_address(description: str, isa: Isa, body: Body) -> int:
-    """Of `body`, compiled. The description must tell it from every other function."""
+    """Return the address of `body`, compiled. No other function may have this description."""
     with _lock:
         if (description, isa) not in _addresses:
             name = entry_name(f"{isa} {description}")

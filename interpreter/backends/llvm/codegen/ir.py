@@ -114,7 +114,7 @@ class Value:
         return self.dtype.kind == "f"
 
     def to(self, dtype: DTypeLike) -> Value:
-        """C's conversion. A float must fit the integer type."""
+        """Convert as C does. A float must fit the integer type."""
         old, new = self.dtype, np.dtype(dtype)
         if _type(new, self.lanes) == self.type:
             return Value(self.name, new, self.lanes)
@@ -155,7 +155,7 @@ def constant(number: float, dtype: DTypeLike = np.int64, lanes: int = 1) -> Valu
 
 
 def alike(*operands: Like) -> list[Value]:
-    """Numbers take the type of the values, and scalars the width of the vectors."""
+    """Return the operands with one type and width, which numbers and scalars take on."""
     known = [operand for operand in operands if isinstance(operand, Value)]
     dtype = known[0].dtype if known else np.dtype(np.int64)
     assert all(value.dtype == dtype for value in known), [value.dtype for value in known]
@@ -164,7 +164,7 @@ def alike(*operands: Like) -> list[Value]:
 
 
 def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
-    """The lanes of `a`, then those of `b`, by index."""
+    """Return the lanes of `a`, then those of `b`, by index."""
     picks = list(picks)
     first, second = (
         f"<1 x {x.type}> {_define(f'bitcast {x} to <1 x {x.type}>')}" if x.lanes == 1 else str(x)
@@ -178,7 +178,7 @@ def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
 
 
 def join(parts: Sequence[Value]) -> Value:
-    """One vector from a power of two of equal ones."""
+    """Return one vector from a power of two of equal ones."""
     if len(parts) == 1:
         return parts[0]
     low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
@@ -210,7 +210,7 @@ def pointer(address: Value) -> str:
 
 
 def load(address: Value, dtype: DTypeLike, lanes: int = 1, index: Like = 0) -> Value:
-    """From element `index` on. No access needs alignment."""
+    """Load from element `index` on. No access needs alignment."""
     dtype = np.dtype(dtype)
     source = pointer(address + index * dtype.itemsize)
     return Value(_define(f"load {_type(dtype, lanes)}, {source}, align 1"), dtype, lanes)
@@ -221,7 +221,7 @@ def store(address: Value, value: Value, index: Like = 0) -> None:
 
 
 def move_bytes(target: Value, source: Value, count: Value) -> None:
-    """The C library's memmove."""
+    """Call the C library's memmove."""
     effect("memmove.p0.p0.i64", pointer(target), pointer(source), count, constant(0, bool))
 
 
@@ -233,7 +233,7 @@ def effect(name: str, *arguments: Value | str) -> None:
 
 
 def stack_bytes(count: int) -> Value:
-    """The address of memory that lasts until the kernel returns."""
+    """Return the address of memory that lasts until the kernel returns."""
     function = _current.get()
     slot = "%" + function.name()
     function.stack.append(f"{slot} = alloca [{count} x i8], align 64")
@@ -285,7 +285,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 def loop(
     stop: Like, start: Like = 0, step: Like = 1, *, at_least_once: bool = False
 ) -> Iterator[Value]:
-    """`for index in loop(...)` runs its body once, to write the loop. `step` is positive."""
+    """Write a loop: `for index in loop(...)` runs its body once. `step` is positive."""
     index, body, after = Variable(alike(start)[0]), _current.get().name(), _current.get().name()
     enters = constant(1, bool) if at_least_once else index.value < stop
     _line(f"br {enters}, label %{body}, label %{after}\n{body}:")
@@ -305,7 +305,7 @@ def strips(count: Value, *widths: int) -> Iterator[tuple[Value, int]]:
 
 
 def write_function(name: str, isa: Isa, body: Callable[[Value], None]) -> str:
-    """The module that defines `void name(int64 argument)`."""
+    """Return the module that defines `void name(int64 argument)`."""
     function = _Function(isa)
     token = _current.set(function)
     try:

@@ -14,7 +14,7 @@ _BEYOND_FLOAT32 = 200.0
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """(2^n, e^r - 1) for x = n ln 2 + r, with the smallest r."""
+    """Return (2^n, e^r - 1) for x = n ln 2 + r, with the smallest r."""
     x = clamp(x, -_BEYOND_FLOAT32, _BEYOND_FLOAT32)
     shifted = multiply_add(x, 1 / math.log(2), _SHIFTER)
     rest = multiply_add(shifted - _SHIFTER, -math.log(2), x)

@@ -24,13 +24,13 @@ from microtwin.schema import Array
 
 
 def spans(count: Value) -> Iterator[tuple[Value, int]]:
-    """`strips` in the widths that suit 32-bit arithmetic."""
+    """Yield `strips` in the widths that suit 32-bit arithmetic."""
     lanes = current_isa().lanes
     return strips(count, *sorted({4 * lanes, lanes, 8, 4}, reverse=True))
 
 
 def minimum(a: Like, b: Like) -> Value:
-    """NaN in `a` stays, and NaN in `b` is passed over."""
+    """Return the lesser. NaN in `a` stays, and NaN in `b` is passed over."""
     a, b = alike(a, b)
     return where(b < a, b, a)
 
@@ -50,13 +50,13 @@ def saturate(values: Value, dtype: DTypeLike) -> Value:
 
 
 def apply(name: str, *operands: Like) -> Value:
-    """A lane-wise intrinsic that every processor has, such as sqrt or sadd.sat."""
+    """Call a lane-wise intrinsic that every processor has, such as sqrt or sadd.sat."""
     values = alike(*operands)
     return intrinsic(name + ".{}", values[0].dtype, values[0].lanes, *values)
 
 
 def multiply_add(a: Like, b: Like, c: Like) -> Value:
-    """Of floats; fused where the processor can."""
+    """Return a * b + c for floats, fused where the processor can."""
     return apply("fmuladd", a, b, c)
 
 
@@ -67,7 +67,7 @@ def fold_lanes(values: Value, combine: Callable[[Value, Value], Value]) -> Value
 
 
 def _register_bits(vector: Value) -> int:
-    """The width of the x86 instructions that suit this vector, or 0 for generic code."""
+    """Return the width of the x86 instructions that suit this vector, or 0 for generic code."""
     isa, bits = current_isa(), 8 * vector.dtype.itemsize * vector.lanes
     widest = 32 * isa.lanes if isa.has("avx2") and (isa.lanes == 8 or isa.has("avx512bw")) else 0
     return min(widest, bits) if bits >= 256 else 0
@@ -80,7 +80,7 @@ def _by_register(name: str, bits: int, dtype: DTypeLike, *operands: Value) -> Va
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
-    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], from int16 to int32."""
+    """Return total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], from int16 to int32."""
     bits = _register_bits(total)
     if bits and current_isa().dot_bytes:
         words = a.view(np.int32), b.view(np.int32)
@@ -93,7 +93,7 @@ def add_pair_products(total: Value, a: Value, b: Value) -> Value:
 
 
 def add_quad_products(total: Value, data: Value, weights: Value) -> Value:
-    """total[i] plus the products of the bytes 4i to 4i + 3, of `Isa.dot_bytes` and int8."""
+    """Add to total[i] the products of the bytes 4i to 4i + 3, of `Isa.dot_bytes` and int8."""
     if current_isa().has("dotprod"):
         return _by_register("aarch64.neon.sdot.v4i32.v16i8", 128, np.int32, total, data, weights)
     bits = _register_bits(total)
@@ -102,7 +102,7 @@ def add_quad_products(total: Value, data: Value, weights: Value) -> Value:
 
 
 def shifted_product(a: Value, b: Value, offset: Value, bits: int) -> Value:
-    """(a * b + offset) >> bits, from int32 through int64 to int32. `bits` is at most 32."""
+    """Return (a * b + offset) >> bits of int32, computed in int64. `bits` is at most 32."""
     a, b = alike(a, b)
     register = _register_bits(a)
     if not register:
@@ -124,7 +124,7 @@ def _even(values: Value) -> Value:
 
 
 def truncate(reals: Value) -> Value:
-    """From float32 to int32. What does not fit gives some multiple of 2^16."""
+    """Convert float32 to int32. What does not fit gives some multiple of 2^16."""
     bits = _register_bits(reals)
     if bits == 256:
         return _by_register("x86.avx.cvtt.ps2dq.256", bits, np.int32, reals)
@@ -136,7 +136,7 @@ def truncate(reals: Value) -> Value:
 
 
 def saturate_high_halves(words: Value, dtype: DType) -> Value:
-    """saturate(words >> 16), from int32 to bytes. Four of the widest registers do best."""
+    """Return int32 words >> 16, saturated to bytes. Four of the widest registers do best."""
     if _register_bits(words) < 512 or words.lanes != 64:
         return saturate(saturate(words >> 16, np.int16), dtype)
     name = "packsswb" if dtype.kind == "i" else "packuswb"
@@ -148,7 +148,7 @@ def saturate_high_halves(words: Value, dtype: DType) -> Value:
 
 
 def any_low_half_under(words: Value, bound: Value) -> Value:
-    """Whether the low 16 bits of some lane are less than the uint32 `bound`, of 16 bits."""
+    """Return whether the low 16 bits of some lane are less than the uint32 `bound`, of 16 bits."""
     least, *others = split(words.view(np.uint16), 2 * min(words.lanes, current_isa().lanes))
     for other in others:
         least = minimum(least, other)
@@ -157,7 +157,7 @@ def any_low_half_under(words: Value, bound: Value) -> Value:
 
 
 def interleave(streams: Sequence[Value]) -> list[Value]:
-    """From four registers of bytes, or two of int16, as many of words that hold one lane of each.
+    """Interleave four registers of bytes, or two of int16, into words of one lane from each.
 
     Every processor does this fastest within 128 bits, so the words come in `interleaved_order`.
     """
@@ -171,18 +171,18 @@ def interleave(streams: Sequence[Value]) -> list[Value]:
 
 
 def interleaved_order(count: int, streams: int, lanes: int) -> Array:
-    """For `count` words from `interleave`, on registers of `lanes`: the lane that each holds."""
+    """Return the lane that each of `count` words from `interleave` holds."""
     return np.arange(count).reshape(-1, lanes // 4, streams, 4).swapaxes(1, 2).ravel()
 
 
 def pick_bytes(entries: Value, indices: Value) -> Value:
-    """entries[index] for 16 of each, or 0 for an index from 128 on. Needs `Isa.picks_bytes`."""
+    """Return entries[index] for 16 of each, or 0 from index 128 on. It needs `Isa.picks_bytes`."""
     name = "aarch64.neon.tbl1.v16i8" if current_isa().has("neon") else "x86.ssse3.pshuf.b.128"
     return intrinsic(name, np.uint8, 16, entries, indices)
 
 
 def table_widths(indices: DType, entries: DType) -> tuple[int, ...]:
-    """The widths at which `look_up` is fastest."""
+    """Return the widths at which `look_up` is fastest."""
     if indices.itemsize == entries.itemsize == 1 and current_isa().picks_bytes:
         return 4 * current_isa().lanes, 4
     return (4,)
@@ -194,7 +194,7 @@ def gather(table: Value, dtype: DTypeLike, indices: Value) -> Value:
 
 
 def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
-    """table[index] for unsigned indices. The table has an entry for every value of their type."""
+    """Return table[index]. The table has an entry for every value of the unsigned indices' type."""
     are_bytes = indices.dtype == dtype == np.uint8
     if are_bytes and indices.lanes >= 16 and current_isa().has("neon"):
         return join([_look_up_on_arm(table, part) for part in split(indices, 16)])
@@ -222,7 +222,7 @@ def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
 
 
 def _look_up_on_arm(table: Value, indices: Value) -> Value:
-    """An instruction reads 64 entries, and leaves alone the lanes whose index lies beyond."""
+    """Look up in four parts, as an instruction reads 64 entries and skips indices beyond them."""
     found = indices
     for start in range(0, 256, 64):
         entries = split(load(table, np.uint8, 64, start), 16)
