@@ -70,7 +70,7 @@ def test_a_target_that_lacks_an_operator_or_declines_yields_to_the_fallback():
 def test_unknown_names_list_the_known_ones(monkeypatch):
     with pytest.raises(UsageError, match=r"unknown target 'z'.*a, b, c, d, fallback, native"):
         results(target="z")
-    with pytest.raises(UsageError, match="'POOL' unknown builtin operator"):
+    with pytest.raises(UsageError, match="unknown builtin operator 'POOL'"):
         results(target={"POOL": "a"})
     monkeypatch.setenv("MICROTWIN_KERNEL_MAX_POOL_2D", "y")
     with pytest.raises(UsageError, match="unknown target 'y'"):
