@@ -287,6 +287,15 @@ LIMITS = (
 # fmt: on
 
 
+_ARITHMETICS = {
+    PINNED: "tflm",
+    date(2023, 3, 1): "tflm-2026-08",
+    date(2023, 2, 16): "tflm-2023-02",
+    date(2022, 10, 27): "tflm-2023-01",
+    date.min: "tflm-2023-02",
+}
+"""The arithmetic from each day on, the latest first."""
+
 _INTRODUCED: dict[tuple[str, str | None], date] = {
     ("computed-operand", "FILL"): date(2025, 8, 1),
 }
@@ -305,7 +314,7 @@ class Tflm:
 
     @property
     def arithmetic(self) -> str:
-        return "tflm" if self.day >= PINNED else "tflm-2026-08"
+        return next(name for since, name in _ARITHMETICS.items() if since <= self.day)
 
     @property
     def rules(self) -> list[Changes]:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.schema import Array
+from microtwin.schema import Array, Op
 
 Rounding = Literal["double", "single", "wide"]
 
@@ -152,6 +152,10 @@ class Arithmetic:
     rounding: Rounding
     precision: type[np.floating[Any]]
     """For the scale expressions that versions disagree on: `precision(a) * precision(b)`."""
+    reduces_in_float: bool = False
+    """Whether a quantised MEAN or SUM rescales in float32, and not in fixed point."""
+    in_float64: tuple[Op, ...] = ()
+    """The operators whose precision is float64 all the same."""
 
     def multiplier(self, real: ArrayLike) -> Multiplier:
         """A Q31 mantissa, with ties away from zero, and an exponent. Under 2^-32 is zero."""
@@ -179,6 +183,10 @@ ARITHMETICS = {
     for arithmetic in (
         Arithmetic("tflm", "double", np.float64),
         Arithmetic("tflm-2026-08", "double", np.float32),
+        Arithmetic("tflm-2023-02", "double", np.float32, True),
+        Arithmetic(
+            "tflm-2023-01", "double", np.float32, True, (Op.SUB, Op.RELU, Op.LEAKY_RELU, Op.SVDF)
+        ),
         Arithmetic("single-rounding", "single", np.float64),
     )
 }

@@ -100,7 +100,9 @@ class Node:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return self.graph.arithmetic
+        arithmetic = self.graph.arithmetic
+        is_exempt = self.operator.opcode in arithmetic.in_float64
+        return replace(arithmetic, precision=np.float64) if is_exempt else arithmetic
 
     @property
     def inputs(self) -> list[Tensor]:

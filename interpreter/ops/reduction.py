@@ -34,6 +34,7 @@ from microtwin.interpreter.ops.common.formulas import (
     real_input,
     real_output,
     requantize_wide,
+    round_and_saturate,
 )
 from microtwin.interpreter.ops.common.movement import affine
 from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
@@ -127,6 +128,8 @@ def configure_mean(node: Node) -> Primitive:
         node.tflm_misbehaves("missing-scale", message, data, "Cast to float32 for plain arithmetic")
         return _reduce(node, "sum", 0, element.to(INT64), (total / count).saturate(data.dtype))
     scale, zero_point = node.quantization(data)
+    if node.arithmetic.reduces_in_float and data.type != "uint8":
+        return _reduce(node, "sum", 0, element.to(INT32), _rescaled_in_float(node, terms))
     factor, largest = scale / node.quantization(node.output)[0], largest_steps(data) * terms
     multiplier = checked_multiplier(node, factor, largest / count).divided(count)
     stage, initial = output_requantization(node, multiplier), -zero_point * terms
@@ -134,6 +137,25 @@ def configure_mean(node: Node) -> Primitive:
         return _reduce(node, "sum", initial, element.to(INT64), requantize_wide(total, stage))
     result = operand(0, INT32).requantize(stage, data.dtype)
     return _reduce(node, "sum", initial, element.to(INT32), result)
+
+
+def _rescaled_in_float(node: Node, terms: int) -> Expr:
+    """Return a MEAN's or SUM's result from its total, as TFLM computed it before March 2023."""
+    data, output, total = node.input(0), node.output, operand(0, INT32)
+    (scale, zero_point), (output_scale, output_zero) = map(node.quantization, (data, output))
+    averages, count = node.operator.opcode == Op.MEAN, max(terms, 1)
+    if averages and (scale, zero_point) == (output_scale, output_zero):
+        return (total / count).to(output.dtype)
+    factor = np.float32(scale) / np.float32(output_scale)
+    value, bias = total.to(FLOAT32), np.float32(-zero_point) * factor
+    value, bias = (value / count, bias) if averages else (value, bias * np.float32(terms))
+    # GCC fuses this multiplication and addition on a core with an FPU, and so rounds once.
+    steps = (value.to(np.float64) * float(factor) + float(bias)).to(FLOAT32)
+    if averages:
+        return round_and_saturate(steps, output_zero, output.dtype)
+    steps = steps.clamp(-(2**30), 2**30)
+    whole = steps.to(INT32)
+    return (whole + ((steps - whole.to(FLOAT32)) * 2).to(INT32) + output_zero).to(output.dtype)
 
 
 @_reducer(
