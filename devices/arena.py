@@ -75,12 +75,12 @@ def _scratch(nodes: Mapping[Node, Allocations]) -> dict[tuple[int, int], list[in
 
 
 def device_scratch(graph: Graph, device: DeviceSource = None) -> dict[tuple[int, int], list[int]]:
-    """The requests of the device's kernels, by (subgraph, operator)."""
+    """Return the scratch requests of the device's kernels, by (subgraph, operator)."""
     return _scratch(node_allocations(graph, device))
 
 
 def _view(tensor: Tensor, sizes: Sizes) -> int:
-    """A TfLiteTensor, with a copy of its zero points."""
+    """Return the size of a temporary TfLiteTensor, with the copy of its zero points."""
     scales = scale_count(tensor)
     return sizes.view + (sizes.quantization + int_array(scales) if scales else 0)
 
@@ -94,14 +94,14 @@ def _viewed(node: Node, views: Views) -> Iterator[Tensor]:
 
 
 def view_bytes(node: Node, taken: Allocations, sizes: Sizes) -> int:
-    """What the node borrows while it is prepared."""
+    """Return the bytes of temporary tensors that the node borrows while it is prepared."""
     if taken.view_bytes is not None:
         return taken.view_bytes
     return sum(_view(tensor, sizes) for tensor in _viewed(node, taken.views))
 
 
 def _prepare(tail: Tail, nodes: Mapping[Node, Allocations], sizes: Sizes) -> int:
-    """The most that is needed while a node holds its views, above the scratch requests so far."""
+    """Replay Init and Prepare, and return the most that they need at once."""
     for taken in nodes.values():
         tail.take("operator_data", *taken.init)
     needed, requests = 0, SPARE_REQUESTS
@@ -116,7 +116,7 @@ def _prepare(tail: Tail, nodes: Mapping[Node, Allocations], sizes: Sizes) -> int
 
 
 def _plan(tail: Tail, model: Model, plan: Plan, requests: int, sizes: Sizes) -> int:
-    """What is needed while the planner keeps its records where the head will be."""
+    """Return what is needed while the planner keeps its records where the head will be."""
     if requests:
         tail.take("scratch_handles", WORD * requests, alignment=WORD)
     planned = {buffer.key for buffer in plan.buffers}
@@ -133,7 +133,7 @@ def _plan(tail: Tail, model: Model, plan: Plan, requests: int, sizes: Sizes) -> 
 
 
 def _as_tflm_reads(graph: Graph) -> Model:
-    """TFLM infers no shapes: it fills in a -1, and otherwise goes by the file."""
+    """Return the model with its stored shapes: TFLM infers none, and only fills in a -1."""
     subgraphs = []
     for stored, inferred in zip(graph.stored_model.subgraphs, graph.model.subgraphs, strict=True):
         pairs = zip(stored.tensors, inferred.tensors, strict=True)
@@ -174,7 +174,7 @@ def _replay(graph: Graph, device: Device, tail: Tail, plan: Plan | None = None) 
 def measure_arena(
     model: Graph | ModelSource, device: DeviceSource = None, *, plan: Plan | None = None
 ) -> ArenaLayout:
-    """The arena that a plain MicroInterpreter needs, found without running the model.
+    """Size the arena that a plain MicroInterpreter needs, without running the model.
 
     `plan` stands in for the layout that TFLM's planner gives the head.
     """
@@ -196,7 +196,7 @@ class SharedArena(ArenaSize):
 
 
 def measure_shared_arena(graphs: Sequence[Graph], device: DeviceSource = None) -> SharedArena:
-    """For interpreters on one MicroAllocator, each allocated before the next is made."""
+    """Size the arena of interpreters on one MicroAllocator, which are allocated in turn."""
     device, tail = load_device(device), Tail()
     replays = [_replay(graph, device, tail) for graph in graphs]
     for graph, replay in zip(graphs, replays, strict=True):
@@ -244,7 +244,7 @@ def fill_arena(
 
 
 def was_probed(graph: Graph, device: Device) -> bool:
-    """Whether a probe measured every layer of this model on the device itself."""
+    """Return whether a probe measured every layer of this model on the device itself."""
     rules = ((node, device.build.rules.get(node.name)) for node in graph.all_nodes)
     return all(rule and rule.layers and layer_form(node) in rule.layers for node, rule in rules)
 

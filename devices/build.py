@@ -34,7 +34,7 @@ class Timing:
     """The clock at which it was timed."""
 
     def as_toml(self) -> str:
-        """Its tables in a profile."""
+        """Return the tables that a profile holds for this timing."""
         figures = asdict(self)
         kernels = figures.pop("kernels")
         lines = [
@@ -100,7 +100,7 @@ class Build:
         return f"{tflm} with {kernels}"
 
     def library_of(self, node: Node) -> Library:
-        """The library whose kernel runs this node."""
+        """Return the library whose kernel runs this node."""
         if node.name in self.own_kernels:
             return _OWN_KERNELS
         operators = self.library.operators
@@ -131,7 +131,7 @@ class Build:
 
 
 def assemble(tflm: Tflm, abi: Abi, library: Library = REFERENCE) -> Build:
-    """What the library leaves out comes from that version's reference kernels."""
+    """Return the build. What the library leaves out comes from the reference kernels."""
     own = () if library is REFERENCE else library.rules
     rules = layered_rules(*REFERENCE.rules, *tflm.rules, abi.rules, *own)
     for sizes in rules_on(tflm.day, FORMER_SIZES):

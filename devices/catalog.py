@@ -30,12 +30,12 @@ def _rows() -> dict[str, Row]:
 
 
 def shipped_names() -> list[str]:
-    """Cores first, then chips by maker, then boards."""
+    """List the devices: cores first, then chips by maker, then boards."""
     return list(_rows())
 
 
 def list_devices() -> list[str]:
-    """The names of the shipped cores, chips and boards."""
+    """Return the names of the shipped cores, chips and boards."""
     return sorted(_rows())
 
 
@@ -49,7 +49,7 @@ def _names() -> dict[str, str]:
 
 
 def shipped_name(text: str) -> str | None:
-    """The listed name that this one spells, whatever its case and hyphens, without any version."""
+    """Return the listed name that this one spells, whatever its case, hyphens and version."""
     return _names().get(_spelling(text.partition("@")[0]))
 
 
@@ -115,7 +115,7 @@ def shipped_device(text: str) -> Device:
 
 
 def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:
-    """With these versions of esp-tflite-micro and of ESP-NN."""
+    """Return the chip with these versions of esp-tflite-micro and of ESP-NN."""
     from microtwin.devices.esp_nn.builds import esp_build, release_of
 
     releases = release_of(wrappers), release_of(library)

@@ -9,7 +9,7 @@ from microtwin.interpreter.core.primitives import Convolution
 from microtwin.schema import Op
 
 Condition = Callable[[Node], object]
-"""Tests a configured node. Like a formula it is no lambda, so that a device can be pickled."""
+"""Tests a configured node. Like a formula it is never a lambda, so that a device can be pickled."""
 
 
 def always(node: Node) -> bool:
@@ -28,13 +28,13 @@ class Defect:
     """Rows of `type_rules`; with none, any types."""
     when: Condition = always
     doubt: str | None = None
-    """Why it may not spoil a run. None if it is certain, and spoils every run."""
+    """Why a run may go right all the same. None if it is certain to corrupt every run."""
     hides_scratch: bool = False
     """Whether the size of the kernel's scratch request is undefined too."""
     cause: Cause = Cause.DEVICE
 
     def applies_to(self, node: Node) -> bool:
-        """Whether a configured node of one of its operators meets it."""
+        """Return whether a configured node of one of its operators meets it."""
         if self.types:
             inputs = tuple(tensor.type if tensor else None for tensor in node.operands)
             outputs = tuple(tensor.type for tensor in node.outputs)
@@ -55,7 +55,7 @@ PER_TENSOR_DENSE = (
 WIDE_BIAS = "Convert with int64 biases, the default for 16x8"
 ZERO_BIAS = "Give the layer a bias of zeros"
 SPLIT_GROUPS = "Split the groups into layers of their own"
-OVERRUN = "it spoils the result only if the plan puts a live buffer behind the scratch"
+OVERRUN = "it corrupts the result only if the plan puts a live buffer behind the scratch"
 ONE_STEP = "it moves only some values, by one step"
 
 
@@ -80,7 +80,7 @@ def grouped(node: Node) -> bool:
 
 
 def sums_wide(node: Node) -> bool:
-    """Whether the pinned TFLM gives this layer an accumulator of 64 bits."""
+    """Return whether the pinned TFLM gives this layer an accumulator of 64 bits."""
     total = node.weighted_sum
     return bool(total.wide)
 
@@ -93,7 +93,7 @@ DECLARED_ACCUMULATOR = Defect(
     "dense-declared-accumulator",
     Op.FULLY_CONNECTED,
     "the library sums an int16 FULLY_CONNECTED with no bias in 64 bits where the file asks "
-    "for 32, and so rounds otherwise",
+    "for 32, and so rounds differently",
     WIDE_BIAS,
     types=("int16, int8 -> int16",),
     when=_sums_narrow,

@@ -13,7 +13,7 @@ _FAULTS_OF_THE_FILE = (Cause.INVALID, Cause.ENCODING, Cause.RESOLVER)
 
 
 def device_findings(graph: Graph, device: DeviceSource) -> list[Finding]:
-    """The graph's findings, which are about the pinned TFLM, made to hold for this build."""
+    """Return the findings that hold on a device: the pinned TFLM's that apply, and its own."""
     device = load_device(device)
     defects = [found for node in configured_nodes(graph) for found in node_defects(node, device)]
     restated = set(map(_subject, defects))
@@ -26,7 +26,7 @@ def device_findings(graph: Graph, device: DeviceSource) -> list[Finding]:
 
 
 def node_defects(node: Node, device: Device) -> list[Finding]:
-    """The build's own defects that a configured node meets."""
+    """Return the build's own defects that a configured node meets."""
     return [defect.finding(node) for defect in device.build.defects_of(node)]
 
 
@@ -35,7 +35,7 @@ def _subject(finding: Finding) -> tuple[object, ...]:
 
 
 def _as_built(finding: Finding, graph: Graph, build: Build) -> Finding | None:
-    """None if it does not hold for this build."""
+    """Return the pinned TFLM's finding as it holds for this build, or None if it does not."""
     where = finding.location
     if where.subgraph is None or where.operator is None:
         return finding
@@ -54,7 +54,7 @@ def _as_built(finding: Finding, graph: Graph, build: Build) -> Finding | None:
 
 
 def _spills(graph: Graph, device: Device) -> Iterator[Finding]:
-    """Operator data is padded to 16 bytes, but the first lies right below the last options."""
+    """Yield a finding if the first operator's data overruns the options right above it."""
     rules = ((node, device.build.rule_of(node)) for node in graph.all_nodes)
     first, rule = next(((node, rule) for node, rule in rules if rule and rule.init), (None, None))
     if not (first and rule and rule.spill):

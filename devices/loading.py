@@ -27,7 +27,7 @@ def with_operators(device: Device, operators: OperatorSource | None) -> Device:
 
 
 def load_device(source: DeviceSource = None) -> Device:
-    """A name may end in versions, as `esp32-s3@1.3.3+1.1.2` or `esp32-s3@esphome` does."""
+    """Return the device for a path, or for a name such as `esp32-s3@1.3.3+1.1.2`."""
     if isinstance(source, Device):
         return source
     if source is None:

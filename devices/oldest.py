@@ -24,7 +24,7 @@ class OldestTflm:
 
 
 def oldest_tflm(graph: Graph) -> OldestTflm | None:
-    """None if the history shows no limit."""
+    """Return the youngest limit of TFLM's history that the model meets, or None."""
     nodes = configured_nodes(graph)
     for limit in sorted(LIMITS, key=lambda limit: limit.fixed, reverse=True):
         operators = operator_names(limit.defect.operators)
@@ -36,7 +36,7 @@ def oldest_tflm(graph: Graph) -> OldestTflm | None:
 
 
 def _oldest_port(nodes: Sequence[Node]) -> str:
-    """The port has kernels of its own, so it may lag behind the TFLM that it was copied from."""
+    """Return the first esp-tflite-micro to run the nodes. Its own kernels may lag behind."""
     library = NAMED_VERSIONS[""].partition("+")[2]
 
     def defects(release: str) -> set[tuple[Node, str]]:

@@ -16,10 +16,10 @@ Formula = Callable[[Node], list[int]]
 Requests = tuple[int | Formula, ...]
 """Sizes in bytes and formulas, in the order in which the kernel allocates them."""
 Views = tuple[int | str, ...]
-"""Positions of inputs, or the groups "inputs" and "outputs"."""
+"""The operands opened as temporary TfLiteTensors: positions of inputs, "inputs" or "outputs"."""
 
 
-class Change(TypedDict, total=False):
+class RuleChange(TypedDict, total=False):
     """Some fields of a `Rule`. Those under a type hold only if the first output has that type."""
 
     options: int
@@ -32,18 +32,18 @@ class Change(TypedDict, total=False):
     overrun: int
     spill: int
     view_bytes: int | None
-    int8: "Change"
-    int16: "Change"
-    float32: "Change"
+    int8: "RuleChange"
+    int16: "RuleChange"
+    float32: "RuleChange"
 
 
 Operators = Op | str | tuple[Op | str, ...]
 """One operator or several. A string is the name of a custom operator, or comes from a user."""
-Changes = Mapping[Operators, Change]
+Changes = Mapping[Operators, RuleChange]
 
 
 def requested(node: Node) -> list[int]:
-    """The scratch that the reference kernel asked for when it was configured."""
+    """Return the scratch that the reference kernel, or a user's own, requests."""
     return node.scratch
 
 
@@ -79,7 +79,7 @@ class Rule:
 
 
 def layer_form(node: Node) -> str:
-    """All that a kernel's allocations can depend on. Profiles store it, so it must not change."""
+    """Return all that a kernel's allocations depend on. Profiles store it; it must not change."""
 
     def operand(tensor: Tensor) -> str:
         scales = f"*{scale_count(tensor)}" if scale_count(tensor) > 1 else ""
@@ -98,7 +98,7 @@ def operator_names(operators: Operators) -> list[str]:
 
 
 def amend(rule: Rule, change: Mapping[str, Any]) -> Rule:
-    """Return the rule with a `Change` laid over it."""
+    """Return the rule with a `RuleChange` laid over it."""
     fields, variants = {}, dict(rule.variants)
     for key, value in change.items():
         if not isinstance(value, dict):
@@ -109,7 +109,7 @@ def amend(rule: Rule, change: Mapping[str, Any]) -> Rule:
 
 
 def layered_rules(*layers: Changes) -> dict[str, Rule]:
-    """Each operator's measured rule, with every layer's changes laid over those before it."""
+    """Return each operator's measured rule, with each layer's changes laid over the earlier."""
     rules: dict[str, Rule] = {}
     for operators, change in (entry for layer in layers for entry in layer.items()):
         for name in operator_names(operators):
@@ -118,17 +118,17 @@ def layered_rules(*layers: Changes) -> dict[str, Rule]:
 
 
 def int_array(length: int) -> int:
-    """A TfLiteIntArray: its length, then its values."""
+    """Return the bytes of a TfLiteIntArray: its length, then its values."""
     return WORD * (1 + length)
 
 
 def stored_output(node: Node) -> Tensor:
-    """The first output with the shape that TFLM reads, before any inference of ours."""
+    """Return the first output with the shape that TFLM reads, before any inference of ours."""
     return node.graph.stored_model.subgraphs[node.subgraph].tensors[node.output.index]
 
 
 def is_undilated(node: Node) -> bool:
-    """Both CMSIS-NN and ESP-NN keep their fast kernels for such layers."""
+    """Return whether a convolution is undilated, as the libraries' fast kernels need."""
     return bool(node.options.dilation_h_factor == node.options.dilation_w_factor == 1)
 
 

@@ -12,17 +12,9 @@ from microtwin.schema import Model
 from microtwin.static_alloc import ALIGNMENT, align
 
 TAIL_PARTS = (
-    "allocator",
-    "tensors",
-    "nodes",
-    "options",
-    "operator_data",
-    "prepared",
-    "scratch_handles",
-    "variables",
-    "inputs_outputs",
+    *("allocator", "tensors", "nodes", "options", "operator_data", "prepared"),
+    *("scratch_handles", "variables", "inputs_outputs"),
 )
-
 _NO_RULE = Rule()
 
 
@@ -48,7 +40,7 @@ class Allocations:
 
 
 def configured_nodes(graph: Graph) -> list[Node]:
-    """The nodes that passed their kernel's checks. Formulas and defects hold for no others."""
+    """Return the nodes that passed configure. Formulas and defects hold for no others."""
     unsupported = graph.findings_of(Verdict.UNSUPPORTED)
     failed = {(finding.location.subgraph, finding.location.operator) for finding in unsupported}
     return [n for n in graph.all_nodes if (n.subgraph, n.operator.index) not in failed]
@@ -71,16 +63,16 @@ def allocations_of(node: Node, build: Build, *, configured: bool = True) -> Allo
 
 
 def node_allocations(graph: Graph, device: DeviceSource = None) -> dict[Node, Allocations]:
-    """In the order in which TFLM prepares the nodes."""
+    """Return each node's allocations, in the order in which TFLM prepares the nodes."""
     build, configured = load_device(device).build, set(configured_nodes(graph))
     return {n: allocations_of(n, build, configured=n in configured) for n in graph.all_nodes}
 
 
 class Tail:
-    """It grows down from the arena's end, so the padding depends on the order."""
+    """TFLM's persistent allocations. They grow down, so the padding depends on their order."""
 
     def __init__(self, end: int = 0) -> None:
-        """`end` is the address just past the arena, of which only the alignment counts."""
+        """Start below `end`, the address just past the arena. Only its alignment counts."""
         self.size = 0
         self.parts = dict.fromkeys(TAIL_PARTS, 0)
         self._end = end % ALIGNMENT
@@ -92,7 +84,7 @@ class Tail:
             self.size = grown
 
     def load(self, model: Model, nodes: Mapping[Node, Allocations], device: Device) -> None:
-        """Everything before the kernels' Init."""
+        """Replay what TFLM allocates before the kernels' Init."""
         sizes, subgraphs = device.build.abi.sizes, model.subgraphs
         if not self.size:  # Interpreters that share an arena share its allocator.
             self.take("allocator", sizes.allocator, alignment=WORD)

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from microtwin.devices import defects
-from microtwin.devices.cmsis_nn import allocations as cmsis
+from microtwin.devices.cmsis_nn import kernels as cmsis
 from microtwin.devices.cmsis_nn.defects import identity_of_matrix
-from microtwin.devices.cmsis_nn.paths import transposed_runs_as_convolution
+from microtwin.devices.cmsis_nn.kernels import transposed_runs_as_convolution
 from microtwin.devices.reference import allocations as reference
 from microtwin.devices.rules import Formula, Operators, operator_names, requested
 from microtwin.interpreter import Node
@@ -68,7 +68,7 @@ CONDITIONS: Vocabulary[defects.Condition] = {
 
 
 def written_for(vocabulary: Vocabulary[T], operators: Collection[str]) -> dict[str, T]:
-    """The entries that hold for all of these operators."""
+    """Return the entries that hold for all of these operators."""
     return {
         name: function
         for name, (function, known) in vocabulary.items()

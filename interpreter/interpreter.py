@@ -278,12 +278,12 @@ class Interpreter:
             raise unsupported_model(self._model.source, unsupported)
         default = NATIVE if _repays_native(graph, self._expected_runs) else FALLBACK
         steps = [[self._targets.step(node, default) for node in nodes] for nodes in graph.nodes]
-        takeovers = graph.takeovers() if self._inplace else {}
+        aliases = graph.inplace_aliases() if self._inplace else {}
         if self._allocator == "dynamic":
-            return DynamicRuntime(graph, steps, takeovers)
+            return DynamicRuntime(graph, steps, aliases)
         buffers = graph.buffers(offline=self._planner is None)
         return StaticRuntime(
-            graph, steps, plan_shared(buffers, takeovers, self._planner or plan_greedy)
+            graph, steps, plan_shared(buffers, aliases, self._planner or plan_greedy)
         )
 
 

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     )
     from microtwin.static_alloc.greedy import plan_greedy
     from microtwin.static_alloc.inplace import (
+        InplaceAliases,
         Planner,
-        Takeovers,
-        find_takeovers,
-        merge_takeovers,
+        find_inplace_aliases,
+        merge_aliases,
         plan_shared,
     )
     from microtwin.static_alloc.lifetimes import ScratchRequests, find_buffers, find_timeline

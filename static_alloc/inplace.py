@@ -7,11 +7,11 @@ from microtwin.schema import Model
 from microtwin.static_alloc.buffers import Buffer, BufferKey, Plan, TensorKey
 
 Planner = Callable[[Sequence[Buffer]], Plan]
-Takeovers = Mapping[BufferKey, BufferKey]
+InplaceAliases = Mapping[BufferKey, BufferKey]
 """{output: the input that it overwrites}, in execution order within each subgraph."""
 
 
-def find_takeovers(
+def find_inplace_aliases(
     model: Model, candidates: Mapping[tuple[int, int], Sequence[int]]
 ) -> dict[BufferKey, BufferKey]:
     """Return the outputs that can safely overwrite an input.
@@ -19,7 +19,7 @@ def find_takeovers(
     `candidates` gives, by (subgraph, operator), the positions of the inputs that the kernel can
     overwrite with its first output as it goes.
     """
-    takeovers: dict[BufferKey, BufferKey] = {}
+    aliases: dict[BufferKey, BufferKey] = {}
     for subgraph in model.subgraphs:
         last_reader = {index: op.index for op in subgraph.operators for index in op.inputs}
         results = set(subgraph.outputs)
@@ -39,13 +39,13 @@ def find_takeovers(
                     and source.nbytes == output.nbytes > 0
                 ):
                     taker = TensorKey(subgraph.index, output.index)
-                    takeovers[taker] = TensorKey(subgraph.index, source.index)
+                    aliases[taker] = TensorKey(subgraph.index, source.index)
                     break
-    return takeovers
+    return aliases
 
 
-def merge_takeovers(
-    buffers: Sequence[Buffer], takeovers: Takeovers
+def merge_aliases(
+    buffers: Sequence[Buffer], aliases: InplaceAliases
 ) -> tuple[list[Buffer], dict[BufferKey, BufferKey]]:
     """Return one buffer for each chain of aliases, and {member: the chain's first}.
 
@@ -54,7 +54,7 @@ def merge_takeovers(
     merged = {buffer.key: buffer for buffer in buffers}
     movable = {buffer.key for buffer in buffers if buffer.offset is None}
     owners: dict[BufferKey, BufferKey] = {}
-    for output, source in takeovers.items():
+    for output, source in aliases.items():
         if output in movable and source in movable:
             owner = owners[output] = owners.get(source, source)
             merged[owner] = replace(
@@ -63,10 +63,10 @@ def merge_takeovers(
     return list(merged.values()), owners
 
 
-def plan_shared(buffers: Sequence[Buffer], takeovers: Takeovers, planner: Planner) -> Plan:
+def plan_shared(buffers: Sequence[Buffer], aliases: InplaceAliases, planner: Planner) -> Plan:
     """Plan with these aliases, unless the planner does worse with them than without."""
     separate = planner(buffers)
-    merged, owners = merge_takeovers(buffers, takeovers)
+    merged, owners = merge_aliases(buffers, aliases)
     if not owners:
         return separate
     plan = planner(merged)

@@ -6,7 +6,6 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from microtwin.devices.cmsis_nn.allocations import RULES, VARIANT_RULES
 from microtwin.devices.cmsis_nn.defects import DEFECTS, HELIUM_DEFECTS
 from microtwin.devices.cmsis_nn.history import (
     INTRODUCED,
@@ -16,8 +15,8 @@ from microtwin.devices.cmsis_nn.history import (
     former_rules,
 )
 from microtwin.devices.cmsis_nn.instructions import cmsis_nn_work
+from microtwin.devices.cmsis_nn.kernels import RULES, VARIANT_RULES, Variant
 from microtwin.devices.cmsis_nn.overlap import aliasing
-from microtwin.devices.cmsis_nn.paths import Variant
 from microtwin.devices.library import Library
 from microtwin.devices.reference.history import MEASURED_TFLM, defects_on, rules_on
 from microtwin.devices.rules import Operators, operator_names

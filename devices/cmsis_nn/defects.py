@@ -2,14 +2,14 @@
 
 from math import prod
 
-from microtwin.devices.cmsis_nn.allocations import sizes_row_with_unset_stride
-from microtwin.devices.cmsis_nn.paths import (
+from microtwin.devices.cmsis_nn.kernels import (
     HELIUM_CHANNEL_BLOCK,
     ConvPath,
     DepthwisePath,
     RowEdges,
     conv_path,
     depthwise_path,
+    sizes_row_with_unset_stride,
     transposed_runs_as_convolution,
 )
 from microtwin.devices.defects import (
@@ -49,7 +49,7 @@ def _has_shifted_state(node: Node) -> bool:
 
 
 def _reach(axis: Axis) -> int:
-    """Of a TRANSPOSE_CONV's sums. Its window's `output` is its input, and the other way round."""
+    """Return the extent of a TRANSPOSE_CONV's sums. Its window's `output` is its input."""
     return (axis.output - 1) * axis.stride + max(axis.kernel_size, axis.stride)
 
 
@@ -113,7 +113,7 @@ DEFECTS = (
            types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
            when=grouped),
     Defect("conv-no-bias-int16", Op.CONV_2D,
-           "CMSIS-NN rounds an int16 CONV_2D with no bias otherwise than the reference kernel",
+           "CMSIS-NN rounds an int16 CONV_2D with no bias differently from the reference kernel",
            ZERO_BIAS, types=("int16, int8 -> int16",), when=sums_wide, doubt=ONE_STEP),
     DECLARED_ACCUMULATOR,
     Defect("conv-int4", (Op.CONV_2D, Op.DEPTHWISE_CONV_2D),
@@ -132,7 +132,7 @@ DEFECTS = (
            "CMSIS-NN's int8 TRANSPOSE_CONV writes past its output or its scratch for this shape",
            "Make the filter at least as large as its stride, and the output a multiple of it"
            + OR_REFERENCE, types=("any?... -> int8",), when=_overruns_transposed,
-           doubt="it spoils the result only if the plan puts a live buffer behind them"),
+           doubt="it corrupts the result only if the plan puts a live buffer behind them"),
     Defect("transposed-activation", Op.TRANSPOSE_CONV,
            "CMSIS-NN's wrapper ignores the fused activation of a quantised TRANSPOSE_CONV",
            "Make the activation a layer of its own", types=("any?... -> int8|int16",), when=clamps),

@@ -7,15 +7,16 @@ from datetime import date
 from functools import partial
 from math import prod
 
-from microtwin.devices.cmsis_nn.allocations import column_pair, window_size
 from microtwin.devices.cmsis_nn.defects import MERGE_AXES, OR_REFERENCE
-from microtwin.devices.cmsis_nn.paths import (
+from microtwin.devices.cmsis_nn.kernels import (
     ConvPath,
     DepthwisePath,
     Variant,
+    column_pair,
     conv_path,
     dense_runs_as_convolution,
     depthwise_path,
+    window_size,
 )
 from microtwin.devices.defects import SPLIT_GROUPS, WIDE_BIAS, Defect, grouped
 from microtwin.devices.reference.history import until
@@ -58,7 +59,7 @@ def _is_not_rank_4(node: Node) -> bool:
 
 
 def _loses_shape(node: Node) -> bool:
-    """Whether MAXIMUM's wrapper, which knew the ranks 2 to 4, took an operand for a scalar."""
+    """Return whether MAXIMUM's wrapper, which knew ranks 2 to 4, took an operand for a scalar."""
     return any(t.size > 1 and not 2 <= len(t.shape) <= 4 for t in (*node.inputs, node.output))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
-from microtwin.devices.cmsis_nn.paths import (
+from microtwin.devices.cmsis_nn.kernels import (
     HELIUM_CHANNEL_BLOCK,
     ConvPath,
     DepthwisePath,
@@ -53,19 +53,19 @@ def cmsis_nn_work(variant: Variant, node: Node) -> Work:
 
 
 def _vectors(name: str, count: int, variant: Variant) -> Counts:
-    """An innermost loop. Helium covers its end with a partial vector, the others one by one."""
+    """Count an innermost loop, whose end is a partial vector on Helium and scalar elsewhere."""
     if variant == "helium":
         return {name: count} | {f"{name} in {n}s": ceil_div(count, n) for n in (4, 8, 16)}
     return {name: count, f"{name} % 4": count % 4, f"{name} % 16": count % 16}
 
 
 def _is_wide(node: Node) -> bool:
-    """Whether its sums have 64 bits."""
+    """Return whether its sums have 64 bits."""
     return node.output.type == "int16" and not weighted_path(node)
 
 
 def _narrow_sums(depth: int, variant: Variant) -> Counts:
-    """An int16 kernel sums so many products in 32 bits, and the rest slowly in 64."""
+    """Count an int16 kernel's products, of which those past a limit are summed in 64 bits."""
     narrow = min(depth, _NARROW_PRODUCTS)
     return {**_vectors("depth", narrow, variant), "wide depth": depth - narrow}
 
@@ -75,7 +75,7 @@ def _blocks(name: str, count: int) -> Counts:
 
 
 def _product(runs: list[tuple[int, int]], columns: int, depth: int, variant: Variant) -> Nest:
-    """`runs` are calls of a matrix product, as (how many, rows of each)."""
+    """Count calls of a matrix product, which `runs` gives as (how many, rows of each)."""
     block = 4 if variant == "helium" else 2
     rows = {
         "row blocks": sum(count * (length // block) for count, length in runs),
@@ -209,7 +209,7 @@ def _matrix_product(node: Node, variant: Variant) -> Work:
 
 
 def _lstm(node: Node, variant: Variant) -> Work:
-    """It starts each run without a state, so the first step has no recurrent product."""
+    """Count an LSTM. It starts without a state, so its first step has no recurrent product."""
     (cells, depth), loops = node.input(2).shape, lstm_loops(node)
     later = {"later samples": loops["samples"] - node.input(0).shape[node.options.time_major]}
     across = {"cells": cells, "cells % 4": cells % 4}

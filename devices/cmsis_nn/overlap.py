@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from microtwin.devices.cmsis_nn.paths import (
+from microtwin.devices.cmsis_nn.kernels import (
     HELIUM_CHANNEL_BLOCK,
     ConvPath,
     DepthwisePath,
@@ -35,7 +35,7 @@ _FLOAT_BY_REFERENCE = frozenset(
 
 
 def aliasing(variant: Variant) -> Aliasing:
-    """Its element-wise kernels read each element before they write it, as the reference's do."""
+    """Return what may alias. Element-wise kernels read before they write, as TFLM's do."""
     return Aliasing(
         access_order.is_same_address_safe,
         lead=partial(_lead, variant),
@@ -48,7 +48,7 @@ def _runs_reference(node: Node) -> bool:
 
 
 def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
-    """While it still reads a pixel's window, it writes so many pixels at most, from that one on.
+    """Return how many pixels, from one on, may be written while its window is still read.
 
     None if it makes several passes over the output, or was not measured.
     """
@@ -74,7 +74,7 @@ def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
 
 
 def _padded_run(node: Node, position: int) -> int | None:
-    """Of an int8 PAD: the bytes of each memcpy, which is a pixel if channels grow, else a row."""
+    """Return the bytes of each memcpy of an int8 PAD: a pixel if channels grow, else a row."""
     source, output = node.input(0), node.output
     if node.operator.opcode not in _PADS or position != 0 or source.type != "int8":
         return None

@@ -6,11 +6,10 @@ from datetime import date
 
 from microtwin.devices.abi import ESP_IDF
 from microtwin.devices.build import Basis, Build, assemble
-from microtwin.devices.esp_nn.allocations import allocation_rules
 from microtwin.devices.esp_nn.cycles import cycle_formula
 from microtwin.devices.esp_nn.defects import convolves_in_plain_c, esp_defects
+from microtwin.devices.esp_nn.kernels import EspVariant, Version, allocation_rules
 from microtwin.devices.esp_nn.newest import newest_rules
-from microtwin.devices.esp_nn.paths import EspVariant, Version
 from microtwin.devices.library import Aliasing, Library
 from microtwin.devices.reference.access_order import is_same_address_safe
 from microtwin.devices.reference.history import Tflm

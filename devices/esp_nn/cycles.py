@@ -7,7 +7,7 @@ import tomllib
 from functools import partial
 from pathlib import Path
 
-from microtwin.devices.esp_nn.paths import (
+from microtwin.devices.esp_nn.kernels import (
     ConvLayer,
     DepthwiseKernel,
     EspVariant,

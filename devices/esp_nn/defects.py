@@ -8,8 +8,7 @@ from functools import partial
 
 from microtwin.devices import defects as common
 from microtwin.devices.defects import OVERRUN, Condition, Defect, grouped, per_channel
-from microtwin.devices.esp_nn.allocations import padded_3x3_input, softmax_row
-from microtwin.devices.esp_nn.paths import (
+from microtwin.devices.esp_nn.kernels import (
     REWRITTEN,
     TILED_PADDED_BYTES,
     TILED_WIDE_BYTES,
@@ -19,6 +18,8 @@ from microtwin.devices.esp_nn.paths import (
     EspVariant,
     Version,
     is_uneven,
+    padded_3x3_input,
+    softmax_row,
 )
 from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node, has_zero_point

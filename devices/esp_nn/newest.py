@@ -8,15 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from math import prod
 
-from microtwin.devices.esp_nn.allocations import s3_depthwise
-from microtwin.devices.esp_nn.paths import (
+from microtwin.devices.esp_nn.kernels import (
     TILED_PADDED_BYTES,
     ConvLayer,
     DepthwiseKernel,
     EspVariant,
     Version,
+    s3_depthwise,
 )
-from microtwin.devices.rules import WORD, Change, Changes, Operators, requested
+from microtwin.devices.rules import WORD, Changes, Operators, RuleChange, requested
 from microtwin.interpreter import Axis, Node
 from microtwin.schema import Op
 from microtwin.static_alloc import align
@@ -148,4 +148,4 @@ def newest_rules(variant: EspVariant, has_new_wrappers: bool) -> Changes:
         }
         if has_new_wrappers:
             scratch[Op.FULLY_CONNECTED] = partial(_dense, pointwise)
-    return {op: Change(int8={"scratch": (requested, size)}) for op, size in scratch.items()}
+    return {op: RuleChange(int8={"scratch": (requested, size)}) for op, size in scratch.items()}

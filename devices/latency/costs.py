@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from microtwin.devices.build import Device
-from microtwin.devices.latency.runs import Loop, count_loops
+from microtwin.devices.latency.runs import LoopCount, count_loops
 from microtwin.devices.loading import load_device
 from microtwin.devices.reference import REFERENCE, REFERENCE_FORMULAS
 from microtwin.devices.tail import configured_nodes
@@ -144,7 +144,7 @@ def _repeated(cost: Cost, times: float, doubt: str | None) -> Cost:
 
 
 def _walk(
-    graph: Graph, subgraph: int, once: Mapping[Node, Cost], loops: Mapping[Node, Loop]
+    graph: Graph, subgraph: int, once: Mapping[Node, Cost], loops: Mapping[Node, LoopCount]
 ) -> Iterator[Cost]:
     for node in graph.nodes[subgraph]:
         if node in loops:

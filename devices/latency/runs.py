@@ -22,13 +22,13 @@ _Place = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Loop:
+class LoopCount:
     iterations: float
     """How often the body runs each time that the WHILE is reached."""
     doubt: str | None = None
 
 
-def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Node, Loop]:
+def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Node, LoopCount]:
     """Count each WHILE's iterations by running the model on `inputs`, or else on zeros."""
     loops = [node for node in graph.all_nodes if node.operator.opcode == Op.WHILE]
     if not loops:
@@ -36,19 +36,23 @@ def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Nod
     try:
         entries, iterations = _run(graph, inputs)
     except ExecutionError as error:
-        return dict.fromkeys(loops, Loop(1, f"one iteration is assumed, as the run fails: {error}"))
+        return dict.fromkeys(
+            loops, LoopCount(1, f"one iteration is assumed, as the run fails: {error}")
+        )
     found = {}
     for node in loops:
         place = node.subgraph, node.operator.index
         if not entries[place]:
-            found[node] = Loop(1, "one iteration is assumed, as the run did not reach this loop")
+            found[node] = LoopCount(
+                1, "one iteration is assumed, as the run did not reach this loop"
+            )
             continue
         count, doubt = iterations[place] / entries[place], None
         if inputs is None and _depends_on_data(graph, node):
             doubt = (
                 f"its iterations depend on the input, and are {count:g} for zeros. Pass an input"
             )
-        found[node] = Loop(count, doubt)
+        found[node] = LoopCount(count, doubt)
     return found
 
 

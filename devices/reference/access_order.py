@@ -131,11 +131,11 @@ def _transpose_conv(node: Node, position: int, output: Tensor) -> AccessOrder | 
 
 
 def _pad(node: Node, position: int, output: Tensor) -> AccessOrder | None:
-    margins = node.known(1)
-    if margins is None:
+    paddings = node.known(1)
+    if paddings is None:
         return None
     indices = _indices(node.input(0))
-    return _one_by_one(np.pad(indices, margins.reshape(-1, 2), constant_values=_NOTHING))
+    return _one_by_one(np.pad(indices, paddings.reshape(-1, 2), constant_values=_NOTHING))
 
 
 def _concatenation(node: Node, position: int, output: Tensor) -> AccessOrder:

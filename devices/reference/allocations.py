@@ -23,12 +23,12 @@ def open_output_shape(node: Node) -> list[int]:
 
 
 def input_pointers(node: Node) -> list[int]:
-    """ADD_N's own request is for the wheel, whose pointers are twice as long."""
+    """Return ADD_N's request, which is half that of a 64-bit computer."""
     return [WORD * len(node.inputs)]
 
 
 def channel_rescales(node: Node) -> list[int]:
-    """A multiplier and a shift for each output channel, whatever the weights' type and scales."""
+    """Return a multiplier and a shift for each output channel, whatever the weights' scales."""
     return [WORD * node.output.shape[-1]] * 2
 
 
@@ -57,7 +57,7 @@ _FIRST_ASSIGNMENTS: WeakKeyDictionary[GraphContext[Node], set[tuple[int, int]]] 
 
 
 def variable_storage(node: Node) -> list[int]:
-    """The first assignment that is prepared allocates the variable."""
+    """Return the variable's bytes, for the first assignment to it that is prepared."""
     graph = node.graph
     if graph not in _FIRST_ASSIGNMENTS:
         firsts = {
@@ -91,17 +91,17 @@ def _attribute(node: Node, name: str) -> int:
 
 
 def _ring(samples: int) -> int:
-    """A circular buffer keeps its int16 samples twice."""
+    """Return the bytes of a circular buffer, which keeps its int16 samples twice."""
     return _RING_HEADER + 4 * samples
 
 
 def _per_row(rows: int, size: int, tables: int) -> list[int]:
-    """Tables of a pointer per row, then the rows, each of which is aligned by itself."""
+    """Return tables of a pointer per row, then the rows, each aligned by itself."""
     return [WORD * rows] * tables + [rows * align(size)]
 
 
 def fft_state(node: Node) -> list[int]:
-    """KISS FFT's real transform: two headers, then twiddles and a buffer of complex numbers."""
+    """Return KISS FFT's state: two headers, twiddles and a buffer of complex numbers."""
     half, number = _attribute(node, "fft_length") // 2, 2 * node.output.dtype.itemsize
     keeps_length = node.name == "SignalIrfft" and node.output.type == "float32"
     return [276 + number * (half + half * 3 // 2) + 2 * WORD * keeps_length]

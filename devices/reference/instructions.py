@@ -44,7 +44,7 @@ def _element_loops(node: Node) -> Nest:
 
 
 def element_work(node: Node) -> Work:
-    """It also serves for an operator of which nothing is known."""
+    """Count a kernel that walks its elements, or one of which nothing is known."""
     return Work((_element_loops(node),))
 
 
@@ -81,7 +81,7 @@ def _transposed_convolution(node: Node) -> Work:
 
 
 def dense_shape(node: Node) -> tuple[int, int, int]:
-    """The rows, columns and depth of FULLY_CONNECTED's or BATCH_MATMUL's product."""
+    """Return the rows, columns and depth of FULLY_CONNECTED's or BATCH_MATMUL's product."""
     columns = node.input(1).shape[0] if node.name == "FULLY_CONNECTED" else node.output.shape[-1]
     outputs = max(node.output.size, 1)
     return outputs // max(columns, 1), columns, node.multiply_adds // outputs
@@ -97,7 +97,7 @@ def _dense(node: Node) -> Work:
 
 
 def matrix_transposes(node: Node) -> Nest:
-    """Of BATCH_MATMUL's operands. A stored one may be transposed on the first run only."""
+    """Count BATCH_MATMUL's transposes. A constant may be transposed on the first run only."""
     left, right = node.inputs
     turned = [left] * node.options.adj_x + [right] * (not node.options.adj_y and right.data is None)
     return (
@@ -154,7 +154,7 @@ def _svdf(node: Node) -> Work:
 @_work_of(Op.MAXIMUM, Op.MINIMUM, Op.PRELU, Op.SELECT_V2, Op.LOGICAL_AND, Op.LOGICAL_OR)
 @_work_of(Op.EQUAL, Op.NOT_EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL)
 def broadcast_work(node: Node) -> Work:
-    """Neighbouring axes along which the same operands repeat are one loop."""
+    """Count a binary kernel. Neighbouring axes that broadcast alike are one loop."""
     shape = node.output.shape
     operands = [(1,) * (len(shape) - len(t.shape)) + t.shape for t in node.inputs]
     axes = [(n, [own == 1 for own in rest]) for n, *rest in zip(shape, *operands, strict=False)]
@@ -280,7 +280,7 @@ def _in_pieces(tensor: Tensor, count: int) -> tuple[int, int]:
 @_work_of(Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS, Op.ZEROS_LIKE)
 @_work_of(Op.READ_VARIABLE, Op.IF, Op.WHILE, "SignalStacker")
 def _copy_of_outputs(node: Node) -> Work:
-    """For WHILE, this is one turn."""
+    """Count one copy of each output, which for WHILE is one iteration."""
     return _moves(node, [(1, tensor.nbytes) for tensor in node.outputs])
 
 
@@ -311,7 +311,7 @@ def _copy_of_rows(node: Node) -> Work:
 
 @_work_of(Op.STRIDED_SLICE)
 def _strided_slice(node: Node) -> Work:
-    """Its loops follow the input's axes, so a last axis that is shrunk away is a row of one."""
+    """Count loops over the input's axes, so that a shrunk last axis is a row of one."""
     rank, strides = len(node.input(0).shape), node.known(3)
     if strides is not None and strides.size == rank > 0 and strides.flat[-1] != 1:
         return Work((_element_loops(node),), "strided rows")
@@ -348,7 +348,7 @@ def _reverse(node: Node) -> Work:
 
 @_work_of(Op.BROADCAST_TO)
 def _broadcast_to(node: Node) -> Work:
-    """It copies the input's rows from the last repeated axis on, then repeats what it wrote."""
+    """Count copies of the input's rows from the last repeated axis on, then of the output's."""
     shape = node.output.shape
     source = (1,) * (len(shape) - len(node.input(0).shape)) + node.input(0).shape
     repeated = [axis for axis in range(len(shape)) if source[axis] != shape[axis]]

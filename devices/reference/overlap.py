@@ -70,10 +70,10 @@ def _transpose_conv(node: Node, position: int, output: Tensor) -> int | None:
 
 def _pad(node: Node, position: int, output: Tensor) -> int | None:
     """The input's last element moves furthest."""
-    margins, source = node.known(1), node.input(0)
-    if margins is None:
+    paddings, source = node.known(1), node.input(0)
+    if paddings is None:
         return None
-    axes = zip(margins.reshape(-1)[::2].tolist(), source.shape, _strides(output), strict=True)
+    axes = zip(paddings.reshape(-1)[::2].tolist(), source.shape, _strides(output), strict=True)
     last = sum((before + extent - 1) * stride for before, extent, stride in axes)
     return int(last) + source.dtype.itemsize - source.nbytes
 

@@ -30,10 +30,10 @@ from microtwin.schema import (
 )
 from microtwin.static_alloc import (
     Buffer,
-    Takeovers,
+    InplaceAliases,
     TensorKey,
     find_buffers,
-    find_takeovers,
+    find_inplace_aliases,
     reference_scratch,
 )
 
@@ -102,10 +102,10 @@ class Graph(GraphContext[Node]):
     def buffers(self, *, offline: bool = True) -> list[Buffer]:
         return find_buffers(self.model, self.scratch, offline=offline, entry=self.entry)
 
-    def takeovers(self) -> Takeovers:
+    def inplace_aliases(self) -> InplaceAliases:
         """The outputs that can safely take over an input's buffer."""
         candidates = {(n.subgraph, n.operator.index): n.inplace_inputs for n in self.all_nodes}
-        return find_takeovers(self.model, candidates)
+        return find_inplace_aliases(self.model, candidates)
 
     def _variable(self, subgraph: Subgraph, tensor: Tensor) -> Array:
         where = self.model.locate(subgraph.index, tensor=tensor)

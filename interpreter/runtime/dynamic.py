@@ -11,7 +11,7 @@ from microtwin.interpreter.core.operands import copy_all
 from microtwin.interpreter.extensions.targets import Step
 from microtwin.interpreter.runtime.base import Observer, Runtime, view
 from microtwin.schema import Array, Location, Subgraph, Tensor
-from microtwin.static_alloc import Heap, Takeovers, TensorKey, live_bytes
+from microtwin.static_alloc import Heap, InplaceAliases, TensorKey, live_bytes
 
 
 @dataclass(slots=True)
@@ -24,12 +24,12 @@ class _Moves:
 
 
 class DynamicRuntime(Runtime):
-    def __init__(self, graph: Graph, steps: list[list[Step]], takeovers: Takeovers) -> None:
+    def __init__(self, graph: Graph, steps: list[list[Step]], aliases: InplaceAliases) -> None:
         super().__init__(graph, steps)
         peak = max(live_bytes(graph.buffers(offline=False), 1))
         graph.limits.enforce("arena_bytes", peak, "the peak in bytes", Location(graph.model.source))
         self.heap = Heap()
-        self._moves = [self._plan(subgraph, takeovers) for subgraph in graph.model.subgraphs]
+        self._moves = [self._plan(subgraph, aliases) for subgraph in graph.model.subgraphs]
 
     @property
     def arena_bytes(self) -> int:
@@ -84,7 +84,7 @@ class DynamicRuntime(Runtime):
             self.heap.free(tensor.nbytes)
             del values[tensor.index]
 
-    def _plan(self, subgraph: Subgraph, takeovers: Takeovers) -> list[_Moves]:
+    def _plan(self, subgraph: Subgraph, aliases: InplaceAliases) -> list[_Moves]:
         """The moves on entry, then those of each operator."""
         moves = [_Moves() for _ in range(len(subgraph.operators) + 1)]
         born = dict.fromkeys(subgraph.inputs, 0)
@@ -94,7 +94,7 @@ class DynamicRuntime(Runtime):
         for index in self.resident[subgraph.index]:
             born.pop(index, None)
         for index, step in born.items():
-            source = takeovers.get(TensorKey(subgraph.index, index))
+            source = aliases.get(TensorKey(subgraph.index, index))
             if isinstance(source, TensorKey):
                 moves[step].take_over = source.tensor
                 kept.add(source.tensor)

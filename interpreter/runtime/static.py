@@ -136,13 +136,13 @@ class StaticRuntime(Runtime):
             for position, array in enumerate(io.inputs)
             if any(np.may_share_memory(array, output) for output in io.outputs)
         ]
-        if all(_is_takeover(node, io, position) for position in overlapping):
+        if all(_is_inplace(node, io, position) for position in overlapping):
             io.inplace = bool(overlapping)
             return step.execute, io
         return _Staged(step.execute, io, overlapping), io
 
 
-def _is_takeover(node: Node, io: Operands, position: int) -> bool:
+def _is_inplace(node: Node, io: Operands, position: int) -> bool:
     source = io.inputs[position]
     return (
         position in node.inplace_inputs

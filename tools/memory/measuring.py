@@ -40,7 +40,7 @@ from microtwin.static_alloc import (
     align,
     find_timeline,
     live_bytes,
-    merge_takeovers,
+    merge_aliases,
     occupied_bytes,
     plan_greedy,
     plan_shared,
@@ -248,16 +248,16 @@ def _step(entry: tuple[object, tuple[int, int]]) -> int:
 
 
 def _strategies(graph: Graph, plan: Plan) -> Strategies:
-    takeovers = graph.takeovers()
+    aliases = graph.inplace_aliases()
     free = [Buffer(b.key, b.size, b.first, b.last) for b in plan.buffers]
-    merged = merge_takeovers(free, takeovers)[0]
+    merged = merge_aliases(free, aliases)[0]
     return Strategies(
         no_reuse=sum(align(buffer.size) for buffer in free),
         no_reuse_inplace=sum(align(buffer.size) for buffer in merged),
         dynamic=max(live_bytes(free, alignment=1)),
         dynamic_inplace=max(live_bytes(merged, alignment=1)),
         static=plan.size,
-        static_inplace=plan_shared(plan.buffers, takeovers, plan_greedy).size,
+        static_inplace=plan_shared(plan.buffers, aliases, plan_greedy).size,
     )
 
 

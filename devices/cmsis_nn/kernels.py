@@ -1,46 +1,143 @@
-"""Where CMSIS-NN's kernels take other bytes from the arena than the reference kernels."""
+"""Which of CMSIS-NN's kernels runs a layer, and what that kernel takes from the arena.
 
+Its defects, instructions and overlaps follow the same choice.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
 from math import prod
+from typing import Literal
 
-from microtwin.devices.cmsis_nn.paths import (
-    HELIUM_CHANNEL_BLOCK,
-    ConvPath,
-    DepthwisePath,
-    RowEdges,
-    Variant,
-    conv_path,
-    dense_runs_as_convolution,
-    depthwise_path,
-    transposed_runs_as_convolution,
-)
 from microtwin.devices.reference.allocations import (
     output_shape,
     scale_rescales,
     transposed_operands,
 )
-from microtwin.devices.rules import WORD, Changes, requested, scale_count
+from microtwin.devices.rules import (
+    WORD,
+    Changes,
+    is_undilated,
+    requested,
+    scale_count,
+    stored_output,
+)
 from microtwin.interpreter import Node
 from microtwin.schema import Op
 from microtwin.static_alloc import align
 
+Variant = Literal["plain", "dsp", "helium"]
+"""For a core with no extension, with the DSP instructions, and with the vector instructions."""
+
+HELIUM_CHANNEL_BLOCK = 124
+"""How many channels one pass of Helium's depthwise kernel covers."""
+
+
+class ConvPath(StrEnum):
+    POINTWISE = "1x1"
+    STRIDED_POINTWISE = "1x1 strided"
+    ONE_ROW = "one row"
+    GENERAL = "general"
+
+
+class DepthwisePath(StrEnum):
+    AS_CONVOLUTION = "as a convolution"
+    THREE_BY_THREE = "3x3"
+    OPTIMISED = "optimised"
+    GENERAL = "general"
+
+
+def conv_path(node: Node, variant: Variant) -> ConvPath:
+    """Return the kernel of an int8 convolution, or of a depthwise layer that runs as one."""
+    _, height, _, depth = node.input(0).shape
+    _, rows, columns, filter_depth = node.input(1).shape
+    options = node.options
+    if node.name == "CONV_2D" and filter_depth != depth:
+        return ConvPath.GENERAL
+    if rows == columns == 1 and is_undilated(node):
+        strided = max(options.stride_h, options.stride_w) > 1
+        return ConvPath.STRIDED_POINTWISE if strided else ConvPath.POINTWISE
+    is_row = height == rows == options.dilation_w_factor == 1
+    if variant == "helium" and is_row and options.stride_w * depth % 4 == 0:
+        edges = RowEdges.of(node)
+        if edges.left_outputs + edges.right_outputs <= node.output.shape[2]:
+            return ConvPath.ONE_ROW
+    return ConvPath.GENERAL
+
+
+def depthwise_path(node: Node, variant: Variant) -> DepthwisePath:
+    data, weights = node.input(0), node.input(1)
+    depth, channels, whole_bytes = data.shape[3], weights.shape[3], weights.type == "int8"
+    if data.type != "int8":
+        return DepthwisePath.GENERAL
+    if variant == "helium" and whole_bytes and depth == 1 < channels:
+        return DepthwisePath.AS_CONVOLUTION
+    if data.shape[0] > 1 or depth != channels or not is_undilated(node):
+        return DepthwisePath.GENERAL
+    # An undilated 3x3 filter never pads by more than 1, which is all that this kernel asks.
+    if variant != "helium" and whole_bytes and weights.shape[1:3] == (3, 3):
+        return DepthwisePath.THREE_BY_THREE
+    return DepthwisePath.OPTIMISED
+
+
+def dense_runs_as_convolution(node: Node) -> bool:
+    """Return whether an int8 FULLY_CONNECTED goes to the 1x1 convolution."""
+    return len(stored_output(node).shape) > 2 and node.input(1).shape[-1] % 4 == 0
+
+
+def transposed_runs_as_convolution(node: Node) -> bool:
+    """Return whether an int8 TRANSPOSE_CONV runs as a convolution with a flipped filter."""
+    return node.input(1).shape[3] > 16 and max(node.options.stride_h, node.options.stride_w) <= 2
+
+
+@dataclass(frozen=True, slots=True)
+class RowEdges:
+    """How Helium's one-row convolution sees the ends of its row."""
+
+    padding: int
+    """In all. It is negative if VALID leaves input over."""
+    left: int
+    odd: int
+    """The remainder of the padding by 2 with its sign, as in C."""
+    stride: int
+
+    @staticmethod
+    def of(node: Node) -> "RowEdges":
+        axis = node.window.columns
+        padding = axis.span - axis.input
+        odd = padding % 2 * (1 if padding > 0 else -1)
+        return RowEdges(padding, axis.pad_before, odd, node.options.stride_w)
+
+    @property
+    def right(self) -> int:
+        return self.left + self.odd
+
+    @property
+    def left_outputs(self) -> int:
+        """How many outputs it computes from a padded copy of that end."""
+        return -(-self.left // self.stride)
+
+    @property
+    def right_outputs(self) -> int:
+        return max(1, -(-self.right // self.stride)) if self.right else 0
+
 
 def window_size(node: Node, data: int = 0) -> int:
-    """The number of inputs under the filter."""
+    """Return the number of inputs under the filter."""
     return prod(node.input(1).shape[1:3]) * node.input(data).shape[3]
 
 
 def column_pair(length: int) -> int:
-    """Two columns of im2col, widened to int16."""
+    """Return the bytes of two columns of im2col, widened to int16."""
     return 2 * 2 * length
 
 
 def _helium_columns(node: Node, data: int = 0) -> int:
-    """Four columns of im2col, in whole vectors."""
+    """Return the bytes of four columns of im2col, in whole vectors."""
     return 4 * align(window_size(node, data) * node.output.dtype.itemsize)
 
 
 def conv_columns(node: Node) -> list[int]:
-    """The size is that for int8 weights, even if they are int4."""
+    """Return CONV_2D's im2col buffer, whose size for int4 weights is that for int8."""
     if node.output.type == "int16":
         return [column_pair(window_size(node))]
     if node.output.type == "int8" and conv_path(node, "dsp") == ConvPath.GENERAL:
@@ -53,9 +150,9 @@ def helium_conv_columns(node: Node) -> list[int]:
         return [_helium_columns(node)] if node.output.type == "int16" else []
     path = conv_path(node, "helium")
     if path == ConvPath.ONE_ROW:
-        edges, taps = RowEdges.of(node), node.input(1).shape[2]
-        right = taps - 1 + (edges.right_outputs if edges.odd else edges.left)
-        return [node.input(0).shape[3] * max(taps + edges.left, right)]
+        edges, kernel_size = RowEdges.of(node), node.input(1).shape[2]
+        right = kernel_size - 1 + (edges.right_outputs if edges.odd else edges.left)
+        return [node.input(0).shape[3] * max(kernel_size + edges.left, right)]
     return [_helium_columns(node)] if path == ConvPath.GENERAL else []
 
 
@@ -69,7 +166,7 @@ def plain_depthwise_column(node: Node) -> list[int]:
 
 
 def sizes_row_with_unset_stride(node: Node) -> bool:
-    """Whether Prepare sizes this depthwise layer's scratch from a stride that it never set."""
+    """Return whether Prepare sizes a depthwise layer's scratch from a stride it never set."""
     if depthwise_path(node, "helium") != DepthwisePath.AS_CONVOLUTION:
         return False
     _, rows, columns, _ = node.input(1).shape
@@ -82,8 +179,8 @@ def helium_depthwise_columns(node: Node) -> list[int]:
         return [weights.shape[2] + RowEdges.of(node).left + weights.size]
     if path == DepthwisePath.AS_CONVOLUTION:
         return [sum(helium_conv_columns(node)) + weights.size]
-    taps = prod(weights.shape[1:3])
-    return [4 * HELIUM_CHANNEL_BLOCK * taps] if path == DepthwisePath.OPTIMISED else []
+    kernel_size = prod(weights.shape[1:3])
+    return [4 * HELIUM_CHANNEL_BLOCK * kernel_size] if path == DepthwisePath.OPTIMISED else []
 
 
 def transposed_rows(node: Node) -> list[int]:
@@ -112,7 +209,7 @@ def _is_int8_dense(node: Node) -> bool:
 
 
 def pointwise_rescales(node: Node) -> list[int]:
-    """As a 1x1 convolution, a dense layer needs a rescale for each channel."""
+    """Return the multipliers and shifts that a dense layer needs as a 1x1 convolution."""
     weights = node.input(1)
     per_tensor = _is_int8_dense(node) and scale_count(weights) <= 1
     return [8 * weights.shape[0]] if per_tensor and dense_runs_as_convolution(node) else []
@@ -126,7 +223,7 @@ def _weight_sums(node: Node, stored: bool) -> list[int]:
 
 
 def kept_weight_sums(node: Node) -> list[int]:
-    """Helium sums each row of constant weights once."""
+    """Return the sums of each row of constant weights, which Helium computes once."""
     return _weight_sums(node, stored=True)
 
 
