@@ -5,6 +5,7 @@ from microtwin.codegen.emitters import (
     maps,
     reductions,
     state,
+    tuned,
     weighted,
     windows,
 )

@@ -1,0 +1,1 @@
+"""Faster emitters for the layers that take most of the time. Each leaves the rest to the next."""
