@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.codegen.chains import find_chains
 from microtwin.codegen.layer import Layer, Operand
 from microtwin.interpreter import Graph
 from microtwin.interpreter.core.primitives import (
@@ -17,6 +16,7 @@ from microtwin.interpreter.core.primitives import (
     lookup,
     operand,
 )
+from microtwin.passes import find_chains
 
 _LONGEST_ROW = 8192
 """The bytes beyond which a signal that is stored as one row is computed sample by sample."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from microtwin import load_on_use
 
 if TYPE_CHECKING:
+    from microtwin.passes.chains import find_chains
     from microtwin.passes.input_shapes import InputShapes, with_input_shapes
     from microtwin.passes.rewrite import Change, Rewrite
     from microtwin.passes.simplify.sweeps import simplify_model

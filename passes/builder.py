@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from microtwin.interpreter import (
 )
 from microtwin.passes.calls import (
     NEW,
-    Call,
+    OpCall,
     Pads,
     join_call,
     pad_call,
@@ -29,7 +28,7 @@ from microtwin.passes.calls import (
     shaped,
     take,
 )
-from microtwin.passes.rewrite import Change, Rewrite
+from microtwin.passes.rewrite import Change, Rewrite, nodes_with
 from microtwin.schema import (
     Array,
     Editor,
@@ -40,11 +39,14 @@ from microtwin.schema import (
     Shape,
     Subgraph,
     Tensor,
+    real_values,
+    scales_fit,
     squeezed,
 )
 
 Result = Tensor | Sequence[Tensor] | None
 """What stands for the outputs of the last node replaced, or None if a rule does not apply."""
+Rule = Callable[["GraphBuilder"], Result]
 DONE: Sequence[Tensor] = ()
 """The result of a rule that has edited the graph itself."""
 
@@ -60,7 +62,7 @@ class GraphEdit:
         self.lasting[0].update(kept)
         for signature in graph.model.signatures:
             self.lasting[signature.subgraph].update(signature.outputs.values())
-        self.taken = set(filter(None, map(self.node_of, graph.findings_of(Verdict.UNSUPPORTED))))
+        self.taken = nodes_with(graph, graph.findings_of(Verdict.UNSUPPORTED))
         """The nodes to leave alone: those replaced, and those that microtwin cannot run."""
         self.opcodes = {node.operator.opcode for node in graph.all_nodes}
         self.reshaped_from = {
@@ -76,7 +78,7 @@ class GraphEdit:
         subgraph, index = finding.location.subgraph, finding.location.operator
         return None if subgraph is None or index is None else self.graph.nodes[subgraph][index]
 
-    def rewrite(self, node: Node, rule: Callable[["GraphBuilder"], Result]) -> bool:
+    def rewrite(self, node: Node, rule: Rule) -> bool:
         """Replace the node by what the rule builds. Return whether the rule applied."""
         if node in self.taken:
             return False
@@ -138,7 +140,7 @@ class GraphBuilder:
         self.absorbed: list[Node] = []
         """Other nodes that are replaced along with it. All run where the latest of them did."""
         self._editor = edit.editor.subgraphs[node.subgraph]
-        self._calls: list[Call] = []
+        self._calls: list[OpCall] = []
 
     def readers(self, tensor: Tensor) -> list[Node]:
         return self.edit.graph.readers(self.node.subgraph, tensor)
@@ -173,7 +175,7 @@ class GraphBuilder:
             self.constant(tensor.values(), tensor.quantization) if tensor.index == NEW else tensor
         )
 
-    def add(self, call: Call) -> list[Tensor]:
+    def add(self, call: OpCall) -> list[Tensor]:
         """Add a call, with new tensors that are like its results."""
         operands = tuple(tensor and self.stored(tensor) for tensor in call.operands)
         results = list(map(self._editor.tensor, call.results))
@@ -194,7 +196,7 @@ class GraphBuilder:
         **options: Any,
     ) -> list[Tensor]:
         opcode, original = (what.opcode, what) if isinstance(what, Operator) else (what, None)
-        return self.add(Call(opcode, tuple(inputs), tuple(like), options, original))
+        return self.add(OpCall(opcode, tuple(inputs), tuple(like), options, original))
 
     def clone_op(
         self, inputs: Sequence[Tensor | None], shape: Shape | None = None, **options: Any
@@ -306,7 +308,9 @@ class GraphBuilder:
         if source.type == "float32":
             return source
         if (values := source.values()) is not None:
-            return self.constant(real_values(values, source))
+            if not scales_fit(source):
+                raise Decline
+            return self.constant(real_values(values, source).astype(np.float32))
         like = replace(source, type="float32", quantization=None)
         return self.emit(Op.DEQUANTIZE, [source], like)
 
@@ -395,15 +399,3 @@ def as_int8(tensor: Tensor) -> Tensor:
     found = tensor.quantization or per_tensor(1, 0)
     moved = replace(found, zero_points=found.zero_points - 128, has_zero_points=True)
     return replace(tensor, type="int8", quantization=moved)
-
-
-def real_values(stored: Array, tensor: Tensor) -> Array:
-    found = tensor.quantization or per_tensor(1, 0)
-    along = [size if axis == found.axis else 1 for axis, size in enumerate(stored.shape)]
-    if found.per_channel and prod(along) != len(found.scales):
-        raise Decline
-    scales, zero_points = (
-        part.reshape(along if found.per_channel else ())
-        for part in (found.scales, found.zero_points)
-    )
-    return np.asarray((stored - zero_points) * scales.astype(np.float64), np.float32)

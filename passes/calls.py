@@ -18,7 +18,7 @@ Pads = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Call:
+class OpCall:
     """An operator with its operands. A tile of a tensor is that tensor with another shape."""
 
     opcode: int
@@ -38,32 +38,45 @@ class Call:
         """The operands that lie in the arena."""
         return [tensor for tensor in self.operands if tensor and tensor.data is None]
 
-    def changed(self, operands: Mapping[int, Tensor], result: Tensor, **options: Any) -> "Call":
+    def changed(self, operands: Mapping[int, Tensor], result: Tensor, **options: Any) -> "OpCall":
         """Return a copy with the operands at these positions, the result and options replaced."""
         merged = tuple(operands.get(i, tensor) for i, tensor in enumerate(self.operands))
-        return Call(self.opcode, merged, (result,), {**self.options, **options}, self.original)
+        return OpCall(self.opcode, merged, (result,), {**self.options, **options}, self.original)
 
 
-def call_of(node: Node) -> Call:
-    return Call(node.operator.opcode, tuple(node.operands), (node.output,), original=node.operator)
+def call_of(node: Node) -> OpCall:
+    return OpCall(
+        node.operator.opcode, tuple(node.operands), (node.output,), original=node.operator
+    )
 
 
-def slice_call(source: Tensor, axis: int, start: int, extent: int) -> Call:
+def slice_call(source: Tensor, axis: int, start: int, extent: int) -> OpCall:
     """Return a SLICE. Its size is -1 on the other axes, so that slices share their constants."""
     rank = len(source.shape)
     begin, size = with_extent((0,) * rank, axis, start), with_extent((-1,) * rank, axis, extent)
     operands = source, integers(begin), integers(size)
-    return Call(Op.SLICE, operands, (resized(source, axis, extent),))
+    return OpCall(Op.SLICE, operands, (resized(source, axis, extent),))
 
 
-def join_call(parts: Sequence[Tensor], axis: int) -> Call:
+def strided(call: OpCall) -> OpCall:
+    """Return a SLICE from `slice_call` as a STRIDED_SLICE, and any other call as it is."""
+    if call.opcode != Op.SLICE or call.original:
+        return call
+    source, begin, _ = filter(None, call.operands)
+    end = np.add(np.asarray(begin.values()), call.result.shape)
+    return OpCall(
+        Op.STRIDED_SLICE, (source, begin, integers(end), integers(end * 0 + 1)), call.results
+    )
+
+
+def join_call(parts: Sequence[Tensor], axis: int) -> OpCall:
     result = resized(parts[0], axis, sum(part.shape[axis] for part in parts))
-    return Call(Op.CONCATENATION, tuple(parts), (result,), {"axis": axis})
+    return OpCall(Op.CONCATENATION, tuple(parts), (result,), {"axis": axis})
 
 
-def pad_call(source: Tensor, pads: Pads) -> Call:
+def pad_call(source: Tensor, pads: Pads) -> OpCall:
     shape = [extent + sum(pair) for extent, pair in zip(source.shape, pads, strict=True)]
-    return Call(Op.PAD, (source, integers(pads)), (shaped(source, shape),))
+    return OpCall(Op.PAD, (source, integers(pads)), (shaped(source, shape),))
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -7,6 +7,7 @@ from itertools import groupby
 from microtwin.interpreter import Decline, Graph, Node, Verdict, affine
 from microtwin.passes.builder import GraphBuilder, Result, graph_of
 from microtwin.passes.folding import can_fold
+from microtwin.passes.rewrite import nodes_with
 from microtwin.schema import Op, Tensor
 
 _MOST_OPERATORS = 50_000
@@ -100,14 +101,10 @@ class _Inliner:
 
     def _require_copyable(self, graph: Graph) -> None:
         """Decline a subgraph whose shapes are unknown, or whose operators may keep state."""
-        failed = {
-            (f.location.subgraph, f.location.operator)
-            for f in graph.findings_of(Verdict.UNSUPPORTED)
-        }
+        failed = nodes_with(graph, graph.findings_of(Verdict.UNSUPPORTED))
         for node in graph.nodes[0]:
-            if node.operator.opcode in (Op.CUSTOM, Op.CALL_ONCE) or node.operator.intermediates:
-                raise Decline
-            if (0, node.operator.index) in failed:
+            keeps_state = node.operator.opcode in (Op.CUSTOM, Op.CALL_ONCE)
+            if node in failed or keeps_state or node.operator.intermediates:
                 raise Decline
 
     def _weight(self, tensor: Tensor) -> Tensor:

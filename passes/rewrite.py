@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from microtwin.interpreter import Finding, Graph, Node
 from microtwin.schema import NOWHERE, Editor, Location, Model, Origins
 
 
@@ -14,11 +15,13 @@ class Change:
     """A stable identifier, such as "strip-names"."""
     description: str
     location: Location = NOWHERE
-    """In the old model."""
+    """The place in the old model."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rewrite:
+    """A new model, where its parts came from, and what was done."""
+
     model: Model
     origins: Origins
     changes: tuple[Change, ...] = ()
@@ -36,12 +39,12 @@ class Rewrite:
         return self.followed_by(rewrite(self.model))
 
     def followed_by(self, later: "Rewrite") -> "Rewrite":
-        """This, and a rewrite that was made of its model."""
+        """Chain this rewrite with one that was made of its model."""
         changes = (replace(c, location=self.trace(c.location)) for c in later.changes)
         return Rewrite(later.model, self.origins.then(later.origins), (*self.changes, *changes))
 
     def trace(self, where: Location) -> Location:
-        """A place in the new model, with the old one's indices. `opcode` stays the new one's."""
+        """Return a place in the new model with the old one's indices, but the new one's opcode."""
         if where.subgraph is None:
             return where
         operators = self.origins.operators[where.subgraph]
@@ -51,3 +54,9 @@ class Rewrite:
             operator=None if where.operator is None else operators[where.operator],
             tensor=None if where.tensor is None else tensors[where.tensor],
         )
+
+
+def nodes_with(graph: Graph, findings: Iterable[Finding]) -> set[Node]:
+    """Return the nodes that these findings are about."""
+    places = (finding.location for finding in findings)
+    return {graph.nodes[p.subgraph or 0][p.operator] for p in places if p.operator is not None}

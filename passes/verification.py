@@ -34,13 +34,13 @@ Draw = Callable[[Sequence[Tensor], int], Sequence[Sequence[Array]]]
 @dataclass(frozen=True, slots=True)
 class Verified:
     graph: Graph
-    """Of the new file as read back. Its bytes are `graph.model.data`."""
+    """The graph of the new file as read back. Its bytes are `graph.model.data`."""
     runs: int
-    """How many gave outputs to compare. A model may fail on random inputs, such as indices."""
+    """How many runs gave outputs to compare. Random inputs, such as indices, may fail."""
 
 
 def written(model: Model, limits: Limits = DEFAULT_LIMITS) -> Model:
-    """An edited model as a file, read back and validated."""
+    """Write an edited model, and return it as read back and validated."""
     return model if model.data else read_model(write_model(model), model.source, limits)
 
 
@@ -61,7 +61,7 @@ def verify(
 
 
 def compare(old: Model, rewrite: Rewrite, arithmetic: str, draw: Draw, limits: Limits) -> int:
-    """The running of `verify` alone. Returns how many runs gave outputs to compare."""
+    """Run both models, and raise if they differ. Return how many runs could be compared."""
     entries = {s.subgraph: s.key for s in old.signatures if s.subgraph} | {0: None}
     for subgraph, signature in entries.items():
         settings: dict[str, Any] = {"arithmetic": arithmetic, "signature": signature}
@@ -75,14 +75,14 @@ def compare(old: Model, rewrite: Rewrite, arithmetic: str, draw: Draw, limits: L
 
 
 def finding_kind(finding: Finding, where: Location) -> tuple[object, ...]:
-    """Equal for the same finding in two models, given its place in one of them."""
+    """Return a key that is equal for the same finding in two models, given its place in one."""
     return finding.verdict, finding.cause, finding.defect, where.subgraph, where.operator
 
 
 def added_findings(
     old: Sequence[Finding], new: Sequence[Finding], rewrite: Rewrite
 ) -> Iterator[Finding]:
-    """Those of the new model whose kind the old one does not have at the same operator."""
+    """Yield the new model's findings that the old one does not have at the same operator."""
     known = {finding_kind(finding, finding.location) for finding in old}
     return (f for f in new if finding_kind(f, rewrite.trace(f.location)) not in known)
 
@@ -109,7 +109,7 @@ def _compare(before: Interpreter, after: Interpreter, surviving: dict[int, int],
 def _compare_layers(
     before: Interpreter, old: dict[int, Array], new: dict[int, Array], surviving: dict[int, int]
 ) -> None:
-    """A classifier's output can swallow a wrong layer."""
+    """Compare the tensors that both have, since a classifier's output can hide a wrong layer."""
     subgraph = before.model.subgraphs[before.graph.entry]
     for op in subgraph.operators:
         for index in op.outputs:

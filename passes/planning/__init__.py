@@ -12,7 +12,7 @@ if TYPE_CHECKING:
         read_assumptions,
         recorded_origins,
     )
-    from microtwin.passes.planning.planner import REORDERED, Planned, Planner, Request
-    from microtwin.passes.planning.protection import find_tensors
+    from microtwin.passes.planning.planner import REORDERED, OfflinePlanner, Planned, Request
+    from microtwin.passes.planning.sharing import find_tensors
 else:
     __getattr__ = load_on_use(globals())

@@ -3,17 +3,20 @@
 TFLM checks nothing of a plan, so each fault here is a model that loads and then miscomputes.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from itertools import islice
+
+import numpy as np
 
 from microtwin.devices import Aliasing, Device, device_scratch
 from microtwin.devices.reference import REFERENCE
 from microtwin.interpreter import Cause, Finding, Graph, Node, Verdict
-from microtwin.passes.planning.equal_bytes import EqualBytes
+from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.levels import Level, read_assumptions
-from microtwin.passes.planning.protection import protect, state_tensors
-from microtwin.passes.planning.sharing import aliasing_by_node
-from microtwin.schema import Location, ModelError, Tensor
+from microtwin.passes.planning.sharing import aliasing_by_node, protect, state_tensors
+from microtwin.passes.rewrite import nodes_with
+from microtwin.schema import Array, Location, ModelError, Op, Tensor
 from microtwin.static_alloc import (
     OFFLINE_PLAN,
     BufferKey,
@@ -26,11 +29,12 @@ from microtwin.static_alloc import (
 )
 
 _MOST_FAULTS = 10
+_ELEMENT_BITS = 40
 _PLAN_AGAIN = "Plan it again with microtwin optimize and this --device"
 
 
 def audit_plan(graph: Graph, device: Device) -> list[Finding]:
-    """The first faults of the model's plan on this device; none if it is safe or has no plan."""
+    """Return the first faults of the model's plan on this device, if it has a plan."""
     model = graph.model
     if OFFLINE_PLAN not in model.metadata:
         return []
@@ -67,15 +71,9 @@ class _Audit:
         self._state = state_tensors(self._model)
         self._lasting = {TensorKey(0, index) for index in kept} | self._state
         self._results = {TensorKey(s.index, i) for s in self._model.subgraphs for i in s.outputs}
-        on_npu = {
-            (f.location.subgraph, f.location.operator)
-            for f in graph.findings
-            if f.cause == Cause.NPU
-        }
         self._opaque = {
             TensorKey(node.subgraph, index)
-            for node in graph.all_nodes
-            if (node.subgraph, node.operator.index) in on_npu
+            for node in nodes_with(graph, (f for f in graph.findings if f.cause == Cause.NPU))
             for index in (*node.operator.inputs, *node.operator.outputs)
         }
         """An NPU's program lays its own operands over each other, in ways that we cannot judge."""
@@ -96,7 +94,7 @@ class _Audit:
         return self._is_proved(conflict) or self._equal_bytes.excuse(conflict)
 
     def _is_proved(self, conflict: Conflict, instead: Aliasing | None = None) -> bool:
-        """Only an operator's output may overwrite, and only an input that nothing needs later."""
+        """Return whether an operator's output safely overwrites an input that dies there."""
         source, result = conflict.earlier.key, conflict.later.key
         node = self._writer.get(result)
         if not (isinstance(source, TensorKey) and isinstance(result, TensorKey) and node):
@@ -115,9 +113,8 @@ class _Audit:
 
     def _describe(self, conflict: Conflict) -> Finding:
         victim, culprit = conflict.earlier.key, conflict.later.key
-        if self._device.build.library is not REFERENCE and self._is_proved(
-            conflict, REFERENCE.aliasing
-        ):
+        is_other = self._device.build.library is not REFERENCE
+        if is_other and self._is_proved(conflict, REFERENCE.aliasing):
             reason = f"is safe with the reference kernels, but not with {self._device.kernels}"
         elif victim in self._lasting:
             reason = "must stay intact after the run"
@@ -131,10 +128,58 @@ class _Audit:
         return self._model.subgraphs[key.subgraph].tensors[key.tensor]
 
     def _locate(self, key: BufferKey) -> Location:
+        subgraph = self._model.subgraphs[key.subgraph]
         if isinstance(key, TensorKey):
-            node = self._writer.get(key)
-            return self._model.locate(
-                key.subgraph, node.operator if node else None, self._tensor(key)
-            )
-        operator = self._model.subgraphs[key.subgraph].operators[key.operator]
-        return self._model.locate(key.subgraph, operator)
+            return self._model.locate(key.subgraph, subgraph.writer(key.tensor), self._tensor(key))
+        return self._model.locate(key.subgraph, subgraph.operators[key.operator])
+
+
+class EqualBytes:
+    """The rule for copies: two live tensors may overlap where they hold the same bytes.
+
+    Each computed element of the main subgraph gets a label, and the copies are run on the labels.
+    """
+
+    def __init__(self, graph: Graph, aliasing: Mapping[Node, Aliasing]) -> None:
+        self._graph, self._state = graph, state_tensors(graph.model)
+        self._copiers: dict[BufferKey, Node] = {
+            TensorKey(0, node.output.index): node
+            for node in graph.nodes[0]
+            if aliasing[node].copies_onto_itself(node)
+            and not any(TensorKey(0, t.index) in self._state for t in (*node.inputs, node.output))
+        }
+
+    def excuse(self, conflict: Conflict) -> bool:
+        """Return whether the later tensor is a copy that changes no byte of the earlier one."""
+        earlier, later = conflict.earlier.key, conflict.later.key
+        if not (isinstance(earlier, TensorKey) and later in self._copiers):
+            return False
+        if earlier not in self._labels or later not in self._labels:
+            return False
+        skipped, misfit = divmod(conflict.distance, self._copiers[later].output.dtype.itemsize)
+        old = self._labels[earlier].reshape(-1)[max(-skipped, 0) :]
+        new = self._labels[later].reshape(-1)[max(skipped, 0) :]
+        common = min(len(old), len(new))
+        return common > 0 and not misfit and np.array_equal(old[:common], new[:common])
+
+    @cached_property
+    def _labels(self) -> dict[BufferKey, Array]:
+        labels: dict[BufferKey, Array] = {}
+
+        def labels_of(tensor: Tensor) -> Array:
+            key, first = TensorKey(0, tensor.index), tensor.index << _ELEMENT_BITS
+            if key not in labels:
+                labels[key] = np.arange(first, first + tensor.size).reshape(tensor.shape)
+            return labels[key]
+
+        for key, node in self._copiers.items():
+            opcode, shape = node.operator.opcode, node.output.shape
+            if opcode == Op.CONCATENATION:
+                if not (join := node.primitive_as(Concatenation)).requantizes:
+                    labels[key] = np.concatenate(list(map(labels_of, node.inputs)), join.axis)
+            elif opcode != Op.SLICE:
+                labels[key] = labels_of(node.input(0)).reshape(shape)
+            elif (begin := node.known(1)) is not None:
+                box = (slice(at, at + n) for at, n in zip(begin.tolist(), shape, strict=True))
+                labels[key] = labels_of(node.input(0))[tuple(box)].copy()
+        return labels

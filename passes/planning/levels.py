@@ -33,7 +33,7 @@ class Assumptions:
     """The library that it was made for."""
     build: str = ""
     origins: Mapping[int, int] = field(default_factory=dict)
-    """Of a split model: {index: index in the original} of the activations that both have."""
+    """For a rewritten model: {index: index in the original} of the activations that both have."""
 
 
 def encode_assumptions(model: Model, assumptions: Assumptions) -> bytes:
@@ -65,7 +65,7 @@ def read_assumptions(model: Model) -> Assumptions | None:
 
 
 def recorded_origins(model: Model) -> Mapping[int, int]:
-    """Empty unless the model is split. It is the audit that reports a damaged record."""
+    """Return the origins that a rewritten model records. The audit reports a damaged record."""
     try:
         assumptions = read_assumptions(model)
     except ModelError:

@@ -44,7 +44,7 @@ def find_orders(graph: Graph, needs: Needs, effort: float = 1) -> Orders:
 
 
 def reordered(model: Model, orders: Orders) -> Model:
-    """For planning only: each operator keeps its old index, by which its scratch is known."""
+    """Reorder for planning only: each operator keeps its index, by which its scratch is known."""
     subgraphs = (
         replace(s, operators=tuple(s.operators[i] for i in orders[s.index]))
         if s.index in orders
@@ -73,7 +73,7 @@ def _task(
 
 
 def _predecessors(nodes: Sequence[Node]) -> Iterator[frozenset[int]]:
-    """For each node: its inputs' writers, the last to use any of its state, and the last fence."""
+    """Yield what must precede each node: writers, earlier users of its state, and fences."""
     writers: dict[int, int] = {}
     last_users: dict[Hashable, int] = {}
     fence = None
@@ -99,7 +99,7 @@ def _state(node: Node) -> set[Hashable]:
 
 
 def _is_fence(node: Node) -> bool:
-    """Whether it has effects that we cannot see all of, so that nothing may move across it.
+    """Return whether it may have effects that we cannot see, so that nothing may move across it.
 
     A call may touch any variable. Among the custom operators, CIRCULAR_BUFFER can end the run, and
     TFLM_DECODE may reuse one buffer for all its results.

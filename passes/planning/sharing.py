@@ -1,24 +1,30 @@
-"""What a plan must leave room for, and what it may lay over what, on one device."""
+"""What a plan must leave room for on one device, and which tensors it may alias."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
 
 from microtwin.devices import Aliasing, Device, configured_nodes, device_scratch
-from microtwin.interpreter import Graph, Node, Verdict
-from microtwin.passes.planning.copies import find_contents
+from microtwin.interpreter import Graph, Node, Trait, Verdict
+from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.levels import Level
-from microtwin.passes.planning.protection import protect, state_tensors
-from microtwin.schema import ABSENT, Model
+from microtwin.passes.rewrite import nodes_with
+from microtwin.schema import ABSENT, Location, Model, Op, Tensor, UsageError
 from microtwin.static_alloc import (
     ALIGNMENT,
     Buffer,
+    BufferKey,
+    Content,
     Contents,
     Overlap,
     Problem,
     ScratchRequests,
     TensorKey,
+    excerpt,
     find_buffers,
     find_timeline,
+    joined,
+    units,
 )
 
 Candidates = dict[tuple[int, int], list[Overlap]]
@@ -35,7 +41,7 @@ class Needs:
     kept: Collection[int]
 
     def buffers(self, model: Model) -> list[Buffer]:
-        """With TFLM's lifetimes."""
+        """Return the buffers, with the lifetimes that TFLM gives them."""
         called = {i for s in model.subgraphs for op in s.operators for i in op.callees}
         other_entries = [s.index for s in model.subgraphs[1:] if s.index not in called]
         return find_buffers(model, self.scratch, offline=False, then=other_entries)
@@ -60,7 +66,7 @@ class Needs:
 def find_needs(
     graph: Graph, device: Device, level: Level, kept: Collection[int] = (), *, copies: bool = False
 ) -> Needs:
-    """With `copies`, slices and concatenations may lie on what they copy."""
+    """Return the needs. With `copies`, slices and concatenations may alias what they copy."""
     aliasing = aliasing_by_node(graph, device) if level > Level.PACK else {}
     candidates = {
         (node.subgraph, node.operator.index): list(overlaps_of(node, rules, level))
@@ -71,17 +77,15 @@ def find_needs(
 
 
 def aliasing_by_node(graph: Graph, device: Device) -> Mapping[Node, Aliasing]:
-    """Nothing is safe where the kernel may not do what the configured node describes."""
-    unpredictable = {
-        (finding.location.subgraph, finding.location.operator)
-        for finding in graph.findings
-        if finding.verdict != Verdict.TFLM_REFUSES
-    }
+    """Return each node's aliasing rules. A node that the device may miscompute gets none."""
+    unpredictable = nodes_with(
+        graph, (f for f in graph.findings if f.verdict != Verdict.TFLM_REFUSES)
+    )
     build = device.build
     return dict.fromkeys(graph.all_nodes, Aliasing()) | {
         node: build.library_of(node).aliasing
         for node in configured_nodes(graph)
-        if (node.subgraph, node.operator.index) not in unpredictable
+        if node not in unpredictable
         and all(defect.verdict == Verdict.TFLM_REFUSES for defect in build.defects_of(node))
     }
 
@@ -114,3 +118,89 @@ def _dying(model: Model, candidates: Candidates) -> Iterator[Overlap]:
                 source = overlap.source[1]
                 if last_reader[source] == op.index and source not in results:
                     yield overlap
+
+
+def find_tensors(model: Model, wanted: Iterable[str | int]) -> set[int]:
+    """Return the indices of these tensors of the main subgraph, each given by name or by index."""
+    tensors, found = model.main.tensors, set()
+    for name in wanted:
+        matches = [tensor.index for tensor in tensors if tensor.name == name]
+        if not matches and str(name).isdecimal() and int(name) < len(tensors):
+            matches = [int(name)]
+        if len(matches) != 1:
+            message = f"has {len(matches) or 'no'} tensors named {name!r} in its main subgraph"
+            indices = matches or f"0 to {len(tensors) - 1}"
+            raise UsageError(message, Location(model.source), f"Give an index: {indices}")
+        found.add(matches[0])
+    return found
+
+
+def state_tensors(model: Model) -> set[TensorKey]:
+    """Return the tensors that carry values from one run to the next."""
+    found = set()
+    for subgraph in model.subgraphs:
+        indices = [tensor.index for tensor in subgraph.tensors if tensor.is_variable]
+        indices += (
+            i for op in subgraph.operators if op.name == "CIRCULAR_BUFFER" for i in op.outputs
+        )
+        found |= {TensorKey(subgraph.index, index) for index in indices}
+    return found
+
+
+def protect(model: Model, buffers: Sequence[Buffer], kept: Collection[int]) -> list[Buffer]:
+    """Extend the lifetimes: state is always live, and a kept tensor lives to the end."""
+    state, end = state_tensors(model), max((buffer.last for buffer in buffers), default=0)
+    lasting = {TensorKey(0, index) for index in kept}
+
+    def extended(buffer: Buffer) -> Buffer:
+        if buffer.key in state:
+            return replace(buffer, first=0, last=max(end, 0))
+        return replace(buffer, last=end) if buffer.key in lasting and buffer.last >= 0 else buffer
+
+    return [extended(buffer) for buffer in buffers]
+
+
+def find_contents(graph: Graph, aliasing: Mapping[Node, Aliasing]) -> dict[BufferKey, Content]:
+    """Find the tensors of the main subgraph that are plain copies of stretches of others."""
+    state, numbered = state_tensors(graph.model), 0
+    contents: dict[BufferKey, Content] = {}
+
+    def fresh(nbytes: int) -> Content:
+        nonlocal numbered
+        numbered += units(nbytes)
+        return (range(numbered - units(nbytes), numbered),)
+
+    for node in graph.nodes[0]:
+        if not aliasing[node].copies_onto_itself(node) or TensorKey(0, node.output.index) in state:
+            continue
+        runs: list[range] = []
+        written = 0
+        for source, start, nbytes in _stretches(node):
+            key, end = TensorKey(0, source.index), written + nbytes
+            # A last unit that is not full would be shared with the next stretch.
+            ends_well = end == node.output.nbytes or not end % ALIGNMENT
+            aligned = ends_well and not start % ALIGNMENT and not written % ALIGNMENT
+            if aligned and source.data is None and key not in state:
+                runs += fresh(written - ALIGNMENT * sum(map(len, runs)))
+                whole = contents[key] = contents.get(key) or fresh(source.nbytes)
+                runs += excerpt(whole, units(start), units(start + nbytes))
+            written = end
+        if runs:
+            runs += fresh(max(written - ALIGNMENT * sum(map(len, runs)), 0))
+            contents[TensorKey(0, node.output.index)] = joined(runs)
+    return contents
+
+
+def _stretches(node: Node) -> Iterator[tuple[Tensor, int, int]]:
+    """Yield the source, start and size in bytes of each part of an output, unless interleaved."""
+    source, shape, primitive = node.data, node.output.shape, node.primitive
+    if Trait.RESHAPES in node.traits:
+        yield source, 0, node.output.nbytes
+    elif isinstance(primitive, Concatenation):
+        if prod(shape[: primitive.axis]) == 1 and not primitive.requantizes:
+            yield from ((part, 0, part.nbytes) for part in node.inputs)
+    elif node.operator.opcode == Op.SLICE and (begin := node.known(1)) is not None:
+        cut_axes = [axis for axis, extent in enumerate(shape) if extent != source.shape[axis]]
+        if prod(shape[: max(cut_axes, default=0)]) == 1:
+            skipped = sum(at * prod(source.shape[i + 1 :]) for i, at in enumerate(begin.tolist()))
+            yield source, skipped * source.dtype.itemsize, node.output.nbytes

@@ -1,11 +1,12 @@
 """The repairs, each tied to the findings that it removes, in the order in which they are tried."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from microtwin.devices import NOT_REGISTERED
 from microtwin.interpreter import Cause, Finding
+from microtwin.passes.builder import Rule
 from microtwin.passes.inlining import inline_composite
 from microtwin.passes.repair import (
     conversions,
@@ -16,7 +17,7 @@ from microtwin.passes.repair import (
     movement,
     storage,
 )
-from microtwin.passes.repair.editing import Apply, at_each_node
+from microtwin.passes.repair.editing import ModelRule, RepairEdit
 from microtwin.schema import Op, UsageError
 
 
@@ -36,13 +37,18 @@ class Repair:
 
     name: str
     description: str
-    apply: Apply
+    rule: Rule | ModelRule
     fidelity: Fidelity = Fidelity.EXACT
     operators: Collection[Op | str] = ()
     defects: str = ""
     causes: Collection[Cause] = ()
     blockers_only: bool = False
     stores_shapes: bool = True
+
+    def apply(self, edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
+        if isinstance(self.rule, ModelRule):
+            return self.rule.apply(edit, findings)
+        return [f for f in findings if (node := edit.node_of(f)) and edit.rewrite(node, self.rule)]
 
     def addresses(self, finding: Finding) -> bool:
         if self.fidelity == (Fidelity.EXACT if finding.reproduced else Fidelity.CORRECTED):
@@ -87,7 +93,7 @@ REPAIRS = (
     Repair("plan", "dropped an offline plan that is unsafe here",
            storage.drop_plan, causes=[Cause.PLAN]),
     Repair("inline", "replaced a composite by its own decomposition",
-           at_each_node(inline_composite), operators=[Op.STABLEHLO_COMPOSITE]),
+           inline_composite, operators=[Op.STABLEHLO_COMPOSITE]),
 
     # What TFLM computes otherwise than the model means. These come before anything is folded.
     Repair("relu6", "rescaled with a RELU before clamping at 6",

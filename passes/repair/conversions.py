@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.interpreter import BIASES, CONFIGURE, Finding, Node, is_quantized
-from microtwin.passes.builder import GraphBuilder, Result, as_int8, real_values
-from microtwin.passes.repair.editing import RepairEdit, at_each_node
+from microtwin.interpreter import CONFIGURE, Finding, Node, is_quantized
+from microtwin.interpreter.core.primitives import Lstm
+from microtwin.passes.builder import GraphBuilder, Result, as_int8
+from microtwin.passes.calls import with_values
+from microtwin.passes.repair.editing import ModelRule, RepairEdit
 from microtwin.passes.repair.layers import bias_quantization
 from microtwin.schema import Op, Quantization, Tensor, is_per_channel
 
@@ -16,7 +18,6 @@ _WEIGHT_LIMIT = 127
 _KEEP_UINT8 = (Op.CAST, Op.CUSTOM, Op.IF, Op.WHILE, Op.ASSIGN_VARIABLE, Op.READ_VARIABLE)
 
 
-@at_each_node
 def dequantize_weights(b: GraphBuilder) -> Result:
     operands = b.node.operands
     for position, tensor in enumerate(operands):
@@ -30,14 +31,13 @@ def dequantize_weights(b: GraphBuilder) -> Result:
                     tensor, quantization=replace(tensor.quantization, zero_points=zeros)
                 )
                 values = values.view(np.int8)
-            operands[position] = b.constant(real_values(values, tensor))
+            operands[position] = b.dequantized(with_values(tensor, values))
     return b.clone_op(operands)
 
 
-@at_each_node
 def widen_biases(b: GraphBuilder) -> Result:
     node, operands = b.node, b.node.operands
-    for position in [node.roles.bias] if node.roles.bias else BIASES:
+    for position in [node.roles.bias] if node.roles.bias else Lstm.BIASES:
         if bias := operands[position]:
             if (values := node.known(position)) is None:
                 return None
@@ -46,7 +46,6 @@ def widen_biases(b: GraphBuilder) -> Result:
     return b.clone_op(operands, None, **dict.fromkeys(declared, _INT64_TYPE_CODE))
 
 
-@at_each_node
 def center_weights(b: GraphBuilder) -> Result:
     """Requantise weights that have a zero point, which TFLM's kernels do not subtract."""
     operands = b.node.operands
@@ -78,6 +77,7 @@ def _make_symmetric(b: GraphBuilder, operands: list[Tensor | None]) -> bool:
     return True
 
 
+@ModelRule
 def convert_uint8(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Convert every uint8 layer to int8. The model's inputs and outputs stay uint8."""
     nodes = [node for node in edit.graph.all_nodes if node not in edit.taken and _can_be_int8(node)]
@@ -128,7 +128,6 @@ def _can_be_int8(node: Node) -> bool:
     return legacy and node.operator.opcode not in _KEEP_UINT8
 
 
-@at_each_node
 def compute_in_float(b: GraphBuilder) -> Result:
     """Dequantise, compute in float32 and quantise, as the last resort."""
     node, opcode = b.node, b.node.operator.opcode

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from microtwin.interpreter import Node, Trait, affine
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import Pads, shaped
-from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Padding, Shape, Tensor
 
 _NO_PADS = ((0, 0), (0, 0))
 
 
-@at_each_node
 def fuse_dilation(b: GraphBuilder) -> Result:
     """Fuse SPACE_TO_BATCH_ND, VALID convolutions and BATCH_TO_SPACE_ND, with reshapes between."""
     start = b.node

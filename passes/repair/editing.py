@@ -1,9 +1,10 @@
 """One round of repairs: an edit of a graph, which knows the findings that it answers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from microtwin.interpreter import Cause, Finding, Graph
-from microtwin.passes.builder import GraphBuilder, GraphEdit, Result
+from microtwin.passes.builder import GraphEdit
 
 
 class RepairEdit(GraphEdit):
@@ -24,12 +25,8 @@ class RepairEdit(GraphEdit):
         return stored.shape != self.graph.tensors[subgraph][index].shape
 
 
-Apply = Callable[[RepairEdit, Sequence[Finding]], Sequence[Finding]]
-"""Edits the model for some of the findings, and returns those."""
+@dataclass(frozen=True, slots=True)
+class ModelRule:
+    """A repair that is not confined to one node. It returns the findings that it answered."""
 
-
-def at_each_node(rule: Callable[[GraphBuilder], Result]) -> Apply:
-    """Make a repair of a rule that rewrites the node of one finding."""
-    return lambda edit, findings: [
-        f for f in findings if (node := edit.node_of(f)) and edit.rewrite(node, rule)
-    ]
+    apply: Callable[[RepairEdit, Sequence[Finding]], Sequence[Finding]]

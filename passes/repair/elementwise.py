@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from microtwin.interpreter import ElementMap, affine, output_stage, with_extent
+from microtwin.interpreter import affine, output_requantization, with_extent
+from microtwin.interpreter.core.primitives import Map
 from microtwin.passes.builder import GraphBuilder, Result, as_int8, per_tensor
 from microtwin.passes.calls import shaped
-from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Activation, Op, Tensor
 
 _VECTOR = 8
@@ -15,11 +15,10 @@ _RANGES: dict[int, tuple[int, int]] = {Op.RELU_N1_TO_1: (-1, 1), Op.RELU_0_TO_1:
 _LARGEST_POWER = 8
 
 
-@at_each_node
 def look_up_in_table(b: GraphBuilder) -> Result:
     """Replace a function of one 8-bit value by a table of its 256 results."""
-    node = b.node
-    if not isinstance(node.params, ElementMap) or (table := node.params.table) is None:
+    node, primitive = b.node, b.node.primitive
+    if not isinstance(primitive, Map) or primitive.failure or (table := primitive.table) is None:
         return None
     source, output = node.input(0), node.output
     if output.type not in ("int8", "uint8", "float32"):
@@ -31,7 +30,6 @@ def look_up_in_table(b: GraphBuilder) -> Result:
     return b.unsigned(b.looked_up(source, (table ^ 128).view(np.int8), as_int8(output)))
 
 
-@at_each_node
 def cast_from_uint8(b: GraphBuilder) -> Result:
     source, output = b.node.input(0), b.node.output
     if source.type != "uint8" or output.type not in ("float32", "int32", "int16"):
@@ -41,7 +39,6 @@ def cast_from_uint8(b: GraphBuilder) -> Result:
     return reals if output.type == "float32" else b.emit(Op.CAST, [reals], output)
 
 
-@at_each_node
 def dequantize_inputs(b: GraphBuilder) -> Result:
     """Dequantise the inputs of an operator that computes in float anyway."""
     if all(tensor.type == "float32" for tensor in b.node.inputs):
@@ -50,7 +47,6 @@ def dequantize_inputs(b: GraphBuilder) -> Result:
     return b.emit_several(b.node.operator, reals, b.node.outputs)
 
 
-@at_each_node
 def rescale_relu6(b: GraphBuilder) -> Result:
     """Put a RELU first, since that rescales and TFLM's RELU6 does not."""
     source, output = b.node.input(0), b.node.output
@@ -62,25 +58,22 @@ def rescale_relu6(b: GraphBuilder) -> Result:
     return b.clone_op([rescaled]) if exceeds_6 else rescaled
 
 
-@at_each_node
 def separate_activation(b: GraphBuilder) -> Result:
     node = b.node
     if node.options.fused_activation_function == Activation.NONE or node.output.dtype.kind != "i":
         return None
-    stage, bounds = output_stage(node), np.iinfo(node.output.dtype)
+    stage, bounds = output_requantization(node), np.iinfo(node.output.dtype)
     plain = b.clone_op([], fused_activation_function=Activation.NONE)
     low, high = (None if v in (bounds.min, bounds.max) else v for v in (stage.low, stage.high))
     return b.clamped(plain, low, high)
 
 
-@at_each_node
 def softmax_by_rows(b: GraphBuilder) -> Result:
     source = b.node.input(0)
     shape = source.size // source.shape[-1], source.shape[-1]
     return b.clone_op([b.reshaped(source, shape)], shape)
 
 
-@at_each_node
 def multiply_whole_vectors(b: GraphBuilder) -> Result:
     """Pad the operands along the cheapest axis, and align a constant by copying it to the arena."""
     shape = b.node.output.shape or (1,)
@@ -95,7 +88,6 @@ def multiply_whole_vectors(b: GraphBuilder) -> Result:
     return b.sliced(product, axis, 0, shape[axis])
 
 
-@at_each_node
 def select_by_broadcast(b: GraphBuilder) -> Result:
     """Use SELECT_V2. SELECT's condition may have one value for each index of the first axis."""
     condition, *choices = b.node.inputs
@@ -104,7 +96,6 @@ def select_by_broadcast(b: GraphBuilder) -> Result:
     return b.emit(Op.SELECT_V2, [spread, *choices], b.node.output)
 
 
-@at_each_node
 def select_by_arithmetic(b: GraphBuilder) -> Result:
     """Select int32 values as c * x + (1 - c) * y, which cannot overflow."""
     condition, *choices = b.node.inputs
@@ -116,7 +107,6 @@ def select_by_arithmetic(b: GraphBuilder) -> Result:
     return _apply(b, Op.ADD, *terms)
 
 
-@at_each_node
 def any_by_all(b: GraphBuilder) -> Result:
     source, axes = b.node.inputs
     inverse = b.emit(Op.LOGICAL_NOT, [source], source)
@@ -145,7 +135,6 @@ def _normalized(b: GraphBuilder, source: Tensor, axes: list[int], gamma: Tensor)
     return _apply(b, Op.MUL, _apply(b, Op.MUL, source, factor), gamma)
 
 
-@at_each_node
 def spell_out(b: GraphBuilder) -> Result:
     """Replace a float32 operator that TFLM lacks by its definition."""
     node, opcode = b.node, b.node.operator.opcode
@@ -169,7 +158,6 @@ def spell_out(b: GraphBuilder) -> Result:
     return _apply(b, Op.ADD, scaled, beta, fused_activation_function=activation)
 
 
-@at_each_node
 def approximate_gelu(b: GraphBuilder) -> Result:
     return _tanh_gelu(b) if b.node.output.type == "float32" else None
 

@@ -7,14 +7,13 @@ import numpy as np
 
 from microtwin.interpreter import Finding, Graph, Node, Trait
 from microtwin.passes.builder import GraphBuilder, Result
-from microtwin.passes.repair.editing import RepairEdit, at_each_node
+from microtwin.passes.repair.editing import ModelRule, RepairEdit
 from microtwin.schema import Op, Tensor
 
 _INT32 = np.iinfo(np.int32)
 _INT32_TYPE_CODE = 2
 
 
-@at_each_node
 def narrow_constants(b: GraphBuilder) -> Result:
     """Store an operator's constant int64 operands as int32."""
     node = b.node
@@ -26,11 +25,13 @@ def narrow_constants(b: GraphBuilder) -> Result:
     )
 
 
-def narrow_activations(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
+@ModelRule
+def narrow_activations(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     """Compute every int64 tensor as int32, if all are indices that provably fit."""
-    return narrow_everything(edit, findings) if _all_fit(edit.graph) else []
+    return narrow_everything.apply(edit, findings) if _all_fit(edit.graph) else []
 
 
+@ModelRule
 def narrow_everything(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Make every int64 activation int32, the model's inputs and outputs included."""
     nodes = [n for n in edit.graph.all_nodes if any(map(_is_wide, (*n.inputs, *n.outputs)))]

@@ -8,9 +8,9 @@ import numpy as np
 
 from microtwin.devices.esp_nn import LONGEST_DENSE_ROW, TILED_PADDED_BYTES
 from microtwin.interpreter import with_extent
+from microtwin.interpreter.core.primitives import Convolution
 from microtwin.passes.builder import GraphBuilder, Result, per_tensor
 from microtwin.passes.calls import shaped, take
-from microtwin.passes.repair.editing import at_each_node
 from microtwin.passes.tiling.windows import inputs_of
 from microtwin.schema import Op, Padding, Quantization, Tensor, make_options
 
@@ -30,7 +30,7 @@ def _zero_bias(b: GraphBuilder) -> Tensor:
     # An SVDF adds its bias to the product of its state and its time weights.
     data, weights = (node.input(4), node.input(2)) if is_svdf else (node.data, node.input(1))
     kind = "float32" if data.type == "float32" else "int32"
-    if node.output.type == "int16" and getattr(node.params, "sum", node.params).wide:
+    if node.output.type == "int16" and node.weighted_sum.wide:
         kind = "int64"  # The bias's type decides how the sum is rounded.
     return b.constant(np.zeros(node.output.shape[-1], kind), bias_quantization(data, weights))
 
@@ -39,40 +39,35 @@ def _bias(b: GraphBuilder) -> Tensor:
     return b.reshaped(bias, (bias.size,)) if (bias := b.node.bias) else _zero_bias(b)
 
 
-@at_each_node
 def add_zero_bias(b: GraphBuilder) -> Result:
     return b.clone_op([*b.node.operands[: b.node.roles.bias], _zero_bias(b)])
 
 
 def _padded_input(b: GraphBuilder) -> Tensor:
-    axes = b.node.params.window.rows, b.node.params.window.columns
+    axes = b.node.window.rows, b.node.window.columns
     return b.padded(b.node.data, [(0, 0), *((a.pad_before, a.pad_after) for a in axes), (0, 0)])
 
 
-@at_each_node
 def pad_explicitly(b: GraphBuilder) -> Result:
     data = _padded_input(b)
     return None if data is b.node.data else b.clone_op([data], padding=Padding.VALID)
 
 
-@at_each_node
 def use_whole_row(b: GraphBuilder) -> Result:
     """Make the padding a PAD, and grow the kernel by zeros over the input that it never reaches."""
     node, data = b.node, _padded_input(b)
-    weights = b.extended(node.input(1), 2, data.shape[2] - node.params.window.columns.span)
+    weights = b.extended(node.input(1), 2, data.shape[2] - node.window.columns.span)
     if data is node.input(0) and weights is node.input(1):
         return None
     return b.clone_op([data, weights], padding=Padding.VALID)
 
 
-@at_each_node
 def fill_input_channels(b: GraphBuilder) -> Result:
     data, weights = b.node.input(0), b.node.input(1)
     missing = -data.shape[3] % _VECTOR
     return b.clone_op([b.extended(tensor, 3, missing) for tensor in (data, weights)])
 
 
-@at_each_node
 def fill_dense_depth(b: GraphBuilder) -> Result:
     data, weights = b.node.input(0), b.node.input(1)
     depth = weights.shape[1]
@@ -80,7 +75,6 @@ def fill_dense_depth(b: GraphBuilder) -> Result:
     return b.clone_op([b.extended(tensor, -1, -depth % _VECTOR) for tensor in (rows, weights)])
 
 
-@at_each_node
 def raise_multiplier(b: GraphBuilder) -> Result:
     """Give each input channel one more output, and slice that off again."""
     node = b.node
@@ -98,16 +92,14 @@ def raise_multiplier(b: GraphBuilder) -> Result:
     return b.sliced(wide, -1, 0, multiplier)
 
 
-@at_each_node
 def correct_multiplier(b: GraphBuilder) -> Result:
     multiplier = b.node.input(1).shape[3] // b.node.input(0).shape[3]
     wrong = b.node.options.depth_multiplier != multiplier
     return b.clone_op([], depth_multiplier=multiplier) if wrong else None
 
 
-@at_each_node
 def convolve_in_tiles(b: GraphBuilder) -> Result:
-    node, rows, columns = b.node, b.node.params.window.rows, b.node.params.window.columns
+    node, rows, columns = b.node, b.node.window.rows, b.node.window.columns
     # The kernel copies a stride's worth of input for each output, and the filter's overhang.
     row_bytes = (columns.output * columns.stride + columns.kernel_size - 1) * node.data.shape[3]
     most = (TILED_PADDED_BYTES // row_bytes - rows.kernel_size + 1) // rows.stride
@@ -123,16 +115,14 @@ def convolve_in_tiles(b: GraphBuilder) -> Result:
     return b.concatenated(tiles, 1)
 
 
-@at_each_node
 def convolve_each_sample(b: GraphBuilder) -> Result:
     data, shape = b.node.input(0), with_extent(b.node.output.shape, 0, 1)
     samples = [b.clone_op([b.sliced(data, 0, at, 1)], shape) for at in range(data.shape[0])]
     return b.concatenated(samples, 0)
 
 
-@at_each_node
 def convolve_each_group(b: GraphBuilder) -> Result:
-    return in_channel_groups(b, b.node.params.groups, share_input=False)
+    return in_channel_groups(b, b.node.primitive_as(Convolution).groups, share_input=False)
 
 
 def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tensor | None:
@@ -156,7 +146,6 @@ def _convolution(b: GraphBuilder, operands: Sequence[Tensor], like: Tensor) -> T
     return b.emit(Op.CONV_2D, operands, like, **options)
 
 
-@at_each_node
 def depthwise_as_convolution(b: GraphBuilder) -> Result:
     """Use CONV_2D, which on one input channel computes the same."""
     data, weights = b.node.input(0), b.node.input(1)
@@ -166,7 +155,6 @@ def depthwise_as_convolution(b: GraphBuilder) -> Result:
     return _convolution(b, [data, filters, _bias(b)], b.node.output)
 
 
-@at_each_node
 def dense_as_convolution(b: GraphBuilder) -> Result:
     node = b.node
     data, weights, found = node.input(0), node.input(1), node.input(1).quantization
@@ -192,13 +180,12 @@ def dense_as_convolution(b: GraphBuilder) -> Result:
     return _convolution(b, [image, filters, _bias(b)], output)
 
 
-@at_each_node
 def transpose_convolve_valid(b: GraphBuilder) -> Result:
     """Compute a TRANSPOSE_CONV's whole result with VALID padding, and crop it.
 
     The kernel grows by zeros until it is as large as its stride and reaches every output.
     """
-    node, window = b.node, b.node.params.window
+    node, window = b.node, b.node.window
     weights, shape = node.input(1), list(node.output.shape)
     if not weights.is_constant:
         return None
@@ -218,7 +205,6 @@ def transpose_convolve_valid(b: GraphBuilder) -> Result:
     )
 
 
-@at_each_node
 def widen_int4_weights(b: GraphBuilder) -> Result:
     weights = b.node.input(1)
     if weights.type != "int4" or (values := weights.values()) is None:
@@ -226,30 +212,26 @@ def widen_int4_weights(b: GraphBuilder) -> Result:
     return b.clone_op([b.node.input(0), b.constant(values, weights.quantization)])
 
 
-@at_each_node
 def unshuffle_weights(b: GraphBuilder) -> Result:
     node = b.node
     if not node.options.weights_format:
         return None
-    plain = b.constant(node.params.weights, node.input(1).quantization)
+    plain = b.constant(node.weighted_sum.weights, node.input(1).quantization)
     return b.clone_op([node.input(0), plain], weights_format=0)
 
 
-@at_each_node
 def pool_one_more_channel(b: GraphBuilder) -> Result:
     shape = b.node.output.shape
     data = b.extended(b.node.input(0), 3, 1)
     return b.sliced(b.clone_op([data], with_extent(shape, 3, shape[3] + 1)), 3, 0, shape[3])
 
 
-@at_each_node
 def transpose_left_matrix(b: GraphBuilder) -> Result:
     left = b.node.input(0)
     *batches, rows, columns = range(len(left.shape))
     return b.clone_op([b.transposed(left, [*batches, columns, rows])], adj_x=False)
 
 
-@at_each_node
 def merge_matrix_batches(b: GraphBuilder) -> Result:
     node = b.node
     batches = node.output.shape[:-2]

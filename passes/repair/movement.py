@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter import MOST_CONCATENATED, Trait, affine, with_extent
+from microtwin.interpreter.core.primitives import Concatenation, Slice
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import shaped
-from microtwin.passes.repair.editing import at_each_node
 from microtwin.schema import Array, Op, Shape, Tensor
 
 _RESIZED_TYPES = ("float32", "int8", "int16")
@@ -24,7 +24,6 @@ def _around(shape: Shape, axis: int) -> Shape:
     return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
 
 
-@at_each_node
 def replace_tile(b: GraphBuilder) -> Result:
     node = b.node
     if (copies := node.known(1)) is None or not node.output.size:
@@ -103,11 +102,10 @@ def _repeated(b: GraphBuilder, copies: Sequence[int]) -> Tensor:
     return result
 
 
-@at_each_node
 def concatenate_in_steps(b: GraphBuilder) -> Result:
     """Repair too many inputs, too high a rank, or inputs of another scale than the output's."""
-    node = b.node
-    parts, axis, tables = node.inputs, node.params.axis, node.params.tables
+    node, join = b.node, b.node.primitive_as(Concatenation)
+    parts, axis, tables = node.inputs, join.axis, join.tables
     rescales, too_high = bool(tables) and node.output.type == "int8", len(node.output.shape) > 6
     if len(parts) <= MOST_CONCATENATED and not rescales and not too_high:
         return None
@@ -120,7 +118,6 @@ def concatenate_in_steps(b: GraphBuilder) -> Result:
     return b.concatenated(parts, axis) if rescales or not tables else None
 
 
-@at_each_node
 def slice_plainly(b: GraphBuilder) -> Result:
     node, options = b.node, b.node.options
     source = node.input(0)
@@ -129,8 +126,7 @@ def slice_plainly(b: GraphBuilder) -> Result:
     exotic = options.ellipsis_mask or options.new_axis_mask or options.offset
     if not exotic and node.input(1).size == len(source.shape) <= _PLAIN_RANK:
         return None
-    window = node.params(None)  # It needs no operands, as they are known.
-    taken = [range(extent)[part] for extent, part in zip(source.shape, window, strict=True)]
+    (taken,) = node.primitive_as(Slice).ranges
     if len(taken) <= _PLAIN_RANK:
         return _strided(b, source, taken)
     for axis, positions in enumerate(taken):
@@ -154,7 +150,6 @@ def _strided(b: GraphBuilder, source: Tensor, taken: Sequence[range]) -> Tensor:
     return b.emit(Op.STRIDED_SLICE, [source, *map(b.constant, bounds)], like, end_mask=end_mask)
 
 
-@at_each_node
 def slice_with_strides(b: GraphBuilder) -> Result:
     """Use STRIDED_SLICE, for a firmware that does not register SLICE."""
     begin, shape = b.node.known(1), b.node.output.shape
@@ -165,7 +160,6 @@ def slice_with_strides(b: GraphBuilder) -> Result:
     )
 
 
-@at_each_node
 def transpose_in_steps(b: GraphBuilder) -> Result:
     """Merge axes that stay neighbours. If over four remain, bring one to its place at a time."""
     node = b.node
@@ -201,7 +195,6 @@ def _merged(shape: Shape, order: Sequence[int]) -> tuple[list[int], list[int]]:
     return extents, [stored.index(run) for run in runs]
 
 
-@at_each_node
 def pad_in_steps(b: GraphBuilder) -> Result:
     node = b.node
     result = node.input(0)
@@ -216,7 +209,6 @@ def pad_in_steps(b: GraphBuilder) -> Result:
     return result
 
 
-@at_each_node
 def pad_before_batching(b: GraphBuilder) -> Result:
     node = b.node
     pads = node.known(2)
@@ -227,13 +219,11 @@ def pad_before_batching(b: GraphBuilder) -> Result:
     return b.clone_op([padded, node.input(1), b.constant(np.zeros_like(pads))])
 
 
-@at_each_node
 def unpack_by_slices(b: GraphBuilder) -> Result:
     source, axis = b.node.input(0), b.node.options.axis
     return [b.sliced(source, axis, at, 1) for at in range(len(b.node.outputs))]
 
 
-@at_each_node
 def pack_by_concatenation(b: GraphBuilder) -> Result:
     node = b.node
     axis = node.options.axis % len(node.output.shape)
@@ -241,23 +231,19 @@ def pack_by_concatenation(b: GraphBuilder) -> Result:
     return b.concatenated([b.reshaped(part, shape) for part in node.inputs], axis)
 
 
-@at_each_node
 def reshape_instead(b: GraphBuilder) -> Result:
     return b.node.input(0)
 
 
-@at_each_node
 def use_builtin_broadcast(b: GraphBuilder) -> Result:
     return b.emit(Op.BROADCAST_TO, b.node.operands, b.node.output)
 
 
-@at_each_node
 def use_scalar_fill(b: GraphBuilder) -> Result:
     shape, value = b.node.inputs
     return b.clone_op([shape, b.reshaped(value, ())]) if value.shape else None
 
 
-@at_each_node
 def reverse_in_steps(b: GraphBuilder) -> Result:
     result, axes = b.node.input(0), b.node.known(1)
     if axes is None or axes.size == 1:
@@ -267,7 +253,6 @@ def reverse_in_steps(b: GraphBuilder) -> Result:
     return result
 
 
-@at_each_node
 def move_as_another_type(b: GraphBuilder) -> Result:
     """Move uint8 as int8, and int16 or bool as float32, which holds every such value."""
     node, operands = b.node, b.node.operands

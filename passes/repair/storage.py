@@ -5,21 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.interpreter import NORMS, Finding
+from microtwin.interpreter import Finding
+from microtwin.interpreter.core.primitives import Lstm
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.folding import can_fold, folded_outputs, is_shape_arithmetic
 from microtwin.passes.inlining import unroll_loop
 from microtwin.passes.planning.levels import ASSUMPTIONS
-from microtwin.passes.repair.editing import RepairEdit, at_each_node
+from microtwin.passes.repair.editing import ModelRule, RepairEdit
 from microtwin.schema import Op, dense_values
 from microtwin.static_alloc import OFFLINE_PLAN
 
 
+@ModelRule
 def store_shapes(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Do nothing more, since each round starts by storing the inferred shapes."""
     return edit.stale
 
 
+@ModelRule
 def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Fold all of it at once, since any that is left would only be more operators to register."""
     folded = dict.fromkeys(filter(is_shape_arithmetic, edit.graph.all_nodes))
@@ -38,12 +41,12 @@ def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list
     return helped
 
 
-@at_each_node
 def fold_constants(b: GraphBuilder) -> Result:
     """Fold an operator that TFLM cannot run, but whose results never change."""
     return folded_outputs(b) if can_fold(b.node) else None
 
 
+@ModelRule
 def store_dense(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     done = []
     for finding in findings:
@@ -63,6 +66,7 @@ def store_dense(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     return done
 
 
+@ModelRule
 def store_inside(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     edit.editor.outside.clear()
     for subgraph in edit.editor.subgraphs:
@@ -72,6 +76,7 @@ def store_inside(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Find
     return findings
 
 
+@ModelRule
 def drop_placeholders(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     for subgraph in edit.editor.subgraphs:
         for tensor in subgraph.old.tensors:
@@ -80,6 +85,7 @@ def drop_placeholders(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence
     return findings
 
 
+@ModelRule
 def store_zero_points(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     for subgraph in edit.editor.subgraphs:
         for tensor in subgraph.old.tensors:
@@ -88,11 +94,13 @@ def store_zero_points(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence
     return findings
 
 
+@ModelRule
 def drop_plan(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     dropped = [edit.editor.metadata.pop(name, None) for name in (OFFLINE_PLAN, ASSUMPTIONS)]
     return findings if dropped[0] is not None else ()
 
 
+@ModelRule
 def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[Finding]:
     """Add an unused tensor, whose record moves everything after it in the arena's tail."""
     main = edit.editor.main
@@ -101,18 +109,17 @@ def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[
     return findings
 
 
-@at_each_node
 def drop_absent_inputs(b: GraphBuilder) -> Result:
     return b.emit_several(b.node.operator, b.node.operands[:-1], b.node.outputs)
 
 
-@at_each_node
 def list_lstm_inputs(b: GraphBuilder) -> Result:
     """Add the four inputs for layer normalisation, which the first converters left out."""
-    missing = NORMS[-1] + 1 - len(b.node.operands)
+    missing = Lstm.NORMS[-1] + 1 - len(b.node.operands)
     return b.clone_op([*b.node.operands, *[None] * missing]) if missing > 0 else None
 
 
+@ModelRule
 def unroll_loops(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding]:
     """Unroll each WHILE that has a finding on it or in the subgraphs that it calls."""
     done: list[Finding] = []

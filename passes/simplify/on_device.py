@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from microtwin.devices import Device, device_findings, load_device, measure_aren
 from microtwin.devices.latency import relative_cost
 from microtwin.interpreter import Graph
 from microtwin.passes.planning.planner import Request
-from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Rewrite
 from microtwin.passes.simplify.rules import fold_pad_by_growing
 from microtwin.passes.simplify.sweeps import (
@@ -81,7 +81,7 @@ class DeviceSimplifier:
         """Make all that save instructions, tables included, while the arena stays within `ram`."""
         self._ram = ram
         simplified = until_stable(self.current, SIMPLIFICATIONS, self._sweep)
-        rule = TableRule(simplified.graph, self._request.after(simplified.rewrite))
+        rule = TableRule(simplified.graph, replace(self._request, kept=simplified.kept))
         step = Simplification("table", "look 8-bit functions up in tables", rule)
         self.current = self._sweep(simplified, step)
 
@@ -145,10 +145,8 @@ class DeviceSimplifier:
         }
 
     def _measure(self, simplified: Simplified) -> _Figures:
-        graph, request = simplified.graph, self._request
-        needs = find_needs(
-            graph, self._device, request.level, simplified.kept, copies=request.copies
-        )
+        graph = simplified.graph
+        needs = replace(self._request, kept=simplified.kept).needs(graph)
         constants = {t for node in graph.all_nodes for t in node.inputs if t.is_constant}
         return _Figures(
             needs.problem(graph.model).peak * ALIGNMENT + measure_arena(graph, self._device).tail,

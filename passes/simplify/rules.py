@@ -5,7 +5,7 @@ from microtwin.passes.builder import DONE, GraphBuilder, Result, has_effects
 from microtwin.passes.calls import shaped
 from microtwin.passes.folding import can_fold, folded_outputs
 from microtwin.passes.tiling.layers import TilePadding
-from microtwin.passes.tiling.windows import Windowed, is_own_padding
+from microtwin.passes.tiling.windows import WindowedLayer, is_own_padding
 from microtwin.schema import Activation, Op
 
 _ACTIVATIONS: dict[int, Activation] = {Op.RELU: Activation.RELU, Op.RELU6: Activation.RELU6}
@@ -72,7 +72,7 @@ def pad_before(b: GraphBuilder) -> Node | None:
 
 def fold_pad(b: GraphBuilder, padding: TilePadding = TilePadding.TRIM) -> Result:
     """Make PAD and a VALID convolution one SAME convolution, if that pads alike."""
-    layer = Windowed(pad, b.node) if (pad := pad_before(b)) else None
+    layer = WindowedLayer(pad, b.node) if (pad := pad_before(b)) else None
     if layer is None or padding not in layer.padding:
         return None
     call, *others = next(layer.whole(padding))

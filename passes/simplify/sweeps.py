@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from microtwin.interpreter import Cause, Graph, Verdict
-from microtwin.passes.builder import GraphBuilder, GraphEdit, Result, graph_like
+from microtwin.passes.builder import GraphEdit, Rule, graph_like
 from microtwin.passes.inlining import inline_composite, unroll_loop
-from microtwin.passes.rewrite import Change, Rewrite
+from microtwin.passes.rewrite import Change, Rewrite, nodes_with
 from microtwin.passes.simplify import layouts, rules
 from microtwin.schema import DEFAULT_LIMITS, Limits, Model
 
@@ -22,7 +22,7 @@ class Simplification(NamedTuple):
     name: str
     action: str
     """What it does, as a phrase that follows "can"."""
-    rule: Callable[[GraphBuilder], Result]
+    rule: Rule
 
 
 INLINE = Simplification("inline", "inline composite operators", inline_composite)
@@ -60,7 +60,7 @@ class Simplified:
         edit.store_shapes()
         # Where TFLM does not compute what an operator means, merging it would change the result.
         wrong = (f for f in graph.findings_of(Verdict.TFLM_MISBEHAVES) if f.cause != Cause.SHAPE)
-        edit.taken.update(filter(None, map(edit.node_of, wrong)))
+        edit.taken |= nodes_with(graph, wrong)
         nodes = {(node.subgraph, node.operator.index): node for node in graph.all_nodes}
         wanted = nodes if only is None else sorted(only)
         places = [place for place in wanted if edit.rewrite(nodes[place], step.rule)]

@@ -8,7 +8,7 @@ import numpy as np
 from microtwin.devices import Device, allocations_of, measure_arena
 from microtwin.interpreter import Graph
 from microtwin.passes.planning.levels import Level
-from microtwin.passes.planning.planner import Planner, Request
+from microtwin.passes.planning.planner import OfflinePlanner, Request
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Rewrite
 from microtwin.passes.simplify.on_device import DeviceSimplifier
@@ -116,7 +116,7 @@ def find_remedy(graph: Graph, device: Device, ram: int) -> Remedy:
     remedy = Remedy(f"--split --ram {ram}", floor, proved=False)
     tail = measure_arena(graph, device).tail
     for level in reversed(levels):
-        planner = Planner(graph, Request(device, level), _EFFORT)
+        planner = OfflinePlanner(graph, Request(device, level)).search(_EFFORT)
         if planner.placement.size + tail > ram or (found := planner.finish().arena.minimum) > ram:
             break
         remedy = Remedy(_FLAGS[level], found, proved=True)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from microtwin.interpreter import Trait, traits_of
-from microtwin.passes.calls import Call, can_take, join_call, take
+from microtwin.interpreter.core.primitives import Convolution
+from microtwin.passes.calls import OpCall, can_take, join_call, take
 from microtwin.passes.splitting.costs import CostCache, Impossible
 from microtwin.passes.splitting.programs import CallProgram, CallStep, Part
 from microtwin.passes.tiling.layers import RowLayer, TilePadding, pads_of, reduced_axes
@@ -35,7 +36,7 @@ def makes_channels(layer: RowLayer) -> bool:
     node, opcode = layer.node, layer.node.operator.opcode
     if opcode not in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED):
         return False
-    ungrouped = opcode == Op.FULLY_CONNECTED or node.params.groups == 1
+    ungrouped = opcode == Op.FULLY_CONNECTED or node.primitive_as(Convolution).groups == 1
     return ungrouped and all(t.data is not None and can_take(t) for t in node.inputs[1:])
 
 
@@ -86,7 +87,7 @@ def _borders(channels: int, count: int) -> list[int]:
     return [channels // unit * group // count * unit for group in range(count)] + [channels]
 
 
-def _narrowed(calls: Sequence[Call], start: int, stop: int, makes: bool) -> list[Call]:
+def _narrowed(calls: Sequence[OpCall], start: int, stop: int, makes: bool) -> list[OpCall]:
     def narrow(tensor: Tensor, axis: int = -1) -> Tensor:
         return take(tensor, axis % len(tensor.shape), range(start, stop))
 

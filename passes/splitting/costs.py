@@ -10,7 +10,7 @@ from microtwin.devices import Device, allocations_of, node_defects
 from microtwin.devices.latency import layer_cost
 from microtwin.interpreter import Graph, Node
 from microtwin.passes.builder import graph_of
-from microtwin.passes.calls import NEW, Call, call_of, join_call, resized, slice_call
+from microtwin.passes.calls import NEW, OpCall, call_of, join_call, resized, slice_call, strided
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.sharing import overlaps_of
 from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding
@@ -44,6 +44,8 @@ class CostModel(Protocol):
 
     tensor_bytes: int
     """The runtime's bookkeeping for each tensor."""
+    has_slice: bool
+    """Whether the firmware registers SLICE. Otherwise tiles are cut with STRIDED_SLICE."""
 
     def cost_of(self, node: Node) -> CallCost: ...
 
@@ -55,6 +57,7 @@ class TflmCosts:
         self._device, self._level = device, level
         self._weights = sum(len(t.data or b"") for node in nodes for t in node.inputs)
         self.tensor_bytes = device.build.abi.sizes.tensor
+        self.has_slice = not device.build.firmware or "SLICE" in device.build.firmware.operators
 
     def cost_of(self, node: Node) -> CallCost:
         if node.graph.findings:
@@ -91,7 +94,7 @@ class CostCache:
         self.form, self.slice, self.join = cache(self._form), cache(self._slice), cache(self._join)
         self.as_it_is = cache(self._as_it_is)
 
-    def first_sound(self, ways: Iterable[Sequence[Call]]) -> list[tuple[Call, CallCost]]:
+    def first_sound(self, ways: Iterable[Sequence[OpCall]]) -> list[tuple[OpCall, CallCost]]:
         for calls in ways:
             costed = [(call, self.cost(call)) for call in calls]
             if all(cost.sound for _, cost in costed):
@@ -105,21 +108,27 @@ class CostCache:
         self, layer: RowLayer, rows: Rows, padding: TilePadding
     ) -> tuple[TileCalls, list[CallCost]]:
         for form in layer.forms(rows, padding):
+            form = form._replace(calls=tuple(map(self._spelt, form.calls)))
             costs = list(map(self.cost, form.calls))
             if all(cost.sound for cost in costs):
                 return form, costs
         raise Impossible
 
-    def _slice(self, tensor: Tensor, length: int, start: int, extent: int) -> tuple[Call, CallCost]:
+    def _slice(
+        self, tensor: Tensor, length: int, start: int, extent: int
+    ) -> tuple[OpCall, CallCost]:
         axis = row_axis(tensor)
         call = slice_call(resized(tensor, axis, length), axis, start, extent)
-        return self._copy(call, tensor)
+        return self._copy(self._spelt(call), tensor)
 
-    def _join(self, tensor: Tensor, lengths: tuple[int, ...]) -> tuple[Call, CallCost]:
+    def _join(self, tensor: Tensor, lengths: tuple[int, ...]) -> tuple[OpCall, CallCost]:
         axis = row_axis(tensor)
         return self._copy(join_call([resized(tensor, axis, n) for n in lengths], axis), tensor)
 
-    def _copy(self, call: Call, tensor: Tensor) -> tuple[Call, CallCost]:
+    def _spelt(self, call: OpCall) -> OpCall:
+        return call if self.model.has_slice else strided(call)
+
+    def _copy(self, call: OpCall, tensor: Tensor) -> tuple[OpCall, CallCost]:
         """Cost a slice or a concatenation. Which rows it copies makes no difference."""
         cost = self.cost(call, (call.opcode, len(call.operands), tensor.index, call.result.shape))
         if not cost.sound:
@@ -127,14 +136,14 @@ class CostCache:
         shares = cost.copies_onto_itself and not isinstance(tensor, Planar)
         return call, cost._replace(saving=0, copies_onto_itself=shares)
 
-    def cost(self, call: Call, key: Hashable = None) -> CallCost:
+    def cost(self, call: OpCall, key: Hashable = None) -> CallCost:
         key = key or _signature(call)
         if key not in self.known:
             self.known[key] = self.model.cost_of(self._alone(call))
         constants = (t for t in call.operands if t and t.data is not None)
         return self.known[key]._replace(constants=tuple(map(_constant_key, constants)))
 
-    def _alone(self, call: Call) -> Node:
+    def _alone(self, call: OpCall) -> Node:
         operands = [*call.operands, call.result]
         tensors = tuple(replace(t, index=i) for i, t in enumerate(filter(None, operands)))
         numbers = iter(range(len(tensors)))
@@ -153,7 +162,7 @@ def _constant_key(tensor: Tensor) -> Hashable:
     return tensor.shape, crc32(tensor.data or b"")
 
 
-def _signature(call: Call) -> Hashable:
+def _signature(call: OpCall) -> Hashable:
     """Return a key that is equal for calls with equal costs."""
     owner = call.original.index if call.original else call.result.index
     shapes = tuple(tensor.shape for tensor in (*call.operands, call.result) if tensor)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from microtwin.interpreter import Graph, Node
-from microtwin.passes.planning.protection import state_tensors
 from microtwin.passes.planning.schedule import reordered
-from microtwin.passes.planning.sharing import Needs
+from microtwin.passes.planning.sharing import Needs, state_tensors
+from microtwin.passes.rewrite import nodes_with
 from microtwin.passes.splitting.channels import keeps_channels, makes_channels
 from microtwin.passes.tiling.layers import RowLayer, SplitOff, handles_its_layout, plain_layer
 from microtwin.passes.tiling.orientation import oriented
-from microtwin.passes.tiling.windows import Windowed, is_own_padding, slides_down_rows
+from microtwin.passes.tiling.windows import WindowedLayer, is_own_padding, slides_down_rows
 from microtwin.schema import Tensor
 from microtwin.static_alloc import ALIGNMENT, Buffer, Problem, TensorKey, align, find_timeline
 
@@ -26,12 +26,12 @@ class Network:
         state = {key.tensor for key in state_tensors(model) if key.subgraph == 0}
         signed = {i for s in model.signatures if not s.subgraph for i in s.outputs.values()}
         self.lasting = {*model.main.outputs, *needs.kept, *state, *signed}
-        faulty = {f.location.operator for f in graph.findings if f.location.subgraph == 0}
+        faulty = nodes_with(graph, graph.findings)
         nodes, stored = [graph.nodes[0][index] for index in order], graph.stored_model.main.tensors
         self.fixed = {
             node.operator.index
             for node in nodes
-            if node.operator.index in faulty
+            if node in faulty
             or node.folded
             or (len(node.outputs) > 1 and not handles_its_layout(node))
             or any(
@@ -85,9 +85,9 @@ class Network:
             if joins and is_own_padding(node, reader):
                 pads[reader] = node
             elif node in pads:
-                yield Windowed(pads[node], node)
+                yield WindowedLayer(pads[node], node)
             elif slides_down_rows(node, node.input(0)):
-                yield Windowed(node)
+                yield WindowedLayer(node)
             else:
                 yield plain_layer(node)
 

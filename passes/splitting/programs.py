@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from microtwin.passes.calls import Call
+from microtwin.passes.calls import OpCall
 from microtwin.passes.splitting.costs import CallCost
 from microtwin.passes.tiling.layers import Rows
 from microtwin.passes.tiling.orientation import height
@@ -29,7 +29,7 @@ class Part:
 
 
 class CallStep(NamedTuple):
-    call: Call
+    call: OpCall
     cost: CallCost
     reads: Sequence[Part]
     """One for each of the call's sources."""

@@ -8,9 +8,8 @@ from microtwin.devices import device_findings, measure_arena
 from microtwin.devices.latency import relative_cost
 from microtwin.interpreter import Graph, Node
 from microtwin.passes.builder import GraphBuilder, GraphEdit
-from microtwin.passes.planning.planner import REORDERED, Planned, Planner, Request
+from microtwin.passes.planning.planner import REORDERED, OfflinePlanner, Planned, Request
 from microtwin.passes.planning.schedule import find_orders
-from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.repair.rounds import keep_spare_tensor
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.passes.splitting.channels import Groups
@@ -46,7 +45,7 @@ class Trial:
     network: Network
     options: tuple[Option, ...]
     rewrite: Rewrite
-    planner: Planner
+    planner: OfflinePlanner
     planned: Planned
 
     @property
@@ -77,13 +76,13 @@ class Splitter:
         self._tail = measure_arena(graph, device).tail
         work = relative_cost(graph, device) * (extra_work + _OVERHEAD) / 100
         self._allowance = Goal(int(multiply_adds(graph) * extra_work / 100), int(work))
-        needs = find_needs(graph, device, request.level, request.kept, copies=True)
+        needs = request.needs(graph)
         orders = [list(range(len(graph.nodes[0])))]
         if request.reorder and (order := find_orders(graph, needs).get(0)):
             orders.insert(0, list(order))
         networks = [Network(graph, needs, order, request.reorder) for order in orders]
         self._floor = least_head(networks[0], needs)
-        planner = Planner(graph, request)
+        planner = OfflinePlanner(graph, request).search()
         self.best = Trial(
             networks[0], (), Rewrite.unchanged(graph.stored_model), planner, planner.finish()
         )
@@ -160,7 +159,7 @@ class Splitter:
         self._tried[options] = inf
         if not self._adds_findings(rewrite, graph):
             request = replace(self._request, reorder=False).after(rewrite)
-            planner = Planner(graph, request, _TRIAL_EFFORT)
+            planner = OfflinePlanner(graph, request).search(_TRIAL_EFFORT)
             trial = Trial(network, options, rewrite, planner, planner.finish())
             self._tried[options] = trial.minimum
             self.best = min(self.best, trial, key=self._rank)

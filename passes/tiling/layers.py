@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from microtwin.interpreter import Node, Trait
 from microtwin.interpreter.core.primitives import Slice
-from microtwin.passes.calls import Call, call_of, can_take, integers, slice_call, take
+from microtwin.passes.calls import OpCall, call_of, can_take, integers, slice_call, take
 from microtwin.passes.tiling.orientation import Planar, height, keeps_layout, row_axis
 from microtwin.schema import Op, Tensor
 
@@ -26,7 +26,7 @@ class TilePadding(StrEnum):
 class TileCalls(NamedTuple):
     """The calls that make one tile of a layer."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[OpCall, ...]
     """Each but the first reads the result of the one before."""
     reads: tuple[tuple[int, Rows | None], ...]
     """For each source of the first call: its index, and the rows, or None for all."""
@@ -86,11 +86,11 @@ class RowLayer:
         """Yield the ways to make these rows, best first."""
         return iter(())
 
-    def whole(self, padding: TilePadding) -> Iterator[tuple[Call, ...]]:
+    def whole(self, padding: TilePadding) -> Iterator[tuple[OpCall, ...]]:
         """Yield the ways to make all rows at once."""
         yield (call_of(self.node),)
 
-    def _form(self, call: Call, rows: Rows, made: Rows) -> TileCalls:
+    def _form(self, call: OpCall, rows: Rows, made: Rows) -> TileCalls:
         tiled = {tensor.index for tensor in self.tiled}
         reads = tuple((t.index, rows if t.index in tiled else None) for t in call.sources)
         return TileCalls((call,), reads, made)

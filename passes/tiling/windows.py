@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.devices import is_undilated
 from microtwin.interpreter import Axis, Node, Trait, affine
-from microtwin.passes.calls import Call, call_of, pad_call, padded_constant
+from microtwin.passes.calls import OpCall, call_of, pad_call, padded_constant
 from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding, pads_of, tile
 from microtwin.passes.tiling.orientation import height, row_axis
 from microtwin.schema import Op, Padding, Tensor
@@ -62,7 +62,7 @@ def _ignores_padding(node: Node) -> bool:
     return node.data.type == "int8" or affine(node.data)[1] == 0
 
 
-class Windowed(RowLayer):
+class WindowedLayer(RowLayer):
     """A convolution or a pool, perhaps with the PAD before it."""
 
     can_tile = True
@@ -113,7 +113,7 @@ class Windowed(RowLayer):
         if trimmed:
             yield trimmed
 
-    def whole(self, padding: TilePadding) -> Iterator[tuple[Call, ...]]:
+    def whole(self, padding: TilePadding) -> Iterator[tuple[OpCall, ...]]:
         rows, everything = (0, height(self.node.output)), (0, height(self._source))
         if len(self.nodes) > 1:
             growths = [(0, 0), *(_GROWTHS if padding == TilePadding.GROW else ())]
@@ -163,6 +163,6 @@ class Windowed(RowLayer):
                     return self._form(call, (start, stop), made)
         return None
 
-    def _call(self, source: Tensor, made: Rows, padding: Padding) -> Call:
+    def _call(self, source: Tensor, made: Rows, padding: Padding) -> OpCall:
         result = tile(self.node.output, made)
         return call_of(self.node).changed({0: source}, result, padding=int(padding))

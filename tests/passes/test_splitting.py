@@ -10,7 +10,7 @@ from microtwin.devices import load_device
 from microtwin.interpreter.core.graph import Graph
 from microtwin.passes.planning.audit import audit_plan
 from microtwin.passes.planning.levels import Level
-from microtwin.passes.planning.planner import Planner, Request
+from microtwin.passes.planning.planner import OfflinePlanner, Request
 from microtwin.passes.planning.sharing import find_needs
 from microtwin.passes.rewrite import Rewrite
 from microtwin.passes.splitting.channels import Groups
@@ -68,7 +68,9 @@ def randomly_split(seed):
     rewrite = build(Rewrite.unchanged(graph.model), network, options)
     origins = {tensor.index: tensor.index for tensor in graph.model.main.tensors}
     request = Request(DEVICE, level, reorder=False, copies=True, origins=origins)
-    return options, Planner(Graph(rewrite.model), request.after(rewrite), 0.01).finish()
+    return options, OfflinePlanner(Graph(rewrite.model), request.after(rewrite)).search(
+        0.01
+    ).finish()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -111,7 +113,7 @@ def test_the_seeds_reach_every_kind_of_layer():
             kind = type(option.recipe).__name__
             seen.update((f"{kind} {layer.node.name}", f"{kind} {type(layer).__name__}"))
             seen[f"{kind} {type(layer.result).__name__}"] += 1
-    tiles = "Planar Windowed Padded SplitOff Gathered SLICE STRIDED_SLICE TRANSPOSE_CONV MUL"
+    tiles = "Planar WindowedLayer Padded SplitOff Gathered SLICE STRIDED_SLICE TRANSPOSE_CONV MUL"
     tiles += " RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR AVERAGE_POOL_2D MAX_POOL_2D RESHAPE"
     tiles += " FULLY_CONNECTED CONCATENATION"
     wanted = [f"Tiles {name}" for name in tiles.split()]

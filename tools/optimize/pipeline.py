@@ -7,7 +7,7 @@ from microtwin.devices import measure_arena
 from microtwin.interpreter import Graph
 from microtwin.passes import Rewrite
 from microtwin.passes import strip as strip_model
-from microtwin.passes.planning import Planned, Planner, Request, audit_plan, read_assumptions
+from microtwin.passes.planning import OfflinePlanner, Planned, Request, audit_plan, read_assumptions
 from microtwin.passes.repair import keep_spare_tensor
 from microtwin.passes.simplify import DeviceSimplifier, devices_to_respect
 from microtwin.passes.splitting import Bottleneck, Splitter, find_bottleneck
@@ -58,7 +58,7 @@ class OptimizePipeline:
         if self.split:
             result = self._split(rewrite, source, wish)
         else:
-            planned = Planner(source, wish).finish(self.seconds, self.progress)
+            planned = OfflinePlanner(source, wish).search().finish(self.seconds, self.progress)
             result = Optimization(rewrite.followed_by(planned.rewrite), planned)
         if self.strip:
             result = _no_larger(result, rewrite, source, wish)
@@ -88,7 +88,7 @@ class OptimizePipeline:
                 break
             rewrite = result.rewrite.followed_by(simplifier.rewrite)
             rewrite, source = _with_spare_tensor(rewrite, graph, request)
-            planned = Planner(source, request.after(rewrite)).finish()
+            planned = OfflinePlanner(source, request.after(rewrite)).search().finish()
             if not self.ram or planned.arena.minimum <= self.ram:
                 return Optimization(rewrite.followed_by(planned.rewrite), planned)
             aim -= planned.arena.minimum - self.ram

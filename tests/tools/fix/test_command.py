@@ -4,7 +4,6 @@ import pytest
 from microtwin.devices import load_device
 from microtwin.interpreter.core.graph import Graph
 from microtwin.passes.repair import catalog
-from microtwin.passes.repair.editing import at_each_node
 from microtwin.passes.repair.rounds import fix_flags
 from microtwin.schema import MicrotwinError, load_model
 from microtwin.tools.check import check_model
@@ -139,7 +138,7 @@ def test_a_wrong_repair_is_never_returned(monkeypatch):
     def twice_the_first_row(b):
         return b.concatenated([b.sliced(b.node.input(0), 0, 0, 1)] * 4, 0)
 
-    wrong = catalog.Repair("tile", "", at_each_node(twice_the_first_row), operators=["TILE"])
+    wrong = catalog.Repair("tile", "", twice_the_first_row, operators=["TILE"])
     monkeypatch.setattr(catalog, "REPAIRS", (wrong,))
     b = Builder()
     b.op("TILE", [b.input((2, 3)), b.constant([2, 1], "int32")], [b.output((4, 3))])

@@ -1,5 +1,6 @@
 """Finds chains of element-wise operators that are together a function of one 8-bit tensor."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,23 +14,35 @@ from microtwin.schema import Array, Tensor
 class Chain:
     source: Tensor
     table: Array
-    """The result for each value of the source, by its byte read as uint8."""
+    """The result for each value of the source, by its byte read as uint8.
+
+    If it depends on the channel too, it has a row for each."""
     nodes: frozenset[Node]
     """The operators that the table replaces."""
 
 
-def find_chains(graph: Graph) -> dict[int, Chain]:
-    """Return, by tensor index, the chain that ends in each result that other operators need."""
-    main, nodes = graph.model.subgraphs[graph.entry], graph.nodes[graph.entry]
-    longest = _follow(nodes, set())
+def find_chains(
+    graph: Graph, nodes: Sequence[Node] | None = None, kept: Collection[int] = (), channels: int = 1
+) -> dict[int, Chain]:
+    """Return, by tensor index, the chain that ends in each result that is needed elsewhere.
+
+    Chains are made of `nodes`, by default all. A constant may differ between so many `channels`.
+    """
+    main, everything = graph.model.subgraphs[graph.entry], graph.nodes[graph.entry]
+    nodes = everything if nodes is None else nodes
+    longest = _follow(nodes, set(), channels)
     inner = {node for chain in longest.values() for node in chain.nodes}
-    needed = {*main.outputs, *(t.index for n in nodes if n not in inner for t in n.inputs)}
+    needed = {
+        *main.outputs,
+        *kept,
+        *(t.index for n in everything if n not in inner for t in n.inputs),
+    }
     # A tensor that is kept anyway starts a new chain, so that the old source can die.
-    chains = longest | _follow(nodes, needed)
+    chains = longest | _follow(nodes, needed, channels)
     return {index: chain for index, chain in chains.items() if index in needed}
 
 
-def _follow(nodes: list[Node], starts: set[int]) -> dict[int, Chain]:
+def _follow(nodes: Sequence[Node], starts: set[int], channels: int) -> dict[int, Chain]:
     chains: dict[int, Chain] = {}
     for node in nodes:
         primitive = node.primitive
@@ -43,6 +56,10 @@ def _follow(nodes: list[Node], starts: set[int]) -> dict[int, Chain]:
             tensor, constant = node.input(position), node.known(position)
             if constant is not None and constant.size and np.all(constant == constant.flat[0]):
                 values[position] = constant.reshape(-1)[:1]
+            elif constant is not None and 1 < constant.size <= channels:
+                if not primitive.shapes[position][-1] == node.output.shape[-1] == constant.size:
+                    break
+                values[position] = constant.reshape(-1, 1)
             elif constant is not None or tensor.size != node.output.size or tensor.is_variable:
                 break
             elif tensor.index in chains and not (tensor.index in starts and _is_byte(tensor)):
