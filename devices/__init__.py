@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from microtwin.devices.build import Basis, Device, Timing, assemble
     from microtwin.devices.catalog import (
+        as_compiled,
         is_espressif,
         list_devices,
         parse_size,

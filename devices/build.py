@@ -171,6 +171,8 @@ class Device:
     """The listed chip that it is, or that the board has."""
     timing: Timing | None = field(default=None, repr=False)
     """Its speed, if a user calibrated it."""
+    compiled: bool = False
+    """Whether the model runs as the C of `microtwin compile`. The build gives its rounding."""
 
     @property
     def tflm(self) -> str:

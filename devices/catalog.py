@@ -96,6 +96,8 @@ def shipped_device(text: str) -> Device:
     name, version = shipped_name(text), text.partition("@")[2].strip().casefold()
     if name is None:
         raise unknown_device(text)
+    if version == "compiled":
+        return as_compiled(shipped_device(name))
     if not is_espressif(name):
         return _arm_device(name, version)
     from microtwin.devices.esp_nn.builds import NAMED_VERSIONS  # Only its own chips load a library.
@@ -112,6 +114,12 @@ def shipped_device(text: str) -> Device:
         return device
     build = replace(device.build, firmware=ESPHOME)
     return replace(device, name=f"{name}@esphome", build=build, variables_apart=True)
+
+
+def as_compiled(device: Device) -> Device:
+    """Return the same chip, on which the model runs as compiled C in place of under TFLM."""
+    name, build = f"{device.name.partition('@')[0]}@compiled", replace(device.build, firmware=None)
+    return replace(device, name=name, build=build, notes=(), timing=None, compiled=True)
 
 
 def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:

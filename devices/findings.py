@@ -15,6 +15,8 @@ _FAULTS_OF_THE_FILE = (Cause.INVALID, Cause.ENCODING, Cause.RESOLVER)
 def device_findings(graph: Graph, device: DeviceSource) -> list[Finding]:
     """Return the findings that hold on a device: the pinned TFLM's that apply, and its own."""
     device = load_device(device)
+    if device.compiled:  # It keeps the errors that microtwin reproduces, and none of TFLM's limits.
+        return [f for f in graph.findings if f.reproduced or f.verdict == Verdict.UNSUPPORTED]
     defects = [found for node in configured_nodes(graph) for found in node_defects(node, device)]
     restated = set(map(_subject, defects))
     held = (

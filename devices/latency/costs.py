@@ -129,6 +129,16 @@ def layer_costs(graph: Graph, device: Device) -> dict[Node, Cost]:
     }
 
 
+def compiled_costs(layers: Sequence[tuple[Node, int]], device: Device) -> list[Cost]:
+    """Return the costs of compiled layers, which are given with their instructions."""
+    formula, weights = device.build.library.cycles, sum(stored_bytes(node) for node, _ in layers)
+    return [
+        Cost(node, kernel_name(node, ""), "compiled", instructions, flash_bytes=flash)
+        for node, instructions in layers
+        for flash in [formula.cost(node, weights).flash_bytes if formula else 0]
+    ]
+
+
 def model_costs(graph: Graph, device: Device, inputs: Sequence[Array] | None = None) -> list[Cost]:
     """Estimate each cost in a whole run after the first. An IF takes its costlier branch."""
     once = layer_costs(graph, device)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from microtwin.devices.build import Device
-from microtwin.devices.latency.costs import UNMEASURED, Cost, costed_as, model_costs
+from microtwin.devices.latency.costs import UNMEASURED, Cost, compiled_costs, costed_as, model_costs
 from microtwin.devices.latency.timing import CALIBRATE, Milliseconds, TimingModel, find_timing
 from microtwin.devices.loading import DeviceSource, load_device
-from microtwin.interpreter import Graph
+from microtwin.interpreter import Graph, Node
 from microtwin.schema import Array, UsageError
 
 _ROUGH_SHARE = 0.01
@@ -84,7 +84,7 @@ def check_positive(number: float | None, what: str) -> None:
 
 
 def _counts_instructions(device: Device) -> bool:
-    return costed_as(device).build.library.cycles is None
+    return device.compiled or costed_as(device).build.library.cycles is None
 
 
 def relative_cost(graph: Graph, device: DeviceSource = None) -> float:
@@ -103,12 +103,19 @@ def estimate_latency(
     device: DeviceSource = None,
     mhz: float | None = None,
     inputs: Sequence[Array] | None = None,
+    compiled: Sequence[tuple[Node, int]] | None = None,
 ) -> Latency:
-    """Estimate one run. `mhz` replaces the clock, and `inputs` decide how often a WHILE loops."""
+    """Estimate one run. `mhz` replaces the clock, and `inputs` decide how often a WHILE loops.
+
+    A compiled device needs `compiled`: the nodes of its layers, each with its instructions.
+    """
     device = costed_as(load_device(device))
     check_positive(mhz, "the clock in MHz")
     mhz = mhz or (device.timing.mhz if device.timing else device.mhz)
-    costs, counted = model_costs(graph, device, inputs), _counts_instructions(device)
+    costs = (
+        model_costs(graph, device, inputs) if compiled is None else compiled_costs(compiled, device)
+    )
+    counted = _counts_instructions(device)
     found = _timing_for(costs, device, mhz)
     timing, time = found if isinstance(found, TimingModel) else None, None
     if timing:
@@ -180,7 +187,7 @@ def _timing_for(costs: Sequence[Cost], device: Device, mhz: float | None) -> Tim
 def _overall_guesses(device: Device, timing: TimingModel | None) -> Iterator[str]:
     if timing and timing.guess:
         yield f"the time (100% of the total): {timing.guess}"
-    if _counts_instructions(device) and not device.timing:
+    if _counts_instructions(device) and not (device.timing or device.compiled):
         if device.core in (None, "cortex-m3"):
             yield "the instructions (100% of the total): they were counted on another core"
         if not device.build.promises_fit:

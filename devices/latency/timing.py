@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import exp, log, sqrt
 from pathlib import Path
@@ -18,6 +18,8 @@ from microtwin.schema import UsageError
 CALIBRATE = "To time your chip, run `microtwin export --probe` on it, then `microtwin calibrate`"
 
 _DEVIATIONS = 2
+_GUESSED_CYCLES = 1.5
+"""The cycles per instruction of compiled C on an Espressif chip."""
 _GUESS_SPREAD = 2
 """How much wider the range of a guessed layer is, to either side."""
 
@@ -132,6 +134,20 @@ def _formula_timing(formula: CycleFormula, device: Device, mhz: float) -> Timing
     )
 
 
+def _compiled_timing(formula: CycleFormula | None, device: Device, mhz: float) -> TimingModel:
+    guess = "no compiled model was timed on a real chip"
+    if not formula:
+        return replace(_board_timing(device, mhz), guess=guess)
+    return TimingModel(
+        _GUESSED_CYCLES * 1000 / mhz,
+        _GUESS_SPREAD,
+        f"{_GUESSED_CYCLES} cycles per instruction",
+        fastest=1000 / mhz,
+        flash_nanoseconds=formula.flash_nanoseconds,
+        guess=guess,
+    )
+
+
 def _calibrated_timing(timing: Timing, device: Device, mhz: float | None) -> TimingModel:
     timed_at, formula = timing.mhz or device.mhz, device.build.library.cycles
     if mhz and not timed_at:
@@ -157,4 +173,6 @@ def find_timing(device: Device, mhz: float | None) -> TimingModel | str:
         return f"no published times give a basis for {device.name}. {CALIBRATE}"
     if not mhz:
         return f"{device.name} has no clock. Pass --mhz, or name a chip"
+    if device.compiled:
+        return _compiled_timing(formula, device, mhz)
     return _formula_timing(formula, device, mhz) if formula else _board_timing(device, mhz)
