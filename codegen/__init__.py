@@ -4,6 +4,8 @@
 its kernels. `memory/` orders the rows and places them in the arena. `program` writes the files.
 """
 
+from microtwin.codegen.costs import CompiledCost, estimate_cost
 from microtwin.codegen.layer import Core, Target
 from microtwin.codegen.lowering import graph_for_compiling
-from microtwin.codegen.program import Program, compile_graph
+from microtwin.codegen.program import Program, compile_graph, describe_ports
+from microtwin.codegen.text import byte_list, comment, identifier, string

@@ -5,7 +5,7 @@ that make a sum wrap around, to the places that need them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, product
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from microtwin.codegen.source import Source
 from microtwin.codegen.text import c_type, literal, narrowed, plus
-from microtwin.interpreter.core.primitives import DType, Expr, Requantization
+from microtwin.interpreter.core.primitives import FLOAT32, FLOAT64, DType, Expr, Requantization
 
 _SYMBOLS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
@@ -61,6 +61,24 @@ def _integer(text: str, low: int, high: int, is_wide: bool) -> _Value:
     return replace(value, text=f"(int{64 if value.is_wide else 32}_t){value}")
 
 
+def _kind_of_work(node: Expr, value: _Value) -> str:
+    operation, types = node.operation, {x.dtype for x in (node, *node.operands)}
+    if operation in ("exp", "expm1", "log", "sin", "cos", "tanh", "erfc", "pow"):
+        operation = "function"
+    elif operation not in ("requantize", "bit_length", "multiply", "divide", "floor", "sqrt"):
+        operation = "operation"
+    if operation == "requantize":
+        return "integer requantize"
+    kind = "int64" if value.is_wide else "int32"
+    kind = next((c_type(t) for t in (FLOAT64, FLOAT32) if t in types), kind)
+    return f"{kind} {operation}"
+
+
+def repeated(work: Mapping[str, int], count: int) -> Counter[str]:
+    """Return the work of so many executions of a block."""
+    return Counter({kind: amount * count for kind, amount in work.items()})
+
+
 def requantized(
     source: Source, total: str, stage: Requantization, mantissa: str = "", shift: str = ""
 ) -> str:
@@ -88,11 +106,15 @@ class Printer:
         self._outer: Printer | None = None
         self._varying: Collection[Expr] = ()
         self.lines: list[str] = []
+        self.work: Counter[str] = Counter()
+        """How many operations of each kind the statements take, to estimate their cost."""
 
     def nested(self, varying: Collection[Expr]) -> "Printer":
         """Return the printer of a loop's body, which leaves all but these nodes to this one."""
         inner = object.__new__(Printer)
-        vars(inner).update(vars(self), _values={}, _outer=self, _varying=varying, lines=[])
+        vars(inner).update(
+            vars(self), _values={}, _outer=self, _varying=varying, lines=[], work=Counter()
+        )
         return inner
 
     def define(self, node: Expr, name: str) -> None:
@@ -113,6 +135,8 @@ class Printer:
             return self._outer._named(node)
         if node not in self._values:
             self._values[node] = value = self._compute(node)
+            if node.operands and value.low != value.high:
+                self.work[_kind_of_work(node, value)] += 1
             if self._readers[node] > 1 or len(value.text) > _LONGEST_INLINE:
                 return self._named(node)
         return self._values[node]

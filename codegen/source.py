@@ -41,6 +41,11 @@ def words(code: str) -> set[str]:
     return set(_WORD.findall(_COMMENT.sub("", code)))
 
 
+def count_tokens(*code: str) -> int:
+    """Return the names and numbers in C code, as a measure of its size."""
+    return len(re.findall(r"\w+", _COMMENT.sub("", "\n".join(code))))
+
+
 @dataclass(frozen=True, eq=False)
 class Definition:
     """A constant array if it has `values`, and otherwise a function."""

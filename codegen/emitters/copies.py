@@ -73,8 +73,10 @@ def emit_copy(primitive: Copy, layer: Layer) -> None:
     layer.repeat(count)
     targets = [layer.write(output, output.size // count).at() for output in outputs]
     for output, target in zip(outputs, targets, strict=True) if primitive.fill is not None else ():
-        value = typed_literal(primitive.fill or 0, output.dtype)
-        layer.call("fill", {"output": target, "count": output.size // count}, value=value)
+        value, length = typed_literal(primitive.fill or 0, output.dtype), output.size // count
+        layer.call(
+            "fill", {"output": target, "count": length}, work={"element": length}, value=value
+        )
     for transfer, plan in zip(transfers, plans, strict=True):
         assert plan
         data, reach = layer.input(transfer.source.position), nests.span(plan.loops, 0)
@@ -88,12 +90,17 @@ def emit_copy(primitive: Copy, layer: Layer) -> None:
         elif loops and loops[-1].strides == (1, 1):
             arguments["length"], loops = loops[-1].extent, loops[:-1]
         nest = Nest(loops, ["input", "output"])
+        share, size = len(plan.sources) / count, nests.count(plan.loops) * data.dtype.itemsize
+        work = {"element": nests.count(loops) * share}
+        if "length" in arguments:
+            work = {"memcpy call": work["element"], "memcpy byte": size * share}
         bounds = [f"row >= {plan.first}"] * (plan.first > 0) + [f"row < {end}"] * (end < count)
         layer.call(
             "copy",
             {**arguments, **nest.shape},
             when=" && ".join(bounds),
             nest=nest,
+            work=work,
             given=arguments,
         )
 
@@ -131,7 +138,9 @@ def emit_take(primitive: Take, layer: Layer) -> None:
     for k in range(axis, end):
         arguments[f"indices{k}"] = layer.constant("indices", narrowed(picks[k]))
         arguments[f"count{k}"], arguments[f"stride{k}"] = len(picks[k]), prod(shape[k + 1 :])
-    layer.call("take", arguments, axes=range(axis, end))
+    layer.call(
+        "take", arguments, work={"element": output.size / len(starts)}, axes=range(axis, end)
+    )
 
 
 @emits(Gather)
@@ -152,6 +161,7 @@ def emit_gather(primitive: Gather, layer: Layer) -> None:
     layer.call(
         "gather",
         arguments,
+        work={"element": layer.output.size},
         fails="an index is out of range",
         rank=rank,
         is_scaled=is_scaled,

@@ -1,11 +1,12 @@
 """Emitters for functions of single elements."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from microtwin.codegen import nests
-from microtwin.codegen.expressions import Printer, combine, declaration
+from microtwin.codegen.expressions import Printer, combine, declaration, repeated
 from microtwin.codegen.layer import Argument, Layer, Operand, emits
 from microtwin.codegen.nests import Dimension, Nest
 from microtwin.interpreter.core.primitives import Expr, Map, Normalize
@@ -65,11 +66,13 @@ def emit_map(primitive: Map, layer: Layer) -> None:
     leaves = Leaves(layer, primitive.shapes, expression, *([failure.condition] if failure else []))
     outer, inner = nests.split(nests.broadcast(shape, [*leaves.shapes, shape]), leaves.row)
     arguments = leaves.arguments(outer, inner)
-    table = primitive.table
+    table, count = primitive.table, nests.count(inner)
     is_dear = expression.dtype.itemsize == 1 or len(expression.nodes()) > _CHEAPER_THAN_A_TABLE
     if table is not None and is_dear and not failure:
         results = layer.constant("table", table)
-        layer.call("table", {**arguments, "table": results, "count": nests.count(inner)})
+        layer.call(
+            "table", {**arguments, "table": results, "count": count}, work={"element": count}
+        )
         return
     nest = Nest(inner, list(arguments))
     printer = Printer(layer.source, expression, lambda leaf: nest.element(leaves.names[leaf]))
@@ -77,7 +80,10 @@ def emit_map(primitive: Map, layer: Layer) -> None:
         printer.lines.append(f"if ({printer.text(failure.condition)}) return 1;")
     body = nest.around(printer.block(f"{nest.element('output')} = {printer.text(expression)};"))
     fails = failure.message if failure else ""
-    layer.call("map", {**arguments, **nest.shape}, fails=fails, body=body, can_fail=bool(fails))
+    work = repeated({"element": 1, **printer.work}, count)
+    layer.call(
+        "map", {**arguments, **nest.shape}, work=work, fails=fails, body=body, can_fail=bool(fails)
+    )
 
 
 @emits(Normalize)
@@ -92,6 +98,7 @@ def emit_normalize(primitive: Normalize, layer: Layer) -> None:
 
     printer = Printer(layer.source, expression, lambda x: kept.element(leaves.names[x], along))
     varying: set[Expr] = set(leaves.names)
+    each: Counter[str] = Counter(element=1)
     for number, node in enumerate(expression.nodes()):
         if node.operation in ("sum", "largest"):
             body, total = printer.nested(varying), f"{node.operation}{number}"
@@ -107,9 +114,14 @@ def emit_normalize(primitive: Normalize, layer: Layer) -> None:
             printer.lines.append(declaration(total, node.dtype, start))
             printer.lines.append(along.around(body.block(step)))
             printer.define(node, total)
+            each += body.work + Counter(element=1)
         elif varying.intersection(node.operands):
             varying.add(node)
     body = printer.nested(varying)
     last = along.around(body.block(f"{kept.element('output', along)} = {body.text(expression)};"))
     constants = kept.shape | along.shape
-    layer.call("normalize", {**arguments, **constants}, body=kept.around(printer.block(last)))
+    work = repeated(each + body.work, dimensions[axis].extent) + printer.work
+    work = repeated(work, nests.count([*before, *dimensions[axis + 1 :]]))
+    layer.call(
+        "normalize", {**arguments, **constants}, work=work, body=kept.around(printer.block(last))
+    )

@@ -1,9 +1,10 @@
 """Emitters that combine the elements along axes."""
 
+from collections import Counter
 from math import prod
 
 from microtwin.codegen import nests
-from microtwin.codegen.expressions import Printer, combine, declaration, typed_literal
+from microtwin.codegen.expressions import Printer, combine, declaration, repeated, typed_literal
 from microtwin.codegen.layer import Argument, Layer, emits
 from microtwin.codegen.nests import Dimension, Nest
 from microtwin.interpreter.core.primitives import CumulativeSum, Expr, Reduce
@@ -11,11 +12,11 @@ from microtwin.interpreter.core.primitives import CumulativeSum, Expr, Reduce
 _ARRAYS = "input", "output"
 
 
-def _statements(layer: Layer, expression: Expr, argument: str) -> tuple[str, str]:
-    """Return the statements for a function of one value, and C for its result."""
+def _statements(layer: Layer, expression: Expr, argument: str) -> tuple[str, str, Counter[str]]:
+    """Return the statements for a function of one value, C for its result, and their work."""
     printer = Printer(layer.source, expression, lambda _: argument)
     result = printer.text(expression)
-    return printer.block(""), result
+    return printer.block(""), result, printer.work
 
 
 def _is_reduced(dimension: Dimension) -> bool:
@@ -51,11 +52,19 @@ def emit_reduce(primitive: Reduce, layer: Layer) -> None:
         arguments["totals"] = layer.accumulator(dtype, count)
         arguments["is_first"] = Argument("int", f"row % {every} == 0")
         arguments["is_last"] = Argument("int", f"row % {every} == {every - 1}")
-    before_term, term = _statements(layer, primitive.term, kept.element("input", along))
-    before_result, result = _statements(layer, primitive.result, "best" if finds_index else "total")
+    before_term, term, each_term = _statements(layer, primitive.term, kept.element("input", along))
+    before_result, result, each_result = _statements(
+        layer, primitive.result, "best" if finds_index else "total"
+    )
     layer.call(
         "position" if finds_index else "reduce",
         {**arguments, **kept.shape, **along.shape},
+        work={
+            **repeated(each_term, nests.count(inner)) + repeated(each_result, count // every),
+            "float operation" if dtype.kind == "f" else "int32 operation": nests.count(inner),
+            "element": nests.count(inner),
+            "total": count,
+        },
         kept=kept,
         along=along,
         dtype=dtype,
@@ -74,8 +83,8 @@ def emit_cumulative_sum(primitive: CumulativeSum, layer: Layer) -> None:
     length, *others = data.tensor.shape[primitive.axis :]
     row = length * prod(others)
     rows = layer.repeat(data.size // row)
-    before_term, term = _statements(layer, primitive.term, "input[at]")
-    before_result, result = _statements(layer, primitive.result, "total")
+    before_term, term, each_term = _statements(layer, primitive.term, "input[at]")
+    before_result, result, each_result = _statements(layer, primitive.result, "total")
     steps = (
         before_term + combine("sum", "total", term, dtype),
         f"{before_result}output[at] = {result};",
@@ -89,5 +98,6 @@ def emit_cumulative_sum(primitive: CumulativeSum, layer: Layer) -> None:
         {**arguments, "length": length, "stride": prod(others)},
         start=declaration("total", dtype, 0),
         steps=steps[::-1] if primitive.exclusive else steps,
+        work=repeated(each_term + each_result + Counter(element=1), row),
         reverse=primitive.reverse,
     )

@@ -67,6 +67,10 @@ class Sum:
         )
         return f"{name}[{'channel' if len(flat) > 1 else 0}]"
 
+    def work(self, products: float, outputs: float) -> dict[str, float]:
+        kind = self.type.removesuffix("_t")
+        return {f"{kind}_product": products, f"{kind}_output": outputs}
+
     def start(self) -> str:
         return f"{self.type} total = 0;"
 
@@ -150,4 +154,11 @@ def emit_matrix_product(primitive: MatrixProduct, layer: Layer) -> None:
     start = arguments["weights"]
     assert isinstance(start, Argument)
     arguments["weights"] = start + layer.by_row("matrices", matrix)
-    layer.call("matrix_product", arguments, start=total.start(), add=text, result=result)
+    layer.call(
+        "matrix_product",
+        arguments,
+        work=total.work(depth * channels, channels),
+        start=total.start(),
+        add=text,
+        result=result,
+    )

@@ -1,6 +1,7 @@
 """Emitters that slide a window. Each iteration makes one output row from a few input rows."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -102,6 +103,11 @@ def emit_convolution(primitive: Convolution | TransposedConvolution, layer: Laye
         columns = replace(columns, input=columns.output, output=columns.input)
     channels_last = primitive.sum.channel_axis == 3
     kernel_size = window.rows.kernel_size * columns.kernel_size
+    outputs = columns.output * channels
+    pairs = (
+        sum(x.stop - x.start for _, x, _ in a.overlaps()) for a in (window.rows, window.columns)
+    )
+    taps = prod(pairs) * channels * data.tensor.shape[0] / layer.loop.iterations
     arguments |= column_shape(columns) | {
         "kernel_height": window.rows.kernel_size,
         "depth": depth,
@@ -114,6 +120,11 @@ def emit_convolution(primitive: Convolution | TransposedConvolution, layer: Laye
     layer.call(
         "convolution",
         arguments,
+        work={
+            **total.work(taps * (depth // groups), outputs),
+            "tap": taps,
+            "try": outputs * kernel_size,
+        },
         transposed=transposed,
         is_tall=is_tall,
         start=total.start(),
@@ -184,6 +195,12 @@ def emit_pool(primitive: Pool, layer: Layer) -> None:
     layer.call(
         "pool",
         arguments,
+        work={
+            f"{dtype}_element": row
+            * window.columns.kernel_size
+            * (1 if accumulates else axis.kernel_size),
+            f"{dtype}_total": row,
+        },
         operation=primitive.operation,
         accumulates=accumulates,
         dtype=dtype,
@@ -219,6 +236,7 @@ def emit_bilinear(primitive: Bilinear, layer: Layer) -> None:
     layer.call(
         "bilinear",
         arguments,
+        work={f"{data.dtype}_element": output.size / len(y)},
         dtype=data.dtype,
         ties_upward=primitive.ties_upward,
         bits=2 * FRACTION_BITS,

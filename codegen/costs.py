@@ -1,0 +1,98 @@
+"""Estimates of a compiled model's instructions, code and stack, from fits to emulated cores.
+
+Each is a sum of counts times coefficients. `bench/fitting/compiled.py` fits those in costs.json.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from microtwin.codegen.layer import Layer
+from microtwin.codegen.program import Program
+from microtwin.codegen.source import count_tokens, words
+
+_MEASURED_AS = {
+    "cortex-m0plus": "m0", "cortex-m3": "rv32", "cortex-m4": "m4", "cortex-m7": "m4",
+    "cortex-m33": "m4", "cortex-m55": "m55", "cortex-m85": "m55", "risc-v": "rv32",
+}  # fmt: skip
+_MEASURED = "cortex-m0plus", "cortex-m4", "cortex-m55", "risc-v"
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledCost:
+    code: int
+    """The flash for functions, with what they need of the C library."""
+    flash: int
+    """The code and the constants."""
+    stack: int
+    layers: tuple[int, ...]
+    """The instructions of each of the program's layers in one run."""
+    basis: str
+
+    @property
+    def instructions(self) -> int:
+        return sum(self.layers)
+
+
+@cache
+def _coefficients() -> dict[str, Any]:
+    table: dict[str, Any] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    return table
+
+
+def work_counts(layer: Layer) -> Counter[str]:
+    """Return what a layer's instructions grow with. A name with a space is common to kernels."""
+    counts: dict[str, float] = Counter({"iteration": 1, "statement": count_tokens(*layer.lines)})
+    for call in layer.calls:
+        for name, amount in {"call": 1, **call.work}.items():
+            counts[name if " " in name else f"{call.template}:{name}"] += amount
+    return Counter({name: amount * layer.loop.iterations for name, amount in counts.items()})
+
+
+def code_counts(program: Program) -> dict[str, Counter[str]]:
+    """Return what the size of each kernel grows with, and under "" that of all other code."""
+    templates = {call.function: call.template for x in program.layers for call in x.calls}
+    counts, used = {"": Counter(program=1)}, set[str]()
+    for function in (d for d in program.definitions if d.values is None):
+        kind = templates.get(function.name, "other")
+        own = counts.setdefault("" if kind == "other" else function.name, Counter())
+        own.update({f"{kind}:function": 1, f"{kind}:token": count_tokens(function.code)})
+        used |= words(function.code)
+    counts[""].update(f"library {word}" for word in used & _LIBRARY)
+    return counts
+
+
+_LIBRARY = {
+    *("float", "double", "int64_t", "memcpy", "memset", "memmove", "expf", "expm1f", "logf"),
+    *("tanhf", "sqrtf", "sinf", "cosf", "powf", "erfcf", "exp", "log", "tanh", "sqrt", "pow"),
+}
+"""The words that make a linker add routines of the C library or the compiler's."""
+
+
+def estimate_cost(program: Program, core: str | None) -> CompiledCost:
+    """Estimate what the program takes on a core such as "cortex-m4", built by GCC at -O2."""
+    table = _coefficients()[_MEASURED_AS.get(core or "cortex-m4", "rv32")]
+
+    def total(counts: Mapping[str, float], part: str) -> int:
+        known = table[part]
+        pairs = ((known.get(k, known.get(k.partition(":")[2], 0)), n) for k, n in counts.items())
+        return round(sum(coefficient * amount for coefficient, amount in pairs))
+
+    code = sum(total(counts, "code") for counts in code_counts(program).values())
+    stacks = table["stack"]
+    kernels = {call.template for layer in program.layers for call in layer.calls}
+    stack = max(stacks.get(kernel, stacks["other"]) for kernel in kernels or ["other"])
+    is_measured = core is None or core in _MEASURED
+    return CompiledCost(
+        code,
+        code + program.constant_bytes,
+        stack,
+        tuple(total(work_counts(layer), "instructions") for layer in program.layers),
+        "from formulas fitted on an emulator, for GCC 12 at -O2"
+        if is_measured
+        else f"an estimate from another core, since no {core} was emulated",
+    )
