@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from microtwin.codegen import emitters  # noqa: F401  (fills EMITTERS)
+from microtwin.codegen.channels import drop_channels
 from microtwin.codegen.emitters.state import CustomCall, InputRows
 from microtwin.codegen.fusion import fuse
 from microtwin.codegen.layer import EMITTERS, Layer, NotCompiled, Operand, Target, private_operand
@@ -66,8 +67,6 @@ class Lowered:
     layers: list[Layer]
     inputs: list[Operand]
     outputs: list[Operand]
-    aliases: dict[int, Operand]
-    """By tensor index: the operand whose bytes a reshaped tensor shares."""
 
     @property
     def storages(self) -> list[Storage]:
@@ -96,7 +95,7 @@ class Lowering:
         }
         self._refusals = graph.findings_of(Verdict.UNSUPPORTED)
 
-    def run(self, input_rows: bool) -> Lowered:
+    def run(self, input_rows: bool, drops_channels: bool) -> Lowered:
         graph, main = self._graph, self._graph.model.subgraphs[self._graph.entry]
         self._raise_refusals()
         inputs = [self._operand(main.tensors[index]) for index in main.inputs]
@@ -111,6 +110,8 @@ class Lowering:
             elif not node.folded:
                 layers.append(self._layer(node))
         layers = _live(fuse(layers, graph, self._operands), outputs)
+        if drops_channels:
+            drop_channels(layers, outputs)
         for position, operand in enumerate(inputs):
             assert operand.storage
             readers = [index for index, layer in enumerate(layers) if operand in layer.inputs]
@@ -121,18 +122,16 @@ class Lowering:
                 layers.insert(
                     min(readers, default=0), self._new(None, InputRows(position), [], [operand])
                 )
-        aliases = {}
         emitted = []
         for layer in layers:
-            if _make_alias(layer):
-                aliases[layer.output.tensor.index] = layer.input(0)
-            elif any(output.size for output in layer.outputs) and (done := self._emit(layer)):
+            is_empty = not any(output.size for output in layer.outputs) and bool(layer.outputs)
+            if not (_make_alias(layer) or is_empty) and (done := self._emit(layer)):
                 emitted.append(done)
         self._raise_refusals()
         for output in outputs:
             if output.storage:
                 output.storage.is_output = True
-        return Lowered(emitted, inputs, outputs, aliases)
+        return Lowered(emitted, inputs, outputs)
 
     def _operand(self, tensor: Tensor) -> Operand:
         if tensor.index not in self._operands:

@@ -33,10 +33,11 @@ def compile_graph(
     *,
     ram: int | None = None,
     input_rows: bool = False,
+    drop_channels: bool = True,
 ) -> "Program":
     """Compile a graph. Its arena is the smallest, or within `ram` if that can be had."""
     source = Source()
-    lowered = Lowering(graph, source, target, name).run(input_rows)
+    lowered = Lowering(graph, source, target, name).run(input_rows, drop_channels)
     loops, storages = [layer.loop for layer in lowered.layers], lowered.storages
     schedule = plan_rows(loops, storages, ram)
     return Program(graph, name, target, input_rows, lowered, schedule, source)
