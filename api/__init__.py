@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from microtwin.schema import MicrotwinError
     from microtwin.tools.calibration import calibrate
     from microtwin.tools.check import check_devices, check_model, check_models
+    from microtwin.tools.compiling import compile_model
     from microtwin.tools.devices import describe_devices
     from microtwin.tools.diff import diff_models
     from microtwin.tools.evaluation import evaluate
@@ -68,6 +69,7 @@ __all__ = [
     "check_log",
     "check_model",
     "check_models",
+    "compile_model",
     "dequantize",
     "describe_devices",
     "diff_models",

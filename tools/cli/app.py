@@ -19,7 +19,7 @@ JOBS = {
     "Make it fit": ("memory", "optimize"),
     "Make it fast": ("latency", "calibrate", "profile"),
     "Prove it": ("run", "eval", "stream", "diff", "golden"),
-    "Ship it": ("export",),
+    "Ship it": ("export", "compile"),
 }
 """The commands under their headings in --help. Each is a module here with a Typer `app`."""
 COMMANDS = [name for names in JOBS.values() for name in names]
