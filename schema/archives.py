@@ -17,7 +17,7 @@ _DAMAGE = (
 
 @contextmanager
 def naming_damage(error: Callable[[Exception], MicrotwinError]) -> Iterator[None]:
-    """Raises `error(cause)` for damage, which the body too may report as a ValueError."""
+    """Raise `error(cause)` if the body meets a damaged archive or raises a ValueError."""
     try:
         yield
     except _DAMAGE as cause:
@@ -25,7 +25,7 @@ def naming_damage(error: Callable[[Exception], MicrotwinError]) -> Iterator[None
 
 
 def open_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    """Give each read a size: without one, it inflates first and counts later."""
+    """Open a member. Give each read a size, or zipfile inflates all of it before counting."""
     # zipfile cannot bound what the other methods expand to.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{entry.filename} is neither stored nor deflated")

@@ -37,7 +37,10 @@ def names_wrong_arguments(function: Callable[Parameters, Result]) -> Callable[Pa
 
 
 def _kinds(hint: Any) -> list[type]:
-    """The classes that an annotation allows. `object` stands for what `isinstance` cannot tell."""
+    """Return the classes that an annotation allows.
+
+    `object` stands for what `isinstance` cannot tell.
+    """
     origin = get_origin(hint) or hint
     if origin in (Union, UnionType):
         return [kind for member in get_args(hint) for kind in _kinds(member)]

@@ -48,7 +48,7 @@ def decode_attributes(data: bytes, where: Location) -> dict[str, Any]:
     try:
         value = _Decoder(len(data)).value(flexbuffers.GetRoot(data))
     except _DAMAGE as error:
-        raise ModelError(f"its custom options are no FlexBuffer ({error})", where) from None
+        raise ModelError(f"its custom options are not a FlexBuffer ({error})", where) from None
     if not isinstance(value, dict):
-        raise ModelError("its custom options are no FlexBuffer map", where)
+        raise ModelError("its custom options are not a FlexBuffer map", where)
     return value

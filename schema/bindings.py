@@ -21,7 +21,7 @@ _SCALAR_CODES = {
 @dataclass(frozen=True, slots=True)
 class Field:
     name: str
-    """In the schema's snake case."""
+    """The field's name in the schema's snake case."""
     slot: int
     add: Callable[[Any, Any], None]
     """The generated function that puts a value into the builder's open table."""
@@ -29,7 +29,7 @@ class Field:
     """A scalar's `struct` code; None for a reference."""
     default: float
     item_size: int | None
-    """Of a vector."""
+    """The size of a vector's items; None for any other field."""
 
 
 @cache
@@ -54,7 +54,7 @@ def table_fields(format: str, table: str) -> Mapping[str, Field]:
 
 @cache
 def members(format: str, enumeration: str) -> Mapping[int, str]:
-    """An enumeration's names by value. Those of a union name its tables."""
+    """Return an enumeration's names by value. Those of a union name its tables."""
     generated = vars(getattr(_module(format, enumeration), enumeration))
     return {value: name for name, value in generated.items() if isinstance(value, int)}
 
@@ -64,7 +64,7 @@ def _module(format: str, name: str) -> ModuleType:
 
 
 def _builder_call(function: Callable[[Any, int], Any]) -> tuple[str, tuple[Any, ...]]:
-    """The one method that a generated function calls on its builder, and the arguments."""
+    """Return the one method that a generated function calls on its builder, and the arguments."""
     calls = []
 
     class Listener:

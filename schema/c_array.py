@@ -39,7 +39,7 @@ _MOST_MODELS = 1000
 
 
 class _Elements(dict[bytes, bytes]):
-    """The little-endian bytes that each spelling stands for, parsed once; none if it is no fit."""
+    """The little-endian bytes of each spelling, parsed once; empty if it does not fit."""
 
     def __init__(self, width: int) -> None:
         self._width = width
@@ -59,7 +59,7 @@ def parse_integer(text: bytes) -> int | None:
 
 
 def array_code(text: bytes) -> bytes:
-    """Without comments and strings. A bare list, as `xxd -i` prints from a pipe, gets braces."""
+    """Return C source without comments and strings. A bare list, as from `xxd -i`, gets braces."""
     if text.startswith(UTF_16_MARKS):  # In the other encodings, the code itself is ASCII.
         text = text.decode("utf-16", errors="replace").encode()
     code = _NOT_CODE.sub(b" ", text.removeprefix(b"\xef\xbb\xbf"))
@@ -69,7 +69,7 @@ def array_code(text: bytes) -> bytes:
 def read_c_array(
     text: bytes, choice: str | None, where: Location
 ) -> tuple[bytes, CDeclaration | None] | None:
-    """The chosen model's bytes and any declaration. None if no array is a model."""
+    """Return the chosen model's bytes and its declaration, or None if no array is a model."""
     code = array_code(text)
     arrays = list(islice(_model_arrays(code), _MOST_MODELS + 1))
     if len(arrays) > _MOST_MODELS:
@@ -83,7 +83,7 @@ def read_c_array(
 
 
 def _model_arrays(code: bytes) -> Iterator[tuple[int, CDeclaration]]:
-    """Each with the place of its opening brace."""
+    """Yield the position of the opening brace and the declaration of each array that is a model."""
     spellings = {width: _Elements(width) for width in _ELEMENT_BYTES}
     for match in _FIRST_EIGHT.finditer(code):
         texts = match[1].split(b",")

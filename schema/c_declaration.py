@@ -33,12 +33,12 @@ class CDeclaration:
 
     @property
     def holds_its_bytes(self) -> bool:
-        """False if the type is wider or narrower than that: compiled, the array is no model."""
+        """Whether the type is as wide as each element was written; if not, it is not a model."""
         return not self.element_type or _width(self.element_type) == self.written_bytes
 
 
 def declaration_before(code: bytes, brace: int) -> CDeclaration:
-    """`code` has no comments or strings."""
+    """Parse the declaration before an array's brace, in code without comments or strings."""
     text = code[max(brace - _LOOK_BACK_BYTES, 0) : brace].decode("latin-1")
     whole = bare = re.split("[;}]", _DIRECTIVE.sub(" ", text))[-1]
     for _ in range(3):  # As deep as __attribute__((aligned(8))) nests.

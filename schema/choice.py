@@ -8,7 +8,7 @@ from microtwin.schema.errors import Location, ModelError
 
 
 def split_choice(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """A colon parts the two only where the whole is no path and what precedes it is one."""
+    """Split `path:name` at its colon, unless the whole text is a path or the first part is not."""
     text = os.fspath(source)
     for end in (len(text), *(i for i in reversed(range(2, len(text))) if text[i] == ":")):
         if os.path.exists(text[:end]):  # noqa: PTH110  (Path.exists raises for a long name)
@@ -17,7 +17,7 @@ def split_choice(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 
 def choose_model(names: Sequence[str], choice: str | None, where: Location) -> int:
-    """By name, or by position from 0, which also tells apart models of one name."""
+    """Return the position of the model that `choice` gives by name, or by position from 0."""
     positions = [i for i, name in enumerate(names) if choice in (None, name)]
     positions = positions or [i for i in range(len(names)) if choice == str(i)]
     if len(positions) == 1:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would walk a large graph again and again, for a quarter of the time, and free nothing."""
+    """Pause the cycle collector, which would spend a quarter of the time and free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -46,7 +46,7 @@ class Origins:
         )
 
     def then(self, later: "Origins") -> "Origins":
-        """Through this edit and one made after it."""
+        """Return the origins through this edit and one made after it."""
 
         def through(first: Sequence[Sources], second: Sequence[Sources]) -> tuple[Sources, ...]:
             return tuple(
@@ -59,7 +59,7 @@ class Origins:
         )
 
     def surviving(self, subgraph: int = 0) -> dict[int, int]:
-        """{old index: new index} of the tensors that both models have."""
+        """Return {old index: new index} of the tensors that both models have."""
         return {old: new for new, old in enumerate(self.tensors[subgraph]) if old is not None}
 
 
@@ -80,13 +80,13 @@ class SubgraphEditor:
         self._constants: dict[tuple[Any, ...], Tensor] = {}
 
     def tensor(self, like: Tensor, **changes: Any) -> Tensor:
-        """A new tensor with the shape, type and quantisation of `like`, but for `changes`."""
+        """Add a tensor with the shape, type and quantisation of `like`, but for `changes`."""
         blank = Tensor(len(self.tensors), "", like.shape, like.type, like.quantization)
         self.tensors.append(replace(blank, **changes))
         return self.tensors[-1]
 
     def constant(self, values: ArrayLike, quantization: Quantization | None = None) -> Tensor:
-        """A stored tensor; equal ones are the same. Python's integers become int32."""
+        """Add a constant, or return an equal one. Python's integers become int32."""
         array = values if isinstance(values, np.ndarray) else np.array(values, np.int32)
         content, kind = array.tobytes(), array.dtype.name
         q = quantization
@@ -148,7 +148,7 @@ class SubgraphEditor:
         origin: Operator | None = None,
         **options: Any,
     ) -> None:
-        """A builtin operator. Its origin is by default the one in whose place it runs."""
+        """Add a builtin operator. Its origin is by default the one in whose place it runs."""
         assert self._place is not None, "operators are added within replacing()"
         index = origin.index if origin else self._place
         op = Operator(
@@ -163,7 +163,7 @@ class SubgraphEditor:
         outputs: Iterable[Operand] | None = None,
         **options: Any,
     ) -> None:
-        """An old operator once more, with other operands or some other options."""
+        """Add an old operator once more, with other operands or some other options."""
         assert self._place is not None, "operators are added within replacing()"
         copy = replace(
             op,
@@ -174,7 +174,7 @@ class SubgraphEditor:
         self._steps[self._place].append(copy)
 
     def reorder(self, order: Sequence[int]) -> None:
-        """The old operators' indices in their new order. Replacements move with them."""
+        """Set the order of the old operators, by index. Their replacements move with them."""
         assert sorted(order) == list(range(len(self._steps)))
         self._order = order
 
@@ -208,7 +208,7 @@ class Editor:
         self.outside = set(model.outside)
 
     def finish(self, *, prune: bool = False) -> tuple[Model, Origins]:
-        """The new model, which has no `data` until it is written and read.
+        """Return the new model, which has no `data` until it is written and read.
 
         Tensors that the edit left without a user are dropped, and with `prune` all that have none.
         So is old metadata that the edit made wrong, such as an offline plan. New tensors get names.

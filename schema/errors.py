@@ -30,7 +30,7 @@ NOWHERE = Location()
 
 
 def sentence(message: str, location: Location = NOWHERE, fix: str | None = None) -> str:
-    """One line that says where, what and how to mend it."""
+    """Return one line that says where the problem is, what it is and how to fix it."""
     where = str(location)
     return (f"{where}: " if where else "") + message + (f". {fix}" if fix else "")
 

@@ -67,7 +67,7 @@ class Flatbuffer:
             raise self.error("the file is damaged: many tables point at the same large vectors")
 
     def vtable(self, position: int) -> tuple[int, ...]:
-        """Each slot's offset within a table; 0 for an absent field."""
+        """Return each slot's offset within a table; 0 for an absent field."""
         offsets = self._vtables.get(position)
         if offsets is None:
             size = self.read("H", position)
@@ -102,7 +102,7 @@ class StoredTable:
         return [slot for slot, offset in enumerate(self.offsets) if offset]
 
     def field(self, slot: int) -> int | None:
-        """Where the field lies in the file."""
+        """Return where the field lies in the file."""
         if slot < len(self.offsets) and self.offsets[slot]:
             return self.position + self.offsets[slot]
         return None
@@ -117,7 +117,7 @@ class StoredTable:
         return None if position is None else StoredTable(self.file, self.file.follow(position))
 
     def extent(self, slot: int, item_size: int) -> tuple[int, int]:
-        """A vector's first byte and its number of items."""
+        """Return a vector's first byte and its number of items."""
         if slot >= len(self.offsets) or not self.offsets[slot]:
             return 0, 0
         file, position, count = self.file, self.position + self.offsets[slot], 0
@@ -131,7 +131,7 @@ class StoredTable:
         return position + 4, count
 
     def view(self, slot: int) -> memoryview:
-        """A byte vector, in place."""
+        """Return a byte vector, in place."""
         return self.file.view(*self.extent(slot, 1))
 
     def array(self, slot: int, code: str) -> Array:

@@ -29,7 +29,7 @@ _KINDS: tuple[tuple[bytes, str, str | None], ...] = (
     (rb"(?s).{4}ET[0-9]{2}", "an ExecuTorch program", _FROM_PYTORCH),
     (rb"\x1f\x8b|\xfd7zXZ|BZh[1-9]|7z\xbc\xaf", "a compressed archive", _UNPACK),
     (rb"\x93NUMPY", "a NumPy array, not a model", "Give the model first, then its inputs"),
-    (rb"\x89PNG|\xff\xd8\xff", "a picture, not a model", "Give the model first, then its inputs"),
+    (rb"\x89PNG|\xff\xd8\xff", "an image, not a model", "Give the model first, then its inputs"),
     (rb"\xff\xfe|\xfe\xff", "UTF-16 text with no array that is a model", None),
     (rb"(?s).{1,7}\Z", "truncated: it has fewer than 8 bytes", _AGAIN),
     (rb"\0+\Z", "zeros at its start, as after an interrupted download", _AGAIN),
@@ -52,7 +52,7 @@ _C_CODE = re.compile(rb"#\s{0,9}include|\]\s{0,9}=|\{\s{0,99}0[xX]")
 
 
 def foreign_file(data: bytes, where: Location) -> ModelError:
-    """The error for bytes in which no model was found."""
+    """Return the error for bytes in which no model was found."""
     head = data[:_HEAD_BYTES].removeprefix(b"\xef\xbb\xbf")
     for start, kind, fix in _KINDS:
         if re.match(start, head):
@@ -71,21 +71,21 @@ def foreign_file(data: bytes, where: Location) -> ModelError:
 
 
 def foreign_archive(members: Sequence[str], where: Location) -> ModelError:
-    """The error for a zip that is no nnpackage."""
+    """Return the error for a zip that is not an nnpackage."""
     if "config.json" in members or "model.weights.h5" in members:
         return ModelError("is a Keras model (.keras)", where, _FROM_TENSORFLOW)
     if any(name.endswith("/data.pkl") for name in members):
         return ModelError("is a PyTorch checkpoint", where, _FROM_PYTORCH)
-    message = f"is a zip archive with no metadata/MANIFEST, so no nnpackage{_models_in(members)}"
+    message = f"is a zip with no metadata/MANIFEST, so not an nnpackage{_models_in(members)}"
     return ModelError(message, where, _UNPACK)
 
 
 def foreign_folder(folder: Path) -> ModelError:
-    """The error for a folder that is no nnpackage."""
+    """Return the error for a folder that is not an nnpackage."""
     where, names = Location(str(folder)), sorted(entry.name for entry in folder.iterdir())
     if "saved_model.pb" in names:
         return ModelError("is a TensorFlow SavedModel", where, _FROM_TENSORFLOW)
-    message = f"is a folder with no metadata/MANIFEST, so no nnpackage{_models_in(names)}"
+    message = f"is a folder with no metadata/MANIFEST, so not an nnpackage{_models_in(names)}"
     return ModelError(message, where, "Give a model file")
 
 

@@ -12,15 +12,15 @@ class Limits:
     file_bytes: int = 512 << 20
     arena_bytes: int = 256 << 20
     elements: int = 1 << 24
-    """Of one computed tensor. Kernels hold several 64-bit copies of it."""
+    """The most elements of one computed tensor. Kernels hold several 64-bit copies of it."""
     multiply_adds: int = 10_000_000_000
-    """Of all operators, each counted once."""
+    """The most multiply-adds of all operators, each counted once."""
     tensors: int = 200_000
     operators: int = 200_000
-    """Counted with every subgraph call written out."""
+    """The most operators, counted with every subgraph call inlined."""
     nesting: int = 16
     iterations: int = 20_000
-    """Turns of all WHILE loops in one run."""
+    """The most iterations of all WHILE loops in one run."""
 
     def enforce(self, limit: str, found: int, what: str, location: Location = NOWHERE) -> None:
         """Refuse `found` if it exceeds the field named `limit`."""

@@ -116,14 +116,14 @@ class Model:
     source: str | None = None
     """Where it was read from, for messages."""
     buffers: tuple[memoryview, ...] = ()
-    """The file's, with the bytes that some writers store for a tensor that is no constant."""
+    """The file's, with the bytes that some writers store for a tensor that is not constant."""
     outside: frozenset[int] = frozenset()
     """The buffers that lie after the flatbuffer, where TFLM does not look."""
     base: bytes = b""
     """The file that an edited model was made from."""
     stored_at: int = 0
     declaration: CDeclaration | None = None
-    """Of the C array that it was read from."""
+    """The declaration of the C array that the model was read from, if any."""
 
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)

@@ -20,11 +20,11 @@ _MANIFEST_IN_ZIP = re.compile(rf"([^/]+/)?{_MANIFEST}")
 _LARGEST_MANIFEST = 1 << 20
 
 _ReadMember = Callable[[str, int], bytes]
-"""Gives a member's bytes, but stops after so many."""
+"""A function that returns a member's bytes, up to a limit."""
 
 
 def read_folder(folder: Path, choice: str | None, limits: Limits) -> tuple[bytes, Path]:
-    """The chosen model's bytes and path."""
+    """Return the chosen model's bytes and path."""
     where = Location(str(folder))
     if not (folder / _MANIFEST).exists():
         raise foreign_folder(folder)
@@ -96,7 +96,7 @@ def _listed_models(manifest: bytes, where: Location) -> list[str]:
         raise ModelError(f'{_MANIFEST} has no list of "models"', where)
     for model in models:
         if not isinstance(model, str) or not model.isprintable():
-            raise ModelError(f"{_MANIFEST} lists a model that is no file name", where)
+            raise ModelError(f"{_MANIFEST} lists a model that is not a file name", where)
         name = _normalized(model)
         if name.split("/")[0] in ("", "..") or PureWindowsPath(name).drive:
             raise _leaves_package(model, where)

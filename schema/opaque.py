@@ -13,7 +13,7 @@ _WIDEST_SCALAR = 8
 
 
 def field_bytes(table: StoredTable, slot: int) -> bytes:
-    """The bytes that a present field can occupy, any padding after it included."""
+    """Return the bytes that a present field can occupy, any padding after it included."""
     offset = table.offsets[slot]
     room = min((other for other in table.offsets if other > offset), default=table.size) - offset
     position = table.position + offset
@@ -22,7 +22,7 @@ def field_bytes(table: StoredTable, slot: int) -> bytes:
 
 
 def possible_target(table: StoredTable, slot: int) -> int | None:
-    """Where a present field points if it is a reference. None if it cannot be one."""
+    """Return where a present field points if it is a reference. None if it cannot be one."""
     if len(field_bytes(table, slot)) < 4:
         return None
     target = _target(table.file, table.position + table.offsets[slot])

@@ -228,5 +228,5 @@ _NAMES = {op.value: op.name for op in Op}
 
 
 def opcode_name(opcode: int) -> str:
-    """The schema's name, or a placeholder for a code from a newer schema."""
+    """Return the schema's name, or a placeholder for a code from a newer schema."""
     return _NAMES.get(opcode) or f"BUILTIN_{opcode}"

@@ -139,7 +139,7 @@ class OptionField(NamedTuple):
 
 @cache
 def option_layout(opcode: int) -> tuple[int, tuple[OptionField, ...]]:
-    """An operator's tag in the options union, or 0, and the fields that we read."""
+    """Return an operator's tag in the options union, or 0, and the fields that we read."""
     tag, layout = _LAYOUTS.get(opcode, (0, ""))
     fields = []
     for slot, field in enumerate(layout.split()):
@@ -152,14 +152,17 @@ def option_layout(opcode: int) -> tuple[int, tuple[OptionField, ...]]:
 
 
 def make_options(opcode: int, values: Mapping[str, Any]) -> Options:
-    """These values, and the schema's defaults for the rest."""
+    """Return options with these values, and the schema's defaults for the rest."""
     defaults = {field.name: field.default for field in option_layout(opcode)[1]}
     assert values.keys() <= defaults.keys(), f"{Op(opcode).name} has only {list(defaults)}"
     return Options({**defaults, **values})
 
 
 def read_options(opcode: int, tag: int, table: StoredTable | None) -> Options:
-    """Options that are absent, or are another operator's, read as the defaults, as in TFLM."""
+    """Read an operator's options.
+
+    Absent ones, or another operator's, give the defaults, as in TFLM.
+    """
     expected_tag, fields = option_layout(opcode)
     if tag != expected_tag or table is None:
         return make_options(opcode, _WITHOUT_A_TABLE.get(opcode, {}))

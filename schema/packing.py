@@ -12,7 +12,7 @@ from microtwin.schema.flatbuffer import StoredTable
 from microtwin.schema.opaque import field_bytes, possible_target, reach, targets
 
 ALIGNMENT = 16
-"""Of a buffer's bytes, as the schema demands."""
+"""The alignment of a buffer's bytes, as the schema demands."""
 
 # The generated builders do not say what a reference leads to. Any other one is a string, a vector
 # of scalars, or something that the writer never copies.
@@ -52,7 +52,7 @@ class Packer:
         return int(self._builder.CreateSharedString(text))
 
     def raw(self, content: bytes | memoryview, item_size: int = 1, alignment: int = 4) -> int:
-        """A vector of scalars, from its bytes. It is shared with no other."""
+        """Write a vector of scalars from its bytes, without sharing it."""
         self._builder.StartVector(item_size, len(content) // item_size, max(alignment, item_size))
         self._place(content)
         return int(self._builder.EndVector())
@@ -68,7 +68,7 @@ class Packer:
         return int(self._builder.EndVector())
 
     def table(self, kind: str, old: StoredTable | None = None, /, **values: Any) -> int:
-        """A table with these fields, None leaving one out, and with every other field of `old`."""
+        """Write a table with these fields, where None leaves one out, and the others of `old`."""
         fields = table_fields(self.format, kind)
         newer: dict[int, int | bytes] = {}
         if old is not None:
@@ -105,7 +105,7 @@ class Packer:
         return int(builder.EndObject())
 
     def copy(self, kind: str | None, old: StoredTable) -> int:
-        """A table as it is. `kind` is None if the generated code does not know it."""
+        """Copy a table as it is. `kind` is None if the generated code does not know it."""
         if kind is not None and not _newer(table_fields(self.format, kind), old):
             return self.table(kind, old)
         file, position = old.file, old.position
@@ -140,7 +140,7 @@ class Packer:
         return self.copy(kind, child)
 
     def _newer_field(self, kind: str, old: StoredTable, slot: int) -> int | bytes:
-        """A reference to the field's copy, or its bytes."""
+        """Return a reference to the field's copy, or its bytes."""
         target = possible_target(old, slot)
         if target is None:
             return field_bytes(old, slot)
@@ -158,7 +158,7 @@ class Packer:
         return self._shared[content, item_size]
 
     def _stretch(self, content: memoryview, start: int, alignment: int = ALIGNMENT) -> int:
-        """Bytes that lay at `start`, aligned as they were there."""
+        """Write bytes that lay at `start`, aligned as they were there."""
         self._builder.Prep(alignment, len(content) + start % alignment)
         self._place(content)
         return int(self._builder.Offset())
@@ -170,5 +170,5 @@ class Packer:
 
 
 def _newer(fields: Mapping[str, Field], old: StoredTable) -> list[int]:
-    """The table's slots that the generated code lacks. Deprecated ones are among them."""
+    """Return the table's slots that the generated code lacks. Deprecated ones are among them."""
     return sorted(set(old.slots) - {field.slot for field in fields.values()})

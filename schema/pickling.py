@@ -22,7 +22,7 @@ def _pickle(model: Model) -> tuple[Any, ...]:
 
 
 def _unpickle(data: bytes, source: str | None, shapes: list[list[Shape]]) -> Model:
-    """A prepared interpreter's model has inferred shapes, which its file lacks."""
+    """Read the file, and restore the inferred shapes of a prepared interpreter's model."""
     model = read_model(data, source, _UNLIMITED)
     subgraphs = (
         replace(s, tensors=tuple(replace(t, shape=shapes[s.index][t.index]) for t in s.tensors))

@@ -20,7 +20,10 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def _channel_axis(tensor: Tensor) -> int:
-    """Converters give a bias the axis of its weights, so a vector's is not read."""
+    """Return the quantised axis.
+
+    A vector's is ignored, as converters give a bias its weights' axis.
+    """
     return tensor.quantization.axis if tensor.quantization and len(tensor.shape) > 1 else 0
 
 

@@ -133,7 +133,7 @@ class _Reader:
         )
 
     def payload(self, table: StoredTable, vector_slot: int, offset_slot: int) -> memoryview:
-        """Bytes in a vector or, given by an offset and a size, after the flatbuffer."""
+        """Return the bytes in a vector or, given by an offset and a size, after the flatbuffer."""
         if _is_outside(table, offset_slot):
             offset, size = (table.scalar(slot, "Q") for slot in (offset_slot, offset_slot + 1))
             return self.file.view(offset, size)

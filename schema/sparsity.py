@@ -13,7 +13,7 @@ _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 
 
 def dense_values(model: Model, tensor: Tensor) -> Array | None:
-    """With zeros for what the file leaves out. None for any other encoding, or a damaged one."""
+    """Return a sparse tensor's values with the zeros; None if it is not sparse, or damaged."""
     if tensor.encoding != "sparse" or tensor.data is None or tensor.type == "int4":
         return None
     stored = StoredTable(Flatbuffer(model.data or model.base), tensor.stored_at)
@@ -27,7 +27,10 @@ def dense_values(model: Model, tensor: Tensor) -> Array | None:
 
 
 def _scatter(tensor: Tensor, sparsity: StoredTable, values: Array) -> Array:
-    """The axes past the tensor's rank run within blocks, each of the axis that the map names."""
+    """Return the dense array.
+
+    Axes past the rank run within blocks of the axis that the map names.
+    """
     order = sparsity.integers(SparsityParametersSlot.TRAVERSAL_ORDER)
     levels, rank = sparsity.tables(SparsityParametersSlot.DIM_METADATA), len(tensor.shape)
     coordinates = dict(zip(order, _walk(levels, tensor.size), strict=True))
@@ -40,7 +43,7 @@ def _scatter(tensor: Tensor, sparsity: StoredTable, values: Array) -> Array:
 
 
 def _walk(levels: list[StoredTable], most: int) -> list[Array]:
-    """For each level, the coordinate of every stored value. A level is dense or compressed."""
+    """Return, for each dense or compressed level, the coordinate of every stored value."""
     coordinates: list[Array] = []
     count = 1
     for level in levels:

@@ -40,7 +40,7 @@ class Quantization:
 
     scales: NDArray[np.float32]
     zero_points: NDArray[np.int64]
-    """As many as `scales`."""
+    """One zero point for each scale."""
     axis: int = 0
     has_zero_points: bool = True
     """False if the file gives scales alone, which TFLM does not count as quantised."""
@@ -75,7 +75,7 @@ class Tensor:
     shape_signature: Shape | None = None
     """The shape with -1 for each axis that the converter left open."""
     encoding: str | None = None
-    """Set if `data` is not plain values: "sparse", "Huffman-coded" and the like."""
+    """How `data` is encoded, such as "sparse" or "Huffman-coded"; None for plain values."""
     stored_at: int = field(default=0, repr=False)
     """Where the file has its table, whose other fields the writer keeps; 0 for none."""
     signature_name: str | None = None
@@ -104,7 +104,7 @@ class Tensor:
         return (self.size + 1) // 2 if self.type == "int4" else self.nbytes
 
     def values(self) -> Array | None:
-        """A constant's values: a read-only view of the file, except that int4 is unpacked."""
+        """Return a constant's values as a read-only view of the file. Only int4 is copied."""
         if self.data is None or self.encoding or not self.is_numeric:
             return None
         if self.type == "int4":
@@ -114,7 +114,7 @@ class Tensor:
         return np.frombuffer(self.data, self.dtype, self.size).reshape(self.shape)
 
     def describe(self) -> str:
-        """Type and shape, such as "int8[1, 49, 10]"."""
+        """Return the type and shape, such as "int8[1, 49, 10]"."""
         return f"{self.type}{list(self.shape)}"
 
 

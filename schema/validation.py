@@ -39,7 +39,7 @@ def validate(model: Model, limits: Limits) -> None:
 
 @lru_cache(maxsize=256)
 def shape_fault(shape: tuple[int, ...]) -> str | None:
-    """Why no tensor can have this shape, if so."""
+    """Return why no tensor can have this shape, or None if it is valid."""
     if len(shape) > MAX_RANK:
         return f"has rank {len(shape)}, but at most {MAX_RANK} is possible"
     if min(shape, default=0) < 0:
@@ -105,7 +105,7 @@ def _check_calls(model: Model, limits: Limits) -> None:
     inlined: dict[int, tuple[int, int]] = {}
 
     def measure(index: int, path: tuple[int, ...]) -> tuple[int, int]:
-        """The operator count and the depth of a subgraph, with its calls written out."""
+        """Return the operator count and the depth of a subgraph, with its calls written out."""
         where = model.locate(index)
         limits.enforce("nesting", len(path), "the depth of subgraph calls", where)
         if index not in inlined:

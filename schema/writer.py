@@ -45,7 +45,7 @@ _UNPLACED = 1
 
 
 def write_model(model: Model) -> bytes:
-    """The file of a model that was read or edited, in the model's own format."""
+    """Return the file of a model that was read or edited, in the model's own format."""
     return _Writer(model).write()
 
 
@@ -115,7 +115,7 @@ class _Writer:
         return self.packer.string(text) if text else None
 
     def metadata(self) -> list[int]:
-        """A file may give one name several entries, of which a Model shows the last."""
+        """Write the metadata. A name may have several entries, of which a Model shows the last."""
         model, packer = self.model, self.packer
         numbers = {name: self.buffers.number(content) for name, content in model.metadata.items()}
         stored = self.root.tables(ModelSlot.METADATA) if self.root else []
@@ -126,7 +126,10 @@ class _Writer:
         return [packer.table("Metadata", name=packer.string(n), buffer=b) for n, b in entries]
 
     def operator_codes(self) -> list[tuple[OperatorCode, StoredTable | None]]:
-        """In their old order. An edit drops unused ones: resolvers are generated from this list."""
+        """Return the codes in their old order.
+
+        An edit drops unused ones, as resolvers are made from them.
+        """
         used = dict.fromkeys(_code(op) for s in self.model.subgraphs for op in s.operators)
         old = [(read_operator_code(table), table) for table in self.old_codes]
         known = {code for code, _ in old}
@@ -216,7 +219,7 @@ class _Writer:
         )
 
     def options(self, op: Operator, old: StoredTable | None) -> dict[str, int]:
-        """The operator's fields that must change: none if its options are as they were."""
+        """Return the operator's fields that must change: none if its options are as they were."""
         tag, layout = option_layout(op.opcode)
         old_tag = old.scalar(OperatorSlot.BUILTIN_OPTIONS_TYPE, "B") if old else 0
         table = old and old.table(OperatorSlot.BUILTIN_OPTIONS)
@@ -290,7 +293,7 @@ def _same_quantization(a: Quantization | None, b: Quantization | None) -> bool:
 
 
 def _with_archive(data: bytearray, old: Flatbuffer) -> bytes:
-    """TFLite's metadata tools append labels and the like as a zip archive."""
+    """Append the old file's zip archive, in which TFLite's metadata tools keep labels."""
     try:
         with naming_damage(lambda cause: old.error(str(cause))):
             archive = zipfile.ZipFile(io.BytesIO(old.data))

@@ -46,9 +46,9 @@ class Inspection:
     outputs: tuple[TensorSummary, ...]
     operators: tuple[OperatorSummary, ...]
     multiply_adds: int
-    """With each operator of each subgraph counted once."""
+    """The multiply-adds, with each operator of each subgraph counted once."""
     weight_bytes: int
-    """With a shared buffer counted once."""
+    """The bytes of constants, with a shared buffer counted once."""
     findings: tuple[Finding, ...]
     stateful: bool = False
     """Whether a run can depend on earlier ones."""
@@ -61,7 +61,7 @@ class Inspection:
 def inspect_model(
     source: ModelSource, *, target: TargetChoice = None, limits: Limits = DEFAULT_LIMITS
 ) -> Inspection:
-    """Also describes a model that cannot be run; `findings` then says why."""
+    """Describe a model, even one that cannot be run; `findings` then says why."""
     selector = TargetSelector(target)
     graph = Graph(load_model(source, limits=limits), limits=limits)
     model = graph.model

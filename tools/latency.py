@@ -50,7 +50,10 @@ def predict_latency(
     inputs: Sequence[Any] | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> LatencyReport:
-    """`mhz` replaces the device's clock. `inputs`, those of one run, decide a WHILE's turns."""
+    """Estimate the time of one run, and say what would shorten it.
+
+    `mhz` replaces the device's clock. `inputs`, those of one run, decide a WHILE's iterations.
+    """
     graph, target = as_graph(model, limits), load_device(device)
     if inputs is not None:
         main = graph.model.main

@@ -36,7 +36,7 @@ class Profile:
 
 @names_wrong_arguments
 def profile(interpreter: Interpreter, inputs: Sequence[Array], runs: int = 20) -> Profile:
-    """Median times. The interpreter is left reset."""
+    """Return the median time of a run and of each operator. The interpreter is left reset."""
     if runs < 1:
         raise UsageError(f"runs is {runs}, but must be at least 1")
     arrays = match_inputs(inputs, interpreter.inputs, interpreter.model.source)

@@ -32,7 +32,7 @@ FILES = [
     ("PyTorch checkpoint", zipped("model/data.pkl")),
     ("pickle", pickle.dumps({"weights": 1})),
     ("compressed archive", gzip.compress(DATA)),
-    ("no nnpackage; it holds a.tflite", zipped("a.tflite")),
+    ("not an nnpackage; it holds a.tflite", zipped("a.tflite")),
     ("picture", (DIGITS / "seven.png").read_bytes()),
     ("UTF-16", "char model[] = {};".encode("utf-16")),
     ("is empty", b""),
@@ -55,7 +55,7 @@ def test_a_file_is_named_for_what_it_is(tmp_path, kind, content):
 def test_folders_and_missing_files(tmp_path):
     with pytest.raises(ModelError, match="No such file"):
         load_model(tmp_path / "absent.tflite")
-    with pytest.raises(ModelError, match=r"no nnpackage; it holds digits_float\.tflite"):
+    with pytest.raises(ModelError, match=r"not an nnpackage; it holds digits_float\.tflite"):
         load_model(DIGITS)
     (tmp_path / "saved_model.pb").touch()
     with pytest.raises(ModelError, match="TensorFlow SavedModel"):

@@ -66,9 +66,9 @@ class Calibration:
     differences: tuple[str, ...]
     """Where the log departs from `extends`."""
     arenas: tuple[ArenaSize, ...]
-    """Those of the probed models under the profile, which equal the log's."""
+    """The probed models' arenas under the profile, which equal the log's."""
     timed_kernels: tuple[str, ...]
-    """Those whose speed the profile holds."""
+    """The kernels whose speed the profile holds."""
     notes: tuple[str, ...]
 
 
@@ -80,7 +80,7 @@ def calibrate(
     mhz: float | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Calibration:
-    """A profile from the logs of one firmware's probes, given as paths or as bytes.
+    """Make a profile from the logs of one firmware's probes, given as paths or as bytes.
 
     `device` names the chip, for its budgets and to choose among builds that the logs cannot tell
     apart. By default it is the one given to `export`. `mhz` is its clock during the probe.
@@ -161,7 +161,7 @@ def _clock_notes(
 
 
 def _table(fields: Mapping[str, object]) -> Iterator[str]:
-    """JSON's strings, numbers, booleans and lists are TOML's too."""
+    """Yield a TOML table's lines. JSON's strings, numbers, booleans and lists are valid TOML."""
     return (f"{key} = {json.dumps(value)}" for key, value in fields.items() if value is not None)
 
 
@@ -191,7 +191,7 @@ def _profile(
 
 
 def _ignores_channel_scales(departure: Departure) -> bool:
-    """Before per-channel FULLY_CONNECTED existed, TFLM loaded it and kept no multipliers."""
+    """Return whether a per-channel FULLY_CONNECTED got no multipliers, as in older TFLM."""
     node = departure.node
     if not (node and node.name == "FULLY_CONNECTED" and scale_count(node.input(1)) > 1):
         return False
@@ -199,7 +199,10 @@ def _ignores_channel_scales(departure: Departure) -> bool:
 
 
 def _operators(models: Sequence[ProbedModel], found: Sequence[Departure]) -> Iterator[str]:
-    """A size that all of an operator's nodes share carries over to other models."""
+    """Yield the operators' tables.
+
+    A size that all of an operator's nodes share holds for any model.
+    """
     changes: dict[object, dict[str, Figure]] = defaultdict(dict)
     for departure in found:
         changes[departure.node][departure.field] = departure.found

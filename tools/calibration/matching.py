@@ -20,7 +20,7 @@ from microtwin.tools.calibration.probe_log import ProbedModel
 
 Figure = int | tuple[int, ...]
 _FEWEST_TICKS = 10
-"""Of all an operator's calls. A clock that gave fewer is too coarse for it."""
+"""The fewest ticks over all of an operator's calls for which the clock is fine enough."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Departure:
 
 
 def known_builds(hint: Device | None) -> list[Device]:
-    """A device for each build: the hint itself, then on its chip, then on a bare core."""
+    """Return a device for each build: the hint itself, then on its chip, then on a bare core."""
     chips = [name for name in list_devices() if name.startswith(("cortex-", "esp32"))]
     chips.sort(key=len)
     names = []
@@ -85,7 +85,10 @@ def _of_node(node: Node, rule: Allocations, seen: Allocations, views: int) -> It
 
 
 def timed_runs(models: Sequence[ProbedModel], mhz: float | None) -> Runs:
-    """Ticks without a stated rate are the core's cycles, as TFLM's Cortex-M port counts them."""
+    """Return each operator's seconds.
+
+    Ticks without a rate are cycles, as in TFLM's Cortex-M port.
+    """
     runs = []
     for model in models:
         if rate := model.ticks_per_second or (mhz or 0) * 1e6:
@@ -100,7 +103,7 @@ def timed_runs(models: Sequence[ProbedModel], mhz: float | None) -> Runs:
 
 
 def best_timed(devices: Sequence[Device], models: Sequence[ProbedModel]) -> Device:
-    """The first, unless the ticks follow another's formulas far more closely."""
+    """Return the first device, unless the ticks follow another's formulas far more closely."""
     runs = timed_runs(models, 1)
     misfits = [misfit(runs, device) for device in devices]
     best = min(misfits)

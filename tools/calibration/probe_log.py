@@ -7,7 +7,7 @@ from microtwin.devices import SPARE_REQUESTS, WORD, Allocations, Sizes, count_re
 from microtwin.interpreter import Graph
 from microtwin.schema import InputError, Limits, Location, ModelError
 from microtwin.tools.common.model_outline import unpack_outline
-from microtwin.tools.io.log_lines import Line, Session, read_sessions
+from microtwin.tools.io.log_lines import LogLine, Session, read_sessions
 
 _CAPTURE_AGAIN = "Capture the log again, at a lower baud rate if need be"
 
@@ -17,24 +17,24 @@ class ProbedModel:
     """What the probe saw of one model. The tuples follow `graph.all_nodes`."""
 
     graph: Graph
-    """Of the model without its weights."""
+    """The graph of the model without its weights."""
     exported_for: str
     """The name of the device given to `export`, or ""."""
     sizes: dict[str, int]
-    """Those fields of `Sizes` that this model shows."""
+    """The fields of `Sizes` that this model shows."""
     allocations: tuple[Allocations, ...]
-    """Scratch is rounded up to 16."""
+    """Each operator's allocations, with scratch rounded up to 16."""
     head: int
     tail: int
     runs: int
     ticks_per_second: int
     calls: tuple[int, ...]
     ticks: tuple[int, ...]
-    """Of all calls in all runs, without the operators of called subgraphs."""
+    """Each operator's ticks over all runs, without the operators of called subgraphs."""
 
 
 def read_probe_log(log: bytes, where: Location, limits: Limits) -> Iterator[ProbedModel]:
-    """Each model's last whole session."""
+    """Yield what the last complete session shows of each model."""
     owners = read_sessions(log, b"MTP1")
     if not owners:
         fix = "Capture the output of the code from `microtwin export --probe`"
@@ -44,7 +44,7 @@ def read_probe_log(log: bytes, where: Location, limits: Limits) -> Iterator[Prob
         if not whole and (fault := _fault(sessions[-1], where)):
             raise fault
         try:
-            yield _Reader(whole[-1], where).read(limits)
+            yield _ProbeReader(whole[-1], where).read(limits)
         except (ValueError, ModelError) as error:
             message = f"shows allocations that no known TFLM makes ({error})"
             raise InputError(message, where, "Write this device's profile yourself") from None
@@ -67,20 +67,20 @@ def _fault(session: Session, where: Location) -> InputError | None:
     return None
 
 
-class _Reader:
+class _ProbeReader:
     """Follows the order in which TFLM allocates, and raises ValueError where the log leaves it."""
 
     def __init__(self, session: Session, where: Location) -> None:
         self._lines = session[::-1]
         self._where = where
 
-    def _all(self, *kinds: str) -> list[Line]:
+    def _all(self, *kinds: str) -> list[LogLine]:
         found = []
         while self._lines and self._lines[-1].kind in kinds:
             found.append(self._lines.pop())
         return found
 
-    def _one(self, kind: str) -> Line:
+    def _one(self, kind: str) -> LogLine:
         if not self._lines or self._lines[-1].kind != kind:
             raise ValueError(f"a line `{kind}` is missing")
         return self._lines.pop()

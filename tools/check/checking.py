@@ -78,13 +78,13 @@ class CheckReport(Report):
 
     model: str | None
     device: str | None
-    """None for the pinned TFLM's reference kernels, whose arena is given for cortex-m4."""
+    """The device's name; None for the pinned TFLM, whose arena is given for cortex-m4."""
     passed: bool
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
     """What may abort or give wrong outputs. Each has a `doubt`."""
     arena: ArenaSize | None
-    """None if the model cannot be planned."""
+    """The arena's sizes; None if the model cannot be planned."""
     estimates: tuple[str, ...]
     flash_bytes: int
     ram_budget: int | None
@@ -94,10 +94,10 @@ class CheckReport(Report):
     basis: str | None = None
     """What the device's arena figures rest on."""
     oldest_tflm: OldestTflm | None = None
-    """None if TFLM's history shows no limit for this model."""
+    """The oldest TFLM that runs the model correctly; None if its history shows no limit."""
     notes: tuple[str, ...] = ()
     milliseconds: Milliseconds | None = None
-    """Of one run, if the device has a clock."""
+    """The time of one run, if the device has a clock."""
     time_basis: str | None = None
     ms_budget: float | None = None
     runs: bool = True

@@ -10,7 +10,7 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status 0 is success, 1 a negative answer, and 2 any failure to give an answer."""
+    """Run a command. Return 0 for success, 1 for a negative answer and 2 for no answer."""
 
     def run() -> int:
         from microtwin.tools.cli.app import run_command  # Ctrl-C may come while NumPy loads.

@@ -54,7 +54,7 @@ def check(
     if json and markdown:
         raise UsageError("--json and --markdown exclude each other")
     names = list(dict.fromkeys(device or ()))
-    asked = budgets | {"operators": operators, "limits": setup.limits}
+    asked: dict[str, Any] = budgets | {"operators": operators, "limits": setup.limits}
     if names[1:] or names == ["all"]:
         if models[1:] or baseline:
             message = "a table of devices takes one model, and no --baseline"

@@ -102,7 +102,7 @@ def _print(
 
 
 def _escaped(text: str) -> str:
-    """An underscore inside a word is no markup, and stays bare."""
+    """Escape text for Markdown. An underscore inside a word is not markup, and stays bare."""
     return _MARKUP.sub(r"\\\g<0>", html.escape(one_line(text), quote=False))
 
 

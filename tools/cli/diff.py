@@ -141,7 +141,7 @@ def _conclusions(report: DiffReport) -> Iterator[str]:
 
 
 def _clips_notably(layer: LayerDiff) -> bool:
-    """Often, or by far. The table shows the rest."""
+    """Return whether a layer clips often or by far. The table shows the rest."""
     if layer.clipped is None:
         return False
     (low, high), (lowest, highest) = layer.clipped.holds, layer.clipped.needs

@@ -34,7 +34,7 @@ def inspect(
             warn(finding)
     if findings := [f for f in found.findings if f.verdict != Verdict.UNSUPPORTED]:
         blocked = any(finding.blocks for finding in findings)
-        fate = "cannot run this model rightly" if blocked else "may fail on this model"
+        fate = "cannot run this model correctly" if blocked else "may fail on this model"
         warn(f"TFLM {fate}. `microtwin check` says why")
 
 

@@ -25,7 +25,7 @@ def latency(
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
-    """Say how long one run takes on a device. An input only decides how often a WHILE turns."""
+    """Say how long one run takes on a device. An input only decides a WHILE's iterations."""
     loaded = setup.load(model)
     first_run = given.read_runs(inputs, loaded)[0] if inputs else None
     report = predict_latency(loaded, setup.chip, mhz=mhz, inputs=first_run, limits=setup.limits)

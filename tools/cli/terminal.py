@@ -20,7 +20,7 @@ def warn(text: object, kind: str = "warning") -> None:
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives `progress(done, total)`. The bar shows only on a terminal."""
+    """Yield `progress(done, total)`, which moves a bar if there is a terminal."""
     from rich import console, progress
 
     errors = console.Console(stderr=True)
@@ -37,7 +37,7 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns of numbers are aligned right. Nothing is wrapped or cut, so that grep works."""
+    """Print a table with numbers aligned right. Nothing is wrapped or cut, so that grep works."""
     rows = list(rows)
     cells = [
         [_cell(header) for header in headers],
@@ -62,12 +62,12 @@ def _cell(value: object) -> str:
 
 
 def print_json(value: object) -> None:
-    """Strict JSON from records and arrays; a float that is not finite becomes null."""
+    """Print records and arrays as strict JSON. A float that is not finite becomes null."""
     print(json.dumps(json.loads(strict_json(value)), indent=2))
 
 
 def print_json_rows(others: Mapping[str, object], key: str, rows: Iterable[object]) -> None:
-    """The other fields, then under `key` a list of any length, a row to a line."""
+    """Print JSON with the other fields, then under `key` a list of any length, a row to a line."""
     head = json.dumps(json.loads(strict_json({**others, key: []})), indent=2)
     sys.stdout.write(head.rpartition("]")[0])
     for number, row in enumerate(rows):

@@ -16,7 +16,7 @@ _MOST_LISTED = 8
 
 
 def describe_findings(kind: str, findings: Sequence[Finding]) -> Iterator[str]:
-    """Each fault once, with the other places that have it. A shared fix is given once."""
+    """Yield each kind of finding once, with the other places that have it, and its fix."""
     for fix in dict.fromkeys(finding.fix for finding in findings):
         for first, *others in _by_fault([f for f in findings if f.fix == fix]):
             yield f"{kind}: {_placed(first)}"
@@ -29,7 +29,7 @@ def describe_findings(kind: str, findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def summarize_findings(findings: Sequence[Finding]) -> Iterator[str]:
-    """One line for each fault."""
+    """Yield one line for each kind of finding."""
     for first, *others in _by_fault(findings):
         more = f" (and {len(others):,} more like it)" if others else ""
         yield f"{_placed(first)}{more}. {first.fix or ''}".rstrip()

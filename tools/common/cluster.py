@@ -74,7 +74,7 @@ class _Watch:
         self._last_alive = time.monotonic()
 
     def look(self) -> int:
-        """The number of threads."""
+        """Check any new workers, and return the number of threads."""
         threads = self._ask(self._client.nthreads)
         if not self._checked >= set(threads):
             # This is answered without running code of ours, which another Python would crash on.

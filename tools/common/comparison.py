@@ -7,7 +7,7 @@ import numpy as np
 
 from microtwin.passes import FLOAT_TOLERANCE, value_scales
 from microtwin.schema import Array, Location, Tensor, UsageError, dequantize
-from microtwin.tools.common.layers import Layer
+from microtwin.tools.common.layers import LayerTensor
 from microtwin.tools.common.running import describe_encoding, same_encoding
 
 
@@ -61,15 +61,15 @@ class Difference:
         return f"{where}, from run {self.run}: {'; '.join(parts)}"
 
 
-def difference_at(layer: Layer, run: int, note: str | None = None) -> Difference:
+def difference_at(layer: LayerTensor, run: int, note: str | None = None) -> Difference:
     tensor = layer.tensor
     return Difference(layer.operator, layer.opcode, tensor.index, tensor.name, run, note=note)
 
 
 def compare(
-    old: Tensor, expected: Array, new: Layer, actual: Array, run: int, tolerance: Tolerance
+    old: Tensor, expected: Array, new: LayerTensor, actual: Array, run: int, tolerance: Tolerance
 ) -> Difference | None:
-    """None if `actual`, the values of `new`, passes for `expected`, those of `old`."""
+    """Return how the values of `new` differ from those of `old`; None within the tolerance."""
     alike = same_encoding(old, new.tensor)
     if np.squeeze(expected).shape != np.squeeze(actual).shape:
         return difference_at(new, run, f"is {new.tensor.describe()}, but was {old.describe()}")
@@ -98,13 +98,13 @@ def compare(
 
 
 def real_error(a: Array, b: Array) -> Array:
-    """|a - b|. NaN equals NaN and an infinity itself; against anything else they err infinitely."""
+    """Return |a - b|. NaN and infinities equal themselves, and are infinitely far from all else."""
     same = (a == b) | (np.isnan(a) & np.isnan(b))
     return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
 
 
 def _distance(a: Array, b: Array) -> Array:
-    """Exact even for int64: the true distance fits uint64, where subtraction wraps."""
+    """Return |a - b| exactly, even for int64: it fits uint64, where subtraction wraps."""
     return np.asarray(np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64))
 
 

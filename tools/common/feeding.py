@@ -25,11 +25,11 @@ class Feed:
 
 
 Feeds = Iterable[str | Feed] | Mapping[str, str] | str
-"""Each as "output_3=input_1", or a dict from outputs to inputs."""
+"""Feeds written as "output_3=input_1", or a dict from outputs to inputs."""
 
 
 def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
-    """What firmware does between two tensors, to a sample or to a stack of them.
+    """Return the function that copies or requantises one tensor's values into another's.
 
     Integers without a scale are meant for a tensor of their own type, whatever its scale.
     """
@@ -83,7 +83,7 @@ class Feeder:
         self._state = dict(self._zeros)
 
     def arguments(self, given: Sequence[Array]) -> list[Array]:
-        """All the inputs of the next run."""
+        """Return all the inputs of the next run."""
         arrays = self._state | dict(zip(self.positions, given, strict=True))
         return [arrays[position] for position in range(self._count)]
 
@@ -98,7 +98,7 @@ class Feeder:
     def run_on(
         self, arguments: Sequence[Array], *, watch: bool
     ) -> tuple[list[Array], dict[int, Array]]:
-        """The outputs and, with `watch`, what each operator wrote, as from `run_watched`."""
+        """Return the outputs and, with `watch`, what each operator wrote, as from `run_watched`."""
         if watch:
             outputs, written = run_watched(self.interpreter, arguments)
         else:
@@ -109,7 +109,7 @@ class Feeder:
     def run_batch(
         self, stacks: Sequence[Array], count: int, workers: int | None = None
     ) -> list[Array]:
-        """`count` runs in order. A model may have no input left to tell their number."""
+        """Run `count` samples in order. A model whose inputs are all fed has no stack to count."""
         if stacks and not self.feeds:
             return self.interpreter.run_batch(*stacks, workers=workers)
         results = [np.empty((count, *t.shape), t.dtype) for t in self.interpreter.outputs]
@@ -133,7 +133,7 @@ def find_feeds(feeds: Feeds, interpreter: Interpreter) -> tuple[Feed, ...]:
 
 
 def _find_feed(feed: str | Feed, interpreter: Interpreter) -> Feed:
-    """Keras calls its first input "input_1", so a name may mean two. The sizes often decide."""
+    """Resolve a feed. Keras calls its first input "input_1", so the sizes may have to decide."""
     inputs, outputs = interpreter.inputs, interpreter.outputs
     text = f"{feed.output}={feed.input}" if isinstance(feed, Feed) else str(feed)
     source, _, target = (part.strip() for part in text.partition("="))
@@ -152,8 +152,7 @@ def _find_feed(feed: str | Feed, interpreter: Interpreter) -> Feed:
 
 
 def likely_feeds(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Feed]:
-    """Inputs that look like state: each has the size and type of one output alone, and of no other
-    input, while some input is left for data. Only ever a hint."""
+    """Return a guess at the feeds: inputs that match exactly one output in size and type."""
 
     def alike(tensor: Tensor, others: Sequence[Tensor]) -> list[int]:
         return [i for i, t in enumerate(others) if (t.size, t.type) == (tensor.size, tensor.type)]

@@ -14,14 +14,14 @@ _FUSABLE = ("RELU", "RELU6", "RELU_N1_TO_1", "MAXIMUM", "MINIMUM", "ADD", "SUB",
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Layer:
+class LayerTensor:
     """A tensor and the operator that writes it. A model's input has no operator."""
 
     tensor: Tensor
     operator: int | None = None
     opcode: str | None = None
     position: int = 0
-    """Among the operator's outputs."""
+    """The tensor's position among the operator's outputs."""
     sources: tuple[int, ...] = ()
     """The operator's inputs that are neither constants nor variables."""
     constants: int = 0
@@ -32,14 +32,14 @@ class Layer:
 class Outline:
     """What is needed of a subgraph to line it up with another."""
 
-    inputs: tuple[Layer, ...]
-    layers: tuple[Layer, ...]
-    outputs: tuple[Layer, ...]
+    inputs: tuple[LayerTensor, ...]
+    layers: tuple[LayerTensor, ...]
+    outputs: tuple[LayerTensor, ...]
     origins: Mapping[int, int] = field(default_factory=dict)
-    """Of a split model: {tensor: its index in the original}, for those that both have."""
+    """For a split model, {tensor: its index in the original} of the tensors that both have."""
 
-    def origin(self, layer: Layer) -> int | None:
-        """Its tensor's index before any splitting; None for a stripe or a group of channels."""
+    def origin(self, layer: LayerTensor) -> int | None:
+        """Return the tensor's index before any splitting; None for a tile or a channel group."""
         return self.origins.get(layer.tensor.index) if self.origins else layer.tensor.index
 
 
@@ -52,9 +52,9 @@ def outline(subgraph: Subgraph, origins: Mapping[int, int] | None = None) -> Out
     }
     tensors = subgraph.tensors
     return Outline(
-        tuple(Layer(tensors[index]) for index in subgraph.inputs),
+        tuple(LayerTensor(tensors[index]) for index in subgraph.inputs),
         tuple(layers.values()),
-        tuple(layers.get(index) or Layer(tensors[index]) for index in subgraph.outputs),
+        tuple(layers.get(index) or LayerTensor(tensors[index]) for index in subgraph.outputs),
         origins or {},
     )
 
@@ -68,7 +68,7 @@ def outline_of(interpreter: Interpreter) -> Outline:
     return outline_of_model(graph.model, graph.entry)
 
 
-def _layers_of(subgraph: Subgraph, operator: Operator) -> list[Layer]:
+def _layers_of(subgraph: Subgraph, operator: Operator) -> list[LayerTensor]:
     sources, constants = [], 0
     for tensor in (subgraph.tensors[index] for index in operator.inputs if index != ABSENT):
         if tensor.data is not None:
@@ -77,18 +77,18 @@ def _layers_of(subgraph: Subgraph, operator: Operator) -> list[Layer]:
             sources.append(tensor.index)
     outputs = (subgraph.tensors[index] for index in operator.outputs)
     return [
-        Layer(tensor, operator.index, operator.name, position, tuple(sources), constants)
+        LayerTensor(tensor, operator.index, operator.name, position, tuple(sources), constants)
         for position, tensor in enumerate(outputs)
         if tensor.type != "resource"
     ]
 
 
-def match_layers(old: Outline, new: Outline) -> dict[int, Layer]:
-    """The new layer for each old one that has a counterpart, by position in `old.layers`.
+def match_layers(old: Outline, new: Outline) -> dict[int, LayerTensor]:
+    """Return the new layer for each old one that has a counterpart, by position in `old.layers`.
 
     Converters drop, repeat and renumber names, so where both graphs have the same wiring, the
     wiring decides. Otherwise unique names are the anchors, and the wiring fills the gaps. A
-    layer of another shape is then no counterpart, but a piece or a step that a rewrite made.
+    layer of another shape is then not a counterpart, but a tile or a step that a rewrite made.
     """
     wired = _follow_wiring(old, new)
     paired = sum(old.layers[number].opcode not in CONVERSIONS for number in wired)
@@ -105,12 +105,15 @@ def match_layers(old: Outline, new: Outline) -> dict[int, Layer]:
     }
 
 
-def _follow_origins(old: Outline, new: Outline) -> dict[int, Layer]:
-    """If either is split, the layers that it kept whole; none if the other is some third model."""
+def _follow_origins(old: Outline, new: Outline) -> dict[int, LayerTensor]:
+    """Pair the layers that a split kept whole.
+
+    Return none unless one model is the other's split.
+    """
     if not (old.origins or new.origins):
         return {}
     if list(map(old.origin, old.outputs)) != list(map(new.origin, new.outputs)):
-        return {}  # The tensors were numbered anew before the split, as by a repair.
+        return {}  # The tensors were renumbered before the split, as by a repair.
     before, after = (
         {
             origin: (number, layer)
@@ -124,19 +127,19 @@ def _follow_origins(old: Outline, new: Outline) -> dict[int, Layer]:
     return {number: layer for number, _, layer in pairs if alike}
 
 
-def _uniquely_named(layers: Sequence[Layer]) -> dict[str, Layer]:
+def _uniquely_named(layers: Sequence[LayerTensor]) -> dict[str, LayerTensor]:
     counts = Counter(layer.tensor.name for layer in layers)
     return {x.tensor.name: x for x in layers if x.tensor.name and counts[x.tensor.name] == 1}
 
 
 def _follow_wiring(
-    old: Outline, new: Outline, namesakes: dict[str, Layer] | None = None
-) -> dict[int, Layer]:
+    old: Outline, new: Outline, namesakes: dict[str, LayerTensor] | None = None
+) -> dict[int, LayerTensor]:
     """Pair layers that read paired tensors. `namesakes` is given if the graphs differ."""
     ours, theirs = ({} if namesakes is None else _followers(side) for side in (old, new))
     namesakes = namesakes or {}
     old_origins, new_origins = _origins(old), _origins(new)
-    readers: dict[object, list[Layer]] = defaultdict(list)
+    readers: dict[object, list[LayerTensor]] = defaultdict(list)
     for layer in new.layers:
         readers[layer.opcode, layer.position, _wiring(layer, new_origins)].append(layer)
     anchors = {
@@ -175,7 +178,9 @@ def _followers(model: Outline) -> dict[int, set[str | None]]:
     return found
 
 
-def _closest(layer: Layer, candidates: Sequence[Layer], taken: set[Layer]) -> Layer | None:
+def _closest(
+    layer: LayerTensor, candidates: Sequence[LayerTensor], taken: set[LayerTensor]
+) -> LayerTensor | None:
     """Tell apart operators of one kind that read the same tensors."""
     return max(
         (candidate for candidate in candidates if candidate not in taken),
@@ -189,12 +194,15 @@ def _closest(layer: Layer, candidates: Sequence[Layer], taken: set[Layer]) -> La
     )
 
 
-def _wiring(layer: Layer, origins: dict[int, int]) -> tuple[int, ...]:
+def _wiring(layer: LayerTensor, origins: dict[int, int]) -> tuple[int, ...]:
     return tuple(origins[index] for index in layer.sources if index in origins)
 
 
 def _origins(model: Outline) -> dict[int, int]:
-    """Each computed tensor as it was before any conversion. Converted constants are left out."""
+    """Return each computed tensor as it was before any conversion.
+
+    Converted constants are left out.
+    """
     origins = {layer.tensor.index: layer.tensor.index for layer in model.inputs}
     for layer in model.layers:
         if layer.opcode not in CONVERSIONS:

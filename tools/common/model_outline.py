@@ -14,7 +14,7 @@ _BIASED = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.TRANSPOSE_CO
 
 
 def pack_outline(model: Model, device: str) -> str:
-    """It keeps what decides allocations and kernel paths: shapes, types, options and indices."""
+    """Return the model as text, with only what decides allocations and kernel paths."""
     editor = Editor(model)
     editor.signatures = []
     for subgraph in editor.subgraphs:
@@ -36,7 +36,7 @@ def pack_outline(model: Model, device: str) -> str:
 
 
 def unpack_outline(text: str, limits: Limits) -> tuple[Model, str]:
-    """The model, and the name of the device that it was exported for. Raises ValueError."""
+    """Return the model and the name of the device it was exported for, or raise ValueError."""
     try:
         packed = base64.b32decode(text.replace("_", "="))
         content = zlib.decompressobj().decompress(packed, limits.file_bytes)

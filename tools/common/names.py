@@ -19,8 +19,7 @@ _INSIDE_A_LAYER = re.compile(
 
 
 def short_name(name: str) -> str:
-    """For a table's cell. A converter joins the names of all that it fused with semicolons, and
-    of each path the end says most."""
+    """Shorten a name for a table, to the end of the first of the paths that a converter joined."""
     if len(name) <= _LONGEST:
         return name
     first, more, _ = name.partition(";")
@@ -29,7 +28,7 @@ def short_name(name: str) -> str:
 
 
 def keras_layer(name: str) -> str | None:
-    """A converter names a tensor model/layer/operation, with any nested scopes in between."""
+    """Return the Keras layer in a name such as model/layer/operation, with any nested scopes."""
     first, last = name.partition(";")[0], name.rpartition(";")[2]
     scopes = (last if _WEIGHTED.search(last) else first).split("/")[1:-1]
     while len(scopes) > 1 and _CONTAINER.fullmatch(scopes[0]):
@@ -39,7 +38,7 @@ def keras_layer(name: str) -> str | None:
 
 
 def layer_of(model: Model, subgraph: int, operator: int) -> str | None:
-    """A model's outputs are renamed, so the name of a constant may have to tell."""
+    """Return an operator's Keras layer, from its outputs' names or else from its constants'."""
     tensors, op = model.subgraphs[subgraph].tensors, model.subgraphs[subgraph].operators[operator]
     constants = (i for i in op.inputs if i != ABSENT and tensors[i].data is not None)
     names = [tensors[index].name for index in op.outputs]
@@ -48,7 +47,7 @@ def layer_of(model: Model, subgraph: int, operator: int) -> str | None:
 
 
 def positions_called(name: str, role: str, tensors: Sequence[Tensor]) -> list[int]:
-    """The inputs or outputs that `name` may mean, as a position (1 or input_1) or as a name."""
+    """Return the inputs or outputs that `name` may mean, by position (1 or input_1) or name."""
     return [
         position
         for position, tensor in enumerate(tensors)
@@ -73,7 +72,7 @@ class TensorSummary:
     shape: tuple[int, ...]
     scale: float | None
     zero_point: int | None
-    """Both are None for a plain tensor, and for one with a scale for each channel."""
+    """The scale and zero point are None for a plain tensor and for a per-channel one."""
     per_channel: bool
     constant: bool
     signature_name: str | None = None

@@ -34,7 +34,7 @@ class OnDevice:
     """How a job's numbers stand to the device's."""
 
     device: str | None = None
-    """None for the pinned TFLM with its reference kernels."""
+    """The device's name; None for the pinned TFLM with its reference kernels."""
     outcome: Outcome = Outcome.SAME
     warning: str | None = None
     """One line for the user. None if there is no finding."""
@@ -51,7 +51,7 @@ def on_device(graph: Graph, device: DeviceSource = None) -> OnDevice:
 
 
 def judge_findings(findings: Sequence[Finding], device: str | None = None) -> OnDevice:
-    """What microtwin cannot run has no numbers, and is left out."""
+    """Return the worst outcome of the findings, leaving out what microtwin cannot run."""
     found = tuple(finding for finding in findings if finding.verdict != Verdict.UNSUPPORTED)
     if not found:
         return OnDevice(device)

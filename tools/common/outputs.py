@@ -22,15 +22,15 @@ _MOST_OVERSHOOT = 32
 
 
 def refuse_misleading_name(path: PathLike, suffix: str) -> None:
-    """For a file that has one format, that of `suffix`. Any name will do but another format's."""
+    """Refuse a name that suggests another format than that of `suffix`."""
     found = Path(path).suffix.lower()
     if found not in (suffix, ".bin", ".dat") and found in (*SUFFIXES, *_OTHER_FORMATS):
-        message = f"would hold no {found}, as its name says"
+        message = f"is named as a {found} file, but would not be one"
         raise UsageError(message, Location(str(path)), f"End the name in {suffix}")
 
 
 def output_format(path: PathLike, tensors: Sequence[Tensor], runs: int = 1) -> str:
-    """The suffix, if it can hold these outputs. Ask before the work, to fail early."""
+    """Return the suffix, if it can hold these outputs. Ask before the work, to fail early."""
     suffix, where = Path(path).suffix.lower() or ".npz", Location(str(path))
     if suffix not in _FORMATS:
         fix = f"End the name in one of: {' '.join(_FORMATS)}"
@@ -60,7 +60,7 @@ def write_outputs(
     sample_rate: float | None = None,
     warn: Notify = warnings.warn,
 ) -> None:
-    """Each stack holds a tensor's stored values, with the runs along its first axis."""
+    """Write the outputs. Each stack holds a tensor's values, with the runs along its first axis."""
     suffix = output_format(path, tensors, len(stacks[0]) if stacks else 1)
     # A sound file has no place for a scale, so only 16-bit samples can stay as they are stored.
     if real or (suffix == ".wav" and tensors[0].type != "int16"):
@@ -88,7 +88,7 @@ def _write_array(path: PathLike, array: Array) -> None:
 
 
 def _write_table(path: PathLike, stacks: Sequence[Array]) -> None:
-    """A row for each run. Floats have the fewest digits that read back the same."""
+    """Write a row for each run. Floats have the fewest digits that read back the same."""
     flat = [stack.reshape(len(stack), -1) for stack in stacks]
     flat = [rows.view(np.uint8) if rows.dtype == bool else rows for rows in flat]
     headers = (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
@@ -126,7 +126,7 @@ def _sound_channels(tensor: Tensor) -> int:
 
 
 def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: float | None) -> None:
-    """The runs follow each other."""
+    """Write the runs one after another."""
     import soundfile
 
     sound, content = stack.reshape(-1, _sound_channels(tensor)), io.BytesIO()

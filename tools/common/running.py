@@ -10,7 +10,7 @@ from microtwin.schema import Array, Location, Tensor, UsageError, dequantize, is
 
 
 def match_runs(interpreter: Interpreter, runs: Iterable[Any]) -> list[list[Array]]:
-    """Each run is an array, or a list or dict of arrays, as for `Interpreter.run`."""
+    """Return each run's arrays. A run is an array, a list or a dict, as for `Interpreter.run`."""
     source = interpreter.model.source
     matched = [match_inputs([run], interpreter.inputs, source) for run in runs]
     if not matched:
@@ -21,7 +21,7 @@ def match_runs(interpreter: Interpreter, runs: Iterable[Any]) -> list[list[Array
 def run_watched(
     interpreter: Interpreter, inputs: Sequence[Array], replace: Mapping[int, Array] | None = None
 ) -> tuple[list[Array], dict[int, Array]]:
-    """The outputs, and {tensor index: values} as each operator wrote them.
+    """Return the outputs, and {tensor index: values} as each operator wrote them.
 
     Later operators read the values of `replace` instead.
     """
@@ -40,7 +40,7 @@ def run_watched(
 
 
 def same_encoding(a: Tensor, b: Tensor) -> bool:
-    """Whether the same stored values mean the same real ones."""
+    """Return whether equal integers in the two tensors mean equal real values."""
     if a.dtype != b.dtype or a.dtype.kind not in "iu":
         return a.dtype == b.dtype
     if a.quantization is None or b.quantization is None:
@@ -58,7 +58,7 @@ def describe_encoding(tensor: Tensor) -> str:
 
 
 def convert(values: Array, source: Tensor, target: Tensor) -> Array:
-    """The same real values, as nearly as `target` can hold them."""
+    """Return the same real values, as nearly as `target` can hold them."""
     if not same_encoding(source, target):
         real = dequantize(values, source)
         values = quantize(real, target) if is_quantized(target) else real.astype(target.dtype)

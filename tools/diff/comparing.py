@@ -20,7 +20,7 @@ from microtwin.schema import (
 )
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.layers import Layer, outline_of
+from microtwin.tools.common.layers import LayerTensor, outline_of
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import judge_findings, on_device
 from microtwin.tools.common.pieces import Runs
@@ -46,7 +46,7 @@ from microtwin.tools.inputs.scores import class_count, class_scores, origin
 _SCORES = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGISTIC)
 
 Values = dict[int, Array]
-"""By tensor."""
+"""Values by tensor index."""
 
 
 @names_wrong_arguments
@@ -65,9 +65,12 @@ def diff_models(
     note: Notify | None = None,
     warn: Notify = warnings.warn,
 ) -> DiffReport:
-    """`runs` are the reference's inputs, or files of them: one sequence from a reset, followed by
-    `random` ones. The other model gets the same real values. Pass interpreters to choose targets
-    or arithmetics; otherwise the arithmetic is the device's."""
+    """Compare two models layer by layer, on the same real values.
+
+    `runs` are the reference's inputs, or files of them: one sequence from a reset, followed by
+    `random` ones. Pass interpreters to choose targets or arithmetics; otherwise the arithmetic is
+    the device's.
+    """
     setup = Setup.of(device, limits=limits)
     first, second = (_apart(setup.interpreter(model)) for model in (reference, other))
     comparison = _Comparison(first, second, feeds, tolerance)
@@ -91,7 +94,7 @@ def diff_models(
 
 
 def _apart(interpreter: Interpreter) -> Interpreter:
-    """With state of its own. Without any, one copy of the packed weights serves all runs."""
+    """Return an interpreter with state of its own. A stateless one is shared, to save memory."""
     return interpreter.clone() if interpreter.is_stateful else interpreter
 
 
@@ -130,7 +133,7 @@ class _Comparison:
         self.agreeing_runs = 0 if _classifies(first) and _classifies(second) else None
 
     def inputs(self, runs: Runs) -> Iterator[list[Array]]:
-        """The first model's. Random values lie in the range that a quantised input covers."""
+        """Yield the first model's inputs. Random values lie in the range of a quantised input."""
         wanted, theirs = (feeder.inputs for feeder in self._feeders)
         drawn = not isinstance(runs.inputs, np.ndarray) and not runs.inputs
         tensors = theirs if drawn and not any(map(is_quantized, wanted)) else wanted
@@ -172,7 +175,7 @@ class _Comparison:
         self.runs += 1
 
     def _add_layers(self, values: Sequence[Values], guided: Values) -> dict[int, Array]:
-        """Gives each pair's own error."""
+        """Add one run to each layer's sums, and return each pair's own error."""
         errors = {}
         converted: Values = {}
         for number, row in enumerate(self._rows):
@@ -182,7 +185,7 @@ class _Comparison:
                 continue  # The run ended early.
             expected, found = values[0][old.index], values[1][new.index]
             if row.differs_from is None and compare(
-                old, expected, Layer(new), found, 0, self._tolerance
+                old, expected, LayerTensor(new), found, 0, self._tolerance
             ):
                 row.differs_from = self.runs
             sides = reals(expected, old), reals(found, new)
@@ -206,7 +209,7 @@ class _Comparison:
         return errors
 
     def first_difference(self) -> int | None:
-        """State carries an error back to earlier layers, so then the earliest run decides."""
+        """Return the first layer that differs. With state, the earliest run decides."""
         stateful = any(feeder.is_stateful for feeder in self._feeders)
         runs = ((row.differs_from, number) for number, row in enumerate(self._rows))
         found = [(run * stateful, number) for run, number in runs if run is not None]
@@ -240,7 +243,7 @@ class _Comparison:
 
 
 def _run(feeder: Feeder, given: Sequence[Array], guidance: Values | None = None) -> Values:
-    """Each tensor as it was written. Its readers get the guidance instead."""
+    """Return each tensor as it was written. Its readers get the values of `guidance` instead."""
     interpreter, inputs = feeder.interpreter, feeder.arguments(given)
     pairs = zip(interpreter.inputs, inputs, strict=True)
     arguments = [(guidance or {}).get(tensor.index, values) for tensor, values in pairs]

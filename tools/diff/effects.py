@@ -24,10 +24,10 @@ class Sample:
 
     given: Sequence[Array]
     outputs: Sequence[Array]
-    """As real values, as are the others."""
+    """Its outputs as real values, as are those of the other model."""
     other_outputs: Sequence[Array]
     errors: dict[int, Array]
-    """By the number of the pair."""
+    """Each layer's own error, by the number of its pair."""
 
 
 class Effects:
@@ -50,7 +50,7 @@ class Effects:
         return run % self._stride == 0
 
     def measure(self, suspects: Sequence[int]) -> dict[int, ErrorFigures]:
-        """For as many of these pairs as time allows, those of the output that suffers most."""
+        """Return the error of the worst output, for as many of these pairs as time allows."""
         most = max(self._replays // max(len(self.samples), 1), _MOST_SAMPLES // 4)
         return {number: self._effect(number) for number in suspects[:most]}
 

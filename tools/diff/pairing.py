@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from microtwin.schema import Tensor, UsageError, squeezed
-from microtwin.tools.common.layers import CONVERSIONS, Layer, Outline, match_layers
+from microtwin.tools.common.layers import CONVERSIONS, LayerTensor, Outline, match_layers
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Pair:
-    old: Layer
-    new: Layer
+    old: LayerTensor
+    new: LayerTensor
     tensors: tuple[Tensor, Tensor]
     """Where each side's values are read: after a QUANTIZE that only that side has, if any."""
     follows_unmatched: bool
@@ -20,12 +20,12 @@ class Pair:
 @dataclass(frozen=True, slots=True)
 class Pairing:
     pairs: tuple[Pair, ...]
-    """In the second model's order."""
+    """The pairs, in the second model's order."""
     unmatched: tuple[int, int]
 
 
 def pair_up(old: Outline, new: Outline) -> Pairing:
-    """Inputs and outputs go by position, and the rest as a golden's layers do."""
+    """Pair the inputs and outputs by position, and the other layers as a golden's are paired."""
     matched = [
         (old.layers[number], layer)
         for number, layer in match_layers(old, new).items()
@@ -36,7 +36,7 @@ def pair_up(old: Outline, new: Outline) -> Pairing:
         _Side(model, {couple[side].tensor.index for couple in couples})
         for side, model in enumerate((old, new))
     )
-    counterparts: dict[int, tuple[Layer, Layer]] = {}
+    counterparts: dict[int, tuple[LayerTensor, LayerTensor]] = {}
     for ours, theirs in couples:
         known = counterparts.get(theirs.tensor.index)
         # Before a last DEQUANTIZE, the values still show their range.
@@ -55,7 +55,7 @@ def pair_up(old: Outline, new: Outline) -> Pairing:
     return Pairing(tuple(ordered), (first.unmatched, second.unmatched))
 
 
-def _ports(old: Outline, new: Outline) -> Iterator[tuple[Layer, Layer]]:
+def _ports(old: Outline, new: Outline) -> Iterator[tuple[LayerTensor, LayerTensor]]:
     for what, ours, theirs in (
         ("take", old.inputs, new.inputs),
         ("give", old.outputs, new.outputs),
@@ -71,7 +71,7 @@ class _Side:
         self._paired = paired
         self._outputs = {layer.tensor.index for layer in model.outputs}
         self.unmatched = sum(layer.tensor.index not in paired for layer in model.layers)
-        self._readers: dict[int, list[Layer]] = defaultdict(list)
+        self._readers: dict[int, list[LayerTensor]] = defaultdict(list)
         self._unknown: set[int] = set()
         """Tensors with the errors of unmatched layers. Conversions and constants add none."""
         varying = {layer.tensor.index for layer in model.inputs}
@@ -84,10 +84,10 @@ class _Side:
                 if index not in paired and computes:
                     self._unknown.add(index)
 
-    def follows_unmatched(self, layer: Layer) -> bool:
+    def follows_unmatched(self, layer: LayerTensor) -> bool:
         return not self._unknown.isdisjoint(layer.sources)
 
-    def as_read(self, layer: Layer) -> Tensor:
+    def as_read(self, layer: LayerTensor) -> Tensor:
         readers = self._readers[layer.tensor.index]
         if len(readers) != 1 or layer.tensor.index in self._outputs:
             return layer.tensor

@@ -112,7 +112,10 @@ class LayerDiff:
     """What its own error alone does to the output that suffers most. None if not tried."""
     clipped: Clipping | None = None
     follows_unmatched: bool = False
-    """If so, `own` and `effect` cover those layers too, and it is not blamed."""
+    """Whether it reads unmatched layers.
+
+    Then `own` and `effect` cover them, and it is not blamed.
+    """
     layer: str | None = None
     """The Keras layer, if a tensor's name shows it."""
 
@@ -130,14 +133,14 @@ class DiffReport:
     unmatched: tuple[int, int]
     """How many layers of each model have no counterpart."""
     agreeing_runs: int | None = None
-    """Those in which both choose the same class. None unless both end in a softmax or sigmoid."""
+    """The runs in which both choose one class; None unless both end in a softmax or sigmoid."""
     effect_runs: int = 0
     """How many of the runs the effects were measured on."""
     on_device: OnDevice = field(default_factory=OnDevice)
-    """Of both models. Each finding names its file."""
+    """Whether the device computes both models' numbers. Each finding names its file."""
 
 
 def by_blame(layers: tuple[LayerDiff, ...]) -> list[LayerDiff]:
-    """Those whose effect was measured, the worst first."""
+    """Return the layers whose effect was measured, the worst first."""
     measured = [(layer.effect.snr_db, layer.own.snr_db, layer) for layer in layers if layer.effect]
     return [entry[2] for entry in sorted(measured, key=lambda entry: entry[:2])]

@@ -9,7 +9,7 @@ _UNFIT_FOR_COMMENT = re.compile(r"[^ -~]|[*?\\]")
 
 
 def identifier(text: str) -> str:
-    """It is only ever used with a suffix, so it may be a keyword."""
+    """Return the text as a C identifier. It always gets a suffix, so it may be a keyword."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
@@ -24,7 +24,7 @@ def string(text: str) -> str:
 
 
 def byte_list(data: bytes) -> str:
-    """The inside of an array's braces. C has no empty arrays, so no data gives one zero."""
+    """Return the inside of an array's braces. C has no empty arrays, so no data gives one zero."""
     data = data or b"\0"
     rows = (data[start : start + _BYTES_PER_LINE] for start in range(0, len(data), _BYTES_PER_LINE))
     return indent("\n".join(f"0x{row.hex(' ').replace(' ', ', 0x')}," for row in rows), "    ")

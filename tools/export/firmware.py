@@ -45,9 +45,9 @@ from microtwin.tools.io.templates import render
 @dataclass(frozen=True, slots=True)
 class Export:
     files: dict[str, str]
-    """Empty if there is a blocker that was not forced."""
+    """The sources by file name; empty if there is a blocker that was not forced."""
     device: str | None
-    """None for a probe of an unknown device."""
+    """The device's name; None for a probe of an unknown device."""
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
 

@@ -31,7 +31,7 @@ _EXCUSES = {
 
 
 def _detection_slots(node: Node) -> int:
-    """Only the fast suppression leaves unused slots unwritten."""
+    """Return the slots that must be filled: only the fast suppression leaves any unwritten."""
     settings = decode_attributes(node.operator.custom_options, node.location())
     return 0 if settings.get("use_regular_nms") else node.outputs[0].shape[1]
 

@@ -22,7 +22,7 @@ def _float(value: float) -> str:
 
 
 def _element(values: Array) -> str:
-    """How the self-test reads a value: as a float, or as an integer of so many bytes."""
+    """Return how the self-test reads a value: as a float, or as an integer of so many bytes."""
     if values.dtype == np.float32:
         return "REAL"
     return f"{'-' * (values.dtype.kind == 'i')}{min(values.itemsize, 8)}"
@@ -34,7 +34,7 @@ def _port(stack: Array) -> dict[str, object]:
 
 
 def _output(stack: Array, tolerance: Tolerance) -> dict[str, object]:
-    """Each run has an allowance for each channel of each axis, from the last axis to the first."""
+    """Return an output's table, with each run's allowance for each channel, the last axis first."""
     if stack.dtype != np.float32 or not stack.size:
         extents, allowances = [1], np.full(len(stack), tolerance.steps)
     else:
@@ -46,8 +46,11 @@ def _output(stack: Array, tolerance: Tolerance) -> dict[str, object]:
 
 
 def _input(golden: Golden, position: int) -> dict[str, object]:
-    """The device feeds an input itself, if that is a copy or a look-up. Otherwise its recorded
-    values are replayed, which comes to the same while the outputs pass."""
+    """Return an input's table.
+
+    The device feeds it itself if that is a copy or a look-up; otherwise its recorded values are
+    replayed.
+    """
     stack, target = golden.inputs[position], golden._outline.inputs[position].tensor
     replayed = _port(stack) | {"fed_by": None, "table": None}
     feed = next((feed for feed in golden.feeds if feed.input == position), None)
@@ -70,7 +73,7 @@ def _check(values: Array, tolerance: Tolerance) -> str:
 
 
 def _partly_undefined(model: Model) -> set[int]:
-    """SignalEnergy leaves the bins outside its range as the arena was, until a slice drops them."""
+    """Return the tensors that hold the bins which SignalEnergy leaves unwritten."""
     found: set[int] = set()
     tensors = model.main.tensors
     for operator in model.main.operators:
@@ -81,7 +84,10 @@ def _partly_undefined(model: Model) -> set[int]:
 
 
 def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict[str, object]:
-    """Layers are known by the tensor indices of `model`, which may differ from the golden's."""
+    """Return the template's values.
+
+    Layers go by the tensor indices of `model`, not the golden's.
+    """
     current, undefined = outline_of_model(model), _partly_undefined(model)
     require_same_ports(golden, current)
     layers = [

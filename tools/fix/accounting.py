@@ -60,7 +60,7 @@ def _summed(repairs: Sequence[AppliedRepair]) -> AppliedRepair:
 def _each_round(stages: Sequence[Stage], device: Device) -> Iterator[AppliedRepair]:
     original = stages[0].total.model
     arena = arena_of(stages[0].graph, device)
-    # Writing alone shrinks a file, which is no repair's merit.
+    # Writing alone shrinks a file, which no repair should be credited with.
     size = len(write_model(original)) if len(stages) > 1 else 0
     for earlier, stage in pairwise(stages):
         *others, last = {change.name: change for change in stage.step.changes}.values()
@@ -85,7 +85,7 @@ def _operator(model: Model, where: Location) -> Location:
 
 
 def in_original(model: Model, where: Location) -> Location:
-    """With the original's names for those indices."""
+    """Return the location with the original model's names for its indices."""
     if where.subgraph is None:
         return replace(where, file=model.source)
     subgraph = model.subgraphs[where.subgraph]
@@ -119,7 +119,7 @@ class OutputError:
 def measure_errors(
     old: Interpreter, new: Interpreter, runs: Sequence[Sequence[Array]]
 ) -> tuple[tuple[OutputError, ...], int]:
-    """And how many of the runs the original could compute."""
+    """Return each output's error, and how many of the runs the original could compute."""
     before, after = [], []
     for inputs in runs:
         try:

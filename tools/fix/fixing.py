@@ -48,7 +48,7 @@ class FixReport:
     """Places are those of the original, and sizes are in bytes."""
 
     device: str | None
-    """None for the pinned TFLM's reference kernels, whose arena is given for cortex-m4."""
+    """The device's name; None for the pinned TFLM, whose arena is given for cortex-m4."""
     passed: bool
     """Whether no blocker remains."""
     repairs: tuple[AppliedRepair, ...]
@@ -57,19 +57,19 @@ class FixReport:
     warnings: tuple[Finding, ...]
     """The warnings that no repair removed."""
     new_operators: tuple[str, ...]
-    """What the firmware's resolver must register anew."""
+    """The operators to add to the firmware's resolver."""
     unused_operators: tuple[str, ...]
     arena_before: int | None
     arena_after: int | None
     flash_before: int
     flash_after: int
     instructions_before: int | None
-    """Of one run. None where the build has no counts, or refuses the original."""
+    """The instructions of one run; None where the build has no counts, or refuses the original."""
     instructions_after: int | None
     errors: tuple[OutputError, ...]
-    """For each output, unless every repair is exact."""
+    """Each output's error, unless every repair is exact."""
     runs: int
-    """On how many inputs the errors were measured."""
+    """The number of inputs on which the errors were measured."""
     notes: tuple[str, ...]
 
 
@@ -109,7 +109,7 @@ def fix_model(
     graph, examine = setup.graph(sized), partial(gather_findings, device=target)
     stages = repair_model(graph, target, examine, repairs)
     last = stages[-1]
-    # What is wrong with a C array's declaration is no fault of the file that we write.
+    # What is wrong with a C array's declaration does not concern the file that we write.
     new = load_model(last.total.model.data, limits=limits)
     checked = check_model(new, target, ram=ram, flash=flash, limits=limits)
 

@@ -23,7 +23,7 @@ from microtwin.tools.common.comparison import (
     difference_at,
 )
 from microtwin.tools.common.feeding import Feeder
-from microtwin.tools.common.layers import Layer, Outline, match_layers, outline_of
+from microtwin.tools.common.layers import LayerTensor, Outline, match_layers, outline_of
 from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.running import convert, describe_encoding, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
@@ -64,11 +64,11 @@ class GoldenReport:
     layers_compared: int
     tolerance: Tolerance
     model_changed: bool | None
-    """None for a log that is checked without a model."""
+    """Whether the file differs from the recorded one; None for a log checked without a model."""
     arena: ArenaChange | None
     notes: tuple[str, ...]
     on_device: OnDevice | None = None
-    """None for a log, whose numbers are the device's."""
+    """Whether the device computes these numbers; None for a log, which holds the device's own."""
 
     def __str__(self) -> str:
         layers = f"{self.layers_compared} layer{'s' * (self.layers_compared != 1)}"
@@ -165,7 +165,7 @@ def replay(
 
 
 def given_inputs(golden: Golden, run: int, feeder: Feeder) -> list[Array]:
-    """Those of a recorded run that are not fed, as the model now stores them."""
+    """Return a recorded run's inputs that are not fed, quantised as the model now takes them."""
     return [
         convert(golden.inputs[position][run, ...], golden._outline.inputs[position].tensor, new)
         for position, new in zip(feeder.positions, feeder.inputs, strict=True)
@@ -176,7 +176,7 @@ def _differences(
     golden: Golden,
     run: int,
     outline: Outline,
-    matches: Mapping[int, Layer],
+    matches: Mapping[int, LayerTensor],
     outputs: Sequence[Array],
     written: Mapping[int, Array],
     tolerance: Tolerance,
@@ -194,13 +194,13 @@ def _differences(
             yield compare(old.tensor, golden.layers[number][run, ...], new, values, run, tolerance)
 
 
-def reach_difference(layer: Layer, run: int, reached: bool) -> Difference:
+def reach_difference(layer: LayerTensor, run: int, reached: bool) -> Difference:
     early = "the recorded run ended before it" if reached else "the run ended before it"
     return difference_at(layer, run, early)
 
 
 def _notes(
-    golden: Golden, outline: Outline, matches: Mapping[int, Layer], first: Difference | None
+    golden: Golden, outline: Outline, matches: Mapping[int, LayerTensor], first: Difference | None
 ) -> Iterator[str]:
     recorded = golden._outline
     for number, new in matches.items():

@@ -37,7 +37,7 @@ from microtwin.tools.golden.checking import (
 )
 from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.log_lines import Line, Session, read_sessions
+from microtwin.tools.io.log_lines import LogLine, Session, read_sessions
 
 _FAILED_STEPS = {
     "reset": "could not set up the model; its arena may be too small",
@@ -48,8 +48,11 @@ _FAILED_STEPS = {
 
 
 def checksum(values: Array) -> int:
-    """The CRC-32 of the bytes. Floats differ between machines in their last bits, so theirs is
-    a weighted sum, as the bits of a float32."""
+    """Return the CRC-32 of the bytes.
+
+    Floats differ between machines in their last bits, so theirs is a weighted sum, as the bits of a
+    float32.
+    """
     if values.dtype != np.float32:
         return zlib.crc32(values.tobytes())
     mixed = np.arange(1, values.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
@@ -77,7 +80,7 @@ def checksum_passes(values: Array, found: int, tolerance: Tolerance) -> bool:
 
 
 def is_judged(values: Array, tolerance: Tolerance) -> bool:
-    """A CRC cannot tell one step from many."""
+    """Return whether a layer's checksum counts. A CRC allows no tolerance."""
     return values.dtype == np.float32 or not tolerance.steps
 
 
@@ -172,7 +175,7 @@ class _Judge:
         """What to call each of the golden's layers."""
 
     def fault(self, session: Session) -> str | None:
-        """Why the session is not whole, if it is not."""
+        """Return why the session is incomplete, or None if it is complete."""
         last = session[-1]
         for line in session:
             if line.kind == "error":
@@ -225,7 +228,7 @@ class _Judge:
             if missed := set(due.tolist()) - runs:
                 yield reach_difference(self.layers[number], min(missed), reached=False)
 
-    def _compare_output(self, line: Line, dump: bytes) -> Difference | None:
+    def _compare_output(self, line: LogLine, dump: bytes) -> Difference | None:
         expected = self._golden.outputs[line.index][line.run, ...]
         actual = np.frombuffer(dump, expected.dtype).reshape(expected.shape)
         tensor = self._golden._outline.outputs[line.index].tensor
@@ -235,7 +238,7 @@ class _Judge:
         layer = replace(named, tensor=stored)
         return compare(tensor, expected, layer, actual, line.run, self._tolerance)
 
-    def _compare_layer(self, line: Line) -> Difference | None:
+    def _compare_layer(self, line: LogLine) -> Difference | None:
         layer, expected = self.layers[line.index], self._golden.layers[line.index][line.run, ...]
         if line.index >= self._golden.layers_reached[line.run]:
             return reach_difference(layer, line.run, reached=True)
@@ -245,7 +248,7 @@ class _Judge:
             return None
         return difference_at(layer, line.run, "its checksum differs")
 
-    def _validate(self, line: Line) -> None:
+    def _validate(self, line: LogLine) -> None:
         counts = {"layer": len(self.layers), "output": len(self.outputs), "data": len(self.outputs)}
         if line.kind not in counts:
             return

@@ -102,7 +102,7 @@ def _changes(
     feeds: Feeds | None,
     reset_every: int | None,
 ) -> Iterator[str]:
-    """What the test asks for, and the golden lacks."""
+    """Yield what the test asks for and the golden lacks."""
     if feeds is not None and find_feeds(feeds, model) != old.feeds:
         yield "feeds"
     feeder = Feeder(model, old.feeds)

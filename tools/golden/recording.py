@@ -114,7 +114,7 @@ def record_golden(
 
 
 def portable_target(model: Model, chosen: TargetChoice = None) -> TargetChoice:
-    """Only the fallback's float sums do not depend on the processor's vector width."""
+    """Return the target to record on. Only NumPy's float sums are the same on every processor."""
     computes_floats = any(
         subgraph.tensors[index].dtype.kind in "fc"
         for subgraph in model.subgraphs
@@ -131,7 +131,7 @@ def portable_target(model: Model, chosen: TargetChoice = None) -> TargetChoice:
 def _record_run(
     feeder: Feeder, given: Sequence[Array], outline: Outline, stacks: Sequence[Stacks]
 ) -> int:
-    """Gives the number of layers that it reached. The others are stored as zeros."""
+    """Record one run, and return how many layers it reached. The others are stored as zeros."""
     arguments = feeder.arguments(given)
     outputs, written = feeder.run_on(arguments, watch=bool(outline.layers))
     values = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]

@@ -24,7 +24,7 @@ from microtwin.schema import (
     open_member,
 )
 from microtwin.tools.common.feeding import Feed
-from microtwin.tools.common.layers import Layer, Outline
+from microtwin.tools.common.layers import LayerTensor, Outline
 from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.io.arrays import read_npy_header
 from microtwin.tools.io.files import PathLike, read_file, write_arrays
@@ -46,7 +46,7 @@ class Golden:
     arithmetic: str
     arena_head: int
     arena_minimum: int
-    """On the cortex-m4 profile."""
+    """The smallest arena on the cortex-m4 profile."""
     resets: Array = field(repr=False)
     """For each run, whether it starts from a reset."""
     inputs: tuple[Array, ...] = field(repr=False)
@@ -70,7 +70,7 @@ GoldenSource = str | os.PathLike[str] | bytes | Golden
 
 
 def golden_id(golden: Golden) -> str:
-    """Eight hex digits that tie a device's log to the numbers it was compiled with."""
+    """Return eight hex digits that tie a device's log to the numbers it was compiled with."""
     digest = hashlib.sha256(golden.resets.tobytes())
     for values in (*golden.inputs, *golden.outputs, *golden.layers):
         digest.update(values.tobytes())
@@ -133,7 +133,7 @@ def save_golden(golden: Golden, path: PathLike) -> None:
     write_arrays(path, {"manifest": np.frombuffer(text, np.uint8)} | arrays)
 
 
-def _entry(layer: Layer) -> _LayerEntry:
+def _entry(layer: LayerTensor) -> _LayerEntry:
     tensor, found = layer.tensor, layer.tensor.quantization or Quantization(*np.empty((2, 0)))
     return _LayerEntry(
         *(tensor.index, tensor.name, tensor.type, tensor.shape),
@@ -214,7 +214,7 @@ def _array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: Sha
     return np.frombuffer(data, dtype).reshape(found)
 
 
-def _layer(entry: _LayerEntry) -> Layer:
+def _layer(entry: _LayerEntry) -> LayerTensor:
     if len(entry.scales) != len(entry.zero_points):
         raise ValueError("its manifest has a tensor whose scales and zero points differ in number")
     with np.errstate(over="ignore"):
@@ -223,6 +223,6 @@ def _layer(entry: _LayerEntry) -> Layer:
     tensor = Tensor(entry.tensor, entry.name, entry.shape, entry.type, quantization)
     if not tensor.is_numeric:
         raise ValueError(f"its manifest has the unknown type {tensor.type[:20]!r}")
-    return Layer(
+    return LayerTensor(
         tensor, entry.operator, entry.opcode, entry.position, entry.sources, entry.constants
     )

@@ -48,7 +48,7 @@ def read_json(source: PathLike, fix: str | None = None) -> Any:
 def refuse_overwrite(
     outputs: PathLike | Iterable[PathLike | None], inputs: Iterable[PathLike | None]
 ) -> None:
-    """No output may replace an input or another output.
+    """Refuse an output that would replace an input or another output.
 
     An input may be a `path:name`, or a folder, all of whose files then count.
     """
@@ -96,7 +96,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 
 def _destination(path: PathLike) -> Path:
-    """The guard and the writer must agree on this, even through a folder that does not exist."""
+    """Return the file that a path leads to, even through a folder that does not exist."""
     return Path(os.path.realpath(path))
 
 
@@ -118,7 +118,7 @@ def _is_stream(path: PathLike) -> bool:
 def _written_into(path: PathLike) -> Iterator[IO[bytes]]:
     yield (content := io.BytesIO())
     sys.stdout.flush()
-    descriptor = _standard_stream(path)  # Opened anew, a redirected log would be truncated.
+    descriptor = _standard_stream(path)  # Opened again, a redirected log would be truncated.
     with open(descriptor or path, "wb", closefd=not descriptor) as stream:
         stream.write(content.getbuffer())
 

@@ -11,9 +11,9 @@ _LINE = (
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class LogLine:
     number: int
-    """Counted by the device, from 0."""
+    """The line's number, which the device counts from 0."""
     kind: str
     run: int
     index: int
@@ -21,12 +21,12 @@ class Line:
     value: str
 
 
-Session = list[Line]
+Session = list[LogLine]
 """What arrived of one call of the exported code."""
 
 
 def read_sessions(log: bytes, tag: bytes) -> dict[str, list[Session]]:
-    """By the id of what they are about. A line that fails its own CRC shows as a gap in numbers."""
+    """Return the sessions by their subject's id. A line that fails its CRC is left out."""
     owners: dict[str, list[Session]] = {}
     # Serial lines pick up NUL bytes, and they are all that UTF-16 adds to ASCII.
     for found in re.finditer(_LINE % tag, log.replace(b"\0", b"")):
@@ -34,7 +34,7 @@ def read_sessions(log: bytes, tag: bytes) -> dict[str, list[Session]]:
         if zlib.crc32(text) != int(crc, 16):
             continue
         sessions = owners.setdefault(owner.decode(), [])
-        line = Line(int(number), kind.decode(), int(run), int(index), value.decode())
+        line = LogLine(int(number), kind.decode(), int(run), int(index), value.decode())
         if sessions and line == sessions[-1][-1]:  # Printed to two outputs that share a log.
             continue
         if not sessions or line.number <= sessions[-1][-1].number:

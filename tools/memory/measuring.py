@@ -76,7 +76,7 @@ class PlacedBuffer:
     offset: int
     first_step: int
     last_step: int
-    """Both are -1 for a tensor that nothing uses, which TFLM plans all the same."""
+    """Both steps are -1 for a tensor that nothing uses, which TFLM plans all the same."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,7 +61,7 @@ class Costs:
     operators: int
     multiply_adds: int
     instructions: int | None
-    """Of one run, as `latency` predicts them. None where the build has no formulas."""
+    """The instructions of one run, as `latency` predicts them; None without formulas."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +93,11 @@ class OptimizeReport:
     costs_after: Costs | None = None
     changes: tuple[Change, ...] = ()
     new_operators: tuple[str, ...] = ()
-    """Those that the firmware must register anew."""
+    """The operators to add to the firmware's resolver."""
     kept_as: tuple[int, ...] = ()
     """The kept tensors' indices in the new file."""
     bound_by: Bottleneck | None = None
-    """With `split`, unless `ram` was met."""
+    """What keeps a split from going lower; None without `split`, or if `ram` was met."""
     int8_input_minimum: int | None = None
     """If a float input is the bound: the arena that the same search reaches with an int8 one."""
     ram: int | None = None
@@ -187,7 +187,7 @@ def optimize_model(
         warnings.append("the model fails on random inputs, so its outputs were not compared")
     if not setup.device_name and made.level != Level.OVERLAP:
         warnings += _cmsis_nn_warnings(graph, new)
-    spoilt = _spoilt_elsewhere(graph, new, result.rewrite)
+    miscomputed = _miscomputed_elsewhere(graph, new, result.rewrite)
     costs = _costs(graph, target), _costs(new, target)
     warnings += _slowdown(*costs)
     aside, surviving = replace(pipeline, progress=None), result.rewrite.origins.surviving()
@@ -195,7 +195,7 @@ def optimize_model(
     report = OptimizeReport(
         device=target.name,
         level=int(made.level),
-        safe_for=safe_for(new, made.level, target) + spoilt,
+        safe_for=safe_for(new, made.level, target) + miscomputed,
         before=measure_arena(graph, target).figures,
         after=arena.figures,
         estimates=arena.estimates,
@@ -282,7 +282,7 @@ def _slowdown(before: Costs, after: Costs) -> Iterator[str]:
         yield f"a run takes {growth:.0%} more instructions. A larger --ram finds a cheaper split"
 
 
-def _spoilt_elsewhere(old: Graph, new: Graph, rewrite: Rewrite) -> str:
+def _miscomputed_elsewhere(old: Graph, new: Graph, rewrite: Rewrite) -> str:
     """Return a clause that names the other builds whose defects the rewritten operators meet."""
     names = []
     for other in other_libraries() if rewrite.changes else ():
@@ -292,7 +292,7 @@ def _spoilt_elsewhere(old: Graph, new: Graph, rewrite: Rewrite) -> str:
 
 
 def _cmsis_nn_warnings(old: Graph, new: Graph) -> Iterator[str]:
-    """Whoever names no device may still have the commonest one, whose scratch buffers differ."""
+    """Warn a user who named no device if the plan is worse under the common CMSIS-NN."""
     device = load_device(_CMSIS_NN_DEVICE)
     before, after = (measure_arena(graph, device).minimum for graph in (old, new))
     fix = f"For such a build, pass --device {device.name}"
