@@ -33,7 +33,7 @@ FILES = [
     ("pickle", pickle.dumps({"weights": 1})),
     ("compressed archive", gzip.compress(DATA)),
     ("not an nnpackage; it holds a.tflite", zipped("a.tflite")),
-    ("picture", (DIGITS / "seven.png").read_bytes()),
+    ("an image", (DIGITS / "seven.png").read_bytes()),
     ("UTF-16", "char model[] = {};".encode("utf-16")),
     ("is empty", b""),
     ("truncated", DATA[:6]),

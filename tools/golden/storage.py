@@ -135,11 +135,10 @@ def save_golden(golden: Golden, path: PathLike) -> None:
 
 def _entry(layer: LayerTensor) -> _LayerEntry:
     tensor, found = layer.tensor, layer.tensor.quantization or Quantization(*np.empty((2, 0)))
-    return _LayerEntry(
-        *(tensor.index, tensor.name, tensor.type, tensor.shape),
-        *(found.scales.tolist(), found.zero_points.tolist(), found.axis),
-        *(layer.operator, layer.opcode, layer.position, layer.sources, layer.constants),
-    )
+    stored = tensor.index, tensor.name, tensor.type, tensor.shape
+    encoding = found.scales.tolist(), found.zero_points.tolist(), found.axis
+    writer = layer.operator, layer.opcode, layer.position, layer.sources, layer.constants
+    return _LayerEntry(*(*stored, *encoding, *writer))
 
 
 def read_source(source: PathLike | bytes, limits: Limits) -> tuple[bytes, Location]:
@@ -172,7 +171,7 @@ def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
         message = f"has the format version {version}, but this release reads version {VERSION}"
         raise InputError(message, where, "Upgrade microtwin")
     manifest = parse_record(text, _GoldenManifest)
-    outline = Outline(*(tuple(map(_layer, getattr(manifest, group))) for group in _GROUPS))
+    outline = Outline(**{g: tuple(map(_layer, getattr(manifest, g))) for g in _GROUPS}, origins={})
     inputs, layers, outputs = (
         tuple(
             _array(archive, f"{group[:-1]}_{n}", x.tensor.dtype, (manifest.runs, *x.tensor.shape))
@@ -190,9 +189,9 @@ def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
     for feed in manifest.feeds:
         if sources.get(feed.output, -1) != targets.pop(feed.input, -2):
             raise ValueError(f"its manifest has the feed {feed}, which its tensors do not allow")
+    made = manifest.model_sha256, manifest.arithmetic, manifest.arena.head, manifest.arena.minimum
     return Golden(
-        *(manifest.model_sha256, manifest.arithmetic, manifest.arena.head, manifest.arena.minimum),
-        *(resets, inputs, outputs, layers, reached, outline, where.file, manifest.feeds),
+        *made, resets, inputs, outputs, layers, reached, outline, where.file, manifest.feeds
     )
 
 

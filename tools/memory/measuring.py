@@ -279,7 +279,8 @@ class Growth:
 def compare_to_baseline(reports: Sequence[MemoryReport], baseline: PathLike) -> list[Growth]:
     """Return each figure of an arena that grew. Models pair by the end of their paths."""
     entries = read_baseline(baseline, reports[0].device) if reports else []
-    pairs, grown = pair_entries([report.model for report in reports], entries), []
+    pairs = pair_entries([report.model for report in reports], entries)
+    grown: list[Growth] = []
     for position, report in enumerate(reports):
         before, after = position in pairs and pairs[position].arena, asdict(report.arena)
         if not before or not before.keys() >= after.keys():
