@@ -22,13 +22,13 @@ class Aliasing:
     """Whether the output may lie exactly on the input at this position."""
     copies_onto_itself: Callable[[Node], bool] = _never
     """Whether it only copies, and may find its output's bytes already in place."""
-    lead: Callable[[Node, int, Tensor], int | None] | None = None
+    safe_offset: Callable[[Node, int, Tensor], int | None] | None = None
     """How many bytes below that input the output must start, if they may overlap at all.
 
     A library that leaves this out refuses `--overlap`.
     """
     is_proved_safe: Callable[[Node, int, Tensor, int], bool] = _never
-    """The validator's own answer for a given distance. It shares no arithmetic with `lead`."""
+    """The validator's answer for a given distance. It shares no arithmetic with `safe_offset`."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -82,7 +82,7 @@ class Overlap:
 
     output: BufferKey
     source: BufferKey
-    lead: int | None = None
+    safe_offset: int | None = None
     """The output must start at least this many bytes below the input. None: exactly on it."""
 
 
@@ -115,8 +115,10 @@ class Problem:
         position = {buffer.key: i for i, buffer in enumerate(buffers)}
         self.guarded = {position[key] for key in guarded if key in position}
         self._unreachable = sum(self.sizes) + 1
-        self._leads = {
-            (position[o.source], position[o.output]): None if o.lead is None else units(o.lead)
+        self._safe_offsets = {
+            (position[o.source], position[o.output]): None
+            if o.safe_offset is None
+            else units(o.safe_offset)
             for o in overlaps
             if o.source in position and o.output in position
         }
@@ -130,10 +132,10 @@ class Problem:
         spans = [(size, b.first, b.last) for b, size in zip(self.buffers, self.sizes, strict=True)]
         spans += _duplicates(self.buffers, self._contents)
         unshared = list(self.sizes)
-        for (source, output), lead in self._leads.items():
+        for (source, output), safe_offset in self._safe_offsets.items():
             if self._alias_offset(source, output) is not None:
                 continue
-            most = shared_size(self.sizes[output], self.sizes[source], lead)
+            most = shared_size(self.sizes[output], self.sizes[source], safe_offset)
             shared = min(most, unshared[output])
             unshared[output] -= shared
             last = min(self.buffers[source].last, self.buffers[output].last)
@@ -169,7 +171,9 @@ class Problem:
     def alias_offsets(self) -> dict[tuple[int, int], int]:
         """For each (earlier, later) pair that may alias, how far above the earlier one starts."""
         shifts = ((pair, self._alias_offset(*pair)) for pair in self._live_pairs())
-        in_place = {pair: 0 for pair, lead in self._leads.items() if lead is None}
+        in_place = {
+            pair: 0 for pair, safe_offset in self._safe_offsets.items() if safe_offset is None
+        }
         return in_place | {pair: shift for pair, shift in shifts if shift is not None}
 
     def _live_pairs(self) -> Iterator[tuple[int, int]]:
@@ -193,13 +197,13 @@ class Problem:
             a_above = self._unreachable
         shift = self.alias_offsets.get((a, b))
         if shift is None:
-            lead = self._leads.get((a, b), a_above)
-            yield Separation(a, b, min(lead or 0, a_above), b_above)
+            safe_offset = self._safe_offsets.get((a, b), a_above)
+            yield Separation(a, b, min(safe_offset or 0, a_above), b_above)
         else:  # Together these two leave: apart, or at that one distance.
             yield Separation(a, b, shift, b_above)
             yield Separation(a, b, a_above, -shift)
 
 
-def shared_size(output: int, source: int, lead: int | None) -> int:
+def shared_size(output: int, source: int, safe_offset: int | None) -> int:
     """Return the most that an output and its input, of these sizes, can have in common."""
-    return max(min(output - (lead or 0), source, output), 0)
+    return max(min(output - (safe_offset or 0), source, output), 0)

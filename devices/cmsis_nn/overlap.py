@@ -1,8 +1,8 @@
 """How far below its dying input the output of a CMSIS-NN kernel must start.
 
 Its int8 convolutions, pools and PAD fill the output in rising order, some pixels at a time.
-The planner's `lead` and the validator's `is_proved_safe` both know how many, and share nothing
-else. Float goes to the reference kernels.
+The planner's `safe_offset` and the validator's `is_proved_safe` both know how many, and share
+nothing else. Float goes to the reference kernels.
 """
 
 from functools import partial
@@ -38,7 +38,7 @@ def aliasing(variant: Variant) -> Aliasing:
     """Return what may alias. Element-wise kernels read before they write, as TFLM's do."""
     return Aliasing(
         access_order.is_same_address_safe,
-        lead=partial(_lead, variant),
+        safe_offset=partial(_safe_offset, variant),
         is_proved_safe=partial(_is_proved_safe, variant),
     )
 
@@ -81,11 +81,11 @@ def _padded_run(node: Node, position: int) -> int | None:
     return prod(source.shape[-2 if source.shape[-1:] == output.shape[-1:] else -1 :])
 
 
-def _lead(variant: Variant, node: Node, position: int, output: Tensor) -> int | None:
+def _safe_offset(variant: Variant, node: Node, position: int, output: Tensor) -> int | None:
     if _runs_reference(node):
-        return overlap.lead(node, position, output)
+        return overlap.safe_offset(node, position, output)
     if run := _padded_run(node, position):
-        by_element = overlap.lead(node, position, output)
+        by_element = overlap.safe_offset(node, position, output)
         return None if by_element is None else by_element + run
     ahead = _pixels_ahead(variant, node, position)
     if ahead is None:

@@ -9,7 +9,7 @@ from microtwin.devices.reference.access_order import (
     is_same_address_safe,
 )
 from microtwin.devices.reference.allocations import RULES
-from microtwin.devices.reference.overlap import lead
+from microtwin.devices.reference.overlap import safe_offset
 from microtwin.devices.work import Formulas, Work
 from microtwin.interpreter import Node
 
@@ -24,6 +24,6 @@ REFERENCE_FORMULAS = Formulas(_work, Path(__file__).with_name("instructions.json
 REFERENCE = Library(
     "reference",
     rules=(RULES,),
-    aliasing=Aliasing(is_same_address_safe, copies_onto_itself, lead, is_proved_safe),
+    aliasing=Aliasing(is_same_address_safe, copies_onto_itself, safe_offset, is_proved_safe),
     formulas=REFERENCE_FORMULAS,
 )

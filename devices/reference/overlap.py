@@ -17,7 +17,7 @@ from microtwin.interpreter.core.primitives import Bilinear, Take
 from microtwin.schema import Array, Op, Tensor
 
 
-def lead(node: Node, position: int, output: Tensor) -> int | None:
+def safe_offset(node: Node, position: int, output: Tensor) -> int | None:
     formula = _elementwise if is_elementwise(node) else _FORMULAS.get(node.operator.opcode)
     aliasable = may_overlap(node, position, output)
     return formula(node, position, output) if formula and aliasable else None
@@ -29,13 +29,13 @@ def _strides(tensor: Tensor) -> list[int]:
 
 def _along_axes(source: Tensor, output: Tensor, first_reads: Sequence[Array | None]) -> int:
     """Add up each axis's largest offset. `first_reads` maps its indices; None is the identity."""
-    lead = 0
+    safe_offset = 0
     axes = zip(first_reads, output.shape, _strides(output), _strides(source), strict=True)
     for first_read, extent, written, read in axes:
         indices = np.arange(extent, dtype=np.int64)
         reads = indices if first_read is None else first_read.astype(np.int64)
-        lead += int((indices * written - reads * read).max())
-    return lead
+        safe_offset += int((indices * written - reads * read).max())
+    return safe_offset
 
 
 def _elementwise(node: Node, position: int, output: Tensor) -> int | None:

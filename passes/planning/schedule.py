@@ -61,7 +61,7 @@ def _task(
     savings: dict[int, int] = {}
     for overlap in needs.candidates.get(place, ()):
         output, source = overlap.output[1], overlap.source[1]
-        shared = shared_size(sizes[output], sizes[source], align(overlap.lead or 0))
+        shared = shared_size(sizes[output], sizes[source], align(overlap.safe_offset or 0))
         savings[source] = min(savings.get(source, 0) + shared, sizes[source])
     return OperatorTask(
         reads=frozenset(node.operator.inputs) - {ABSENT},

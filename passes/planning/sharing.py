@@ -95,16 +95,20 @@ def overlaps_of(node: Node, aliasing: Aliasing, level: Level) -> Iterator[Overla
     for position, index in enumerate(node.operator.inputs):
         if index != ABSENT and node.input(position).data is None:
             positions.setdefault(index, []).append(position)
-    lead = aliasing.lead if level == Level.OVERLAP else None
+    safe_offset = aliasing.safe_offset if level == Level.OVERLAP else None
     for index, places in positions.items():
         source = node.input(places[0])
         for output in node.outputs:
             if source.is_variable or output.is_variable or not (source.size and output.size):
                 continue
             keys = TensorKey(node.subgraph, output.index), TensorKey(node.subgraph, index)
-            leads = [at for p in places if lead and (at := lead(node, p, output)) is not None]
-            if len(leads) == len(places):
-                yield Overlap(*keys, max(leads))
+            safe_offsets = [
+                at
+                for p in places
+                if safe_offset and (at := safe_offset(node, p, output)) is not None
+            ]
+            if len(safe_offsets) == len(places):
+                yield Overlap(*keys, max(safe_offsets))
             elif all(aliasing.same_address(node, p, output) for p in places):
                 yield Overlap(*keys)
 

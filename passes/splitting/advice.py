@@ -108,7 +108,9 @@ class Remedy:
 def find_remedy(graph: Graph, device: Device, ram: int) -> Remedy:
     """Say, without a search, what `optimize` could do for a runnable model over its budget."""
     levels = [
-        level for level in Level if level < Level.OVERLAP or device.build.library.aliasing.lead
+        level
+        for level in Level
+        if level < Level.OVERLAP or device.build.library.aliasing.safe_offset
     ]
     floor = _floor(graph, device, levels[-1])
     if floor > ram:

@@ -66,7 +66,7 @@ class TflmCosts:
         aliasing, taken = build.library_of(node).aliasing, allocations_of(node, build)
         for overlap in overlaps_of(node, aliasing, self._level):
             source = node.graph.tensors[0][overlap.source[1]].nbytes
-            savings.append((shared_size(node.output.nbytes, source, overlap.lead), source))
+            savings.append((shared_size(node.output.nbytes, source, overlap.safe_offset), source))
         return CallCost(
             taken.tail + build.abi.sizes.node + self.tensor_bytes,
             node.multiply_adds,

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from microtwin import check_model, measure_memory
+from microtwin import check_model, fix_model, measure_memory, optimize_model
 from microtwin.devices import as_graph, int8_registrations, load_device
 from microtwin.devices.footprint import linked_builds, linked_size
 from microtwin.schema import InputError
@@ -119,6 +119,35 @@ def test_a_resolver_that_cannot_be_used(tmp_path, text, words):
     (path := tmp_path / "main.cc").write_text(text)
     with pytest.raises(InputError, match=words):
         check_model(INT8, operators=path)
+
+
+def test_a_repair_stays_within_the_list_or_names_what_it_lacks(tmp_path):
+    device = "esp32@1.3.3+1.1.2"  # Its per-channel dense layer becomes a convolution.
+    b = Builder()
+    data, weights = b.input((1, 8), "int8", 0.1, 0), b.random_constant((4, 8), "int8", [0.01] * 4)
+    b.op("FULLY_CONNECTED", [data, weights], [b.output((1, 4), "int8", 0.1, 0)])
+    report = fix_model(b.build(), device).report
+    assert report.new_operators == ("CONV_2D", "RESHAPE") and report.code_after > report.code_before
+    assert fix_model(b.build(), device, operators=["FULLY_CONNECTED", *report.new_operators]).data
+    (model := tmp_path / "m.tflite").write_bytes(b.build())
+    (listed := tmp_path / "ops.txt").write_text("FULLY_CONNECTED RESHAPE")
+    result = microtwin(
+        "fix", model, "-o", tmp_path / "o.tflite", "--device", device, "--operators", listed
+    )
+    assert result.status == 1 and "its repair needs CONV_2D, but ops.txt does not" in result.out
+
+
+@needs_shared
+@pytest.mark.parametrize("more", [[], ["STRIDED_SLICE", "CONCATENATION", "PAD"]])
+def test_a_split_stays_within_the_list_or_names_what_it_lacks(more):
+    graph = as_graph(model_path("pretrainedResnet_quant"))
+    listed = [*(node.name for node in graph.all_nodes), *more]
+    report = optimize_model(
+        graph.stored_model, split=True, device="nrf52840", operators=listed, time_limit=0
+    ).report
+    assert set(report.new_operators) <= set(more) and bool(report.new_operators) == bool(more)
+    assert (report.costs_after.code, report.on_device.outcome) == (report.costs_before.code, "same")
+    assert more or "does not register CONCATENATION" in " ".join(report.warnings)
 
 
 @needs_shared

@@ -1,4 +1,4 @@
-"""CMSIS-NN's leads. The wheel has none of its loops, so the rules meet their measured formula."""
+"""CMSIS-NN's safe offsets. The wheel lacks its loops, so the rules meet their measured formula."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def layer(operator, taps, stride, depth, channels):
 
 
 @pytest.mark.parametrize(
-    ("device", "shape", "lead"),
+    ("device", "shape", "safe_offset"),
     [
         (M4, ("CONV_2D", 3, 1, 16, 16), (SIDE + 1) * 16),
         (M4, ("CONV_2D", 1, 1, 16, 16), None),
@@ -35,11 +35,13 @@ def layer(operator, taps, stride, depth, channels):
         (M55, ("DEPTHWISE_CONV_2D", 3, 1, 128, 128), None),
     ],
 )
-def test_leads(device, shape, lead):
+def test_leads(device, shape, safe_offset):
     (node,) = as_graph(layer(*shape)).all_nodes
     aliasing = load_device(device).build.library_of(node).aliasing
-    assert aliasing.lead(node, 0, node.output) == lead
-    assert not aliasing.is_proved_safe(node, 0, node.output, (lead or node.output.nbytes) - 1)
+    assert aliasing.safe_offset(node, 0, node.output) == safe_offset
+    assert not aliasing.is_proved_safe(
+        node, 0, node.output, (safe_offset or node.output.nbytes) - 1
+    )
 
 
 @pytest.mark.parametrize("device", [M4, M55])
@@ -47,8 +49,8 @@ def test_the_validator_proves_every_lead(device):
     build, proved = load_device(device).build, set()
     for node in (n for seed in range(30) for n in as_graph(branching_network(seed)[0]).all_nodes):
         aliasing = build.library_of(node).aliasing
-        if (lead := aliasing.lead(node, 0, node.output)) is not None:
-            assert aliasing.is_proved_safe(node, 0, node.output, lead), node.location()
+        if (safe_offset := aliasing.safe_offset(node, 0, node.output)) is not None:
+            assert aliasing.is_proved_safe(node, 0, node.output, safe_offset), node.location()
             proved.add((node.name, node.output.type))
     assert {(name, "int8") for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "PAD")} <= proved
 

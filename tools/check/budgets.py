@@ -116,8 +116,10 @@ def flash_findings(
 def _less_flash(graph: Graph, device: Device, excess: int) -> str:
     savings, room = code_savings(graph, device), len(graph.model.data) - excess
     ways = [f"Building with {way} saves about {saved:,} bytes" for way, saved in savings.items()]
-    smaller = _smaller_file(graph, room) if room > 0 else "The code alone is over the budget"
-    return ". ".join([*ways, smaller] if max(savings.values()) >= excess else [smaller, *ways])
+    smaller = _smaller_file(graph, room)
+    if room <= 0:
+        ways.insert(0, "The code alone is over the budget")
+    return ". ".join([*ways, smaller] if room <= 0 else [smaller, *ways])
 
 
 def _smaller_file(graph: Graph, flash: int) -> str:

@@ -46,7 +46,7 @@ def fix(
     ] = None,
     random: inputs.RandomOption = None,
     seed: inputs.SeedOption = 0,
-    setup: options.DeviceSetup,
+    setup: options.FirmwareSetup,
     json: options.JsonOption = False,
     input_options: InputFlags,
 ) -> None:
@@ -129,6 +129,7 @@ def _print_result(report: FixReport, source: str) -> None:
     if report.instructions_after is not None:
         before = "" if report.instructions_before is None else f"{report.instructions_before:,} -> "
         say(f"instructions: {before}{report.instructions_after:,} for one run, estimated")
+    say(f"code: {report.code_before:,} -> {report.code_after:,} bytes for TFLM")
     say(resolver_advice(report.new_operators))
     if report.unused_operators:
         say(f"no longer used: {', '.join(report.unused_operators)}")

@@ -48,7 +48,7 @@ def optimize(
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the memory page, before and after.")
     ] = None,
-    setup: options.DeviceSetup,
+    setup: options.FirmwareSetup,
     as_json: options.JsonOption = False,
 ) -> None:
     """Write the same network so that it needs a smaller arena."""
@@ -71,6 +71,7 @@ def optimize(
         written = replace(load_model(optimized.data, limits=limits), source=str(output))
         device = setup.device if setup.device_name else report.device
         memories = [measure_memory(version, device, limits=limits) for version in (loaded, written)]
+        memories = [replace(m, ram_budget=report.ram or m.ram_budget) for m in memories]
         files[html] = render_page(memories, same_scale=True)
     write_files(files)
     for warning in report.warnings:
@@ -101,8 +102,9 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
         say(f"Bound by {report.bound_by.message}.")
     if (narrow := report.int8_input_minimum) and (saving := report.after.minimum - narrow) > 0:
         say(f"An int8 input would save {saving:,} bytes more: {narrow:,} in all.")
-    if report.new_operators:
-        say(f"{resolver_advice(report.new_operators)} Their code is not counted in flash.")
+    if report.new_operators and report.costs_before and report.costs_after:
+        growth = report.costs_after.code - report.costs_before.code
+        say(f"{resolver_advice(report.new_operators)} TFLM's code changes by {growth:+,} bytes.")
     verdict = "proven optimal" if report.optimal else "not proven optimal"
     order = "the new order" if report.reordered else "the file's order"
     if not any(change.name in REWRITES for change in report.changes):

@@ -38,7 +38,7 @@ def summarize_findings(findings: Sequence[Finding]) -> Iterator[str]:
 def _by_fault(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups = defaultdict(list)
     for finding in findings:
-        same_for_any_operator = finding.cause in (Cause.ENCODING, Cause.DEVICE)
+        same_for_any_operator = finding.cause in (Cause.ENCODING, Cause.DEVICE, Cause.SHAPE)
         operator = None if same_for_any_operator else finding.location.opcode
         wording = _FIGURES.sub("", finding.message)
         groups[finding.defect, operator, wording, finding.doubt].append(finding)

@@ -6,7 +6,13 @@ from functools import partial, reduce
 from itertools import groupby, pairwise
 from typing import Any
 
-from microtwin.devices import Device, DeviceSource
+from microtwin.devices import (
+    NOT_REGISTERED,
+    Device,
+    DeviceSource,
+    OperatorSource,
+    measure_footprint,
+)
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import Cause, Finding, Interpreter, Verdict
 from microtwin.passes import InputShapes, Rewrite, compare, with_input_shapes
@@ -22,6 +28,7 @@ from microtwin.schema import (
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
 from microtwin.tools.check import check_model
 from microtwin.tools.common.on_device import gather_findings
+from microtwin.tools.common.records import Report
 from microtwin.tools.common.running import match_runs
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.fix.accounting import (
@@ -44,7 +51,7 @@ _RESIZED = AppliedRepair("input-shape", "gave open inputs their sizes", Fidelity
 
 
 @dataclass(frozen=True, slots=True)
-class FixReport:
+class FixReport(Report):
     """Places are those of the original, and sizes are in bytes."""
 
     device: str | None
@@ -63,6 +70,9 @@ class FixReport:
     arena_after: int | None
     flash_before: int
     flash_after: int
+    code_before: int
+    """TFLM's code, for the operators that the firmware registers."""
+    code_after: int
     instructions_before: int | None
     """The instructions of one run; None where the build has no counts, or refuses the original."""
     instructions_after: int | None
@@ -93,6 +103,7 @@ def fix_model(
     skip: Iterable[str] = (),
     ram: int | str | None = None,
     flash: int | str | None = None,
+    operators: OperatorSource | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Fixed:
     """Repair what `check` finds, and verify the result beside the original.
@@ -100,10 +111,10 @@ def fix_model(
     `inexact` allows repairs that change the numbers. Their error is measured on `inputs`, which
     holds the arrays of each run, or else on random ones. `skip` names repairs to leave out.
     `input_shapes` gives sizes to the open axes of inputs, which it names or numbers from 0.
-    The budgets are those of `check_model`.
+    The budgets and `operators` are those of `check_model`.
     """
     repairs = allowed_repairs(inexact, [skip] if isinstance(skip, str) else list(skip))
-    setup = Setup.of(device, limits=limits)
+    setup = Setup.of(device, limits=limits, operators=operators)
     original, target = setup.load(model), setup.device
     sized = with_input_shapes(original, input_shapes, limits) if input_shapes else original
     graph, examine = setup.graph(sized), partial(gather_findings, device=target)
@@ -112,10 +123,14 @@ def fix_model(
     # What is wrong with a C array's declaration does not concern the file that we write.
     new = load_model(last.total.model.data, limits=limits)
     checked = check_model(new, target, ram=ram, flash=flash, limits=limits)
+    had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
 
     def restate(finding: Finding) -> Finding:
         where = in_original(original, last.total.trace(finding.location))
         fix = _BUDGET_ADVICE.get(finding.cause) if finding.blocks else None
+        if finding.defect == NOT_REGISTERED and finding.location.opcode not in had:
+            message = f"its repair needs {finding.location.opcode}, but {finding.message}"
+            finding = replace(finding, message=message)
         return replace(finding, location=where, fix=fix or finding.fix)
 
     notes = (*_verify(stages), *_losses(original, new)) if checked.passed else ()
@@ -129,7 +144,6 @@ def fix_model(
     errors, runs = _errors(stages, inputs) if differs else ((), 0)
     if differs and not runs:
         notes = (*notes, "the model fails on those inputs, so the error is unknown. Name others")
-    had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
     report = FixReport(
         device=checked.device,
         passed=checked.passed,
@@ -142,6 +156,8 @@ def fix_model(
         arena_after=arena_of(last.graph, target),
         flash_before=len(original.data),
         flash_after=len(new.data),
+        code_before=measure_footprint(graph, setup.chip).code,
+        code_after=checked.firmware.code,
         instructions_before=_instructions(stages[0], target),
         instructions_after=_instructions(last, target),
         errors=errors,

@@ -8,9 +8,11 @@ from microtwin.devices import (
     ArenaSize,
     Device,
     DeviceSource,
+    OperatorSource,
     device_findings,
     load_device,
     measure_arena,
+    measure_footprint,
     parse_size,
 )
 from microtwin.devices.latency import count_instructions
@@ -44,6 +46,7 @@ from microtwin.schema import (
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, INSTALL_OR_TOOLS, Progress, has_or_tools
 from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
 from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build, safe_for
+from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import Optimization, OptimizePipeline
@@ -58,6 +61,8 @@ class Costs:
 
     flash: int
     """The file's bytes, without the kernels' code."""
+    code: int
+    """TFLM's code, for the operators that the firmware registers."""
     operators: int
     multiply_adds: int
     instructions: int | None
@@ -65,7 +70,7 @@ class Costs:
 
 
 @dataclass(frozen=True, slots=True)
-class OptimizeReport:
+class OptimizeReport(Report):
     """All sizes are in bytes."""
 
     device: str
@@ -129,6 +134,7 @@ def optimize_model(
     simplify: bool = True,
     faster: bool = False,
     device: DeviceSource = None,
+    operators: OperatorSource | None = None,
     keep_inputs: bool = False,
     keep: Iterable[str | int] = (),
     reorder: bool = True,
@@ -145,6 +151,7 @@ def optimize_model(
     percent more multiply-adds; it implies `inplace`. `ram` implies `split`, and asks for the
     cheapest rewrite that fits; if none does, the result is the smallest and `report.fits` is false.
     `strip` drops what no firmware reads; alone, it keeps an earlier plan's level and kept tensors.
+    No rewrite goes beyond `operators`, which are all that the firmware registers.
 
     `keep` names tensors of the main subgraph, or gives their indices. `time_limit` is the seconds
     for the exact search, which runs if OR-Tools is installed; 0 turns it off. The searches call
@@ -153,11 +160,12 @@ def optimize_model(
     budget = None if ram is None else parse_size(ram)
     split = split or budget is not None
     level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
-    setup = Setup.of(device, limits=limits)
+    setup = Setup.of(device, limits=limits, operators=operators)
     _check_request(level, setup, time_limit, extra_work)
     graph = Graph(setup.load(model), limits=limits)
-    if not setup.device_name:
-        setup = Setup.of(device_of_build(recorded_build(graph.model)), limits=limits)
+    if not setup.device_name and (recorded := device_of_build(recorded_build(graph.model))):
+        own = replace(recorded.build, firmware=setup.device.build.firmware)
+        setup = Setup.of(replace(recorded, build=own), limits=limits)
     target = setup.chip
     if unsupported := graph.findings_of(Verdict.UNSUPPORTED):
         raise unsupported_model(graph.model.source, unsupported)
@@ -191,6 +199,8 @@ def optimize_model(
     costs = _costs(graph, target), _costs(new, target)
     warnings += _slowdown(*costs)
     aside, surviving = replace(pipeline, progress=None), result.rewrite.origins.surviving()
+    if split and not (budget and arena.minimum <= budget):
+        warnings += _held_back_by_resolver(aside, graph, request, result)
     added = {node.name for node in new.all_nodes} - {node.name for node in graph.all_nodes}
     report = OptimizeReport(
         device=target.name,
@@ -228,7 +238,7 @@ def _check_request(level: Level, setup: Setup, time_limit: float, extra_work: fl
             "--overlap needs a device, as its plan gives wrong outputs under any other library",
             fix="Pass --device; `microtwin devices` lists them",
         )
-    if level == Level.OVERLAP and device.build.library.aliasing.lead is None:
+    if level == Level.OVERLAP and device.build.library.aliasing.safe_offset is None:
         raise UsageError(
             "--overlap relies on the kernels' loop order, which is not known for "
             f"the {device.kernels} kernels of {device.name}",
@@ -238,6 +248,24 @@ def _check_request(level: Level, setup: Setup, time_limit: float, extra_work: fl
         raise UsageError(f"the time limit is {time_limit}, but must be 0 or more seconds")
     if not 0 <= extra_work <= 1e6:
         raise UsageError(f"the extra work is {extra_work}, but must be 0 to a million percent")
+
+
+def _held_back_by_resolver(
+    pipeline: OptimizePipeline, graph: Graph, request: Request, result: Optimization
+) -> Iterator[str]:
+    """Yield what splitting would reach with operators that the firmware does not register."""
+    device = request.device
+    if not (firmware := device.build.firmware):
+        return
+    unlimited = replace(device, build=replace(device.build, firmware=None))
+    free = pipeline.run(graph, replace(request, device=unlimited)).planned
+    had = {*firmware.operators, *(node.name for node in graph.all_nodes)}
+    missing = sorted({node.name for node in free.graph.all_nodes} - had)
+    if missing and free.arena.minimum < result.planned.arena.minimum:
+        yield (
+            f"{firmware.name} does not register {', '.join(missing)}, with which the arena "
+            f"would shrink to {free.arena.minimum:,} bytes"
+        )
 
 
 def _keep_cost(
@@ -261,7 +289,9 @@ def _with_int8_input(
 
 def _costs(graph: Graph, device: Device) -> Costs:
     work = multiply_adds(graph), count_instructions(graph, device)
-    return Costs(len(graph.model.data), len(graph.all_nodes), *work)
+    return Costs(
+        len(graph.model.data), measure_footprint(graph, device).code, len(graph.all_nodes), *work
+    )
 
 
 def _warnings(result: Optimization, split: bool) -> Iterator[str]:

@@ -94,3 +94,10 @@ def test_a_report_is_plain_data_and_a_table(tmp_path):
     page = report._repr_html_()
     assert "<td>arena.minimum</td><td>3,728</td>" in page and "<caption>blockers" in page
     assert "&lt;b&gt;.tflite" in page and "<b>" not in page
+
+
+@needs_shared
+def test_a_loop_whose_shapes_change_is_to_be_unrolled():
+    blockers = check_model(SHARED / "open_faults/fixed_size_advice.tflite").blockers
+    assert "unroll" in blockers[0].fix
+    assert not any("every input size fixed" in blocker.fix for blocker in blockers)

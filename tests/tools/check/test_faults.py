@@ -182,7 +182,8 @@ def test_advice_on_flash_can_reach_the_budget():
     b = Builder()
     data, weights = b.input((1, 64)), b.random_constant((64, 64), name="x" * 2000)
     b.op("FULLY_CONNECTED", [data, weights], [b.output((1, 64))], keep_num_dims=False)
-    fixes = [check_model(b.build(), flash=size).blockers[0].fix for size in ("17K", "6K", "3K")]
+    budgets = (check_model(b.build()).firmware.code + 1024 * size for size in (17, 6, 3))
+    fixes = [check_model(b.build(), flash=size).blockers[0].fix for size in budgets]
     starts = "microtwin optimize --strip", "As int8", "Use fewer weights"
     assert all(map(str.startswith, fixes, starts)), fixes
 

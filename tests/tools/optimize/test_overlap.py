@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from microtwin.devices.reference.access_order import _LOOPS, COPIES
-from microtwin.interpreter import Interpreter
+from microtwin.interpreter import CONFIGURE, Interpreter, Trait
 from microtwin.schema import Op, load_model
 from microtwin.static_alloc import TensorKey
 from microtwin.static_alloc.offline import OFFLINE_PLAN, encode_offline_plan
@@ -84,15 +84,18 @@ def test_one_element_closer_goes_wrong_on_the_wheel_and_is_reported():
 
 
 def test_every_other_operator_that_may_overlap():
-    tried = Counter()
+    elementwise = (
+        op for op, entry in CONFIGURE.items() if Trait.ELEMENTWISE in entry.traits and entry.types
+    )
+    known, tried = {*_LOOPS, *COPIES, *elementwise, Op.EXPAND_DIMS}, Counter()
     for case in sorted(all_cases(), key=lambda case: case.seed):
         model, runs, _ = case.build()
         interpreter = Interpreter(model, target="fallback")
-        opcodes = {op.opcode for op in interpreter.model.main.operators} & {*_LOOPS, *COPIES}
+        opcodes = {op.opcode for op in interpreter.model.main.operators} & known
         passable = all(tensor.dtype != np.uint16 for tensor in interpreter.outputs)
         if any(tried[opcode] < 8 for opcode in opcodes) and passable and not interpreter.findings:
             result = optimize_model(model, overlap=True, device="cortex-m4", time_limit=0)
             if result.report.after.head < result.report.before.head:
                 assert bits(result.data, runs) == bits(model, runs), case.id
                 tried.update(opcodes)
-    assert not {Op(opcode).name for opcode in {*_LOOPS, *COPIES} - set(tried)}
+    assert not {Op(opcode).name for opcode in known - set(tried)}
