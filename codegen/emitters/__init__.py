@@ -2,7 +2,9 @@
 
 from microtwin.codegen.emitters import (
     copies,
+    detection,
     maps,
+    recurrent,
     reductions,
     state,
     tuned,

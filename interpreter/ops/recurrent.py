@@ -396,9 +396,6 @@ def configure_gru(node: Node) -> Gru:
         weights = node.input(position)
         message = f"is {weights.describe()}, but must be {list(shape)}"
         node.require(weights.shape == shape, message, weights)
-        if bias := node.optional_input(position + 1):
-            message = f"has {bias.size} values for {3 * units} rows of weights"
-            node.require(bias.size == 3 * units, message, bias)
     # onert-micro ignores the options, so files exist whose options contradict their shapes.
     fitting = [axis for axis in (1, 0) if data.shape[axis] * units == initial.size]
     message = f"is {initial.describe()}, which does not fit {units} units and {data.describe()}"
@@ -410,4 +407,12 @@ def configure_gru(node: Node) -> Gru:
     last = node.output.shape if node.output.size == initial.size else (batches, units)
     node.set_output_shape((*data.shape[:2], units) if sequences else last)
     node.multiply_adds = steps * batches * 3 * units * (depth + units)
-    return Gru(_LOGISTIC, _ACTIVATIONS[Activation.TANH], time_major, sequences)
+    from_input, from_hidden = (
+        configure_sum(
+            node, read_sum_operands(node, 0, *positions), None, activation=Activation.NONE
+        )
+        for positions in ((0, 1, 2), (5, 3, 4))
+    )
+    return Gru(
+        from_input, from_hidden, _LOGISTIC, _ACTIVATIONS[Activation.TANH], time_major, sequences
+    )

@@ -15,7 +15,7 @@ def detect(op: DetectionPostProcess, io: Operands) -> None:
         for values, found in zip(io.inputs, op.quantizations, strict=False)
     )
     boxes, scores = (_decode(op, encodings[0, :, :4], anchors), all_scores[0, :, -op.classes :])
-    if (boxes[:2] > boxes[2:]).any():
+    if (anchors[:, 2:] < 0).any():
         raise io.node.failure("an anchor has a negative height or width")
     if op.by_class:
         classes, chosen = _suppress(op, boxes, scores.T)

@@ -175,17 +175,13 @@ def _float_cell(cell: FloatCell) -> _Cell:
 @prepares(Gru)
 def prepare_gru(op: Gru, node: Node) -> Execute:
     logistic, activate = Evaluator(op.gate), Evaluator(op.activation)
+    from_input, from_hidden = Summer(op.input), Summer(op.recurrent)
 
     def execute(io: Operands) -> None:
-        data, weights, bias, recurrent_weights, recurrent_bias, initial = io.inputs[:6]
-        bias, recurrent_bias = (
-            b.reshape(-1) if b.size else np.zeros(1, data.dtype) for b in (bias, recurrent_bias)
-        )
-        from_inputs = (data if op.time_major else data.swapaxes(0, 1)) @ weights.T + bias
-        hidden, states = initial.reshape(-1, recurrent_weights.shape[1]), []
-        for from_input in from_inputs:
-            p = np.split(from_input, 3, axis=1)
-            q = np.split(hidden @ recurrent_weights.T + recurrent_bias, 3, axis=1)
+        data = io.inputs[0] if op.time_major else io.inputs[0].swapaxes(0, 1)
+        hidden, states = io.inputs[5].reshape(data.shape[1], -1), []
+        for sums in from_input(data, io.inputs[1:]):
+            p, q = (np.split(x, 3, axis=1) for x in (sums, from_hidden(hidden, io.inputs[3:])))
             update, reset = logistic(p[0] + q[0]), logistic(p[1] + q[1])
             hidden = update * hidden + (1 - update) * activate(p[2] + reset * q[2])
             states.append(hidden)

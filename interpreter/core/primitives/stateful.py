@@ -135,6 +135,8 @@ class Gru(Primitive):
     The rows of the weights are the update gate's, the reset gate's and the candidate's.
     """
 
+    input: WeightedSum
+    recurrent: WeightedSum
     gate: Expr
     activation: Expr
     time_major: bool
