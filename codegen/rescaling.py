@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.interpreter.core.fixed_point import INT32_MAX, INT32_MIN, integer_range
+from microtwin.interpreter.core.fixed_point import INT32_MAX, INT32_MIN
 from microtwin.interpreter.core.primitives import (
     Evaluator,
     Multiplier,
@@ -19,7 +19,7 @@ from microtwin.interpreter.core.primitives import (
     WeightedSum,
     every_value,
 )
-from microtwin.schema import Array
+from microtwin.schema import Array, integer_range
 
 _NEIGHBOURS = 0, 1, -1, 2, -2, 3, -3
 _LONGEST_SHIFT = 21

@@ -17,7 +17,7 @@ from microtwin.interpreter.core.graph import Graph
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.plugins import load_plugin
-from microtwin.interpreter.core.primitives import Axis, Lstm, Map
+from microtwin.interpreter.core.primitives import Axis
 from microtwin.interpreter.core.registry import (
     CONFIGURE,
     CONFIGURE_CUSTOM,
@@ -39,16 +39,14 @@ from microtwin.interpreter.extensions.targets import (
     register_kernel,
 )
 from microtwin.interpreter.interpreter import Allocator, Interpreter
-from microtwin.interpreter.ops.common.formulas import is_scaled as is_quantized
+from microtwin.interpreter.ops.common.formulas import is_scaled
 from microtwin.interpreter.ops.common.movement import with_extent
 from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, has_zero_point
 from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.interpreter.ops.joining import MOST_CONCATENATED
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
-from microtwin.schema import MicrotwinError, affine
-
-BIASES, NORMS, ElementMap, output_stage = Lstm.BIASES, Lstm.NORMS, Map, output_requantization
+from microtwin.schema import MicrotwinError
 
 __all__ = [
     "Cause",

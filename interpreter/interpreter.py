@@ -106,7 +106,7 @@ class Interpreter:
         return f"<Interpreter of {self._model.source or 'bytes'}: {takes} -> {gives}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a copy has the same model, settings and state, and an arena of its own."""
+        """Pickle or copy the model, the settings and the state, but not the arena."""
         with self._turn:
             stateful = self._prepared and self.is_stateful
             return _revive, (
@@ -160,7 +160,7 @@ class Interpreter:
         return any(step.target == NATIVE for steps in self._runtime.steps for step in steps)
 
     def register_custom_op(self, name: str, kernel: KernelSource) -> None:
-        """For this interpreter alone: `fn(inputs, outputs, userdata)` or a subclass of Kernel."""
+        """Register `fn(inputs, outputs, userdata)` or a Kernel for this interpreter alone."""
         if self._prepared:
             message = f"the custom operator {name!r} comes too late: the model is already prepared"
             raise UsageError(
@@ -178,7 +178,7 @@ class Interpreter:
                 self._model, self._prepared = runtime.graph.model, runtime
 
     def run(self, *inputs: Any) -> list[Array]:
-        """One inference. The inputs are left as they are, and the outputs are the caller's."""
+        """Run one inference. The inputs are left as they are, and the outputs are the caller's."""
         runtime = self._prepared or self._runtime
         forms = self._input_forms
         try:
@@ -194,7 +194,7 @@ class Interpreter:
             )
 
     def run_batch(self, *stacks: Any, workers: int | None = None) -> list[Array]:
-        """A loop of `run` over the first axis of each input, with the outputs stacked likewise.
+        """Run a sample for each index of the inputs' first axis, and stack the outputs likewise.
 
         A stateless model uses `workers` threads; by default as many as pay.
         """
@@ -213,7 +213,7 @@ class Interpreter:
             return self._batcher.run(arrays, counts[0], workers)
 
     def trace(self, *inputs: Any) -> dict[int, Array]:
-        """One inference, giving {tensor index: values} of the inputs and operators' outputs."""
+        """Run one inference, and return {tensor index: values} for the inputs and every output."""
         arrays = match_inputs(inputs, self._inputs, self._model.source)
         values = {t.index: array.copy() for t, array in zip(self._inputs, arrays, strict=True)}
 
@@ -234,11 +234,11 @@ class Interpreter:
             self.graph.state.reset()
 
     def clone(self) -> "Interpreter":
-        """Another interpreter with the same model and settings, and state of its own."""
+        """Return another interpreter with the same model and settings, and state of its own."""
         return _revive(type(self), self._settings(), [])
 
     def observe(self, inputs: list[Array], observer: Observer) -> list[Array]:
-        """One inference in which `observer(step, io, execute)` runs each operator."""
+        """Run one inference in which `observer(step, io, execute)` runs each operator."""
         with self._turn:
             return self._runtime.run(inputs, observer)
 

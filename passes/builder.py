@@ -15,7 +15,6 @@ from microtwin.interpreter import (
     Node,
     Trait,
     Verdict,
-    affine,
     with_extent,
 )
 from microtwin.passes.calls import (
@@ -39,6 +38,7 @@ from microtwin.schema import (
     Shape,
     Subgraph,
     Tensor,
+    affine,
     real_values,
     scales_fit,
     squeezed,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.interpreter import Node, affine, with_extent
-from microtwin.schema import Array, Op, Operator, Tensor
+from microtwin.interpreter import Node, with_extent
+from microtwin.schema import Array, Op, Operator, Tensor, affine
 
 NEW = -1
 """The index of a constant that the model does not hold."""

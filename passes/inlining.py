@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from microtwin.interpreter import Decline, Graph, Node, Verdict, affine
+from microtwin.interpreter import Decline, Graph, Node, Verdict
 from microtwin.passes.builder import GraphBuilder, Result, graph_of
 from microtwin.passes.folding import can_fold
 from microtwin.passes.rewrite import nodes_with
-from microtwin.schema import Op, Tensor
+from microtwin.schema import Op, Tensor, affine
 
 _MOST_OPERATORS = 50_000
 """A loop that would unroll to more stays a loop."""

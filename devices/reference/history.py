@@ -21,9 +21,9 @@ from microtwin.devices.defects import (
 )
 from microtwin.devices.reference.former_rules import FORMER_RULES
 from microtwin.devices.rules import Changes, Operators, stored_output
-from microtwin.interpreter import WITHOUT_ASSERTIONS, Finding, Node, Verdict, affine, has_zero_point
+from microtwin.interpreter import WITHOUT_ASSERTIONS, Finding, Node, Verdict, has_zero_point
 from microtwin.interpreter.core.primitives import Take
-from microtwin.schema import Op
+from microtwin.schema import Op, affine
 
 PINNED = date(2026, 10, 23)
 """The wheel that microtwin's kernels and their findings describe."""

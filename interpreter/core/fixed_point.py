@@ -6,7 +6,7 @@ Q31: it has 31 fractional bits beside the sign. docs/arithmetic.md derives the r
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -20,14 +20,8 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 INT16_MIN, INT16_MAX = -(2**15), 2**15 - 1
 
 
-@cache
-def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    bounds = np.iinfo(dtype)
-    return bounds.min, bounds.max
-
-
 def round_half_away(values: ArrayLike) -> Array:
-    """C's round(), in the precision of its argument."""
+    """Round as C's round() does, in the precision of the argument."""
     whole = np.trunc(values)
     return np.asarray(whole + np.trunc(2 * (np.asarray(values) - whole)))
 
@@ -46,7 +40,7 @@ class Multiplier:
         return math.ldexp(self.mantissa.item(), self.shift.item() - 31)
 
     def numbers(self) -> tuple[Any, Any]:
-        """Mantissa and shift as flat arrays of one length or, as NumPy is slow on one, as ints."""
+        """Return mantissa and shift as flat arrays of one length, or as ints if there is one."""
         mantissa, shift = self.mantissa, self.shift
         if mantissa.size == shift.size == 1:
             return mantissa.item(), shift.item()
@@ -55,7 +49,7 @@ class Multiplier:
         return mantissa.ravel(), shift.ravel()
 
     def widened(self) -> "Multiplier":
-        """The form for 64-bit accumulators, whose mantissa keeps only 15 bits."""
+        """Return the form for 64-bit accumulators, whose mantissa keeps only 15 bits."""
         reduced = np.minimum((self.mantissa + (1 << 15)) >> 16, 0x7FFF)
         return Multiplier(np.asarray(reduced << 16), self.shift, "wide")
 
@@ -65,7 +59,7 @@ class Multiplier:
         return Multiplier(self.mantissa * (shift >= -31), np.maximum(shift, -31), self.rounding)
 
     def divided(self, count: int) -> "Multiplier":
-        """This over `count`, as MEAN folds it in: the mantissa is truncated, not rounded."""
+        """Return this over `count`, as MEAN folds it in: the mantissa is truncated, not rounded."""
         bits = np.minimum(min(count.bit_length() - 1, 32), 31 + self.shift)
         mantissa = np.asarray((self.mantissa << bits) // count)
         return Multiplier(mantissa, np.asarray(self.shift - bits), self.rounding)
@@ -135,7 +129,7 @@ class Requantization:
 
 @lru_cache(maxsize=256)
 def _one_multiplier(real: float, rank: int, rounding: Rounding) -> Multiplier:
-    """Layers that repeat a factor share one object, and with it what is derived from that."""
+    """Return a multiplier that layers with the same factor share, with all that it caches."""
     fraction, exponent = math.frexp(real)
     mantissa = int(fraction * 2**31 + 0.5)
     carried = mantissa >> 31
@@ -158,7 +152,7 @@ class Arithmetic:
     """The operators whose precision is float64 all the same."""
 
     def multiplier(self, real: ArrayLike) -> Multiplier:
-        """A Q31 mantissa, with ties away from zero, and an exponent. Under 2^-32 is zero."""
+        """Return a Q31 mantissa, with ties away from zero, and an exponent. Under 2^-32 is zero."""
         real = np.asarray(real, np.float64)
         if real.size == 1 and 2.0**-32 <= (single := real.item()) < 2.0**29:  # Most are.
             return _one_multiplier(single, real.ndim, self.rounding)
@@ -173,7 +167,7 @@ class Arithmetic:
         return Multiplier(np.asarray(mantissa), np.asarray(shift), self.rounding)
 
     def softmax_multiplier(self, real: float) -> Multiplier:
-        """From a difference of logits to Q5.26, capped at the largest shift that the build has."""
+        """Return the multiplier from a difference of logits to Q5.26, capped as in TFLM."""
         cap = 2 ** (30 if self.rounding == "single" else 31) - 1
         return self.multiplier(min(real * 2**26, cap))
 

@@ -103,7 +103,7 @@ class Graph(GraphContext[Node]):
         return find_buffers(self.model, self.scratch, offline=offline, entry=self.entry)
 
     def inplace_aliases(self) -> InplaceAliases:
-        """The outputs that can safely take over an input's buffer."""
+        """Return the outputs that can safely take over an input's buffer."""
         candidates = {(n.subgraph, n.operator.index): n.inplace_inputs for n in self.all_nodes}
         return find_inplace_aliases(self.model, candidates)
 

@@ -13,12 +13,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
-from microtwin.interpreter.core.fixed_point import Arithmetic, integer_range
+from microtwin.interpreter.core.fixed_point import Arithmetic
 from microtwin.interpreter.core.primitives import (
     Constant,
     Deferred,
     Primitive,
-    Slice,
     Weighted,
     WeightedSum,
     Window,
@@ -35,6 +34,7 @@ from microtwin.schema import (
     Shape,
     Tensor,
     decode_attributes,
+    integer_range,
     shape_fault,
     squeezed,
 )
@@ -57,7 +57,7 @@ class Node:
         traits: Trait,
         roles: Roles,
     ) -> None:
-        """The nodes before it must have been configured, since they settle its inputs' shapes."""
+        """Wrap an operator. The nodes before it must be configured, as they settle its shapes."""
         self.graph = graph
         self.subgraph = subgraph
         self.operator = operator
@@ -160,12 +160,12 @@ class Node:
         return tensor
 
     def known(self, position: int) -> Array | None:
-        """An input's values if they never change: stored in the file, or folded from such."""
+        """Return an input's values if it is constant, in the file or by folding, or else None."""
         tensor = self.optional_input(position)
         return None if tensor is None else self.graph.known(self.subgraph, tensor.index)
 
     def constant(self, position: int, *, tflm_needs_stored: bool = True) -> Array:
-        """The values of an input that decides a shape, and so must be known."""
+        """Return the values of an input that decides a shape, and so must be known."""
         tensor, values = self.input(position), self.known(position)
         if values is None:
             message = "depends on the data, but decides a shape, and the arena needs fixed shapes"
@@ -176,7 +176,7 @@ class Node:
         return values
 
     def quantization(self, tensor: Tensor) -> tuple[float, int]:
-        """The one scale and zero point of a tensor, checked."""
+        """Return the one scale and zero point of a tensor, checked."""
         if checked := self.graph.checked_scales.get(tensor):
             return checked
         found = tensor.quantization
@@ -202,17 +202,6 @@ class Node:
         """Return the primitive, which the caller knows to be of this class."""
         assert isinstance(self.primitive, kind), f"{self.name} has no {kind.__name__}"
         return self.primitive
-
-    @property
-    def params(self) -> Any:
-        """The primitive, in the form that some passes still read."""
-        op = self.primitive
-        if isinstance(op, Slice):
-            return lambda _: [
-                slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0)
-                for r in op.ranges[0]
-            ]
-        return op.sum if self.name == "FULLY_CONNECTED" and isinstance(op, Weighted) else op
 
     @property
     def window(self) -> Window:
@@ -251,7 +240,7 @@ class Node:
         self._tensors[tensor.index] = tensor
 
     def _close_open_shapes(self) -> None:
-        """After a refusal, let later nodes be judged on a shape that is at least possible."""
+        """Give open output shapes some size after a refusal, so that later nodes can be checked."""
         for position, tensor in enumerate(self._outputs):
             if -1 in tensor.shape:
                 self._reshape_output(position, tuple(map(abs, tensor.shape)))
@@ -269,7 +258,7 @@ class Node:
         )
 
     def state(self, shape: Shape, dtype: DTypeLike, initial: ArrayLike = 0) -> Array:
-        """An array that lasts from run to run, and that a reset sets back to `initial`."""
+        """Return an array that lasts from run to run, and that a reset sets back to `initial`."""
         if fault := shape_fault(shape):
             raise self.error(f"its state {fault}")
         return self.graph.state.allocate(shape, dtype, initial, self.location())
@@ -306,7 +295,7 @@ class Node:
         *,
         cause: Cause = Cause.INVALID,
     ) -> Refusal:
-        """The error to raise from configure."""
+        """Return the error to raise from configure."""
         refusal = Refusal(message, self.location(tensor), fix)
         refusal.cause = cause
         return refusal
@@ -316,7 +305,7 @@ class Node:
             raise self.error(message, tensor)
 
     def failure(self, message: str, fix: str | None = None) -> ExecutionError:
-        """The error to raise from execute."""
+        """Return the error to raise from execute."""
         return ExecutionError(message, self.location(), fix)
 
     def tflm_refuses(

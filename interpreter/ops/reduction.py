@@ -36,13 +36,12 @@ from microtwin.interpreter.ops.common.formulas import (
     requantize_wide,
     round_and_saturate,
 )
-from microtwin.interpreter.ops.common.movement import affine
 from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
 from microtwin.interpreter.ops.common.requantization import (
     output_requantization,
     sum_requantization,
 )
-from microtwin.schema import Array, Op
+from microtwin.schema import Array, Op, affine
 
 _FLOAT_MEAN_AXES = 4
 _LEFT_SHIFT = 20

@@ -85,7 +85,7 @@ class DynamicRuntime(Runtime):
             del values[tensor.index]
 
     def _plan(self, subgraph: Subgraph, aliases: InplaceAliases) -> list[_Moves]:
-        """The moves on entry, then those of each operator."""
+        """Return the moves on entry, then those of each operator."""
         moves = [_Moves() for _ in range(len(subgraph.operators) + 1)]
         born = dict.fromkeys(subgraph.inputs, 0)
         born |= {index: op.index + 1 for op in subgraph.operators for index in op.outputs}

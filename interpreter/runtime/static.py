@@ -48,7 +48,7 @@ class StaticRuntime(Runtime):
         return self.plan.size
 
     def run(self, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
-        """In the fewest steps: for a small model they are most of the time."""
+        """Run in the fewest Python steps, which are most of a small model's time."""
         if self._shortcut and not observer:
             is_set_up, argument, call, result = self._shortcut
             if is_set_up:
@@ -83,7 +83,7 @@ class StaticRuntime(Runtime):
 
     @cached_property
     def _may_stack_samples(self) -> bool:
-        """A plan whose tensors collide must spoil each sample just as it would a single run."""
+        """False if the plan's tensors collide: each sample must then go wrong as in one run."""
         return not self.graph.state and not any(find_conflicts(self.plan))
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.interpreter import CONFIGURE, Finding, Node, is_quantized
+from microtwin.interpreter import CONFIGURE, Finding, Node, is_scaled
 from microtwin.interpreter.core.primitives import Lstm
 from microtwin.passes.builder import GraphBuilder, Result, as_int8
 from microtwin.passes.calls import with_values
@@ -134,20 +134,19 @@ def compute_in_float(b: GraphBuilder) -> Result:
     tensors = *node.inputs, *node.outputs
     if opcode not in CONFIGURE or not CONFIGURE[opcode].pure:
         return None
-    if opcode in (Op.QUANTIZE, Op.DEQUANTIZE, Op.CAST) or not any(map(is_quantized, tensors)):
+    if opcode in (Op.QUANTIZE, Op.DEQUANTIZE, Op.CAST) or not any(map(is_scaled, tensors)):
         return None
     if any(is_per_channel(t) and t.data is None for t in tensors):
         return None
     operands = [
-        b.dequantized(t) if t and (is_quantized(t) or t.type == "int4" or t is node.bias) else t
+        b.dequantized(t) if t and (is_scaled(t) or t.type == "int4" or t is node.bias) else t
         for t in b.node.operands
     ]
     like = [
-        replace(t, type="float32", quantization=None) if is_quantized(t) else t
-        for t in node.outputs
+        replace(t, type="float32", quantization=None) if is_scaled(t) else t for t in node.outputs
     ]
     results = b.emit_several(node.operator, operands, like)
     return [
-        b.quantized(result, output) if is_quantized(output) else result
+        b.quantized(result, output) if is_scaled(output) else result
         for result, output in zip(results, node.outputs, strict=True)
     ]

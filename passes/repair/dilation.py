@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from microtwin.interpreter import Node, Trait, affine
+from microtwin.interpreter import Node, Trait
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import Pads, shaped
-from microtwin.schema import Padding, Shape, Tensor
+from microtwin.schema import Padding, Shape, Tensor, affine
 
 _NO_PADS = ((0, 0), (0, 0))
 

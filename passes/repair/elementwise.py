@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from microtwin.interpreter import affine, output_requantization, with_extent
+from microtwin.interpreter import output_requantization, with_extent
 from microtwin.interpreter.core.primitives import Map
 from microtwin.passes.builder import GraphBuilder, Result, as_int8, per_tensor
 from microtwin.passes.calls import shaped
-from microtwin.schema import Activation, Op, Tensor
+from microtwin.schema import Activation, Op, Tensor, affine
 
 _VECTOR = 8
 _RANGES: dict[int, tuple[int, int]] = {Op.RELU_N1_TO_1: (-1, 1), Op.RELU_0_TO_1: (0, 1)}

@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter import MOST_CONCATENATED, Trait, affine, with_extent
+from microtwin.interpreter import MOST_CONCATENATED, Trait, with_extent
 from microtwin.interpreter.core.primitives import Concatenation, Slice
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import shaped
-from microtwin.schema import Array, Op, Shape, Tensor
+from microtwin.schema import Array, Op, Shape, Tensor, affine
 
 _RESIZED_TYPES = ("float32", "int8", "int16")
 _BROADCASTING = (Op.ADD, Op.SUB, Op.MUL)

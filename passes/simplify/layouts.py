@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.interpreter import Node, Trait, affine
+from microtwin.interpreter import Node, Trait
 from microtwin.passes.builder import DONE, GraphBuilder, Result
 from microtwin.passes.calls import can_take, shaped
 from microtwin.passes.tiling.layers import reduced_axes
-from microtwin.schema import Op, Tensor, is_per_channel, squeezed
+from microtwin.schema import Op, Tensor, affine, is_per_channel, squeezed
 
 _MOST_AXES = 4
 """The highest rank at which every kernel library transposes."""

@@ -1,12 +1,12 @@
 """Simplifications of dead operators, constants, activations and padding."""
 
-from microtwin.interpreter import Node, Trait, affine
+from microtwin.interpreter import Node, Trait
 from microtwin.passes.builder import DONE, GraphBuilder, Result, has_effects
 from microtwin.passes.calls import shaped
 from microtwin.passes.folding import can_fold, folded_outputs
 from microtwin.passes.tiling.layers import TilePadding
 from microtwin.passes.tiling.windows import WindowedLayer, is_own_padding
-from microtwin.schema import Activation, Op
+from microtwin.schema import Activation, Op, affine
 
 _ACTIVATIONS: dict[int, Activation] = {Op.RELU: Activation.RELU, Op.RELU6: Activation.RELU6}
 _FUSING = (Op.ADD, Op.SUB, Op.MUL, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D)

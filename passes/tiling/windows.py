@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from microtwin.devices import is_undilated
-from microtwin.interpreter import Axis, Node, Trait, affine
+from microtwin.interpreter import Axis, Node, Trait
 from microtwin.passes.calls import OpCall, call_of, pad_call, padded_constant
 from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding, pads_of, tile
 from microtwin.passes.tiling.orientation import height, row_axis
-from microtwin.schema import Op, Padding, Tensor
+from microtwin.schema import Op, Padding, Tensor, affine
 
 _GROWTHS = ((0, 1), (1, 0), (1, 1))
 """How many zeros to add to a kernel, along the rows and across them."""

@@ -35,7 +35,7 @@ class Image:
 
 @lru_cache(maxsize=256)
 def matrix(dtype: DType, rows: int, depth: int) -> Image:
-    """As an image that is as wide as a tile may want to fold."""
+    """Return a matrix as an image that is as wide as a tile may want to fold."""
     width = gcd(rows, 16)
     axes = (Axis(size, size, 1, 1, 1, 0) for size in (rows // width, width))
     return Image(dtype, 1, depth, Window(*axes))
@@ -56,7 +56,7 @@ class Staging:
     """The padded image as `dtype`, a band at a time."""
 
     def __init__(self, image: Image, dtype: DType, *, overread: bool) -> None:
-        """Without `overread`, the kernel stays inside its windows, and may need no copy."""
+        """Plan the bands. A kernel that does not `overread` its windows may need no copy."""
         self._image, self._dtype = image, dtype
         rows, columns = image.window.rows, image.window.columns
         unpadded = all(axis.used == axis.span and not axis.pad_before for axis in (rows, columns))
@@ -79,17 +79,17 @@ class Staging:
         """Of the buffer that `stage` needs."""
 
     def pixel_offsets(self) -> Array:
-        """[rows, columns]: where the window of each output pixel of a band starts, in bytes."""
+        """Return where the window of each output pixel of a band starts, in bytes."""
         across = np.arange(self._image.window.columns.output) * self._across
         return np.add.outer(np.arange(self._band_rows) * self._down, across)
 
     def last_start(self, band: Band, fold: int = 1) -> int:
-        """Of the windows of every `fold`-th column."""
+        """Return the offset of a band's last window, of those at every `fold`-th column."""
         column = self._image.window.columns.output - fold
         return (band.rows - 1) * self._down + column * self._across
 
     def tap_offsets(self) -> Array:
-        """[tap rows, tap columns], in bytes from the window's start."""
+        """Return the offset of each kernel position from the window's start, in bytes."""
         rows, columns = self._image.window.rows, self._image.window.columns
         down = np.arange(rows.kernel_size) * rows.dilation
         across = np.arange(columns.kernel_size) * columns.dilation * self.pixel_bytes
@@ -112,7 +112,7 @@ class Staging:
         subtract: int = 0,
         fill: float = 0,
     ) -> Region:
-        """The band's inputs less `subtract`, which needs another type, and padded with `fill`."""
+        """Return the band's inputs less `subtract`, and padded with `fill`."""
         image, depth = self._image, self._image.depth
         rows, columns = image.window.rows, image.window.columns
         top, height = band.first_row * rows.stride - rows.pad_before, self._height(band.rows)

@@ -23,9 +23,6 @@ class Axis:
     dilation: int
     pad_before: int
 
-    taps = property(lambda self: self.kernel_size)
-    before = property(lambda self: self.pad_before)
-
     @property
     def effective_kernel_size(self) -> int:
         return (self.kernel_size - 1) * self.dilation + 1

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
-from microtwin import schema
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause
 from microtwin.interpreter.core.node import Node
@@ -183,6 +182,3 @@ def layout(
 
 def _open_axes(tensor: Tensor) -> int:
     return (tensor.shape_signature or tensor.shape).count(-1)
-
-
-affine = schema.affine
