@@ -1,12 +1,13 @@
 """microtwin eval"""
 
 from dataclasses import asdict, fields
+from math import isnan
 from typing import Annotated, Any
 
 import typer
 
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import WORKERS, InputFlags, note
+from microtwin.tools.cli.input_options import DECODING, WORKERS, InputFlags, note
 from microtwin.tools.cli.options import Flag, flags_of
 from microtwin.tools.cli.terminal import print_json, print_table, progress_bar, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
@@ -20,7 +21,7 @@ _MOST_CLASSES_SHOWN = 24
 _MISTAKES_SHOWN = 20
 _FLAGS = flags_of(
     evaluate,
-    truth=Flag("Each sample's class, values or mask.", "FILE"),
+    truth=Flag("Each sample's class, values, mask or boxes.", "FILE"),
     truth_column=Flag("The ground truth's column, or FIRST:LAST.", "NAME_OR_N"),
     truth_order=Flag("Whether a truth table's ids or rows give its order."),
     truth_as=Flag("Whether a true class such as 3 is a class's number or its name."),
@@ -29,7 +30,9 @@ _FLAGS = flags_of(
     metrics=Flag(f"{', '.join(NAMES)}. Repeatable.", "NAME", ("--metric",), repeats=True),
     require=Flag('Exit 1 unless "mae<=0.1" or the like holds. Repeatable.', "GATE", repeats=True),
     score=Flag("reconstruction scores an autoencoder by its squared error."),
-    threshold=Flag("Of two classes, choose the second above T.", "T"),
+    threshold=Flag("Of two classes, choose the second above T. Keep detections above it.", "T"),
+    **DECODING,
+    unlabeled=Flag("What an image without a detector's labels is."),
     max_fpr=Flag("The false positive rate at which pauc ends.", "RATE"),
     output_index=Flag("Which output to measure, from 0.", "N"),
     against=Flag("A second model to compare with.", "MODEL"),
@@ -51,7 +54,7 @@ def command(
     json: options.JsonOption = False,
     input_options: InputFlags,
 ) -> None:
-    """Measure a model on a dataset with the device's arithmetic: accuracy, F1, AUC, MAE, IoU."""
+    """Measure a model on a dataset as the device runs it: accuracy, F1, AUC, MAE, IoU, mAP."""
     flags |= setup.keywords | {"plugins": setup.plugins, "options": input_options}
     with progress_bar("samples") as progress:
         found = evaluate(model, data, progress=progress, **flags)
@@ -90,7 +93,8 @@ def _print_summary(found: Evaluation, settings: InputOptions) -> None:
                 say(f"{name} of the second model: {_figure(name, value)}")
         if second.agreement is not None:
             say(f"agreement: {second.agreement:.2%}")
-        say(f"largest difference of scores: {second.largest_difference:.3g}")
+        if found.task != "detections":
+            say(f"largest difference of scores: {second.largest_difference:.3g}")
     is_measured = found.metrics.keys() - {"agreement"}
     hint = "" if is_measured else ", with no truth; --truth or --truth-column would give it"
     say(f"samples: {found.samples:,}{hint}")
@@ -110,6 +114,8 @@ def _basis(name: str, found: Evaluation) -> str:
     metric, names = parse_metric(name), found.class_names
     if metric.kind == "accuracy" and found.confusion_cells is not None:
         return f" ({found.correct:,} of {found.confusion_cells[:, 2].sum():,})"
+    if found.task == "detections":
+        return " (of centres)" * (metric.kind in RATIOS)
     if metric.kind in RATIOS and metric.of is None:
         return f" (of the class {names[1]})" if len(names) == 2 else " (mean of the classes)"
     return ""
@@ -117,6 +123,13 @@ def _basis(name: str, found: Evaluation) -> str:
 
 def _print_classes(found: Evaluation) -> None:
     names, confusion = found.class_names, found.confusion
+    if found.task == "detections":
+        each = zip(names, *found.by_class.values(), strict=True)
+        say()
+        print_table(
+            ("class", *found.by_class),
+            ((n, *(f"{v:.3f}" for v in vs)) for n, *vs in each if not isnan(vs[0])),
+        )
     if not found.predicted.any():
         return
     say()

@@ -13,7 +13,9 @@ from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 
 InputsArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, images or sound."),
+    typer.Argument(
+        metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, images, sound or folders."
+    ),
 ]
 RandomOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Add N runs on random inputs.")
@@ -26,6 +28,10 @@ FEEDS = Flag(
     ("--feed",),
     repeats=True,
 )
+DECODING = {
+    "decode": Flag("Turn the output into detections, as its maker does."),
+    "iou": Flag("Of a class's boxes that overlap by more, keep the best.", "RATIO"),
+}
 WORKERS = {
     "workers": Flag("How many threads.", "N"),
     "scheduler": Flag("Run on this Dask cluster.", "ADDRESS"),
@@ -47,6 +53,9 @@ _FLAGS = flags_of(
         "real = (value - mean) / std, for all or by channel.", "M[,M...]", parse=parse_numbers
     ),
     std=Flag("See --mean.", "S[,S...]", parse=parse_numbers),
+    pixel_range=Flag(
+        "The real values of black and white, as 0,1.", "BLACK,WHITE", parse=parse_numbers
+    ),
     resize=Flag("How to fit an image or clip of another size."),
     filter=Flag("For --resize; bilinear is tf.image.resize."),
     color=Flag("The channels that the model takes."),

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 
@@ -46,7 +46,7 @@ def flags_of(
     plain = bool, int, float, bool | None, int | None, float | None
     for name, flag in flags.items():
         kind, default = keywords[name].annotation, keywords[name].default
-        if kind not in plain and get_origin(kind) is not Literal:
+        if kind not in plain and not any(get_origin(k) is Literal for k in (kind, *get_args(kind))):
             kind, default = list[str] | None if flag.repeats else str | None, None
         names = flag.names or [f"--{name.replace('_', '-')}"]
         option = Annotated[kind, typer.Option(*names, metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]

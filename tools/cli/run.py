@@ -27,7 +27,9 @@ _FLAGS = flags_of(
     real=Flag("Save real values, not the stored integers."),
     labels=given.LABELS,
     top=Flag("How many classes to show.", "N"),
-    threshold=Flag("Of a single score, choose the second class above T.", "T"),
+    threshold=Flag("The least score of a detection, or of a single score's class 1.", "T"),
+    **given.DECODING,
+    draw=Flag("Draw the detections into this image, or folder.", "OUT"),
     allocator=Flag("One arena, or a heap."),
     inplace=Flag("Let outputs overwrite dying inputs."),
 )
@@ -50,29 +52,31 @@ def run(
     report = run_model(setup.load(model), inputs or (), **flags)
     warn_about_device(report.on_device)
     if json:
-        print_json_rows(as_fields(report, "stacks", "runs"), "runs", report.runs)
+        raw = ("outputs", "real_outputs") if "decode" in flags else ()  # A YOLO's are megabytes.
+        rows = (as_fields(result, *raw) for result in report.runs)
+        print_json_rows(as_fields(report, "stacks", "runs"), "runs", rows)
         return
     for number, result in enumerate(report.runs[:_MOST_RUNS_SHOWN]):
         if len(report.runs) > 1:
-            say(f"run {number}")
-        _print_run(result, report)
+            say(f"run {number}" + (f": {result.source}" if result.source else ""))
+        _print_run(result, report, flags.get("decode"))
     if len(report.runs) > _MOST_RUNS_SHOWN:
         say(f"and {len(report.runs) - _MOST_RUNS_SHOWN:,} more runs; -o or --json gives them all")
     _print_summary(report)
 
 
-def _print_run(result: Run, report: RunReport) -> None:
+def _print_run(result: Run, report: RunReport, decode: str | None) -> None:
     if result.detections is not None:
-        say(f"boxes: {len(result.detections)}")
+        say(f"{'centres' if decode == 'fomo' else 'boxes'}: {len(result.detections)}")
     if rows := result.top or result.detections:
-        corners = ("top", "left", "bottom", "right") if result.detections else ()
+        sides = ("x", "y") if decode == "fomo" else ("top", "left", "bottom", "right")
+        header = "class", "label", "score", *(sides if result.detections else ())
         print_table(
-            ("class", "label", "score", *corners),
-            (
-                (r["class"], r["label"], *(f"{x:.4f}" for x in (r["score"], *r.get("box", ()))))
-                for r in rows
-            ),
+            header,
+            ((r["class"], r["label"], f"{r['score']:.4f}", *_place(r, decode)) for r in rows),
         )
+    if decode:
+        return
     values = zip(report.outputs, result.outputs, result.real_outputs, strict=True)
     for position, (tensor, stored, real) in enumerate(values):
         is_named = tensor.signature_name not in (None, f"output_{position}")
@@ -80,6 +84,12 @@ def _print_run(result: Run, report: RunReport) -> None:
         say(f"output_{position}{name} {tensor.type}{list(tensor.shape)}: {_values(stored)}")
         if real.dtype != stored.dtype and not result.top:
             say(f"  as real values: {_values(real)}")
+
+
+def _place(row: dict[str, Any], decode: str | None) -> list[object]:
+    """Return a detection's place in pixels, or as fractions where there is no image."""
+    pixels = row["center_pixels"].values() if decode == "fomo" else row.get("box_pixels", ())
+    return [*map(round, pixels)] or [f"{side:.4f}" for side in row.get("box", ())]
 
 
 def _print_summary(report: RunReport) -> None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -16,15 +16,10 @@ from microtwin.tools.common.setup import Subject
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.generation import draw_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
-from microtwin.tools.inputs.reading import Notify, batch_length, common_count, read_batches
+from microtwin.tools.inputs.reading import Batch, Notify, batch_length, common_count, read_batches
 from microtwin.tools.io.files import PathLike
 
 _PIECES_AHEAD = 32
-
-
-class Piece(NamedTuple):
-    runs: int
-    stacks: list[Array]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +35,7 @@ class Runs:
     note: Notify | None = None
     warn: Notify = warnings.warn
 
-    def pieces(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Piece]:
+    def pieces(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
         given = False
         for piece in self._given(tensors, model):
             given = True
@@ -54,7 +49,7 @@ class Runs:
 
     def start(
         self, model: Subject, feeds: Feeds, **settings: Any
-    ) -> tuple[Feeder, Iterator[Piece]]:
+    ) -> tuple[Feeder, Iterator[Batch]]:
         """A fault of the model comes before any of the inputs, whose number then decides whether
         `native` pays. An interpreter keeps its own settings."""
         if isinstance(model, Interpreter):
@@ -71,18 +66,17 @@ class Runs:
             feeder = Feeder(second, feeder.feeds)
         return feeder, chain(ahead, pieces)
 
-    def _given(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Piece]:
+    def _given(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
         if isinstance(self.inputs, np.ndarray | Mapping):
             stacks = match_inputs([self.inputs], tensors, model.source, batched=True)
             count = common_count([len(stack) for stack in stacks], "inputs")
-            yield from [Piece(count, stacks)] if count else []
+            yield from [Batch(count, stacks)] if count else []
             return
         items = [self.inputs] if is_file(self.inputs) else self.inputs
         for are_files, alike in groupby(items, is_file):
             if are_files:
                 context = self.options, self.note, self.warn, model
-                for stacks in read_batches(list(alike), tensors, *context):
-                    yield Piece(len(stacks[0]), stacks)
+                yield from read_batches(list(alike), tensors, *context)
             else:
                 runs = (match_inputs([run], tensors, model.source) for run in alike)
                 yield from _stacked(runs, tensors)
@@ -98,11 +92,11 @@ def source_of(subject: Subject) -> object:
     return model.source if isinstance(model, Model) else model
 
 
-def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Piece]:
+def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Batch]:
     """Each run is copied at once, since a generator may refill one array."""
     copies = ([array.copy() for array in run] for run in runs)
     while some := list(islice(copies, batch_length(tensors))):
-        yield Piece(len(some), [np.array(arrays) for arrays in zip(*some, strict=True)])
+        yield Batch(len(some), [np.array(arrays) for arrays in zip(*some, strict=True)])
 
 
 class Stacks:

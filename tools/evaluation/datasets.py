@@ -58,6 +58,8 @@ def open_dataset(data: Data, tensors: Sequence[Tensor], spec: TruthSpec, labels:
         raise InputError(message, Location(source))
     if spec.column is not None and kind != "table" and spec.source is None:
         raise UsageError("is not a table, so it has no column of classes", Location(source))
+    if spec.task.detector and kind != "folder":
+        raise InputError("is not a folder of images, which a detector needs", Location(source))
     truth, name, ids, files, inputs = None, None, list[str](), list[str](), list[SampleFile]()
     if path and kind == "folder":
         files = list_data(path, [spec.source, labels])
@@ -153,6 +155,8 @@ def _folder_truth(folder: Path, files: Sequence[str], spec: TruthSpec) -> TruthB
     source, where = spec.source, Location(str(folder))
     if source is None and (folder / "info.labels").exists():
         source = folder / "info.labels"
+    if spec.task.detector:
+        return _true_boxes(source, files, spec)
     if isinstance(source, str | os.PathLike):
         if (path := Path(source)).is_dir():
             return _truth_in_folder(path, files, spec)
@@ -172,6 +176,16 @@ def _folder_truth(folder: Path, files: Sequence[str], spec: TruthSpec) -> TruthB
             fix = "Pass --labels alphabetical for their order, or --truth-as numbers for 0, 1, 2..."
             raise InputError(message, where, fix)
     return held_truth(spec.class_indices(subfolders, where))
+
+
+def _true_boxes(source: object, files: Sequence[str], spec: TruthSpec) -> TruthBatches:
+    from microtwin.tools.detection.annotations import read_annotations  # pydantic is slow to load.
+
+    if not isinstance(source, str | os.PathLike):
+        fix = "Give --truth a folder of YOLO label files, or a COCO JSON"
+        raise UsageError("a detector is measured against true boxes", fix=fix)
+    found = read_annotations(Path(source), files, spec.classes, spec.unlabeled == "background")
+    return held_truth(np.fromiter(found, object))
 
 
 def _truth_in_folder(folder: Path, files: Sequence[str], spec: TruthSpec) -> TruthBatches:
@@ -202,11 +216,11 @@ def _read_mask(path: Path, spec: TruthSpec) -> LazyArray:
 
     image, where, shape = read_image(path), Location(str(path)), spec.task.truth_shape
     pixels = np.atleast_3d(np.asarray(image))
-    if spec.options.resize != "none" and len(shape) == 2:
+    if spec.options.resize in ("stretch", "crop") and len(shape) == 2:
         pixels = resize_image(image, shape[1], shape[0], spec.options.resize, "nearest")
     if pixels.shape[2] > 2 and (pixels[..., :3] != pixels[..., :1]).any():
         raise InputError("is in colour", where, "Save the classes as grey levels or in a palette")
-    if pixels.shape[:2] != shape:
+    if pixels.shape[:2] != shape or spec.options.resize == "letterbox":
         message = f"is {list(pixels.shape[:2])} pixels, but the model's masks are {list(shape)}"
         raise InputError(message, where, "Pass --resize stretch or --resize crop")
     return held_array(str(path), pixels[..., 0])

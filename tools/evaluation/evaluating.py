@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from math import isnan, nan
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,14 @@ from microtwin.schema import (
 from microtwin.tools.common.on_device import on_device
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.common.workers import WorkerModels, map_in_order
+from microtwin.tools.detection.decoders import Decode
+from microtwin.tools.detection.detector import with_makers_range
+from microtwin.tools.detection.metrics import (
+    BOX_METRICS,
+    CENTER_METRICS,
+    box_figures,
+    center_figures,
+)
 from microtwin.tools.evaluation.datasets import Data, describe_data, open_dataset
 from microtwin.tools.evaluation.metrics import (
     ERRORS,
@@ -35,8 +44,8 @@ from microtwin.tools.evaluation.metrics import (
 )
 from microtwin.tools.evaluation.report import Comparison, Evaluation
 from microtwin.tools.evaluation.scoring import EvaluationJob, Scored, score_shard
-from microtwin.tools.evaluation.task import Score, Task, find_task
-from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec
+from microtwin.tools.evaluation.task import Score, Task, detection_task, find_task
+from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec, Unlabeled
 from microtwin.tools.inputs.labels import Classes, Labels, class_names
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions, require_choice
 from microtwin.tools.io.files import PathLike
@@ -60,6 +69,9 @@ def evaluate(
     require: Sequence[str] = (),
     score: Score = "auto",
     threshold: float | None = None,
+    decode: Decode | None = None,
+    iou: float | None = None,
+    unlabeled: Unlabeled = "error",
     max_fpr: float = 0.1,
     output_index: int | None = None,
     against: ModelSource | None = None,
@@ -84,6 +96,7 @@ def evaluate(
     require_choice("truth_order", truth_order, TruthOrder)
     require_choice("truth_as", truth_as, TruthAs)
     require_choice("mask_255", mask_255, Mask255)
+    require_choice("unlabeled", unlabeled, Unlabeled)
     if not 0 < max_fpr <= 1:
         raise UsageError(f"invalid max_fpr {max_fpr}", fix="Give a rate above 0 and up to 1")
     gates = [parse_gate(text) for text in _listed(require)]
@@ -95,7 +108,14 @@ def evaluate(
     probes = [setup.interpreter(loaded, target="fallback") for loaded in models]
     for probe in probes:
         probe.prepare()
-    tasks = [find_task(probe, asked, score, output_index, threshold) for probe in probes]
+    is_alphabetical = isinstance(labels, str) and labels == "alphabetical"
+    names, is_open = None if is_alphabetical else labels, score == "auto" and output_index is None
+    tasks = [
+        (detection_task(probe, asked, decode, names, threshold, iou) if is_open or decode else None)
+        or find_task(probe, asked, score, output_index, threshold)
+        for probe in probes
+    ]
+    options = with_makers_range(options, models[0]) if decode else options
     forms = [
         f"inputs of {[tensor.size for tensor in probe.inputs]} values and {task.describe()}"
         for probe, task in zip(probes, tasks, strict=True)
@@ -107,8 +127,7 @@ def evaluate(
     if may_rebuild_input and task.classes > _MOST_CLASSES_OF_INPUT_SIZE:
         raise _may_be_autoencoder(task)
 
-    is_alphabetical = isinstance(labels, str) and labels == "alphabetical"
-    classes = Classes(task.classes, _class_names(None if is_alphabetical else labels, task))
+    classes = Classes(task.classes, _class_names(names, task))
     spec = TruthSpec(
         task,
         classes,
@@ -118,6 +137,7 @@ def evaluate(
         truth_order,
         truth_as,
         mask_255,
+        unlabeled,
         is_alphabetical,
     )
     dataset = open_dataset(data, probes[0].inputs, spec, labels)
@@ -136,13 +156,8 @@ def evaluate(
 
     choices = total.counts["choices"]
     agreement = total.counts["agreeing"] / choices if choices else None
-    first, *second = (
-        {
-            m.name: agreement or 0.0
-            if m.kind == "agreement"
-            else measure(m, sums, classes, max_fpr, its_task.may_be_logits)
-            for m in wanted
-        }
+    (first, by_class), *second = (
+        _figures(wanted, sums, its_task, classes, max_fpr, agreement)
         for sums, its_task in zip(total.sums, tasks, strict=True)
     )
     verdicts = [on_device(probe.graph, setup.device) for probe in probes]
@@ -150,7 +165,11 @@ def evaluate(
     if second:
         accuracy = _accuracy(total.sums[1].cells())
         comparison = Comparison(
-            agreement, accuracy, total.largest_difference, second[0], verdicts[1]
+            agreement,
+            accuracy,
+            nan if task.detector else total.largest_difference,
+            second[0][0],
+            verdicts[1],
         )
     counts, predicted = total.sums[0].by_class(task.classes), np.zeros(task.classes, np.int64)
     for (_, chosen), count in total.sums[0].pairs.items():
@@ -172,7 +191,7 @@ def evaluate(
         notes=(*spec.notes, *_counted(total.notes, samples)),
         task=task.kind,
         metrics=first,
-        by_class={kind: class_ratios(kind, *counts) for kind in RATIOS if len(cells)},
+        by_class=by_class,
         requirements=tuple(gate.judge(first[gate.metric.name]) for gate in gates),
         warnings=_counted(total.warnings, samples),
         on_device=verdicts[0],
@@ -180,11 +199,50 @@ def evaluate(
     )
 
 
+def _figures(
+    metrics: Sequence[Metric],
+    sums: Sums,
+    task: Task,
+    classes: Classes,
+    max_fpr: float,
+    agreement: float | None,
+) -> tuple[dict[str, float], dict[str, Array]]:
+    """Return one model's metrics by name, and each class's by kind."""
+    if not task.detector:
+        counts, known = sums.by_class(task.classes), {"agreement": agreement or 0.0}
+        values = {
+            m.name: known[m.kind]
+            if m.kind in known
+            else measure(m, sums, classes, max_fpr, task.may_be_logits)
+            for m in metrics
+        }
+        return values, {kind: class_ratios(kind, *counts) for kind in RATIOS if counts[1].any()}
+    if not any(len(image.true) for image in sums.images):
+        raise InputError("the ground truth has no object in any image")
+    figures = (center_figures if task.detector.finds_centers else box_figures)(
+        sums.images, task.classes
+    )
+    values = {}
+    for metric in metrics:
+        (overall, each), one = (
+            figures[metric.kind],
+            chosen_class(metric, classes) if metric.of else None,
+        )
+        values[metric.name] = (
+            float(np.nanmean(each) if metric.of else overall) if one is None else float(each[one])
+        )
+        if isnan(values[metric.name]):
+            raise InputError(f"{metric.name} needs an object of that class")
+    return values, {kind: each for kind, (_, each) in figures.items()}
+
+
 def _listed(texts: Sequence[str]) -> Sequence[str]:
     return [texts] if isinstance(texts, str) else texts
 
 
 def _class_names(labels: Labels | None, task: Task) -> Sequence[str] | None:
+    if task.detector:
+        return task.detector.names
     if labels is None:
         return ("normal", "anomaly") if task.kind == "reconstruction" else None
     if not task.classes:
@@ -202,6 +260,10 @@ def _with_defaults(
             fix = "Give it with --truth or --truth-column"
             raise InputError(f"holds no ground truth, which {metric.name} needs", where, fix)
     usual = ("auc", "pauc") if rebuilds else ("accuracy", "precision", "recall", "f1")
+    if detector := spec.task.detector:
+        return asked or list(
+            map(parse_metric, CENTER_METRICS if detector.finds_centers else BOX_METRICS)
+        )
     return asked or list(map(parse_metric, usual if has_truth else ERRORS if rebuilds else ()))
 
 

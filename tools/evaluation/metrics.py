@@ -10,6 +10,7 @@ from math import sqrt
 import numpy as np
 
 from microtwin.schema import Array, InputError, UsageError
+from microtwin.tools.detection.metrics import BOX_METRICS, ImageBoxes
 from microtwin.tools.inputs.labels import Classes
 
 UNKNOWN = -1
@@ -24,11 +25,11 @@ RATIOS: dict[str, Callable[[Array, Array, Array], tuple[Array, Array]]] = {
 }
 AREAS = ("auc", "pauc")
 ERRORS = ("mae", "rmse")
-NAMES = ("accuracy", *RATIOS, "top-K", *AREAS, *ERRORS, "agreement")
+NAMES = ("accuracy", *RATIOS, "top-K", *AREAS, *ERRORS, *BOX_METRICS, "agreement")
 
 _METRIC = re.compile(
     rf"(?P<kind>accuracy|agreement|{'|'.join(ERRORS)})|top[-_]?(?P<top>[1-9][0-9]{{0,8}})"
-    rf"|(?P<by_class>{'|'.join((*RATIOS, *AREAS))})(?::(?P<of>.+))?",
+    rf"|(?P<by_class>{'|'.join((*RATIOS, *AREAS, *BOX_METRICS))})(?::(?P<of>.+))?",
     re.IGNORECASE,
 )
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -102,6 +103,7 @@ class Sums:
     scores: list[Array] = field(default_factory=list)
     truths: list[Array] = field(default_factory=list)
     """The true classes. They and the scores are kept only for an area under the curve."""
+    images: list[ImageBoxes] = field(default_factory=list)
 
     def add(self, other: "Sums") -> None:
         for name in (found.name for found in fields(self)):

@@ -17,7 +17,7 @@ class Comparison:
     """The share of samples on which both models choose the same class, if they choose any."""
     accuracy: float | None
     largest_difference: float
-    """The largest difference between the two models' real scores."""
+    """The largest difference between the two models' real scores. NaN for detectors."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     on_device: OnDevice = field(default_factory=OnDevice)
 
@@ -45,7 +45,7 @@ class Evaluation:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The values, by the names that were asked for."""
     by_class: Mapping[str, Array] = field(default_factory=dict)
-    """Each class's precision, recall, f1 and iou."""
+    """Each class's precision, recall, f1 and iou, or a detector's own metrics."""
     requirements: tuple[Requirement, ...] = ()
     warnings: tuple[str, ...] = ()
     on_device: OnDevice = field(default_factory=OnDevice)

@@ -1,7 +1,7 @@
 """What a worker does with a shard, on a thread or on a cluster."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,13 +10,15 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, InputError, Location, Model, Tensor, UsageError
 from microtwin.tools.common.running import same_encoding
 from microtwin.tools.common.workers import WorkerModels
+from microtwin.tools.detection.detector import Detector
+from microtwin.tools.detection.metrics import ImageBoxes
 from microtwin.tools.evaluation.datasets import Shard
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, Sums, are_shares
 from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs import InputOptions, dequantize
 from microtwin.tools.inputs.conversion import Converted, convert
 from microtwin.tools.inputs.reading import open_samples
-from microtwin.tools.inputs.samples import Samples
+from microtwin.tools.inputs.samples import Placement, Samples
 from microtwin.tools.io.sources import HeldFile
 
 
@@ -70,7 +72,11 @@ def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
     truth = None if shard.truth is None else shard.truth[places]
     for interpreter, task, sums in zip(interpreters, job.tasks, scored.sums, strict=True):
         stacks = list(map(_stack, by_input, tensors, interpreter.inputs))
-        scores = _real_outputs(interpreter, task, stacks)
+        outputs = _real_outputs(interpreter, task, stacks)
+        if task.detector and truth is not None:
+            sums.images += _detect(task.detector, outputs, by_input[0], truth[:, 0])
+            continue
+        scores = outputs[task.position].reshape(len(stacks[0]), -1)
         if task.kind == "reconstruction":
             scores = _reconstruction_errors(scores, by_input[0], bool(shard.files), sums)
         if task.classes:
@@ -84,7 +90,7 @@ def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
         scored.counts.update(
             choices=choices[0].size, agreeing=int(np.sum(choices[0] == choices[-1]))
         )
-    if len(interpreters) > 1:
+    if len(all_scores) > 1:
         scored.largest_difference = float(np.abs(all_scores[0] - all_scores[1]).max())
     return scored
 
@@ -138,22 +144,32 @@ def _stack(parts: Sequence[Converted], read_for: Tensor, tensor: Tensor) -> Arra
     return convert(samples, tensor, InputOptions(values="real")).stored
 
 
-def _real_outputs(interpreter: Interpreter, task: Task, stacks: Sequence[Array]) -> Array:
-    """Return a flat row for each sample. A stateful model starts each from a reset."""
+def _real_outputs(interpreter: Interpreter, task: Task, stacks: Sequence[Array]) -> list[Array]:
+    """Return a stack for each output. A stateful model starts each sample from a reset."""
 
-    def from_reset(*sample: Array) -> Array:
+    def from_reset(*sample: Array) -> list[Array]:
         interpreter.reset()
-        return interpreter.run(*sample)[task.position]
+        return interpreter.run(*sample)
 
     if interpreter.is_stateful:
-        stored = np.stack(list(map(from_reset, *stacks)))
+        stored = [np.stack(runs) for runs in zip(*map(from_reset, *stacks), strict=True)]
     else:
-        stored = interpreter.run_batch(*stacks, workers=1)[task.position]
-    real = dequantize(stored, task.output).astype(np.float64).reshape(len(stored), -1)
-    if np.isnan(real).any():
-        fix = "Check the inputs' scale; microtwin diff finds the layer"
-        raise InputError("the model gives NaN for a sample, which no metric can count", fix=fix)
-    return real
+        stored = interpreter.run_batch(*stacks, workers=1)
+    for position in task.detector.positions if task.detector else [task.position]:
+        stored[position] = dequantize(stored[position], interpreter.outputs[position]).astype(float)
+        if np.isnan(stored[position]).any():
+            fix = "Check the inputs' scale; microtwin diff finds the layer"
+            raise InputError("the model gives NaN for a sample, which no metric can count", fix=fix)
+    return stored
+
+
+def _detect(
+    detector: Detector, outputs: Sequence[Array], images: Sequence[Converted], truth: Array
+) -> Iterator[ImageBoxes]:
+    for run, (image, (true, in_pixels)) in enumerate(zip(images, truth, strict=True)):
+        place = image.placement or Placement(detector.size)
+        found = detector.detect([stack[run, ...] for stack in outputs], place)
+        yield ImageBoxes(found, true / [*place.size * 2, 1, 1] if in_pixels else true, place.span)
 
 
 def _reconstruction_errors(

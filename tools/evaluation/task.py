@@ -7,12 +7,23 @@ from typing import Literal
 
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Location, Model, Op, Shape, Tensor, UsageError, squeezed
+from microtwin.tools.detection.decoders import Decode
+from microtwin.tools.detection.detector import (
+    Detector,
+    find_detector,
+    likely_decoder,
+    needs_decoder,
+)
+from microtwin.tools.detection.metrics import BOX_METRICS, CENTER_METRICS, load_cocoeval
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, Metric
+from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.scores import class_count, default_threshold, is_probability, origin
 
-TaskKind = Literal["classes", "masks", "values", "reconstruction"]
+TaskKind = Literal["classes", "masks", "values", "reconstruction", "detections"]
 Score = Literal["auto", "output", "reconstruction"]
 
+_LEAST_SCORE_FOR_MAP = 0.001
+"""A precision-recall curve needs the unsure boxes too. Ultralytics validates with this."""
 _OTHER_TASKS = (
     "Pass --metric mae for values, --metric iou for masks, "
     "or --score reconstruction for an autoencoder"
@@ -36,6 +47,7 @@ class Task:
     """Whether there are several scores, which the model does not keep between 0 and 1."""
     threshold: float | None = None
     """The score above which the second of two classes is chosen."""
+    detector: Detector | None = None
 
     @property
     def has_one_score(self) -> bool:
@@ -50,6 +62,36 @@ class Task:
     def describe(self) -> str:
         what = f"{self.classes:,} classes" if self.classes else "values"
         return f"{what} in the shape {list(self.truth_shape)}" if self.truth_shape else what
+
+
+def detection_task(
+    interpreter: Interpreter,
+    metrics: Sequence[Metric],
+    decode: Decode | None,
+    labels: Labels | None,
+    threshold: float | None,
+    iou: float | None,
+) -> Task | None:
+    """Return the task of a detector, unless the model is none or other metrics are asked for."""
+    kinds = {metric.kind for metric in metrics}
+    if not decode and kinds - {*BOX_METRICS, *CENTER_METRICS} and not kinds & {*BOX_METRICS}:
+        return None
+    if threshold is None and decode != "fomo":
+        threshold = _LEAST_SCORE_FOR_MAP
+    if not (detector := find_detector(interpreter, decode, labels, threshold, iou)):
+        if likely := likely_decoder(interpreter):
+            raise needs_decoder(
+                interpreter, likely, ", or --metric iou for masks" * (likely == "fomo")
+            )
+        if kinds & {*BOX_METRICS}:
+            raise UsageError("map needs a detector", fix="Pass --decode yolov5 or yolov8")
+        return None
+    suiting = CENTER_METRICS if detector.finds_centers else BOX_METRICS
+    if odd := sorted(kinds - {*suiting}):
+        raise UsageError(f"{odd[0]} does not suit this detector", fix=f"Use {', '.join(suiting)}")
+    if not detector.finds_centers:
+        load_cocoeval()
+    return Task("detections", 0, interpreter.outputs[0], (), detector.classes, detector=detector)
 
 
 def find_task(

@@ -25,6 +25,7 @@ TruthBatches = Callable[[int], Iterator[Array]]
 TruthOrder = Literal["auto", "ids", "rows"]
 TruthAs = Literal["auto", "numbers", "names"]
 Mask255 = Literal["auto", "class", "void"]
+Unlabeled = Literal["error", "background"]
 
 
 @dataclass(slots=True)
@@ -39,6 +40,7 @@ class TruthSpec:
     order: TruthOrder = "auto"
     numbers_as: TruthAs = "auto"
     mask_255: Mask255 = "auto"
+    unlabeled: Unlabeled = "error"
     is_alphabetical: bool = False
     """Whether the classes are the ground truth's own names, sorted as Keras sorts folders."""
     notes: list[str] = field(default_factory=list)

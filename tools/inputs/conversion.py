@@ -21,7 +21,7 @@ from microtwin.schema import (
     stored_range,
 )
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import Samples, expectation, image_layout
+from microtwin.tools.inputs.samples import Placement, Samples, expectation, image_layout
 
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
 _FEWEST_LEVELS = 3
@@ -30,8 +30,7 @@ _SAY_WHICH = (
     "of 0 to 255, or --values quantized if they are the integers to store"
 )
 _SAY_RANGE = (
-    "Say how the training scaled them: --std 255 for 0 to 1, --mean 127.5 --std 127.5 for -1 to 1, "
-    "or --std 1 for 0 to 255"
+    "Say how the training scaled them: --pixel-range 0,1 (or -1,1 or 0,255), or --mean and --std"
 )
 
 
@@ -45,6 +44,7 @@ class Converted:
     clipped: int = 0
     coarseness: str | None = None
     """A warning, if quantising leaves next to nothing of them."""
+    placement: Placement | None = None
 
 
 def convert(
@@ -56,7 +56,7 @@ def convert(
     if not tensor.is_numeric or (samples.values.dtype.kind == "c" and tensor.dtype.kind != "c"):
         raise _misfit(samples, f"holds {samples.values.dtype.name}", tensor)
     found, quantized = _convert(samples, tensor, options, model), first_quantized(tensor, model)
-    found = replace(found, notes=samples.notes + found.notes)
+    found = replace(found, notes=samples.notes + found.notes, placement=samples.placement)
     if not is_quantized(quantized) or not found.real.size:
         return found
     levels, clipped = found.stored, found.clipped
@@ -123,7 +123,9 @@ def _convert(
     if samples.kind != "numbers":
         is_audio = samples.kind == "audio"
         return (
-            _convert_audio(samples, tensor) if is_audio else _convert_pixels(samples, tensor, model)
+            _convert_audio(samples, tensor)
+            if is_audio
+            else _convert_pixels(samples, tensor, options, model)
         )
     if dtype.kind in "fc" or (dtype.name == tensor.dtype.name and not is_quantized(tensor)):
         return _as_real(samples, values, tensor)
@@ -137,7 +139,15 @@ def _convert(
     return _as_real(samples, values, tensor)
 
 
-def _convert_pixels(samples: Samples, tensor: Tensor, model: Model | None) -> Converted:
+def _convert_pixels(
+    samples: Samples, tensor: Tensor, options: InputOptions, model: Model | None
+) -> Converted:
+    def scaled_to(ends: Sequence[float], why: str = "") -> Converted:
+        std = 255 / (ends[1] - ends[0])
+        return _normalized(samples, (0 - ends[0] * std,), (std,), tensor, why)
+
+    if options.pixel_range:
+        return scaled_to(options.pixel_range)
     shown = pixel_range(tensor)
     spans_all = shown and np.ptp(real_range(tensor)) > 0.99 * np.ptp(shown)
     if spans_all or (tensor.dtype.kind != "f" and not is_quantized(tensor)):
@@ -147,10 +157,7 @@ def _convert_pixels(samples: Samples, tensor: Tensor, model: Model | None) -> Co
     if model and (stated := input_normalization(model, tensor.index)):
         return _normalized(samples, stated[0], stated[1], tensor, ", as the model's metadata says")
     if shown := pixel_range(first_quantized(tensor, model)):
-        std = 255 / (shown[1] - shown[0])
-        return _normalized(
-            samples, (-shown[0] * std,), (std,), tensor, ", as the input's scale shows"
-        )
+        return scaled_to(shown, ", as the input's scale shows")
     message = f"holds pixels, and {expectation(tensor)}, which does not show their range"
     raise InputError(message, Location(samples.source), _SAY_RANGE)
 

@@ -5,8 +5,14 @@ from PIL import Image, ImageColor
 
 from microtwin.schema import Array, InputError, Location, Tensor, UsageError, squeezed
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import ImageLayout, Samples, expectation, image_layout
-from microtwin.tools.io.images import read_image, resize_image, to_eight_bits
+from microtwin.tools.inputs.samples import (
+    ImageLayout,
+    Placement,
+    Samples,
+    expectation,
+    image_layout,
+)
+from microtwin.tools.io.images import covered_part, read_image, resize_image, to_eight_bits
 from microtwin.tools.io.sources import InputFile
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -23,7 +29,9 @@ def image_sample(file: InputFile, tensor: Tensor, options: InputOptions) -> Samp
     size = layout and (layout.width, layout.height)
     if not layout or (image.size != size and options.resize == "none"):
         message = f"is {image.width} x {image.height} pixels, but {expectation(tensor)}"
-        raise InputError(message, where, "Pass --resize stretch or crop" if layout else None)
+        raise InputError(
+            message, where, "Pass --resize stretch, crop or letterbox" if layout else None
+        )
     image = _with_channels(image, layout.channels, options, where, notes)
     if image.size == size:
         pixels: Array = np.atleast_3d(np.array(image, np.float32))
@@ -35,7 +43,10 @@ def image_sample(file: InputFile, tensor: Tensor, options: InputOptions) -> Samp
         pixels[..., :3] = pixels[..., 2::-1]
     channels = layout.channels, layout.width * layout.height if layout.channels_first else 1
     pixels = pixels.transpose(2, 0, 1) if layout.channels_first else pixels
-    return Samples(str(file), pixels.reshape(1, *tensor.shape), "pixels", tuple(notes), channels)
+    start, span = covered_part(image.size[::-1], layout[:2], options.resize)
+    placement = Placement(image.size[::-1], tuple(start.tolist()), tuple(span.tolist()))
+    values = pixels.reshape(1, *tensor.shape)
+    return Samples(str(file), values, "pixels", tuple(notes), channels, placement=placement)
 
 
 def _with_channels(

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from microtwin.schema import UsageError
 
 Meaning = Literal["auto", "real", "quantized", "pixels"]
-Resize = Literal["none", "stretch", "crop"]
+Resize = Literal["none", "stretch", "crop", "letterbox"]
 Filter = Literal["antialias", "bilinear", "nearest", "bicubic"]
 Color = Literal["auto", "gray", "rgb", "bgr"]
 
@@ -20,6 +20,10 @@ def require_choice(name: str, value: object, choices: Any) -> None:
     if value not in get_args(choices):
         fix = f"Use one of: {', '.join(get_args(choices))}"
         raise UsageError(f"invalid {name} {value!r}", fix=fix)
+
+
+def _is_range(ends: tuple[float, ...]) -> bool:
+    return len(ends) == 2 and isfinite(sum(ends)) and ends[0] != ends[1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +47,8 @@ class InputOptions:
     """Whether a table's first row is a header, where it could be a sample."""
     columns: tuple[str | int, ...] = ()
     """A table's columns to take, in order: headers, numbers from 0, or "FIRST:LAST"."""
+    pixel_range: tuple[float, ...] = ()
+    """The real values of black and white. It applies to images and pixels alone."""
 
     def __post_init__(self) -> None:
         kinds = {"values": Meaning, "resize": Resize, "color": Color, "filter": Filter}
@@ -52,6 +58,9 @@ class InputOptions:
             raise UsageError(f"invalid columns {self.columns!r}", fix='Give a tuple, as ("x", "y")')
         if not all(map(isfinite, (*self.mean, *self.std))) or 0 in self.std:
             raise UsageError("mean and std must be finite, and std must not be 0")
+        if self.pixel_range and (self.scales or not _is_range(self.pixel_range)):
+            fix = "Give the values of black and white, as 0,1, without --mean and --std"
+            raise UsageError(f"invalid pixel range {self.pixel_range}", fix=fix)
         if self.scales and self.values == "quantized":
             raise UsageError("mean and std apply to real values, not to quantized ones")
         if self.sample_rate is not None and not 0 < self.sample_rate <= 1_000_000:

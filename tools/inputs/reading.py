@@ -2,17 +2,30 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
 from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
-from microtwin.tools.inputs.samples import SampleFile
+from microtwin.tools.inputs.samples import Placement, SampleFile
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.sources import InputFile, kind_of, rereadable
+from microtwin.tools.io.sources import InputFile, kind_of, list_data, rereadable
 
 Notify = Callable[[str], object]
 
 _BATCH_ELEMENTS = 1 << 17
+
+
+class Batch(NamedTuple):
+    """The inputs of some runs."""
+
+    runs: int
+    stacks: list[Array]
+    """A stack for each input."""
+    source: str | None = None
+    placement: Placement | None = None
+    """These two are of the first input's file."""
 
 
 def read_inputs(
@@ -30,7 +43,7 @@ def read_inputs(
     hold. The `model` supplies its metadata, and the scale to which it quantises a float input.
     """
     batches = read_batches(paths, tensors, options, note, warn, model)
-    return [[x[run, ...] for x in batch] for batch in batches for run in range(len(batch[0]))]
+    return [[x[run, ...] for x in batch.stacks] for batch in batches for run in range(batch.runs)]
 
 
 def read_batches(
@@ -40,11 +53,11 @@ def read_batches(
     note: Notify | None,
     warn: Notify,
     model: Model | None,
-) -> Iterator[list[Array]]:
-    """Yield what `read_inputs` returns in bounded memory, as a stack of runs for each tensor."""
+) -> Iterator[Batch]:
+    """Yield what `read_inputs` returns in bounded memory."""
     noted: set[str] = set()
 
-    def stored(file: SampleFile, tensor: Tensor) -> Iterator[Array]:
+    def stored(file: SampleFile, tensor: Tensor) -> Iterator[Batch]:
         clipped, coarseness = 0, set()
         for samples in file.batches(batch_length(tensors)):
             converted = convert(samples, tensor, options, model)
@@ -54,7 +67,7 @@ def read_batches(
                     noted.add(text)
             clipped += converted.clipped
             coarseness.add(converted.coarseness)
-            yield converted.stored
+            yield Batch(len(samples.values), [converted.stored], samples.source, samples.placement)
         if all(coarseness):
             warn(f"{samples.source}: {coarseness.pop()}")
         if clipped:
@@ -62,19 +75,31 @@ def read_batches(
             warn(f"{samples.source}: {describe_clipping(clipped, total, quantized)}")
 
     files: list[SampleFile] = []
-    for source in paths:
+    for source in (file for path in paths for file in list_inputs(path, len(tensors))):
         if not tensors:
             raise InputError("is not needed: the model takes no input", Location(str(source)))
         path, member = split_choice(source)
         files += open_samples(rereadable(path), member, tensors[len(files) :], options)
         if len(files) == len(tensors):
             common_count([file.count for file in files], str(source))
-            yield from map(list, zip(*map(stored, files, tensors), strict=True))
+            for parts in zip(*map(stored, files, tensors), strict=True):
+                yield parts[0]._replace(stacks=[part.stacks[0] for part in parts])
             files = []
     if files:
         wanted = ", ".join(f"{tensor.name!r} {tensor.describe()}" for tensor in tensors)
         message = f"no file is left for input {len(files)}: the model takes {wanted}"
         raise InputError(message, fix="Give a file for each, in order, or one .npz with them all")
+
+
+def list_inputs(path: PathLike, inputs: int = 1) -> list[PathLike]:
+    """Return a folder's input files, or else the path itself."""
+    if not Path(path).is_dir():
+        return [path]
+    files: list[PathLike] = [Path(path, name) for name in list_data(Path(path))]
+    if inputs > 1 and not all(str(file).lower().endswith(".npz") for file in files):
+        message = f"can fill the model's {inputs} inputs only with .npz files"
+        raise InputError(message, Location(str(path)))
+    return files
 
 
 def batch_length(tensors: Sequence[Tensor], most: int = 4096) -> int:

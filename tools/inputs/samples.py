@@ -8,6 +8,16 @@ from typing import Literal, NamedTuple
 from microtwin.schema import Array, Shape, Tensor, is_quantized, squeezed
 
 
+class Placement(NamedTuple):
+    """Which part of an image a model's input covers. Each pair is vertical, then horizontal."""
+
+    size: tuple[int, int]
+    """The image's pixels."""
+    start: tuple[float, float] = (0, 0)
+    span: tuple[float, float] = (1, 1)
+    """These two are fractions of the image. A letterbox reaches beyond it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Samples:
     source: str
@@ -23,6 +33,8 @@ class Samples:
     """Where these begin in a file of several samples."""
     faults: Mapping[int, str] = field(default_factory=dict)
     """Why some of them could not be read. Their values mean nothing."""
+    placement: Placement | None = None
+    """For an image, the part of it that these are."""
 
     def one(self, sample: int) -> "Samples":
         return replace(

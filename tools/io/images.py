@@ -10,6 +10,8 @@ from microtwin.schema import Array, InputError, Location
 from microtwin.tools.io.sources import InputFile, open_file
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_LETTERBOX_GREY = 114
+"""Ultralytics pads with this."""
 # What Pillow's decoders raise for a damaged or huge file.
 _DAMAGE = (
     *(OSError, ValueError, SyntaxError, TypeError, EOFError, IndexError, struct.error),
@@ -50,12 +52,26 @@ def to_eight_bits(image: Image.Image, may_be_dark: bool, where: Location) -> Ima
     return Image.fromarray(np.rint(pixels * (255 / (2**bits - 1))).astype(np.uint8))
 
 
+def covered_part(size: tuple[int, int], wanted: tuple[int, int], fit: str) -> tuple[Array, Array]:
+    """Return the start and the span of a resized image, as fractions of the original's two axes."""
+    ratios = np.divide(wanted, size)
+    if fit == "letterbox":
+        inner = np.maximum(np.rint(ratios.min() * np.array(size)), 1)
+        return -((wanted - inner) // 2) / inner, wanted / inner
+    span = ratios / ratios.max() if fit == "crop" else np.ones(2)
+    return (1 - span) / 2, span
+
+
 def resize_image(image: Image.Image, width: int, height: int, fit: str, filter: str) -> Array:
-    """Return float pixels, channels last. A crop keeps the middle."""
-    kept: tuple[float, float] = image.size
-    if fit == "crop":
-        kept = min(kept[0], kept[1] * width / height), min(kept[1], kept[0] * height / width)
-    left, top = (image.width - kept[0]) / 2, (image.height - kept[1]) / 2
+    """Return float pixels, channels last. A crop keeps the middle, and a letterbox pads it."""
+    start, span = covered_part(image.size, (width, height), fit)
+    if fit == "letterbox":
+        inner = np.rint((width, height) / span).astype(int).tolist()
+        left, top = np.rint(-start * inner).astype(int)
+        margins = (top, height - inner[1] - top), (left, width - inner[0] - left), (0, 0)
+        pixels = resize_image(image, inner[0], inner[1], "stretch", filter)
+        return np.pad(pixels, margins, constant_values=_LETTERBOX_GREY)
+    (left, top), kept = start * image.size, span * image.size
     if filter == "bilinear":
         rows = _interpolate(np.atleast_3d(np.asarray(image)), top, kept[1], height)
         return _interpolate(rows.swapaxes(0, 1), left, kept[0], width).swapaxes(0, 1)

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from microtwin.devices import DeviceSource, measure_arena
-from microtwin.interpreter import Allocator, TargetChoice
+from microtwin.interpreter import Allocator, Interpreter, TargetChoice
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, UsageError, names_wrong_arguments
 from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
 from microtwin.tools.common.names import TensorSummary, summarize_tensor
@@ -15,13 +15,21 @@ from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
 from microtwin.tools.common.setup import Setup, Subject
+from microtwin.tools.detection.decoders import Decode
+from microtwin.tools.detection.detector import (
+    Detector,
+    find_detector,
+    likely_decoder,
+    needs_decoder,
+    with_makers_range,
+)
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.io.files import PathLike, refuse_overwrite
-from microtwin.tools.run.meaning import find_meaning
-from microtwin.tools.run.results import Results, Run
+from microtwin.tools.io.sources import IMAGES
+from microtwin.tools.run.results import Classifier, Results, Run, find_classifier
 
 _TIMED_RUNS = 5
 _TIMING_SECONDS = 0.02
@@ -40,7 +48,7 @@ class RunReport:
     feeds: tuple[str, ...]
     allocator: str
     arena_bytes: int
-    """The head, which holds the planned tensors, or the dynamic allocator's peak."""
+    """The part of the arena that holds the tensors, or the dynamic allocator's peak."""
     arena_minimum: int | None
     """The whole arena on `arena_device`. None for a layout that is not TFLM's."""
     arena_device: str
@@ -63,6 +71,9 @@ def run_model(
     labels: Labels | None = None,
     top: int = 3,
     threshold: float | None = None,
+    decode: Decode | None = None,
+    iou: float | None = None,
+    draw: PathLike | None = None,
     output: PathLike | None = None,
     real: bool = False,
     options: InputOptions = DEFAULT_OPTIONS,
@@ -75,19 +86,27 @@ def run_model(
     note: Notify | None = None,
     warn: Notify = warnings.warn,
 ) -> RunReport:
-    """Run on each of `inputs`, which are files or one run's arrays, then on `random` random ones.
+    """Run on each of `inputs`, which are files, folders or one run's arrays, then on `random` ones.
 
     `inputs` may also be one stack, or a dict of them. The runs are one sequence from a reset.
     `feeds` such as "output_3=input_1" carry an output to the next run. `output` is a file for the
-    outputs, with their `real` values if wanted.
+    outputs, with their `real` values if wanted. `draw` is an image, or a folder, for a detector's
+    drawings.
     """
     if top < 1:
         raise UsageError(f"invalid top {top}", fix="Give 1 or more")
     setup = Setup.of(device, arithmetic, target, (), limits)
-    if output:
-        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-        listed = [inputs] if is_file(inputs) or isinstance(inputs, Mapping) else inputs
-        refuse_overwrite(output, filter(is_file, [source_of(model), labels, device, *listed]))
+    inputs = list(inputs) if isinstance(inputs, Iterator) and (output or draw) else inputs
+    sources = [source_of(model), labels, device]
+    if output or draw:
+        sources += [inputs] if is_file(inputs) or isinstance(inputs, Mapping) else inputs
+    paths = list(filter(is_file, sources))
+    refuse_overwrite([output], paths)
+    if decode:
+        model = model if isinstance(model, Interpreter) else setup.load(model)
+        options = with_makers_range(
+            options, model.model if isinstance(model, Interpreter) else model
+        )
     feeder, pieces = Runs(inputs, random, seed, options, note, warn).start(
         model,
         feeds,
@@ -98,12 +117,20 @@ def run_model(
         limits=limits,
     )
     interpreter, tensors = feeder.interpreter, feeder.interpreter.outputs
-    meaning = find_meaning(interpreter, labels, top, threshold)
+    is_image = str(output).lower().endswith(IMAGES)
+    meaning = find_detector(interpreter, decode, labels, threshold, iou) or _meaning(
+        interpreter, labels, top, threshold, labels is not None or bool(draw) or is_image, note
+    )
+    if isinstance(meaning, Detector) and is_image:
+        fix = f"For an image of the detections, pass --draw {output}"
+        raise UsageError("-o saves the raw outputs", fix=fix)
+    if draw and not isinstance(meaning, Detector):
+        raise UsageError("--draw needs a detector", fix="Pass --decode fomo, yolov5 or yolov8")
     if output:
         output_format(output, tensors)
 
     feeder.reset()
-    results, count, seconds = Stacks(tensors), 0, 0.0
+    results, count, seconds, files = Stacks(tensors), 0, 0.0, []
     first: list[Array] = []
     for piece in pieces:
         first = first or [stack[0, ...] for stack in piece.stacks]
@@ -111,8 +138,23 @@ def run_model(
         outputs = feeder.run_batch(piece.stacks, piece.runs)
         seconds += perf_counter() - start
         results.add(outputs)
+        files.append((count, piece.source, piece.placement))
         count += piece.runs
     stacks = results.arrays(count)
+    runs = Results(count, stacks, tensors, meaning, files)
+    if draw and isinstance(meaning, Detector):
+        from microtwin.tools.detection.drawing import draw_all  # Pillow is slow to load.
+
+        if not all(placement for _, _, placement in files):
+            raise UsageError("--draw needs every input to be an image")
+        images = [str(source) for _, source, _ in files]
+        draw_all(
+            images,
+            (run.detections or [] for run in runs),
+            meaning.finds_centers,
+            draw,
+            [*paths, output],
+        )
     if output:
         write_outputs(
             output, stacks, tensors, real=real, sample_rate=options.sample_rate, warn=warn
@@ -125,7 +167,7 @@ def run_model(
     return RunReport(
         outputs=tuple(map(summarize_tensor, tensors)),
         stacks=stacks,
-        runs=Results(count, stacks, tensors, meaning),
+        runs=runs,
         stateful=feeder.is_stateful,
         feeds=tuple(map(str, feeder.feeds)),
         allocator="dynamic" if interpreter.plan is None else "static",
@@ -139,6 +181,23 @@ def run_model(
         compiled=interpreter.is_compiled,
         on_device=on_device(interpreter.graph, device),
     )
+
+
+def _meaning(
+    interpreter: Interpreter,
+    labels: Labels | None,
+    top: int,
+    threshold: float | None,
+    wants_detections: bool,
+    note: Notify | None,
+) -> Classifier | None:
+    """Return the classes that the labels name, for a model with no detector."""
+    if likely := likely_decoder(interpreter):
+        if wants_detections:
+            raise needs_decoder(interpreter, likely)
+        if note:
+            note(f"these are the raw outputs; --decode {likely} turns them into detections")
+    return None if labels is None else find_classifier(interpreter, labels, top, threshold)
 
 
 def _warm_seconds(feeder: Feeder, first: Sequence[Array]) -> float:

@@ -64,8 +64,10 @@ def metadata(mean, std):
     ],
 )
 def test_pixels_need_their_range_where_nothing_shows_it(image, wanted):
-    with pytest.raises(InputError, match=r"--std 255.*--mean 127.5"):
+    with pytest.raises(InputError, match=r"--pixel-range 0,1.*--mean and --std"):
         read(image, wanted)
+    given = read(image, wanted, pixel_range=(-1, 1))
+    np.testing.assert_array_equal(given, read(image, wanted, mean=(127.5,), std=(127.5,)))
 
 
 @pytest.mark.parametrize(
