@@ -70,7 +70,7 @@ RUNS = [
 
 @cache
 def program(core, name, drop_channels):
-    return compiled(model_path(name), BOARDS[core].target)
+    return compiled(model_path(name), BOARDS[core].target, drop_channels=drop_channels)
 
 
 @cache

@@ -37,7 +37,6 @@ class Board:
     memory: int
     """Where 16 MiB of RAM start, which hold the firmware too."""
     counter: int = 0
-    hertz: float = 1e9
 
     @property
     def is_arm(self):
@@ -48,11 +47,8 @@ class Board:
         library = [] if self.is_arm else ["--specs=picolibc.specs"]
         return [f"{self.tools}-gcc", *self.flags.split(), *library]
 
-    def instructions(self, ticks):
-        return round(ticks * 1e9 / self.hertz / 2**_ICOUNT_SHIFT)
 
-
-_ARM, _MPS2 = "arm-none-eabi", (0x21000000, 0x40028018, 25e6)
+_ARM, _MPS2 = "arm-none-eabi", (0x21000000, 0x40028018)
 BOARDS = {
     "m0": Board(
         Target("cortex-m0"), _ARM, "-mcpu=cortex-m0plus -mthumb", "arm -M mps2-an385", *_MPS2
@@ -69,7 +65,7 @@ BOARDS = {
         _ARM,
         "-mcpu=cortex-m55 -mthumb -mfloat-abi=hard",
         "arm -M mps3-an547",
-        *(0x60000000, 0x49302018, 32e6),
+        *(0x60000000, 0x49302018),
     ),
     "rv32": Board(
         Target("portable"),
@@ -267,8 +263,8 @@ class _Firmware:
             found, records = parse_records(records, program, len(runs))
             assert len(found) == len(runs), f"program {number}, {_kernels(program)}: {ended.stderr}"
             for run in found:
-                run.stack, *ticks = np.frombuffer(run.costs, np.uint32).tolist()
-                run.instructions, *run.by_layer = map(self.board.instructions, ticks)
+                run.stack, rate, *ticks = np.frombuffer(run.costs, np.uint32).tolist()
+                run.instructions, *run.by_layer = (round(x * 1e6 / rate) for x in ticks)
             results.append(found)
         assert ended.returncode == 0, ended.stderr
         return results

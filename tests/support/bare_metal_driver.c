@@ -34,7 +34,7 @@ static struct {
   int next_row;
 } inputs[MOST_PORTS];
 static struct {
-  uint32_t stack, ticks, layer_ticks[MOST_LAYERS];
+  uint32_t stack, ticks_of_a_million, ticks, layer_ticks[MOST_LAYERS];
 } costs;
 
 #ifdef __riscv
@@ -53,6 +53,7 @@ static inline uint32_t ticks(void) {
   return count;
 }
 #define READ_STACK_POINTER "mv %0, sp"
+#define COUNT_DOWN "1: addi %0, %0, -1\nbnez %0, 1b"
 #else
 static uintptr_t semihost(uintptr_t operation, const void *argument) {
   register uintptr_t r0 __asm__("r0") = operation;
@@ -64,6 +65,7 @@ static uintptr_t semihost(uintptr_t operation, const void *argument) {
 /* The board's 32-bit counter. SysTick has only 24 bits. */
 static inline uint32_t ticks(void) { return *(volatile uint32_t *)COUNTER; }
 #define READ_STACK_POINTER "mov %0, sp"
+#define COUNT_DOWN ".syntax unified\n1: subs %0, #1\nbne 1b"
 #endif
 
 static void stop(const char *complaint) {
@@ -142,7 +144,7 @@ static void run_program(const struct program *program) {
         stop("the model wrote outside its arena");
     for (size_t i = 0; i < output_count && !status; ++i)
       record(OUTPUT, i, program->output(arena, (int)i), output_bytes[i]);
-    record(COSTS, 0, &costs, 8 + 4 * layers);
+    record(COSTS, 0, &costs, 12 + 4 * layers);
     record(END_OF_RUN, (size_t)status, NULL, 0);
   }
 }
@@ -154,6 +156,10 @@ void start(void) {
 #elif defined __ARM_ARCH_6M__
   *(volatile uint32_t *)0xE000ED14 |= 8; /* CCR: the board's M3 traps unaligned access, as an M0+. */
 #endif
+  uint32_t turns = 500000;
+  const uint32_t before = ticks();
+  __asm__ volatile(COUNT_DOWN : "+r"(turns) : : "cc");
+  costs.ticks_of_a_million = ticks() - before;
   file = semihost(SYS_OPEN, (uintptr_t[]){(uintptr_t)"records", 5 /* "wb" */, 7});
   for (size_t index = 0, count = number(); index < count; ++index) run_program(&programs[index]);
   stop("");
