@@ -5,7 +5,7 @@ kernel on them. A kernel is a template of a function's body, and layers with equ
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -246,8 +246,14 @@ class Layer:
             [f"{v.type}{' ' * (v.type[-1] != '*')}{name}" for name, v in passed.items()],
             note + end + statements,
         )
-        self.calls.append(KernelCall(function, template, work or {}))
-        text = f"{function}({', '.join(argument.text for argument in passed.values())})"
+        self.invoke(KernelCall(function, template, work or {}), passed.values(), when, fails)
+
+    def invoke(
+        self, call: KernelCall, arguments: Iterable[Argument], when: str = "", fails: str = ""
+    ) -> None:
+        """Call a kernel that is defined already."""
+        self.calls.append(call)
+        text = f"{call.function}({', '.join(argument.text for argument in arguments)})"
         conditions = " && ".join(filter(None, [when, fails and text]))
         statement = f"return {self.error(fails)};" if fails else f"{text};"
         self.lines.append(f"if ({conditions})\n  {statement}" if conditions else statement)
