@@ -45,7 +45,10 @@ FORMER_RULES: dict[date, Changes] = {
         Op.FULLY_CONNECTED: {"options": 4, "packed_options": True},
     },
     date(2023, 6, 28): {Op.IF: {"invoke": (0,)}},
-    date(2023, 6, 1): {Op.SELECT_V2: {"init": (2,), "invoke": ("inputs", "outputs")}},
+    date(2023, 6, 1): {
+        Op.SELECT_V2: {"init": (2,), "invoke": ("inputs", "outputs")},
+        Op.STRIDED_SLICE: {"options": 20},
+    },
     date(2023, 3, 2): {(Op.ABS, Op.RSQRT): {"init": (20,)}},
     date(2023, 2, 20): {Op.RESHAPE: {"prepare": ()}},
     date(2023, 2, 9): {Op.GATHER_ND: {"prepare": ()}},
@@ -54,7 +57,11 @@ FORMER_RULES: dict[date, Changes] = {
             "init": (384,),
             "scratch": (_lstm_gates,),
             "views": ("inputs", "outputs", 4),
-            "int8": {"prepare": (_lstm_sums,)},
+            "int8": {
+                "prepare": (_lstm_sums,),
+                "views": ("inputs",) * 3 + ("outputs",),
+                "overrun": 12,
+            },
         }
     },
 }
