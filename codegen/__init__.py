@@ -4,6 +4,7 @@
 its kernels. `memory/` orders the rows and places them in the arena. `program` writes the files.
 """
 
+from microtwin.codegen import text
 from microtwin.codegen.costs import CompiledCost, estimate_cost
 from microtwin.codegen.layer import Core, Target
 from microtwin.codegen.lowering import graph_for_compiling

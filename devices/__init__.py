@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from microtwin.devices.footprint import (
         Footprint,
         code_savings,
-        int8_registrations,
         measure_footprint,
     )
     from microtwin.devices.idf_project import IDF_COMPONENT, idf_component
@@ -52,8 +51,9 @@ if TYPE_CHECKING:
         pinned_device,
         with_operators,
     )
-    from microtwin.devices.oldest import OldestTflm, oldest_tflm
+    from microtwin.devices.oldest import OldestTflm, oldest_day, oldest_tflm
     from microtwin.devices.profiles import parse_profile
+    from microtwin.devices.registrations import int8_registrations
     from microtwin.devices.rules import WORD, is_undilated, layer_form, scale_count
     from microtwin.devices.tail import (
         Allocations,

@@ -14,6 +14,7 @@ from typing import Any
 
 from microtwin.devices.build import Basis, Device
 from microtwin.devices.reference.history import MEASURED_TFLM
+from microtwin.devices.registrations import int8_registrations
 from microtwin.interpreter import Graph, Node
 from microtwin.schema import Op
 
@@ -61,15 +62,6 @@ def linked_size(build: str, registrations: Collection[str]) -> tuple[int, int]:
     return flash + calls, ram + _RESOLVER_RAM * len(registrations)
 
 
-def int8_registrations(graph: Graph, device: Device) -> set[str]:
-    """Return the operators that the model runs in int8 alone, and that have such a kernel."""
-    if not _is_linked_source(device) or device.kernels != "cmsis-nn":
-        return set()
-    needs, nodes = linked_builds()["cortex-m4-cmsis-nn"]["needs"], graph.all_nodes
-    typed = {node.name for node in nodes if f"{node.name}:int8" in needs}
-    return typed - device.build.own_kernels - {n.name for n in nodes if not _is_int8(n)}
-
-
 def measure_footprint(graph: Graph, device: Device) -> Footprint:
     """Size the firmware for the resolver that `export` writes, or for the firmware's own."""
     registrations, build = _registrations(graph, device), _linked_build(device)
@@ -100,7 +92,8 @@ def _registrations(graph: Graph, device: Device) -> list[str]:
         typed = {name for name, only in firmware.operators.items() if only == "int8"}
         names: Iterable[str] = firmware.operators
     else:
-        names, typed = {node.name for node in graph.all_nodes}, int8_registrations(graph, device)
+        names = {node.name for node in graph.all_nodes}
+        typed = set(int8_registrations(graph.all_nodes, device.build))
     needs = linked_builds()[_linked_build(device)]["needs"]
     return sorted(f"{n}:int8" if n in typed and f"{n}:int8" in needs else n for n in names)
 
@@ -112,11 +105,6 @@ def _is_linked_source(device: Device) -> bool:
 def _linked_build(device: Device, core: str | None = None) -> str:
     core = core or _LINKED_AS.get(device.core or "", "m4")
     return f"cortex-{core}" + "-cmsis-nn" * (device.kernels != "reference")
-
-
-def _is_int8(node: Node) -> bool:
-    operands = [node.input(position) for position in node.data_positions]
-    return {t.type for t in filter(None, (*operands, node.weights, *node.outputs))} == {"int8"}
 
 
 def _stack(nodes: Collection[Node], registrations: Collection[str], build: str) -> int:

@@ -170,7 +170,7 @@ def test_a_real_models_footprint(device):
     measured = shared_json("cortex_m/firmware.json")
     for name, sizes in measured["builds"][device]["models"].items():
         graph = as_graph(model_path(name))
-        typed = int8_registrations(graph, load_device(device))
+        typed = set(int8_registrations(graph.all_nodes, load_device(device).build))
         listed = measured["models"][name]["int8_registrations"]
         assert typed == (set(listed) if "cmsis" in device else set()), name
         found = measure_memory(graph, device).firmware

@@ -9,9 +9,12 @@ enum TfLiteType { kTfLiteFloat32, kTfLiteUInt8, kTfLiteInt8, kTfLiteInt16 };
 #define TF_LITE_ENSURE_STATUS(call) \
   if ((call) != kTfLiteOk) return kTfLiteError
 
+#ifndef TENSOR_BYTES
+#define TENSOR_BYTES 32
+#endif
 union Values { void* data; float* f; uint8_t* uint8; };
 struct Indices { int size, data[1]; };
-struct TfLiteTensor { TfLiteType type; Values data; size_t bytes; };
+struct TfLiteTensor { TfLiteType type; Values data; size_t bytes; char rest[TENSOR_BYTES - 12]; };
 struct TfLiteEvalTensor { Values data; };
 struct TfLiteAffineQuantization {};
 struct TfLiteContext;
@@ -41,6 +44,9 @@ namespace micro {
 TfLiteEvalTensor* GetEvalOutput(const TfLiteContext*, const TfLiteNode*, int);
 }
 
+KERNEL Register_CONV_2D_INT8(), Register_DEPTHWISE_CONV_2D_INT8(), Register_MAX_POOL_2D_INT8(),
+    Register_FULLY_CONNECTED_INT8(), Register_SOFTMAX_INT8();
+
 struct MicroOpResolver {
   virtual ~MicroOpResolver();
   virtual const KERNEL* FindOp(BuiltinOperator) const = 0;
@@ -57,8 +63,8 @@ struct MicroMutableOpResolver : MicroOpResolver {
   const KERNEL* FindOp(const char*) const override;
   TfLiteBridgeBuiltinParseFunction GetOpDataParser(BuiltinOperator) const override;
   TfLiteStatus AddCustom(const char*, KERNEL*);
-  TfLiteStatus AddConv2D(), AddDepthwiseConv2D(), AddMaxPool2D(), AddReshape(), AddFullyConnected(),
-      AddSoftmax();
+  TfLiteStatus AddConv2D(KERNEL = {}), AddDepthwiseConv2D(KERNEL = {}), AddMaxPool2D(KERNEL = {}),
+      AddReshape(), AddFullyConnected(KERNEL = {}), AddSoftmax(KERNEL = {});
 };
 
 struct SingleArenaBufferAllocator {

@@ -1,10 +1,13 @@
+import os
 import re
 import subprocess
+import zlib
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import tflite
+import yaml
 
 from microtwin import measure_shared_memory, optimize_model
 from microtwin.devices.arena import measure_arena
@@ -106,16 +109,21 @@ def test_bad_requests_write_nothing(tmp_path, arguments):
     assert not list(tmp_path.iterdir())
 
 
-def compiles(folder, files, program, *flags):
+def compiler_errors(folder, files, program, *flags, compiler="g++"):
     for name, source in files.items():
         (folder / name).write_text(source)
         for header in re.findall(r'#include "(tensorflow/.*)"', source):
-            (folder / header).parent.mkdir(parents=True, exist_ok=True)
-            (folder / header).write_text(f'#include "{ROOT}/tests/support/tflm_stand_in.h"\n')
+            add_header(folder, header)
     (folder / "main.cc").write_text(program)
     strict = "-std=c++11", "-Wall", "-Wextra", "-Werror", "-fno-rtti", "-fno-exceptions"
-    subprocess.run(["g++", *strict, *flags, "-I.", "-c", "main.cc"], cwd=folder, check=True)
-    return (folder / "main.o").exists()
+    command = compiler, *strict, *flags, "-I.", "-fsyntax-only", "main.cc"
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return result.returncode and result.stderr
+
+
+def add_header(folder, header):
+    (folder / header).parent.mkdir(parents=True, exist_ok=True)
+    (folder / header).write_text(f'#include "{ROOT}/tests/support/tflm_stand_in.h"\n')
 
 
 libraries = pytest.mark.parametrize("flags", [[], ["-DARDUINO_ERA"]], ids=["today", "arduino"])
@@ -132,7 +140,7 @@ def test_the_self_test_and_the_probe_compile(tmp_path, flags):
           return net_golden::Run(arena, sizeof arena, print) + net_probe::Run(arena, 64, print);
         }"""
     files = export_firmware([INT8], "cortex-m4", name="net", golden=golden, probe=True)
-    assert compiles(tmp_path, files, program, *flags)
+    assert not compiler_errors(tmp_path, files, program, *flags)
 
 
 @needs("g++")
@@ -147,7 +155,7 @@ def test_a_shared_arena_and_a_custom_kernel_compile(tmp_path, flags):
           models_ops::Shared models(resolver, arena, MODELS_SHARED_ARENA_SIZE);
           return models.ready() && models.moving_average_interpreter().Invoke() == kTfLiteOk;
         }}"""
-    assert compiles(tmp_path, export_firmware(models, "cortex-m4"), program, *flags)
+    assert not compiler_errors(tmp_path, export_firmware(models, "cortex-m4"), program, *flags)
 
 
 def test_the_function_refuses_a_plan_for_other_kernels_unless_forced(tmp_path):
@@ -288,3 +296,108 @@ def test_real_circle_models_convert_or_name_what_only_circle_has():
             assert (ours.name, ours.options) == (theirs.name, theirs.options), path
     assert converted > len(refusals) > 0
     assert all("only in Circle" in text or "only Circle" in text for text in refusals)
+
+
+def test_an_esp_idf_component_pins_the_versions_and_spares_the_users_own(tmp_path):
+    component, command = tmp_path / "idf_component.yml", ("export", FLOAT, "-o", tmp_path)
+    for versions in ("1.3.3+1.1.2", "1.4.0+1.2.3"):
+        assert microtwin(*command, "--device", f"esp32@{versions}").status == 0
+        pins = yaml.safe_load(component.read_text())["dependencies"]
+        assert list(pins) == ["espressif/esp-tflite-micro", "espressif/esp-nn"]
+        assert "+".join(pins.values()).replace("==", "") == versions
+    own = "dependencies:\n  espressif/mdns: '*'\n"
+    component.write_text(own)
+    assert 'esp-nn: "==1.2.3"' in microtwin(*command, "--device", "esp32").err
+    assert component.read_text() == own
+
+
+INCLUDE = '#include "net_ops.h"\n'
+
+
+@needs("arm-none-eabi-g++")
+@pytest.mark.parametrize(
+    ("device", "size", "other"), [("nrf52840", 32, 64), ("teensy-4.1", 64, 32)]
+)
+def test_other_structure_sizes_stop_the_build(tmp_path, device, size, other):
+    def errors(*flags):
+        files = export_firmware([FLOAT], device, name="net")
+        return compiler_errors(tmp_path, files, INCLUDE, *flags, compiler="arm-none-eabi-g++")
+
+    assert not errors(f"-DTENSOR_BYTES={size}")
+    assert "other sizes than the arena was computed for" in errors(f"-DTENSOR_BYTES={other}")
+    assert not errors(f"-DTENSOR_BYTES={other}", "-DNET_SKIP_BUILD_CHECKS")
+
+
+@needs("g++")
+@pytest.mark.parametrize(
+    ("device", "day", "header"),
+    [("nrf52840", "2024-09-27", "batch_matmul.h"), ("esp32", "2025-09-01", "transpose.h")],
+)
+def test_a_tflm_that_miscomputes_the_model_stops_the_build(tmp_path, device, day, header):
+    add_header(tmp_path, "tensorflow/lite/micro/kernels/kernel_util.h")
+    files = export_firmware([INT8], device, name="net")  # Its dense layer is per channel.
+    assert f"must be from {day} or later" in compiler_errors(tmp_path, files, INCLUDE)
+    add_header(tmp_path, f"tensorflow/lite/micro/kernels/{header}")
+    assert not compiler_errors(tmp_path, files, INCLUDE)
+
+
+@needs("g++")
+def test_kernels_for_which_the_plan_is_unsafe_stop_the_build(tmp_path):
+    planned = ROOT / "tests" / "release" / "c9fbbdc" / "planned.tflite"
+    files = export_firmware([planned], "cortex-m4", name="net")
+    assert not compiler_errors(tmp_path, files, INCLUDE)
+    for flag, kernels in (("-DCMSIS_NN", "CMSIS-NN"), ("-DESP_PLATFORM", "ESP-NN")):
+        assert f"wrong outputs under {kernels}" in compiler_errors(tmp_path, files, INCLUDE, flag)
+    unplanned = export_firmware([INT8], "cortex-m4", name="net")
+    assert not compiler_errors(tmp_path, unplanned, INCLUDE, "-DCMSIS_NN")
+
+
+def test_int8_kernels_are_registered_only_where_every_layer_allows_it():
+    def typed(device, *models):
+        source = export_firmware(models, device, name="net", force=True)["net_ops.h"]
+        return set(re.findall(r"Register_(\w+)_INT8", source))
+
+    assert typed("nrf52840", INT8) == typed("nrf52840@chirale", INT8) > {"CONV_2D", "SOFTMAX"}
+    assert not typed("nrf52840", INT8, FLOAT) | typed("cortex-m4", INT8) | typed("esp32", INT8)
+
+
+@needs("gcc")
+def test_the_header_describes_the_inputs_outputs_and_labels(tmp_path):
+    labels = [*"abcdefghi", 'say "é" */']
+    (tmp_path / "labels.txt").write_text("\n".join(labels))
+    flags = "--device", "rp2040", "--labels", tmp_path / "labels.txt", "--name", "net"
+    assert microtwin("export", INT8, *flags, "-o", tmp_path).status == 0
+    (tmp_path / "main.c").write_text(
+        """#include <stdio.h>
+        #include "net_model.h"
+        int main(void) {
+          const char* labels[NET_LABEL_COUNT] = NET_LABELS;
+          const int shape[NET_INPUT0_RANK] = NET_INPUT0_SHAPE;
+          printf("%s|%d|%g|%d|%u", labels[9], shape[1], NET_OUTPUT0_SCALE, NET_OUTPUT0_ZERO_POINT,
+                 NET_MODEL_CRC32);
+          return sizeof(NET_INPUT0_TYPE) != 1;
+        }"""
+    )
+    subprocess.run([*STRICT_C, "main.c"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output([tmp_path / "a.out"]).decode()
+    assert printed == f"{labels[9]}|8|0.00390625|-128|{zlib.crc32(INT8.read_bytes())}"
+
+
+def test_unchanged_sources_keep_their_timestamps_and_check_finds_stale_ones(tmp_path):
+    def export(model, *flags):
+        return microtwin("export", model, "--name", "net", "-o", tmp_path / "out", *flags)
+
+    assert export(FLOAT, "--device", "cortex-m4", "--check").status == 1
+    assert not (tmp_path / "out").exists()
+    assert export(FLOAT, "--device", "cortex-m4").status == 0
+    array, header = (tmp_path / "out" / f"net_model.{suffix}" for suffix in "ch")
+    array.write_bytes(array.read_bytes().replace(b"\n", b"\r\n"))
+    for path in (array, header):
+        os.utime(path, (1, 1))
+    assert export(FLOAT, "--device", "cortex-m4", "--check").status == 0
+    stale = export(FLOAT, "--device", "teensy-4.1", "--check")
+    assert (stale.status, header.stat().st_mtime) == (1, 1)
+    assert "net_model.h" in stale.out and "net_model.c" not in stale.out
+    assert export(FLOAT, "--device", "teensy-4.1").status == 0
+    assert array.stat().st_mtime == 1 != header.stat().st_mtime
+    assert "<Chirale_TensorFlowLite.h>" in (tmp_path / "out" / "net_ops.h").read_text()

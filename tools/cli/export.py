@@ -1,16 +1,18 @@
 """microtwin export"""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from microtwin.schema import Location, UsageError
+from microtwin.devices import IDF_COMPONENT
+from microtwin.schema import read_text
 from microtwin.tools.cli import options
+from microtwin.tools.cli.sources import CheckOption, describe_stale, update_sources
 from microtwin.tools.cli.terminal import print_json, say, warn
 from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.export.firmware import prepare_export
-from microtwin.tools.io.files import refuse_overwrite, write_files
 
 app = typer.Typer()
 
@@ -34,29 +36,39 @@ def export(
     force: Annotated[
         bool, typer.Option("--force", help="Write in spite of blockers, and list them there.")
     ] = False,
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Put these class names in the header.")
+    ] = None,
+    check: CheckOption = False,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
 ) -> None:
     """Write the model's C array, its arena size and its operator resolver."""
-    result = prepare_export(models, setup, name, golden, tolerance, probe, force)
+    result = prepare_export(models, setup, name, golden, tolerance, probe, force, labels)
     if result.device and not setup.device_name:
         warn(f"exporting for {result.device}, whose build the model was optimised for", "note")
     for finding in (*result.blockers, *result.warnings):
         warn(finding, "blocker" if finding.blocks else "warning")
-    files = {str(output / file): source for file, source in result.files.items()}
-    if files:
-        refuse_overwrite(files, [*models, golden, *setup.files])
-        _make_folder(output)
-        write_files(files)
+    sources = _without_own_component(result.files, output / IDF_COMPONENT)
+    stale = update_sources(output, sources, [*models, golden, labels, *setup.files], check=check)
+    files = [str(output / name) for name in sources]
     if json:
-        print_json({"files": list(files), "blockers": result.blockers, "warnings": result.warnings})
+        findings = {"blockers": result.blockers, "warnings": result.warnings}
+        print_json({"files": files, **findings} | ({"stale": stale} if check else {}))
+    elif files:
+        say(describe_stale(stale) if check else "\n".join(files))
     else:
-        say("\n".join(files) or "Nothing was written. --force writes in spite of the blockers.")
-    raise typer.Exit(0 if files else 1)
+        say("Nothing was written. --force writes in spite of the blockers.")
+    raise typer.Exit(0 if files and not (check and stale) else 1)
 
 
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot be a folder: {error.strerror}", Location(str(folder))) from None
+def _without_own_component(sources: dict[str, str], path: Path) -> dict[str, str]:
+    """Leave alone an idf_component.yml that differs from ours in more than its versions."""
+    if IDF_COMPONENT not in sources or not path.is_file():
+        return sources
+    old, new = read_text(path), sources[IDF_COMPONENT]
+    if len({re.sub(r"[\d\s]", "", text) for text in (old, new)}) == 1:
+        return sources
+    if missing := [line.strip() for line in new.splitlines()[-2:] if line not in old]:
+        warn(f"{path} is yours, and was left alone. Pin these in it: {'; '.join(missing)}")
+    return {name: source for name, source in sources.items() if name != IDF_COMPONENT}

@@ -7,12 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import wrap
 
+from microtwin.codegen import describe_ports
+from microtwin.codegen import text as c_text
 from microtwin.devices import (
     HEAP_ALLOWANCE,
+    IDF_COMPONENT,
     Device,
     DeviceSource,
     as_graph,
     count_resource_variables,
+    idf_component,
+    int8_registrations,
     measure_arena,
     measure_shared_arena,
     method_name,
@@ -25,6 +30,7 @@ from microtwin.schema import (
     ModelError,
     ModelSource,
     Op,
+    Tensor,
     UsageError,
     as_tflite,
     names_wrong_arguments,
@@ -34,11 +40,12 @@ from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.common.model_outline import pack_outline
 from microtwin.tools.common.plans import device_of_build, recorded_build
 from microtwin.tools.common.setup import Setup
-from microtwin.tools.export import c_text
+from microtwin.tools.export.build_checks import build_checks
 from microtwin.tools.export.guards import golden_findings, model_findings, plan_note
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Tolerance, load_golden
 from microtwin.tools.golden.storage import GoldenSource
+from microtwin.tools.inputs.labels import Labels, class_names
 from microtwin.tools.io.templates import render
 
 
@@ -62,6 +69,7 @@ def export_firmware(
     tolerance: Tolerance = DEFAULT_TOLERANCE,
     probe: bool = False,
     force: bool = False,
+    labels: Labels | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> dict[str, str]:
     """Return {file name: source}. `name` starts the C names of one model, or of several's resolver.
@@ -70,7 +78,7 @@ def export_firmware(
     Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
     """
     export = prepare_export(
-        models, Setup.of(device, limits=limits), name, golden, tolerance, probe, force
+        models, Setup.of(device, limits=limits), name, golden, tolerance, probe, force, labels
     )
     if not export.files:
         raise unsupported_model(export.blockers[0].location.file, export.blockers)
@@ -85,14 +93,16 @@ def prepare_export(
     tolerance: Tolerance,
     probe: bool,
     force: bool,
+    labels: Labels | None,
 ) -> Export:
     if isinstance(models, str | os.PathLike | bytes | Model):
         models = [models]
     loaded = [setup.load(model) for model in models]
     if not loaded:
         raise UsageError("there are no models to export")
-    if golden is not None and len(loaded) > 1:
-        raise UsageError(f"a golden belongs to one model, but there are {len(loaded)}")
+    if len(loaded) > 1 and (golden is not None or labels is not None):
+        given = "the labels belong" if golden is None else "a golden belongs"
+        raise UsageError(f"{given} to one model, but there are {len(loaded)}")
     graphs = dict(
         zip(_names(loaded, name), (as_graph(m, setup.limits) for m in loaded), strict=True)
     )
@@ -111,17 +121,22 @@ def prepare_export(
     prefix = c_text.identifier(name or "models") if others else first
     files: dict[str, str] = {}
     for own, graph in graphs.items():
-        files |= _render(own, ("model.h", "model.c"), _model(graph, setup, findings[own]))
+        values = _model(own, graph, setup, findings[own]) | _labels(graph.model, labels)
+        files |= _render(own, ("model.h", "model.c"), values)
     variables = {own: count_resource_variables(graph.model) for own, graph in graphs.items()}
     shared = _shared(list(graphs.values()), setup.device) if others and setup.device_name else None
-    files |= _render(
-        prefix, ("ops.h",), {**_operators(loaded), "variables": variables, "shared": shared}
-    )
+    # A probe is meant to meet a build that is not yet known.
+    checks = None if probe else build_checks(list(graphs.values()), setup.device)
+    values = _operators(list(graphs.values()), setup.device) | _library(setup.device)
+    values |= {"variables": variables, "shared": shared, "checks": checks}
+    files |= _render(prefix, ("ops.h",), values)
     if recorded:
         values = self_test_values(recorded, graphs[first].model, tolerance)
         files |= _render(prefix, ("golden.h", "golden.c", "golden_tflm.h"), values)
     if probe:
         files |= _render(prefix, ("probe.h",), _probe(graphs, setup.device_name or ""))
+    if component := idf_component(setup.device):
+        files[IDF_COMPONENT] = component
     return Export(files, setup.device_name, blockers, warnings)
 
 
@@ -139,7 +154,7 @@ def _recorded_device(models: Sequence[Model], probe: bool) -> Device | None:
     )
 
 
-def _model(graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str, object]:
+def _model(name: str, graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str, object]:
     device, model = setup.device, as_tflite(graph.stored_model, setup.limits)
     arena = measure_arena(graph, device)
     notes = [plan_note(graph, device)]
@@ -149,6 +164,8 @@ def _model(graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str,
     return {
         "data": c_text.byte_list(model.data),
         "size": len(model.data),
+        "ports": describe_ports(name, model.data, *_ports(graph.model)),
+        **_library(device),
         "arena": arena.minimum if setup.device_name else None,
         "heap_allowance": HEAP_ALLOWANCE,
         "device": c_text.comment(device.name),
@@ -156,6 +173,25 @@ def _model(graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str,
         "variables": count_resource_variables(model),
         "notes": [c_text.comment(note) for note in notes if note],
     }
+
+
+def _ports(model: Model) -> list[list[Tensor]]:
+    main = model.main
+    return [[main.tensors[index] for index in side] for side in (main.inputs, main.outputs)]
+
+
+def _labels(model: Model, labels: Labels | None) -> dict[str, object]:
+    """Return the names of the first output's classes as C strings."""
+    if labels is None:
+        return {"labels": []}
+    outputs = _ports(model)[1]
+    count = outputs[0].shape[-1] if outputs and outputs[0].shape else 1
+    return {"labels": list(map(c_text.string, class_names(labels, count)))}
+
+
+def _library(device: Device) -> dict[str, object]:
+    release = device.build.release
+    return {"library": c_text.comment(device.build.title), "header": release and release.header}
 
 
 def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None:
@@ -197,21 +233,21 @@ def _names(models: Sequence[Model], chosen: str | None) -> list[str]:
     return names
 
 
-def _operators(models: Sequence[Model]) -> dict[str, object]:
-    methods, custom = set(), set()
-    for model in models:
-        for operator in (op for subgraph in model.subgraphs for op in subgraph.operators):
-            if method := resolver_method(operator.opcode, operator.name):
-                methods.add(method)
-            elif operator.opcode == Op.CUSTOM:
-                custom.add(operator.name)
-            else:  # The firmware has a kernel of its own, or the export was forced.
-                methods.add(method_name(operator.name))
+def _operators(graphs: Sequence[Graph], device: Device) -> dict[str, object]:
+    nodes = [node for graph in graphs for node in graph.all_nodes]
+    headers = int8_registrations(nodes, device.build)
+    calls, custom = set(), set()
+    for name, opcode in {node.name: node.operator.opcode for node in nodes}.items():
+        if opcode == Op.CUSTOM and not resolver_method(opcode, name):
+            custom.add(name)
+        else:  # If TFLM has no such method, the firmware adds one, or the export was forced.
+            kernel = f"tflite::Register_{name}_INT8()" if name in headers else ""
+            calls.add(f"{method_name(name)}({kernel})")
     functions: dict[str, str] = {}
     for name in sorted(custom):
         function = f"Register_{c_text.identifier(name)}"
         functions[function + f"_{len(functions)}" * (function in functions)] = c_text.string(name)
-    return {"methods": sorted(methods), "custom": functions}
+    return {"calls": sorted(calls), "custom": functions, "includes": sorted(set(headers.values()))}
 
 
 def resolver_method(opcode: int, name: str) -> str | None:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from microtwin.codegen import text as c_text
 from microtwin.interpreter.core.primitives import every_value
 from microtwin.passes import channel_scales
 from microtwin.schema import Array, Model
 from microtwin.tools.common.feeding import by_channel, carrier
 from microtwin.tools.common.layers import match_layers, outline_of_model
 from microtwin.tools.common.running import same_encoding
-from microtwin.tools.export import c_text
 from microtwin.tools.golden import Golden, Tolerance
 from microtwin.tools.golden.checking import require_same_ports
 from microtwin.tools.golden.device_log import checksum, is_judged, sum_allowance
