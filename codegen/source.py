@@ -14,6 +14,7 @@ from microtwin.codegen.text import c_type, literal, number_list
 from microtwin.schema import Array
 
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_REPEAT = re.compile(r"\.rept (\d+)(.*?)\.endr", re.DOTALL)
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -43,7 +44,8 @@ def words(code: str) -> set[str]:
 
 def count_tokens(*code: str) -> int:
     """Return the names and numbers in C code, as a measure of its size."""
-    return len(re.findall(r"\w+", _COMMENT.sub("", "\n".join(code))))
+    text = _REPEAT.sub(lambda match: match[2] * int(match[1]), _COMMENT.sub("", "\n".join(code)))
+    return len(re.findall(r"\w+", text))
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from microtwin.interpreter.core.primitives import (
 from microtwin.schema import Array
 
 MOST_ROW_POINTERS = 32
-"""They lie on the stack. A taller window reads its input as a whole."""
+"""So many lie on the stack. A taller window has them in the arena, or reads its input whole."""
 _ACCUMULATED_ROWS = 4
 """A pool of this height or more adds up one row at a time."""
 
@@ -47,8 +47,13 @@ def window_rows(layer: Layer, data: Operand, axis: Axis, transposed: bool = Fals
         )
     if batches > 1:
         y += f" + row / {outputs} * {height}"
+    declaration = f"{view.type}rows[{axis.kernel_size}];"
+    if axis.kernel_size > MOST_ROW_POINTERS:
+        assert layer.target.core != "portable"  # So that a pointer has 4 bytes.
+        room = layer.scratch(np.dtype(np.uint32), axis.kernel_size)
+        declaration = f"{view.type}*rows = ({view.type}*)(void *){room.text};"
     layer.lines += [
-        f"{view.type}rows[{axis.kernel_size}];",
+        declaration,
         f"for (int k = 0; k < {axis.kernel_size}; ++k) {{",
         f"  const int y = {layer.by_row('tops', top)} {'-' if transposed else '+'} {step};",
         f"  rows[k] = {inside} ? {view.at(y).text} : NULL;",

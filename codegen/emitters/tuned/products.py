@@ -90,7 +90,8 @@ class Products:
         layer, axis, batches = self.layer, self.window.rows, self.data.tensor.shape[0]
         height = axis.kernel_size + (together - 1) * axis.stride
         is_ragged = batches > 1 and axis.output % together
-        if axis.dilation > 1 or axis.output < together or height > MOST_ROW_POINTERS or is_ragged:
+        is_tall = height > MOST_ROW_POINTERS and layer.target.core == "portable"
+        if axis.dilation > 1 or axis.output < together or is_tall or is_ragged:
             together, height = 1, axis.kernel_size
         steps = -(-axis.output // together)
         joint = replace(axis, output=steps, kernel_size=height, stride=axis.stride * together)
@@ -129,7 +130,7 @@ def products_of(primitive: Convolution | MatrixProduct, layer: Layer) -> Product
     if isinstance(primitive, Convolution):
         filters, window = primitive.filters, primitive.window.simplified()
         assert filters is not None
-        if window.rows.kernel_size > MOST_ROW_POINTERS:
+        if window.rows.kernel_size > MOST_ROW_POINTERS and layer.target.core == "portable":
             raise NotCompiled("has a tall window")
         return Products(layer, total, data, window, filters)
     matrix = total.centred(total.weights)

@@ -1,0 +1,43 @@
+"""The kernels for the DSP extension, on an emulated Cortex-M4."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from support.bare_metal import BOARDS, assert_exact_on_core, compiler_command, needs_emulators
+from support.tuned_layers import convolution, dense, depthwise, job
+
+pytestmark = needs_emulators
+M4 = BOARDS["m4"].target
+WEIGHTED = [convolution, depthwise, dense] * 8
+
+
+@pytest.mark.parametrize(
+    ("seed", "type", "compiler", "level", "options"),
+    [
+        (0, "int8", "gcc", "-O2", {}),
+        (1, "int8", "clang", "-O2", {}),
+        (2, "int8", "gcc", "-O0", {}),
+        (3, "int8", "clang", "-O0", {"arithmetic": "single-rounding"}),
+        (4, "int8", "gcc", "-Os", {"target": replace(M4, small=True)}),
+        (5, "int8", "clang", "-Os", {"input_rows": True}),
+        (6, "int16", "gcc", "-Os", {}),
+    ],
+)
+def test_layers_with_weights_are_exact(seed, type, compiler, level, options):
+    program, *rest = job(seed, WEIGHTED, type, **{"target": M4} | options)
+    tuned = [any(c.template.startswith("dsp/") for c in x.calls) for x in program.layers]
+    assert sum(tuned) >= len(WEIGHTED) - 2
+    assert_exact_on_core([(program, *rest)], "m4", compiler=compiler, level=level)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("core", ["m0", "rv32"])
+def test_the_build_stops_on_another_core(core, compiler, tmp_path):
+    for name, text in job(0, [dense], "int8", M4)[0].files().items():
+        (tmp_path / name).write_text(text)
+    command = [*compiler_command(BOARDS[core], compiler), "-E", "net.c"]
+    built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert built.returncode
+    assert "a Cortex-M with the DSP extension" in built.stderr

@@ -1,0 +1,127 @@
+"""Seeded layers whose shapes and numbers reach every variant of the tuned kernels."""
+
+import numpy as np
+
+from microtwin.interpreter import Interpreter
+from support.builder import Builder, random_values
+from support.compiled import compiled
+from support.small_layers import SAME, VALID, ints, like
+
+NONE, RELU, RELU6 = 0, 1, 3
+
+
+def _weights(b, data, shape, axis):
+    """Return the weights, the bias and the scale of an output that seldom saturates."""
+    channels, products = shape[axis], np.prod(shape) / shape[axis]
+    if data.type == "float32":
+        return b.random_constant(shape), b.random_constant((channels,)), None
+    values = random_values(b.rng, shape, "int8").clip(b.choice(-127, -127, -128))
+    scales = b.rng.uniform(0.002, 0.01, b.choice(1, channels, channels))
+    scale = data.scale * 0.4 * np.sqrt(products)
+    if len(scales) > 1:  # A dead channel, a multiplier above 1, or one with exact ties.
+        odd = b.choice(scales[0], scales[0], 1e-12, 1.3 * scale / data.scale, None)
+        scale = scale if odd else data.scale * 2.0 ** round(np.log2(scale / data.scale))
+        scales[b.integer(0, channels - 1)] = odd or 2.0**-8
+    weights = b.constant(values, "int8", scales, 0, axis if len(scales) > 1 else 0)
+    kind = "int64" if data.type == "int16" else "int32"
+    return weights, b.random_constant((channels,), kind, scales * data.scale), scale
+
+
+def _output(b, data, shape, scale):
+    """Return an output and its activation. Most ReLUs have the zero point at the lowest value."""
+    activation = b.choice(NONE, NONE, RELU, RELU, RELU6)
+    if data.type == "float32":
+        return b.output(shape), activation
+    is_usual = data.type == "int8" and activation and b.integer(0, 3)
+    return b.output(
+        shape, data.type, scale, -128 if is_usual else b.zero_point(data.type)
+    ), activation
+
+
+def _input(b, shape, type):
+    return b.input(shape, type, *b.quantization(type, 0.01, 0.1))
+
+
+def _image(b, type, depth, spans):
+    """Return an input that covers the spans, now and then through a PAD of any size."""
+    extra = b.choice((0, 0), (1, 1), (4, 0), (2, 4), (0, 9), (3, 17))
+    shape = np.array([b.choice(1, 1, 1, 2), *np.add(spans, extra), depth])
+    padding = np.zeros((4, 2), int)
+    if not b.integer(0, 3):
+        padding[1:3] = b.rng.integers(0, shape[1:3, None] // 2 + 1, (2, 2)).clip(0, 4)
+        padding[1:3, 0] -= padding[1:3].sum(1) == shape[1:3]
+    data = _input(b, shape - padding.sum(1), type)
+    if padding.any():
+        source, data = data, like(b, data, shape, output=False)
+        b.op("PAD", [source, ints(b, padding)], [data])
+    return data
+
+
+def _slid(data, spans, strides, padding):
+    batch, *extents, _ = data.shape
+    sizes = (
+        -(-(n - padding * (k - 1)) // s) for n, k, s in zip(extents, spans, strides, strict=True)
+    )
+    return batch, *sizes
+
+
+def convolution(b, type, depthwise=False):
+    taps = b.choice((1, 1), (3, 3), (3, 3), (5, 1), (1, 7), (2, 4), (5, 5), (4, 11), (35, 1))
+    strides, dilation = (b.choice(1, 1, 2), b.choice(1, 1, 2, 3)), b.choice(1, 1, 1, 2)
+    spans, padding = [(k - 1) * dilation + 1 for k in taps], b.choice(SAME, VALID)
+    depth, channels = b.choice(1, 3, 4, 6, 8, 17, 20), b.choice(1, 2, 3, 4, 7, 8, 13)
+    if depthwise:
+        multiplier = b.choice(1, 1, 1, 1, 2)
+        shape, options = (1, *taps, depth * multiplier), {"depth_multiplier": multiplier}
+    else:
+        groups = b.choice(1, 1, 1, 1, 2)
+        shape, options, depth = (channels * groups, *taps, depth), {}, depth * groups
+    data, axis = _image(b, type, depth, spans), 3 * depthwise
+    weights, bias, scale = _weights(b, data, shape, axis)
+    output, activation = _output(
+        b, data, (*_slid(data, spans, strides, padding), shape[axis]), scale
+    )
+    b.op(
+        "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D",
+        [data, weights, bias],
+        [output],
+        padding=padding,
+        stride_h=strides[0],
+        stride_w=strides[1],
+        dilation_h_factor=dilation,
+        dilation_w_factor=dilation,
+        fused_activation_function=activation,
+        **options,
+    )
+
+
+def depthwise(b, type):
+    convolution(b, type, depthwise=True)
+
+
+def dense(b, type):
+    """Now and then two layers share their weights."""
+    depth, units = b.choice(1, 2, 5, 16, 39, 100, 1400), b.choice(1, 2, 5, 8, 19)
+    data = _input(b, (b.choice(1, 1, 2, 5), depth), type)
+    weights, bias, scale = _weights(b, data, (units, depth), 0)
+    for _ in range(b.choice(1, 1, 1, 2)):
+        output, activation = _output(b, data, (data.shape[0], units), scale)
+        b.op(
+            "FULLY_CONNECTED", [data, weights, bias], [output], fused_activation_function=activation
+        )
+
+
+def job(seed, layers, type, target, **options):
+    """Return (program, reference, runs) for one model with a layer of each of these functions.
+
+    The second run's inputs are the extremes of their type.
+    """
+    b = Builder(seed)
+    for layer in layers:
+        layer(b, type)
+    model, runs = b.build(), [b.sample(), b.sample()]
+    if type != "float32":
+        bounds = np.iinfo(type)
+        runs[1] = [np.where(x < 0, bounds.min, bounds.max).astype(type) for x in runs[1]]
+    reference = Interpreter(model, target="fallback", arithmetic=options.get("arithmetic", "tflm"))
+    return compiled(model, target, **options), reference, runs
