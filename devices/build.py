@@ -57,6 +57,7 @@ class Basis(StrEnum):
     USER = "measured by the profile's author"
     SOURCE = "read from the source"
     GUESS = "a guess"
+    COMPILED = "exact, as the compiler planned it"
 
 
 @dataclass(frozen=True, eq=False)

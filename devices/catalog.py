@@ -119,7 +119,9 @@ def shipped_device(text: str) -> Device:
 def as_compiled(device: Device) -> Device:
     """Return the same chip, on which the model runs as compiled C in place of under TFLM."""
     name, build = f"{device.name.partition('@')[0]}@compiled", replace(device.build, firmware=None)
-    return replace(device, name=name, build=build, notes=(), timing=None, compiled=True)
+    return replace(
+        device, name=name, build=build, basis=Basis.COMPILED, notes=(), timing=None, compiled=True
+    )
 
 
 def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False) -> Device:

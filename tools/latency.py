@@ -20,6 +20,8 @@ from microtwin.passes.planning import Level, Request
 from microtwin.passes.simplify import DeviceSimplifier
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, ModelSource, names_wrong_arguments
 from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
+from microtwin.tools.common.records import Report
+from microtwin.tools.common.setup import Setup
 
 __all__ = ["LatencyReport", "predict_latency"]
 
@@ -31,7 +33,7 @@ _MOST_NAMED = 4
 
 
 @dataclass(frozen=True, slots=True)
-class LatencyReport(Latency):
+class LatencyReport(Latency, Report):
     """The time of one inference after the first, by operator, and what a user can change."""
 
     model: str | None
@@ -58,12 +60,19 @@ def predict_latency(
     if inputs is not None:
         main = graph.model.main
         inputs = match_inputs(inputs, [main.tensors[i] for i in main.inputs], graph.model.source)
-    latency = estimate_latency(graph, target, mhz, inputs)
+    if target.compiled:
+        from microtwin.tools.common.compiled import compile_for_device  # It is slow to load.
+
+        compiled = compile_for_device(graph.stored_model, Setup.of(target, limits=limits))
+        latency, advice = compiled.latency(target, mhz), []
+    else:
+        latency = estimate_latency(graph, target, mhz, inputs)
+        advice = _advise(graph, target, latency, inputs)
     return LatencyReport(
         **{field.name: getattr(latency, field.name) for field in fields(latency)},
         model=graph.model.source,
         device=target.name,
-        advice=tuple(_advise(graph, target, latency, inputs)),
+        advice=tuple(advice),
         on_device=judge_findings(gather_findings(graph, target), target.name),
     )
 

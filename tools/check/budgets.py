@@ -55,14 +55,14 @@ def arena_findings(
     piece = min(device.largest_block or inf, internal - outside) if device.whole_chip else inf
     if piece < needed <= min(device.psram or 0, ram or inf):
         message = f"its arena of {needed:,} bytes fits only in the board's external RAM (PSRAM)"
-        fix = "Allocate it there, which is slower, or try microtwin optimize --split"
+        fix = "Allocate it there, which is slower, or make the arena smaller"
         doubt = "it runs if the firmware enables that RAM and puts the arena there"
         yield Finding(_REFUSES, Cause.RAM, where, message, fix, doubt, NEEDS_PSRAM)
     elif needed > budget:
         message = f"its arena needs {needed:,} bytes, {needed - budget:,} over the budget"
         if outside:
             message += f", which also holds {outside:,} of static RAM and stack"
-        elif advise and (log := fill_arena(graph, device, budget).log):
+        elif advise and not device.compiled and (log := fill_arena(graph, device, budget).log):
             message += f'. TFLM would log "{log}"'
         fix = _smaller_arena(graph, device, int(min(budget, piece))) if advise else _ASK_ALONE
         yield Finding(_REFUSES, Cause.RAM, where, message, fix)
@@ -71,13 +71,15 @@ def arena_findings(
         fix = _smaller_arena(graph, device, int(piece)) if advise else _ASK_ALONE
         fix += ". If the board has external RAM, pass its size as --ram"
         yield Finding(_REFUSES, Cause.RAM, where, message, fix, defect="ram-in-one-piece")
-    elif device.whole_chip and needed + HEAP_ALLOWANCE > budget:
+    elif device.whole_chip and not device.compiled and needed + HEAP_ALLOWANCE > budget:
         message = "its arena fits only if it starts at a multiple of 16"
         fix = f"Align it, or give one from the heap {needed + HEAP_ALLOWANCE:,} bytes"
         yield Finding(_REFUSES, Cause.RAM, where, message, fix, "it depends on the arena's address")
 
 
 def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
+    if device.compiled:
+        return "Try microtwin compile --input-rows, which needs no room for the whole input"
     if graph.findings_of(Verdict.UNSUPPORTED):
         return "Remove the other blockers first, since this figure is then only an estimate"
     from microtwin.passes.splitting import find_remedy  # Most checks need not wait for it.
@@ -100,13 +102,12 @@ def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
 
 
 def flash_findings(
-    graph: Graph, device: Device, beside: Footprint, flash: int, advise: bool
+    graph: Graph, device: Device, size: int, beside: Footprint, flash: int, advise: bool
 ) -> Iterator[Finding]:
-    """Hold the model's file and the runtime's code together against the budget."""
-    size = len(graph.model.data)
+    """Hold the model's `size` and the runtime's code together against the budget."""
     if (excess := size + beside.code - flash) > 0:
         message = (
-            f"the file's {size:,} bytes and {'about ' * beside.estimated}{beside.code:,} of TFLM's "
+            f"the model's {size:,} bytes and {'about ' * beside.estimated}{beside.code:,} of "
             f"code are {excess:,} over the flash budget"
         )
         fix = _less_flash(graph, device, excess) if advise else _ASK_ALONE
@@ -114,6 +115,8 @@ def flash_findings(
 
 
 def _less_flash(graph: Graph, device: Device, excess: int) -> str:
+    if device.compiled:
+        return "Try microtwin compile --small, or use fewer weights"
     savings, room = code_savings(graph, device), len(graph.model.data) - excess
     ways = [f"Building with {way} saves about {saved:,} bytes" for way, saved in savings.items()]
     smaller = _smaller_file(graph, room)

@@ -1,11 +1,11 @@
 """Gathering everything that stands between a model and a device."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from microtwin.devices import (
     HEAP_ALLOWANCE,
@@ -14,6 +14,7 @@ from microtwin.devices import (
     Footprint,
     OldestTflm,
     OperatorSource,
+    as_compiled,
     as_graph,
     measure_arena,
     measure_footprint,
@@ -21,8 +22,8 @@ from microtwin.devices import (
     parse_size,
     was_probed,
 )
-from microtwin.devices.latency import Milliseconds, estimate_latency
-from microtwin.interpreter import Cause, Finding, Graph, Verdict
+from microtwin.devices.latency import Latency, Milliseconds, estimate_latency
+from microtwin.interpreter import Cause, Finding, Graph, UnsupportedModelError, Verdict
 from microtwin.passes.repair import fix_flags
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -47,6 +48,9 @@ from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
 
+if TYPE_CHECKING:
+    from microtwin.tools.common.compiled import Compilations
+
 Size = int | str | None
 
 _FIRST_MANIFESTS_ARENA = 45_672
@@ -54,6 +58,7 @@ _FIRST_MANIFESTS_ARENA = 45_672
 _CONVERT_AGAIN = "Convert the model again with a current converter, or replace this layer"
 _MOST_OPERATORS_TO_TRY = 200
 """For warnings alone, a dry run of the repairs on a larger model takes too long."""
+_MOST_OPERATORS_TO_COMPILE = 1000
 _SIZES = (Cause.RAM, Cause.FLASH)
 _WHOLE_CHIP = (
     "the budgets are the whole chip's, of which your application needs a part. Pass --ram for "
@@ -105,6 +110,8 @@ class CheckReport(Report):
     fits: bool | None = None
     """Whether it is within the budgets for RAM and flash. None if that is not known."""
     change: SizeChange | None = None
+    compiled: "CheckReport | None" = None
+    """The verdict on the same chip without TFLM: in a table of devices, or if TFLM is blocked."""
 
     @property
     def needs_psram(self) -> bool:
@@ -150,7 +157,7 @@ def check_model(
     """
     setup = Setup.of(device, limits=limits, operators=operators)
     graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setup)
-    return judge(graph, setup, budgets)
+    return judge_with_hint(graph, setup, budgets)
 
 
 def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Graph, Budgets]:
@@ -170,12 +177,100 @@ def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Gr
     return as_graph(model, setup.limits), budgets
 
 
-def judge(graph: Graph, setup: Setup, budgets: Budgets, advise: bool = True) -> CheckReport:
+def judge(
+    graph: Graph,
+    setup: Setup,
+    budgets: Budgets,
+    compilations: "Compilations | None" = None,
+    advise: bool = True,
+) -> CheckReport:
     """Return the verdict. With `advise`, remedies are tried so as to name those that work."""
     target, max_ms = setup.device, budgets.max_ms
     budgeted = budgets.ram is not None or (target.ram is not None and not target.whole_chip)
     ram = target.ram if budgets.ram is None else budgets.ram
     flash = target.flash if budgets.flash is None else budgets.flash
+    if target.compiled:
+        needs = _as_compiled(graph, setup, compilations or compilations_of(graph))
+    else:
+        needs = _under_tflm(graph, setup, advise)
+    findings = [*needs.findings, *crushed_scores(graph)]
+    runs, beside = not any(finding.blocks for finding in findings), needs.footprint
+    findings += () if target.compiled else unknown_fit(graph, target, budgeted)
+    if needs.arena and ram is not None:
+        findings += arena_findings(graph, target, needs.arena.minimum, beside, budgets.ram, advise)
+    if flash is not None and (needs.arena or not target.compiled):
+        findings += flash_findings(graph, setup.chip, needs.flash, beside, flash, advise)
+    latency = needs.latency(budgets.mhz) if runs or max_ms is not None else None
+    if latency and max_ms is not None:
+        findings += time_findings(latency, max_ms, Location(graph.model.source))
+    findings = [_for_the_user(f, graph.model, needs.repairs.get(f)) for f in findings]
+    blockers = tuple(finding for finding in findings if finding.blocks)
+    too_large = any(finding.cause in _SIZES for finding in blockers)
+    is_sure = bool(needs.arena) if target.compiled else target.modelled or was_probed(graph, target)
+    judged = (ram, flash) != (None, None) and (ram is None or is_sure)
+    notes = [_WHOLE_CHIP] if target.whole_chip and not budgeted else []
+    return CheckReport(
+        model=graph.model.source,
+        device=setup.device_name,
+        passed=not (findings if budgets.strict else blockers),
+        blockers=blockers,
+        warnings=tuple(finding for finding in findings if not finding.blocks),
+        arena=needs.arena,
+        estimates=needs.estimates,
+        flash_bytes=needs.flash,
+        ram_budget=ram,
+        flash_budget=flash,
+        firmware=beside,
+        basis=target.basis,
+        oldest_tflm=oldest_tflm(graph) if advise and not target.compiled else None,
+        notes=(*notes, *target.notes),
+        milliseconds=latency.milliseconds if latency else None,
+        time_basis=latency.basis if latency else None,
+        ms_budget=max_ms,
+        runs=runs,
+        fits=not too_large if judged else None,
+    )
+
+
+def judge_with_hint(graph: Graph, setup: Setup, budgets: Budgets) -> CheckReport:
+    """Return the verdict. If it fails under TFLM, say whether compiling would do."""
+    report = judge(graph, setup, budgets)
+    if not report.blockers or len(graph.all_nodes) > _MOST_OPERATORS_TO_COMPILE:
+        return report
+    return with_compiled(report, graph, setup, budgets, compilations_of(graph))
+
+
+def with_compiled(
+    report: CheckReport, graph: Graph, setup: Setup, budgets: Budgets, compilations: "Compilations"
+) -> CheckReport:
+    """Add the verdict on the same chip without TFLM, unless the firmware is a given one."""
+    if setup.device.compiled or setup.device.build.firmware:
+        return report
+    twin = Setup.of(as_compiled(setup.chip), limits=setup.limits)
+    return replace(report, compiled=judge(graph, twin, budgets, compilations, advise=False))
+
+
+def compilations_of(graph: Graph) -> "Compilations":
+    from microtwin.tools.common.compiled import Compilations  # Most checks need no compiler.
+
+    return Compilations(graph.stored_model)
+
+
+@dataclass(frozen=True, slots=True)
+class _Needs:
+    """What a model takes under one runtime, and what keeps it from running there."""
+
+    findings: Sequence[Finding]
+    arena: ArenaSize | None
+    flash: int
+    footprint: Footprint
+    latency: Callable[[float | None], Latency | None]
+    estimates: tuple[str, ...] = ()
+    repairs: Mapping[Finding, str] = field(default_factory=dict)
+
+
+def _under_tflm(graph: Graph, setup: Setup, advise: bool) -> _Needs:
+    target = setup.device
     examine = partial(gather_findings, device=target)
     findings = examine(graph)
     small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
@@ -187,44 +282,26 @@ def judge(graph: Graph, setup: Setup, budgets: Budgets, advise: bool = True) -> 
         layout = None
         if not any(finding.message == error.message for finding in findings):
             findings.append(Finding(Verdict.TFLM_REFUSES, Cause.RAM, error.location, error.message))
-    findings += (*_array_findings(graph.model), *crushed_scores(graph))
-    runs = not any(finding.blocks for finding in findings)
-    footprint = measure_footprint(graph, setup.chip)
-    findings += unknown_fit(graph, target, budgeted)
-    if layout and ram is not None:
-        findings += arena_findings(graph, target, layout.minimum, footprint, budgets.ram, advise)
-    if flash is not None:
-        findings += flash_findings(graph, setup.chip, footprint, flash, advise)
-    latency = estimate_latency(graph, target, budgets.mhz) if runs or max_ms is not None else None
-    if latency and max_ms is not None:
-        findings += time_findings(latency, max_ms, Location(graph.model.source))
-    findings = [_for_the_user(f, graph.model, repairs.get(f)) for f in findings]
-    blockers = tuple(finding for finding in findings if finding.blocks)
-    too_large = any(finding.cause in _SIZES for finding in blockers)
-    judged = (ram, flash) != (None, None) and (
-        ram is None or target.modelled or was_probed(graph, target)
+    return _Needs(
+        [*findings, *_array_findings(graph.model)],
+        layout.figures if layout else None,
+        len(graph.model.data),
+        measure_footprint(graph, setup.chip),
+        partial(estimate_latency, graph, target),
+        layout.estimates if layout else (),
+        repairs,
     )
-    return CheckReport(
-        model=graph.model.source,
-        device=setup.device_name,
-        passed=not (findings if budgets.strict else blockers),
-        blockers=blockers,
-        warnings=tuple(finding for finding in findings if not finding.blocks),
-        arena=layout.figures if layout else None,
-        estimates=layout.estimates if layout else (),
-        flash_bytes=len(graph.model.data),
-        ram_budget=ram,
-        flash_budget=flash,
-        firmware=footprint,
-        basis=target.basis,
-        oldest_tflm=oldest_tflm(graph) if advise else None,
-        notes=(*([_WHOLE_CHIP] if target.whole_chip and not budgeted else ()), *target.notes),
-        milliseconds=latency.milliseconds if latency else None,
-        time_basis=latency.basis if latency else None,
-        ms_budget=max_ms,
-        runs=runs,
-        fits=not too_large if judged else None,
-    )
+
+
+def _as_compiled(graph: Graph, setup: Setup, compilations: "Compilations") -> _Needs:
+    found = compilations.for_device(setup)
+    if isinstance(found, UnsupportedModelError):
+        nothing = Footprint(0, 0, 0, "it was not compiled", estimated=True)
+        return _Needs(found.findings, None, len(graph.model.data), nothing, lambda mhz: None)
+    # What only the simplified model can run, such as an unrolled loop, is no blocker.
+    kept = [finding for finding in gather_findings(graph, setup.device) if finding.reproduced]
+    timed = partial(found.latency, setup.device)
+    return _Needs(kept, found.arena, found.program.constant_bytes, found.footprint, timed)
 
 
 def _for_the_user(finding: Finding, model: Model, repair_flags: str | None) -> Finding:

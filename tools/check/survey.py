@@ -13,7 +13,16 @@ from microtwin.schema import (
     UsageError,
     names_wrong_arguments,
 )
-from microtwin.tools.check.checking import Budgets, CheckReport, SizeChange, judge, open_subject
+from microtwin.tools.check.checking import (
+    Budgets,
+    CheckReport,
+    SizeChange,
+    compilations_of,
+    judge,
+    judge_with_hint,
+    open_subject,
+    with_compiled,
+)
 from microtwin.tools.common.baselines import BaselineEntry, pair_entries, read_baseline
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
@@ -69,14 +78,23 @@ def check_devices(
         sources = [*(source for source in sources if source != "all"), *shipped_names()]
     setups = [Setup.of(source, limits=limits, operators=operators) for source in sources]
     graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setups[0])
-    reports = {s.device.name: judge(graph, s, budgets, advise=False) for s in setups}.values()
+    compilations, reports = compilations_of(graph), []
+    for setup in {setup.device.name: setup for setup in setups}.values():
+        report = judge(graph, setup, budgets, compilations, advise=False)
+        reports.append(with_compiled(report, graph, setup, budgets, compilations))
     passing = [report.passed and (not everywhere or bool(report.fits)) for report in reports]
     return DeviceSurvey((any if everywhere else all)(passing), tuple(sorted(reports, key=_rank)))
 
 
 def _rank(report: CheckReport) -> tuple[object, ...]:
     """Order by the verdict, then the smallest board first."""
-    verdict = not report.passed, not report.fits, not report.runs, report.needs_psram
+    compiles = bool(report.compiled and report.compiled.passed and report.compiled.fits)
+    verdict = (
+        not (report.passed and report.fits),
+        not (report.passed or compiles),
+        not report.passed,
+        report.needs_psram,
+    )
     return *verdict, report.ram_budget or 0, report.flash_budget or 0
 
 
@@ -104,7 +122,7 @@ def check_models(
     for model in models:
         try:
             graph, own = open_subject(model, budgets, setup)
-            reports.append(judge(graph, setup, own))
+            reports.append(judge_with_hint(graph, setup, own))
         except ModelError as error:
             unreadable.append(Unreadable(error.location.file, str(error)))
     passed = not unreadable and all(report.passed for report in reports)

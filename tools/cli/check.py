@@ -96,7 +96,7 @@ def _print(report: CheckReport) -> None:
     beside, about = report.firmware, "about " * report.firmware.estimated
     say(
         f"flash: {about}{report.flash_bytes + beside.code:,}{_budget(report.flash_budget)} bytes: "
-        f"{report.flash_bytes:,} for the model and {beside.code:,} for TFLM's code"
+        f"{report.flash_bytes:,} for the model and {beside.code:,} for code"
     )
     say(f"other RAM: {beside.static_ram:,} static and {beside.stack:,} of stack ({beside.basis})")
     if report.milliseconds:
@@ -109,6 +109,10 @@ def _print(report: CheckReport) -> None:
         say(f"oldest TFLM: {oldest.day}{port}, for {layer}: {oldest.reason}")
     for note in report.notes:
         say(f"note: {note}")
+    if (twin := report.compiled) and twin.passed and twin.arena:
+        flash = twin.flash_bytes + twin.firmware.code
+        sizes = f"an arena of {twin.arena.minimum:,} bytes and about {flash:,} of flash"
+        say(f"hint: `microtwin compile` would do, with {sizes}")
     target = report.device or "TFLM's reference kernels"
     counts = f"blockers: {len(report.blockers)}, warnings: {len(report.warnings)}"
     say(f"{'PASS' if report.passed else 'FAIL'} for {target} ({counts})")

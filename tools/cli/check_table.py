@@ -35,26 +35,24 @@ def print_models(survey: CheckSurvey, compared: bool, markdown: bool) -> None:
 def print_devices(survey: DeviceSurvey, markdown: bool) -> None:
     """Print a row for each device, with the ids of the findings that fail it."""
     reports = survey.devices
-    table: list[Sequence[str]] = [
-        ("device", *_HEADERS[1:], "RAM budget", "flash budget", "why not")
-    ]
+    compiled = ("compiled", "its arena", "its flash", "its ms")
+    table: list[Sequence[str]] = [("device", *_HEADERS[1:], *compiled, "why not")]
     for report in reports:
-        budgets = (
-            "" if size is None else f"{size:,}" for size in (report.ram_budget, report.flash_budget)
-        )
         _, *figures = _figures(report, report.firmware.code)
+        twin = [""] * len(compiled)
+        if other := report.compiled:
+            _, verdict, _, _, *sizes = _figures(other, other.firmware.code)
+            twin = [
+                verdict + " in PSRAM" * other.needs_psram,
+                *(sizes if other.arena else twin[1:]),
+            ]
         failed = report.blockers or (() if report.passed else report.warnings)
-        table.append(
-            (
-                str(report.device),
-                *figures,
-                *budgets,
-                ", ".join(dict.fromkeys(f.defect for f in failed)),
-            )
-        )
+        causes = ", ".join(dict.fromkeys(finding.defect for finding in failed))
+        table.append((str(report.device), *figures, *twin, causes))
     notes = [
-        "Sizes are bytes. Flash is the model and TFLM's code, and ms is the likely time",
-        "`about` marks a build that was not measured. Check one device for its basis and advice",
+        "The first figures are under TFLM, and the others after `microtwin compile`",
+        "Sizes are bytes. Flash is the model and the code, and ms is the likely time",
+        "`about` marks an estimate. Check one device for its budgets, basis and advice",
     ]
     passing = sum(report.passed for report in reports)
     verdict = "PASS" if survey.passed else "FAIL"
@@ -144,7 +142,10 @@ def _remarks(survey: CheckSurvey) -> Iterator[str]:
     stated = [f"{size:,} bytes of {name}" for name, size in budgets.items() if size is not None]
     stated += [f"{first.ms_budget:g} ms"] if first.ms_budget else []
     yield f"Budget for each model: {', '.join(stated) or 'none'}"
-    yield "Flash is the model's file; the budget also counts TFLM's code"
+    yield "Flash is the model alone; the budget also counts the code"
+    for report in survey.models:
+        if (twin := report.compiled) and twin.passed and twin.arena:
+            yield f"Compiling would do for {report.model}, in {twin.arena.minimum:,} bytes"
     yield f"Arena in bytes on {first.device or 'cortex-m4'}: {first.basis}"
     for basis in dict.fromkeys(report.time_basis for report in survey.models if report.time_basis):
         yield f"Time: {basis}"

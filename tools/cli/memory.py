@@ -96,7 +96,7 @@ def _print(report: MemoryReport, detail: bool) -> None:
     say(f"On {report.device}, {report.model} needs an arena of {size}.")
     beside, about = report.firmware, "about " * report.firmware.estimated
     say(f"The arena's figures: {report.basis}.")
-    say(f"Flash: {report.flash.total:,} bytes of model, {about}{beside.code:,} of TFLM's code.")
+    say(f"Flash: {report.flash.total:,} bytes of model, {about}{beside.code:,} of code.")
     say(f"Other RAM: {beside.static_ram:,} bytes static, {beside.stack:,} of stack.")
     if peak := report.peak:
         say(f"The peak is at operator {peak.operator} ({peak.opcode}).")

@@ -11,6 +11,8 @@ from microtwin.codegen import (
     estimate_cost,
     graph_for_compiling,
 )
+from microtwin.devices import ArenaSize, Device, Footprint
+from microtwin.devices.latency import Latency, estimate_latency
 from microtwin.interpreter import UnsupportedModelError, unsupported_model
 from microtwin.passes import simplify_model
 from microtwin.schema import Model, Origins
@@ -33,6 +35,49 @@ class Compiled:
     origins: Origins
     """Which of the original's operators and tensors the program's are."""
     cost: CompiledCost
+
+    @property
+    def arena(self) -> ArenaSize:
+        size = self.program.arena
+        return ArenaSize(size, 0, size, size)
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.cost.code, 0, self.cost.stack, self.cost.basis, estimated=True)
+
+    def origin(self, subgraph: int, operator: int) -> int:
+        """Return the index in the original of one of the program's operators, if it has one."""
+        found = self.origins.operators[subgraph][operator]
+        return operator if found is None else found
+
+    def latency(self, device: Device, mhz: float | None) -> Latency:
+        pairs = zip(self.program.layers, self.cost.layers, strict=True)
+        layers = [(layer.node, instructions) for layer, instructions in pairs if layer.node]
+        found = estimate_latency(self.program.graph, device, mhz, compiled=layers)
+        named = (replace(op, index=self.origin(op.subgraph, op.index)) for op in found.operators)
+        return replace(found, operators=tuple(named))
+
+
+class Compilations:
+    """One model, compiled once for each instruction set that its devices have."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._known: dict[object, Compiled | UnsupportedModelError] = {}
+
+    def for_device(self, setup: Setup) -> Compiled | UnsupportedModelError:
+        core, fpu = setup.device.core, setup.device.fpu
+        if (target := (_CORES.get(core), fpu)) not in self._known:
+            try:
+                self._known[target] = compile_for_device(self._model, setup)
+            except UnsupportedModelError as error:
+                self._known[target] = error
+        if (core, fpu, "costed") not in self._known:
+            found = self._known[target]
+            if isinstance(found, Compiled):
+                found = replace(found, cost=estimate_cost(found.program, core))
+            self._known[core, fpu, "costed"] = found
+        return self._known[core, fpu, "costed"]
 
 
 def compile_for_device(

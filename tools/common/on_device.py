@@ -64,6 +64,8 @@ def judge_findings(findings: Sequence[Finding], device: str | None = None) -> On
 
 def gather_findings(graph: Graph, device: Device) -> list[Finding]:
     """Return all that keeps a device with enough memory from computing what the model means."""
+    if device.compiled:
+        return device_findings(graph, device)
     has_plan = OFFLINE_PLAN in graph.model.metadata  # Few have, and the audit is slow to load.
     plan_faults = planning.audit_plan(graph, device) if has_plan else []
     findings = *device_findings(graph, device), *_too_much_scratch(graph), *plan_faults

@@ -15,7 +15,7 @@ from microtwin.devices import (
     with_operators,
 )
 from microtwin.interpreter import Graph, Interpreter, TargetChoice, load_plugin
-from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, load_model
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, UsageError, load_model
 from microtwin.tools.io.files import PathLike
 
 Subject = ModelSource | Interpreter
@@ -76,6 +76,14 @@ class Setup:
         """The keywords with which a public function that runs models builds this setup again."""
         names = "device", "arithmetic", "target", "limits"
         return {name: getattr(self, name) for name in names}
+
+    def require_tflm(self, job: str) -> None:
+        """Refuse a compiled device for a job whose result is for TFLM."""
+        if self.device.compiled:
+            message = f"{job} works for TFLM, which {self.device.name} does not use"
+            raise UsageError(
+                message, fix="Use microtwin compile, or name the device without @compiled"
+            )
 
     def load(self, model: ModelSource) -> Model:
         return load_model(model, limits=self.limits)

@@ -11,6 +11,7 @@ from microtwin.devices import (
     Device,
     DeviceSource,
     OperatorSource,
+    as_graph,
     measure_footprint,
 )
 from microtwin.devices.latency import count_instructions
@@ -26,7 +27,7 @@ from microtwin.schema import (
     names_wrong_arguments,
 )
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
-from microtwin.tools.check import check_model
+from microtwin.tools.check.checking import Budgets, judge
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.running import match_runs
@@ -115,6 +116,7 @@ def fix_model(
     """
     repairs = allowed_repairs(inexact, [skip] if isinstance(skip, str) else list(skip))
     setup = Setup.of(device, limits=limits, operators=operators)
+    setup.require_tflm("fix")
     original, target = setup.load(model), setup.device
     sized = with_input_shapes(original, input_shapes, limits) if input_shapes else original
     graph, examine = setup.graph(sized), partial(gather_findings, device=target)
@@ -122,7 +124,7 @@ def fix_model(
     last = stages[-1]
     # What is wrong with a C array's declaration does not concern the file that we write.
     new = load_model(last.total.model.data, limits=limits)
-    checked = check_model(new, target, ram=ram, flash=flash, limits=limits)
+    checked = judge(as_graph(new, limits), setup, Budgets.of(ram, flash, None, None, strict=False))
     had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
 
     def restate(finding: Finding) -> Finding:

@@ -2,18 +2,20 @@
 
 from microtwin.devices import SharedArena
 from microtwin.tools.memory.measuring import (
-    Flash,
     Growth,
-    MemoryReport,
-    PlacedBuffer,
-    SharedBytes,
-    StepUse,
-    Strategies,
     compare_to_baseline,
     measure_memory,
     measure_shared_memory,
 )
 from microtwin.tools.memory.page import render_page
+from microtwin.tools.memory.report import (
+    Flash,
+    MemoryReport,
+    PlacedBuffer,
+    SharedBytes,
+    StepUse,
+    Strategies,
+)
 
 __all__ = [
     "Flash",

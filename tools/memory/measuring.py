@@ -3,16 +3,13 @@
 All sizes are in bytes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
 
 from microtwin.devices import (
-    ArenaSize,
     Basis,
     DeviceSource,
-    Footprint,
     SharedArena,
     as_graph,
     load_device,
@@ -46,102 +43,17 @@ from microtwin.static_alloc import (
     plan_shared,
 )
 from microtwin.tools.common.baselines import SAVE_AGAIN, pair_entries, read_baseline
-from microtwin.tools.common.records import Report
+from microtwin.tools.common.setup import Setup
 from microtwin.tools.io.files import PathLike
-
-BufferKind = Literal["input", "output", "activation", "scratch", "variable"]
-
-
-@dataclass(frozen=True, slots=True)
-class Flash:
-    """The model's file. The report's `firmware` has TFLM's code."""
-
-    total: int
-    weights: int
-    structure: int
-    """The rest of the file: the graph, names, quantisation and metadata."""
-
-
-@dataclass(frozen=True, slots=True)
-class PlacedBuffer:
-    """A tensor or a scratch request, where and when it lies in the head."""
-
-    kind: BufferKind
-    subgraph: int
-    tensor: int | None
-    """The tensor's index, or None for scratch."""
-    name: str
-    type: str
-    size: int
-    offset: int
-    first_step: int
-    last_step: int
-    """Both steps are -1 for a tensor that nothing uses, which TFLM plans all the same."""
-
-
-@dataclass(frozen=True, slots=True)
-class StepUse:
-    """What is live while an operator runs."""
-
-    step: int
-    subgraph: int
-    operator: int
-    opcode: str
-    live_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class SharedBytes:
-    """An input and an output, by position, that lie on the same bytes."""
-
-    input: int
-    output: int
-    size: int
-
-
-@dataclass(frozen=True, slots=True)
-class Strategies:
-    """The bytes of activations and scratch under each way of allocating them."""
-
-    no_reuse: int
-    no_reuse_inplace: int
-    dynamic: int
-    dynamic_inplace: int
-    static: int
-    static_inplace: int
-
-
-@dataclass(frozen=True, slots=True)
-class MemoryReport(Report):
-    """What one model takes on one device."""
-
-    model: str | None
-    device: str
-    arena: ArenaSize
-    minimum_set_by: str
-    estimates: tuple[str, ...]
-    """Why the arena's figures may be off. They are exact if there is no reason."""
-    tail_parts: Mapping[str, int]
-    flash: Flash
-    firmware: Footprint
-    """What TFLM takes beside the model and its arena."""
-    lower_bound: int
-    """No head is smaller for this order of operators, unless live tensors overlap."""
-    peak: StepUse | None
-    peak_buffers: tuple[PlacedBuffer, ...]
-    shared: tuple[SharedBytes, ...]
-    overwritten_inputs: tuple[int, ...]
-    """The positions of the inputs that a run may overwrite."""
-    strategies: Strategies
-    operators: tuple[StepUse, ...]
-    buffers: tuple[PlacedBuffer, ...]
-    basis: str = ""
-    """What the arena's figures rest on, such as "measured on an emulator"."""
-    notes: tuple[str, ...] = ()
-    """What else to know about the device."""
-    ram_budget: int | None = None
-    """The device's RAM, or its profile's budget for the arena."""
-    flash_budget: int | None = None
+from microtwin.tools.memory.report import (
+    BufferKind,
+    Flash,
+    MemoryReport,
+    PlacedBuffer,
+    SharedBytes,
+    StepUse,
+    Strategies,
+)
 
 
 @names_wrong_arguments
@@ -150,6 +62,12 @@ def measure_memory(
 ) -> MemoryReport:
     """Size the arena, the flash and the other RAM that a model takes, without running it."""
     graph, device = as_graph(model, limits), load_device(device)
+    if device.compiled:  # The compiler is slow to load.
+        from microtwin.tools.common.compiled import compile_for_device
+        from microtwin.tools.memory.compiled import compiled_report
+
+        compiled = compile_for_device(graph.stored_model, Setup.of(device, limits=limits))
+        return compiled_report(compiled, graph.model.source, device)
     layout, model = measure_arena(graph, device), graph.model
     # A split model's slices lie within their parents, and must not count twice.
     live = (
@@ -208,6 +126,7 @@ def measure_shared_memory(
         raise UsageError("models must be a list", fix="Use measure_memory for one")
     if not models:
         raise UsageError("there are no models to share an arena")
+    Setup.of(device).require_tflm("a shared arena")
     return measure_shared_arena([as_graph(model, limits) for model in models], device)
 
 

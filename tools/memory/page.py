@@ -6,7 +6,7 @@ from math import log10
 
 from microtwin.tools.io.templates import render
 from microtwin.tools.memory import tables
-from microtwin.tools.memory.measuring import MemoryReport
+from microtwin.tools.memory.report import MemoryReport
 
 _MOST_TICKS = 8
 

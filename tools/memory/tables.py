@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 from microtwin.tools.common.names import short_name
 from microtwin.tools.io.text import spreadsheet_text
-from microtwin.tools.memory.measuring import MemoryReport
+from microtwin.tools.memory.report import MemoryReport
 
 TAIL_PARTS = {
     "allocator": "TFLM's allocator",
@@ -40,7 +40,10 @@ def summary_tables(report: MemoryReport) -> list[ReportTable]:
     ]
     strategies = zip(("no reuse", "dynamic", "static"), sizes[::2], sizes[1::2], strict=True)
     stored = [("weights", flash.weights), ("structure", flash.structure)]
-    stored += ("TFLM's code", beside.code), ("total", flash.total + beside.code)
+    stored += ("code", beside.code), ("total", flash.total + beside.code)
+    if report.is_compiled:
+        whole = ReportTable(("arena", "bytes", ""), [("minimum", arena.minimum, "ARENA_SIZE")])
+        return [whole, ReportTable(("flash", "bytes"), [row for row in stored if row[1]])]
     return [
         ReportTable(("arena", "bytes", ""), figures),
         ReportTable(
@@ -56,6 +59,7 @@ def summary_tables(report: MemoryReport) -> list[ReportTable]:
 
 def operator_table(report: MemoryReport) -> ReportTable:
     several = any(use.subgraph for use in report.operators)
+    once = {(use.subgraph, use.operator, use.opcode): use for use in reversed(report.operators)}
     return ReportTable(
         ("#", "operator", "live bytes", ""),
         [
@@ -65,7 +69,7 @@ def operator_table(report: MemoryReport) -> ReportTable:
                 use.live_bytes,
                 "peak" if use == report.peak else "",
             )
-            for use in report.operators
+            for use in sorted(once.values(), key=lambda use: use.step)
         ],
     )
 
@@ -76,7 +80,8 @@ def peak_table(report: MemoryReport) -> ReportTable:
 
 
 def remarks(report: MemoryReport) -> list[str]:
-    lines = [f"Lower bound: {report.lower_bound:,} bytes, unless live tensors overlap."]
+    bound = f"Lower bound: {report.lower_bound:,} bytes, unless live tensors overlap."
+    lines = [] if report.is_compiled else [bound]
     lines += (
         f"Input {pair.input} and output {pair.output} share {pair.size:,} bytes."
         for pair in report.shared

@@ -161,6 +161,7 @@ def optimize_model(
     split = split or budget is not None
     level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
     setup = Setup.of(device, limits=limits, operators=operators)
+    setup.require_tflm("optimize")
     _check_request(level, setup, time_limit, extra_work)
     graph = Graph(setup.load(model), limits=limits)
     if not setup.device_name and (recorded := device_of_build(recorded_build(graph.model))):

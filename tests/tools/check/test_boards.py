@@ -1,8 +1,18 @@
 """RAM in one piece, PSRAM, the table of devices, and warnings that hold on any of them."""
 
+from itertools import combinations
+
 import pytest
 
-from microtwin import check_devices, check_model, list_devices
+from microtwin import (
+    check_devices,
+    check_model,
+    compile_model,
+    list_devices,
+    measure_memory,
+    predict_latency,
+)
+from microtwin.tools.memory import render_page
 from support.builder import Builder
 from support.cli import microtwin
 from support.digits import INT8
@@ -101,3 +111,37 @@ def test_a_loop_whose_shapes_change_is_to_be_unrolled():
     blockers = check_model(SHARED / "open_faults/fixed_size_advice.tflite").blockers
     assert "unroll" in blockers[0].fix
     assert not any("every input size fixed" in blocker.fix for blocker in blockers)
+
+
+def test_a_compiled_device_has_the_compilers_figures():
+    made = compile_model(INT8, "nrf52840")
+    report = check_model(INT8, "nrf52840@compiled", ram=made.arena.compiled, max_ms=1000)
+    assert report.passed and report.arena.minimum == made.arena.compiled
+    assert report.flash_bytes + report.firmware.code == made.flash.compiled
+    assert not check_model(INT8, "nrf52840@compiled", ram=made.arena.compiled - 1).passed
+    assert predict_latency(INT8, "nrf52840@compiled").instructions == made.instructions.compiled
+    assert "no compiled model was timed" in predict_latency(INT8, "esp32@compiled").estimates[0]
+
+
+def test_the_plan_of_a_compiled_model_keeps_live_blocks_apart():
+    report = measure_memory(INT8, "nrf52840@compiled")
+    assert 0 <= report.arena.minimum - max(b.offset + b.size for b in report.buffers) < 4
+    for a, b in combinations(report.buffers, 2):
+        together = max(a.first_step, b.first_step) < min(a.last_step, b.last_step)
+        assert not (
+            together and max(a.offset, b.offset) < min(a.offset + a.size, b.offset + b.size)
+        )
+    assert "TFLM" not in render_page([report])
+
+
+def test_check_says_when_compiling_would_do(tmp_path):
+    arena = compile_model(INT8, "nrf52840@chirale").arena.compiled
+    blocked = microtwin("check", INT8, "--device", "nrf52840@chirale")
+    assert blocked.status == 1 and f"would do, with an arena of {arena:,} bytes" in blocked.out
+    assert "would do" not in microtwin("check", INT8, "--ram", 100).out
+    assert check_model(INT8, "nrf52840").compiled is None
+    for command in ("fix", "optimize"):
+        result = microtwin(
+            command, INT8, "-o", tmp_path / "m.tflite", "--device", "nrf52840@compiled"
+        )
+        assert result.status == 2 and "microtwin compile" in result.err
