@@ -37,7 +37,7 @@ types: .venv/installed-dev links
 # The package as a tree of links, for those that do not follow setuptools' package-dir mapping.
 links:
 	@mkdir -p build/typing/microtwin
-	@ln -sf ../../../api/__init__.py build/typing/microtwin/
+	@for file in __init__.py __init__.pyi; do ln -sf ../../../api/$$file build/typing/microtwin/; done
 	@for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/typing/microtwin/$$folder; done
 
 # Stores the TFLM wheel's answers to the generated cases, for machines that cannot install it.

@@ -4,7 +4,9 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from importlib import import_module
+from itertools import takewhile
 
 import pytest
 
@@ -26,6 +28,9 @@ MODULES = {
 
 def imported_by(module):
     """The modules that it imports anywhere: at the top, in a function, or only for types."""
+    if (stub := MODULES[module].with_suffix(".pyi")).exists():
+        lazy = (node for node in ast.parse(stub.read_bytes()).body if getattr(node, "level", 0))
+        yield from (f"{module}.{node.module}" for node in lazy)
     for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -65,6 +70,19 @@ def test_a_folder_reaches_another_only_through_an_init(folder):
 
 def test_no_imports_form_a_circle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
+
+
+def test_no_subpackages_import_each_other():
+    """An import counts for the two sibling packages or modules at which the paths part."""
+    siblings = defaultdict(set)
+    for module, names in IMPORTS.items():
+        for name in names & MODULES.keys():
+            ours, theirs = module.split("."), name.split(".")
+            depth = 1 + len([*takewhile(bool, map(str.__eq__, ours, theirs))])
+            if depth <= min(len(ours), len(theirs)):
+                siblings[".".join(ours[:depth])].add(".".join(theirs[:depth]))
+    assert "microtwin.tools.io" in siblings["microtwin.tools.common"]
+    graphlib.TopologicalSorter(siblings).prepare()
 
 
 def test_the_public_names_are_the_listed_ones():

@@ -8,6 +8,7 @@ import re
 import textwrap
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 
 from support.shared import ROOT
 
@@ -80,9 +81,11 @@ def _alias(name, module):
     tree = ast.parse(inspect.getsource(module))
     if found := dict(_documented(tree.body)).get(name):
         return _block(ast.unparse(found[0])), found[1]
+    if (stub := Path(module.__file__).with_suffix(".pyi")).exists():
+        tree = ast.parse(stub.read_bytes())
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     source = next(node for node in imports if name in (alias.name for alias in node.names))
-    return _alias(name, import_module(source.module))
+    return _alias(name, import_module("." * source.level + source.module, module.__name__))
 
 
 def describe(name, module):

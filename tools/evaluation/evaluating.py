@@ -35,7 +35,7 @@ from microtwin.tools.evaluation.metrics import (
     ERRORS,
     RATIOS,
     Metric,
-    Sums,
+    MetricSums,
     chosen_class,
     class_ratios,
     measure,
@@ -144,7 +144,7 @@ def evaluate(
     wanted, classes = _with_defaults(asked, spec, dataset.has_truth, where), spec.classes
     kinds = {metric.kind for metric in wanted}
     job = EvaluationJob(WorkerModels(models, setup), tasks, options, skip_unreadable, kinds)
-    total = Scored([Sums() for _ in models])
+    total = Scored([MetricSums() for _ in models])
     for scored in map_in_order(score_shard, job, dataset.shards, workers, scheduler):
         total.add(scored)
         if progress:
@@ -201,7 +201,7 @@ def evaluate(
 
 def _figures(
     metrics: Sequence[Metric],
-    sums: Sums,
+    sums: MetricSums,
     task: Task,
     classes: Classes,
     max_fpr: float,

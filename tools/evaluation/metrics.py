@@ -90,7 +90,7 @@ def parse_gate(text: str) -> Gate:
 
 
 @dataclass(slots=True)
-class Sums:
+class MetricSums:
     """What the metrics need to know of some samples, in a form that adds up."""
 
     pairs: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -105,7 +105,7 @@ class Sums:
     """The true classes. They and the scores are kept only for an area under the curve."""
     images: list[ImageBoxes] = field(default_factory=list)
 
-    def add(self, other: "Sums") -> None:
+    def add(self, other: "MetricSums") -> None:
         for name in (found.name for found in fields(self)):
             ours, theirs = getattr(self, name), getattr(other, name)
             if isinstance(ours, Counter):  # Its += goes through all that it holds.
@@ -155,7 +155,7 @@ def chosen_class(metric: Metric, classes: Classes) -> int | None:
 
 
 def measure(
-    metric: Metric, sums: Sums, classes: Classes, max_fpr: float, may_be_logits: bool
+    metric: Metric, sums: MetricSums, classes: Classes, max_fpr: float, may_be_logits: bool
 ) -> float:
     if metric.kind in ERRORS:
         mean = (sums.absolute_error if metric.kind == "mae" else sums.squared_error) / sums.values

@@ -13,7 +13,7 @@ from microtwin.tools.common.workers import WorkerModels
 from microtwin.tools.detection.detector import Detector
 from microtwin.tools.detection.metrics import ImageBoxes
 from microtwin.tools.evaluation.datasets import Shard
-from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, Sums, are_shares
+from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, MetricSums, are_shares
 from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs import InputOptions, dequantize
 from microtwin.tools.inputs.conversion import Converted, convert
@@ -37,7 +37,7 @@ class EvaluationJob:
 class Scored:
     """The results of a shard, or of all shards so far."""
 
-    sums: list[Sums]
+    sums: list[MetricSums]
     """One for each model."""
     counts: Counter[str] = field(default_factory=Counter)
     """The samples, the clipped values, the choices of a class, and the agreeing ones among them."""
@@ -58,7 +58,7 @@ class Scored:
 
 
 def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
-    interpreters, scored = job.models.interpreters(), Scored([Sums() for _ in job.tasks])
+    interpreters, scored = job.models.interpreters(), Scored([MetricSums() for _ in job.tasks])
     tensors = interpreters[0].inputs
     groups, places = _convert_shard(job, shard, interpreters[0].model, tensors, scored)
     if not groups:
@@ -173,7 +173,7 @@ def _detect(
 
 
 def _reconstruction_errors(
-    outputs: Array, inputs: Sequence[Converted], are_files: bool, sums: Sums
+    outputs: Array, inputs: Sequence[Converted], are_files: bool, sums: MetricSums
 ) -> Array:
     """Return the mean squared error of each sample, or of all the windows in each file."""
     errors = outputs - np.concatenate([part.real for part in inputs]).reshape(outputs.shape)
@@ -195,7 +195,7 @@ def _by_class(outputs: Array, task: Task) -> Array:
 
 
 def _classify(
-    scores: Array, truth: Array | None, task: Task, kinds: set[str], sums: Sums
+    scores: Array, truth: Array | None, task: Task, kinds: set[str], sums: MetricSums
 ) -> Array | None:
     """Add what the metrics need to the sums, and return the predicted classes, if there are any."""
     truth = np.full(len(scores), UNKNOWN) if truth is None else truth.reshape(-1)
