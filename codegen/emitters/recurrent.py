@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from microtwin.codegen.emitters.copies import copy_whole
+from microtwin.codegen.emitters.tuned.products import multiply_tuned
 from microtwin.codegen.emitters.weighted import Sum
 from microtwin.codegen.expressions import Printer, requantized
 from microtwin.codegen.layer import Argument, Layer, emits
@@ -40,6 +41,8 @@ def multiply_vector(
 
     `weights` and `bias` are the positions of the inputs to read if they are computed at run time.
     """
+    if multiply_tuned(layer, total, source, target, dtype):
+        return
     matrix = layer.input(weights)
     channels, depth = matrix.tensor.shape if total.weights is None else total.weights.shape
     sums = Sum(layer, total, matrix, layer.input(bias) if bias and total.bias is None else None)

@@ -74,7 +74,7 @@ def pointer(argument: Argument, offset: int | str = 0) -> Argument:
 
 @dataclass(frozen=True, eq=False)
 class _Ending:
-    """Requantises vectors of sums to int8: shift left, multiply, and shift right with rounding."""
+    """Requantises vectors of sums: shift left, multiply, and shift right with rounding."""
 
     sums: Sums
     left: Array
@@ -104,7 +104,8 @@ def _ending(sums: Sums, layer: Layer) -> _Ending | None:
     is_single = multiplier.rounding == "single"
     left = np.maximum(multiplier.shift + is_single, 0)
     may_wrap = (np.maximum(sums.high, -sums.low) > INT32_MAX >> left).any()
-    if layer.output.dtype != np.int8 or multiplier.rounding == "wide" or (is_single and may_wrap):
+    size = layer.output.dtype.itemsize
+    if multiplier.rounding == "wide" or (is_single and may_wrap) or (size > 1 and stage.zero_point):
         return None
     if multiplier.mantissa.min() < 0 or abs(multiplier.shift).max() > 31:
         return None
@@ -112,7 +113,7 @@ def _ending(sums: Sums, layer: Layer) -> _Ending | None:
     signs = "some" if multiplier.shift.max() >= 0 or layer.target.small else "all"
     has_signs = not is_single and (stage.keeps_negatives or layer.target.small)
     options = {"shifts_left": left.any(), "is_single": is_single, "signs": signs * has_signs}
-    return _Ending(sums, left, options)
+    return _Ending(sums, left, options | {"output_bytes": size})
 
 
 def _halves(first: int, size: int) -> list[Array]:
@@ -128,7 +129,11 @@ def emit_depthwise(primitive: Convolution, layer: Layer) -> None:
     channels, height, width, group_depth = products.filters.shape
     if group_depth > 1 or products.groups == 1:
         raise NotCompiled("is not depthwise")
-    ending = _ending(products.sums, layer) if products.data.dtype == np.int8 else None
+    ending = (
+        _ending(products.sums, layer)
+        if products.data.dtype == np.int8 == layer.output.dtype
+        else None
+    )
     if not ending or channels != products.depth:
         return portable.emit_depthwise(primitive, layer)
     axis, sums, row = products.window.columns, products.sums, padded_row(products)
@@ -212,7 +217,7 @@ def emit_products(primitive: Weighted, layer: Layer) -> None:
     """Each sum is a dot product with a pixel's window, which is first made contiguous."""
     products = portable.integer_products(primitive, layer)
     sums, axis, dtype = products.sums, products.window.columns, products.data.dtype
-    ending = _ending(sums, layer) if dtype == np.int8 else None
+    ending = _ending(sums, layer)
     length, channels = sums.weights.shape[1], products.channels // products.groups
     parts = [range(length)] if ending else _parts(sums, dtype)
     is_direct = products.window.rows.kernel_size == 1 and (
@@ -315,7 +320,9 @@ def _multiply(
             **(ending.numbers if ending else {}),
             "tiles": len(tiled) // size,
             "step": step * itemsize,
-            "output_gap": products.channels - len(tiled) if ending else 4 * (channels - len(tiled)),
+            "output_gap": (products.channels - len(tiled)) * layer.output.dtype.itemsize
+            if ending
+            else 4 * (channels - len(tiled)),
             "whole_vectors": vectors - 1,
             "last_vector_at": 16 * (vectors - 1),
             "last_weights": len(part) - lanes * (vectors - 1),

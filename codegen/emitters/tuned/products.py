@@ -1,17 +1,20 @@
 """Convolutions, depthwise and dense layers in one form, for the emitters that speed them up."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from textwrap import indent
 
 import numpy as np
 
 from microtwin.codegen.emitters.weighted import operands
 from microtwin.codegen.emitters.windows import MOST_ROW_POINTERS, column_shape, window_rows
-from microtwin.codegen.layer import Argument, Layer, NotCompiled, Operand
+from microtwin.codegen.layer import EMITTERS, Argument, Layer, NotCompiled, Operand, private_operand
 from microtwin.codegen.rescaling import Sums, bound_sums
 from microtwin.interpreter.core.primitives import (
     Axis,
     Convolution,
+    DType,
     MatrixProduct,
     WeightedSum,
     Window,
@@ -31,6 +34,13 @@ class OutputRow:
 
 
 @dataclass(frozen=True, eq=False)
+class VectorProduct(MatrixProduct):
+    """One step within another layer's iteration, such as the sums of an LSTM's gates."""
+
+    row: OutputRow
+
+
+@dataclass(frozen=True, eq=False)
 class Products:
     """A layer with constant weights. A dense one is a 1x1 convolution of an image of width 1."""
 
@@ -41,6 +51,8 @@ class Products:
     window: Window
     filters: Array
     """[channels, rows, columns, input channels of one group], less their zero points."""
+    vector: OutputRow | None = None
+    """Set if the layer has its loop already, and this is the only row."""
 
     @property
     def channels(self) -> int:
@@ -73,7 +85,7 @@ class Products:
         node = self.layer.node
         assert node
         subgraph = node.graph.model.subgraphs[node.subgraph]
-        return len(subgraph.readers(operands(self.layer)[1].tensor.index)) > 1
+        return not self.vector and len(subgraph.readers(operands(self.layer)[1].tensor.index)) > 1
 
     @cached_property
     def sums(self) -> Sums:
@@ -81,12 +93,14 @@ class Products:
         return byte_sums(self.total, self.filters)
 
     def require(self, *types: str) -> None:
-        """Leave the layer to the next emitter, unless its input and output have one such type."""
-        if self.data.dtype != self.layer.output.dtype or self.data.dtype.name not in types:
+        """Leave the layer to the next emitter, unless its input and output have such types."""
+        if not {self.data.dtype.name, self.layer.output.dtype.name} <= set(types):
             raise NotCompiled(f"is not {' or '.join(types)}")
 
     def output_rows(self, together: int = 1) -> list[OutputRow]:
         """Set the layer's loop, and return an iteration's rows: up to so many, in order."""
+        if self.vector:
+            return [self.vector]
         layer, axis, batches = self.layer, self.window.rows, self.data.tensor.shape[0]
         height = axis.kernel_size + (together - 1) * axis.stride
         is_ragged = batches > 1 and axis.output % together
@@ -122,7 +136,8 @@ def byte_sums(total: WeightedSum, weights: Array) -> Sums:
 
 
 def products_of(primitive: Convolution | MatrixProduct, layer: Layer) -> Products:
-    total, data = primitive.sum, operands(layer)[0]
+    vector = primitive.row if isinstance(primitive, VectorProduct) else None
+    total, data = primitive.sum, layer.input(0) if vector else operands(layer)[0]
     if type(total) is not WeightedSum or total.weights is None or total.bias is None:
         raise NotCompiled("has weights that are hybrid or computed at run time")
     if not data.size or not total.weights.size:
@@ -141,4 +156,32 @@ def products_of(primitive: Convolution | MatrixProduct, layer: Layer) -> Product
     height = data.size // filters.shape[3]
     data = replace(data, tensor=replace(data.tensor, shape=(1, height, 1, filters.shape[3])))
     window = Window(Axis(height, height, 1, 1, 1, 0), Axis(1, 1, 1, 1, 1, 0))
-    return Products(layer, total, data, window, filters)
+    return Products(layer, total, data, window, filters, vector)
+
+
+def multiply_tuned(
+    layer: Layer, total: WeightedSum, source: Argument, target: Argument, dtype: DType
+) -> bool:
+    """Multiply a vector by a matrix [channels, depth], if an emitter for the core takes it."""
+    if total.weights is None:
+        return False
+    channels, depth = total.weights.shape
+    kind = source.type if source.type.startswith("const") else f"const {source.type}"
+    row = OutputRow(Argument(f"{kind}const *", "rows"), target)
+    primitive = VectorProduct(total, (1, depth), False, True, row)
+    data, output = (
+        private_operand("vector", np.empty((1, size), element))
+        for size, element in ((depth, total.input_type), (channels, dtype))
+    )
+    for emitter in EMITTERS[MatrixProduct, layer.target.core]:
+        step = replace(
+            layer, inputs=[data], outputs=[output], loop=replace(layer.loop), lines=[], calls=[]
+        )
+        with suppress(NotCompiled):
+            emitter(primitive, step)
+            lines = "\n".join([f"{kind}const rows[1] = {{{source.text}}};", *step.lines])
+            layer.lines.append(f"{{\n{indent(lines, '  ')}\n}}")
+            layer.calls += step.calls
+            layer.loop.scratch = step.loop.scratch
+            return True
+    return False
