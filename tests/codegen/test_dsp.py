@@ -32,6 +32,13 @@ def test_layers_with_weights_are_exact(seed, type, compiler, level, options):
     assert_exact_on_core([(program, *rest)], "m4", compiler=compiler, level=level)
 
 
+@pytest.mark.parametrize(("seed", "compiler"), [(7, "gcc"), (8, "clang")])
+def test_float_layers_agree(seed, compiler):
+    program, *rest = job(seed, WEIGHTED[:12], "float32", M4)
+    assert sum(c.template == "tuned/floats" for x in program.layers for c in x.calls[:1]) >= 12
+    assert_exact_on_core([(program, *rest)], "m4", compiler=compiler)
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("core", ["m0", "rv32"])
 def test_the_build_stops_on_another_core(core, compiler, tmp_path):

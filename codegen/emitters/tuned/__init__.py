@@ -1,3 +1,9 @@
 """Faster emitters for the layers that take most of the time. Each leaves the rest to the next."""
 
-from microtwin.codegen.emitters.tuned import dsp_convolution, dsp_depthwise, helium, portable
+from microtwin.codegen.emitters.tuned import (
+    dsp_convolution,
+    dsp_depthwise,
+    floats,
+    helium,
+    portable,
+)

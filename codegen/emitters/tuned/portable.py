@@ -14,6 +14,7 @@ from microtwin.codegen.emitters.tuned.tiles import (
     each,
     each_tile,
     even_size,
+    interleaved,
     padded_row,
     tiles_of,
 )
@@ -65,16 +66,6 @@ def outputs_of(sums: Sums, layer: Layer, dtype: np.dtype[np.generic]) -> Outputs
     return Outputs(table.astype(np.int64 if is_wide else np.int32), form, numbers, options)
 
 
-def _interleaved(weights: Array, groups: int, most: int) -> Array:
-    """Return weights by channel in the order of their use: by tile, product and channel."""
-    by_group = weights.reshape(groups, -1, weights.shape[1])
-    parts = [
-        by_group[:, part].reshape(groups, -1, size, weights.shape[1]).swapaxes(2, 3)
-        for part, size in channel_tiles(by_group.shape[1], most)
-    ]
-    return np.concatenate([part.reshape(groups, -1) for part in parts], axis=1)
-
-
 def _unrolling(length: int, most: int, layer: Layer) -> dict[str, Any]:
     """A factor that divides the length spares the loop for the rest."""
     if layer.target.small:
@@ -109,7 +100,7 @@ def emit_depthwise(primitive: Convolution, layer: Layer) -> None:
     row, outputs = padded_row(products), outputs_of(products.sums, layer, layer.output.dtype)
     arguments: dict[str, Argument | int] = {
         "rows": row.rows,
-        "weights": layer.constant("weights", _interleaved(products.sums.weights, 1, size)),
+        "weights": layer.constant("weights", interleaved(products.sums.weights, 1, size)),
         "table": layer.constant("table", outputs.table),
         "multiplier": multiplier,
         **products.shape,
@@ -183,7 +174,7 @@ def emit_pairs(primitive: Convolution, layer: Layer) -> None:
     table = outputs.table.copy()
     table[:, 0] -= 128 * sums.weights.sum(1, np.int32)
     outputs = replace(outputs, table=table)
-    weights = layer.constant("weights", _unsigned(_interleaved(sums.weights, products.groups, 2)))
+    weights = layer.constant("weights", _unsigned(interleaved(sums.weights, products.groups, 2)))
     pairs = layer.scratch(np.dtype(np.uint32), length + 2)
     for tile in each_tile(products, padded_row(products), tiles_of(axis, 2)):
         run, steps = tile.windows.shape["length"], tile.repeats * length
@@ -220,7 +211,7 @@ def emit_products(primitive: Weighted, layer: Layer) -> None:
     is_m0, is_wide = layer.target.core == "cortex-m0", outputs.table.dtype == np.int64
     pixels = 1 if is_m0 or is_wide or layer.target.small else even_size(axis.output, 4)
     most = 4 if pixels == 1 else 2
-    packed = _interleaved(sums.weights, products.groups, most)
+    packed = interleaved(sums.weights, products.groups, most)
     is_unsigned = is_m0 and not is_wide and products.channels // products.groups > most
     weights = layer.constant("weights", _unsigned(packed) if is_unsigned else packed)
     for tile in each_tile(products, padded_row(products), tiles_of(axis, pixels)):

@@ -12,6 +12,7 @@ from microtwin.codegen.emitters.tuned.products import OutputRow, Products
 from microtwin.codegen.layer import Argument, Layer, NotCompiled
 from microtwin.codegen.text import c_type, plus
 from microtwin.interpreter.core.primitives import Axis
+from microtwin.schema import Array
 
 _SHORT_ROW = 256
 
@@ -57,6 +58,16 @@ def channel_tiles(channels: int, most: int) -> Iterator[tuple[range, int]]:
     for part, size in ((range(whole), most), (range(whole, channels), channels - whole)):
         if part:
             yield part, size
+
+
+def interleaved(weights: Array, groups: int, most: int) -> Array:
+    """Return weights by channel in the order of their use: by tile, product and channel."""
+    by_group = weights.reshape(groups, -1, weights.shape[1])
+    parts = [
+        by_group[:, part].reshape(groups, -1, size, weights.shape[1]).swapaxes(2, 3)
+        for part, size in channel_tiles(by_group.shape[1], most)
+    ]
+    return np.concatenate([part.reshape(groups, -1) for part in parts], axis=1)
 
 
 def even_size(count: int, most: int) -> int:
