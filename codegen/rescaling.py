@@ -10,7 +10,6 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.interpreter.core.fixed_point import INT32_MAX, INT32_MIN
 from microtwin.interpreter.core.primitives import (
     Evaluator,
     Multiplier,
@@ -21,6 +20,7 @@ from microtwin.interpreter.core.primitives import (
 )
 from microtwin.schema import Array, integer_range
 
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 _NEIGHBOURS = 0, 1, -1, 2, -2, 3, -3
 _LONGEST_SHIFT = 21
 """An output times 2^(32 + shift) then fits int64 with room to spare."""

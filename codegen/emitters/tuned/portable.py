@@ -19,9 +19,8 @@ from microtwin.codegen.emitters.tuned.tiles import (
     tiles_of,
 )
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
-from microtwin.codegen.rescaling import Sums, fit_line
+from microtwin.codegen.rescaling import INT32_MAX, Sums, fit_line
 from microtwin.codegen.text import c_type
-from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.interpreter.core.primitives import Convolution, MatrixProduct, Weighted
 from microtwin.schema import Array
 
