@@ -56,7 +56,7 @@ def _draw(source: str, rows: Sequence[dict[str, Any]], as_centers: bool, out: Pa
     font = ImageFont.load_default(7 * line)
     for row in sorted(rows, key=lambda row: row["score"]):  # The best one lies on top.
         hue = (0.14 + 0.618 * row["class"]) % 1
-        color = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.7, 1))
+        color = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.55, 1))
         top, left, bottom, right = (zoom * side for side in row["box_pixels"])
         if as_centers:
             x, y, radius = (left + right) / 2, (top + bottom) / 2, 4 * line
