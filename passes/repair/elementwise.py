@@ -1,14 +1,15 @@
 """Repairs of operators that work value by value, or row by row."""
 
 import math
+from itertools import groupby
 
 import numpy as np
 
-from microtwin.interpreter import output_requantization, with_extent
+from microtwin.interpreter import Trait, output_requantization, with_extent
 from microtwin.interpreter.core.primitives import Map
 from microtwin.passes.builder import GraphBuilder, Result, as_int8, per_tensor
 from microtwin.passes.calls import shaped
-from microtwin.schema import Activation, Op, Tensor, affine
+from microtwin.schema import Activation, Op, Shape, Tensor, affine
 
 _VECTOR = 8
 _RANGES: dict[int, tuple[int, int]] = {Op.RELU_N1_TO_1: (-1, 1), Op.RELU_0_TO_1: (0, 1)}
@@ -72,6 +73,24 @@ def softmax_by_rows(b: GraphBuilder) -> Result:
     source = b.node.input(0)
     shape = source.size // source.shape[-1], source.shape[-1]
     return b.clone_op([b.reshaped(source, shape)], shape)
+
+
+def merge_axes(b: GraphBuilder) -> Result:
+    """Compute at rank 4, by merging neighbouring axes along which the operands broadcast alike."""
+    node, shape = b.node, b.node.output.shape
+    if Trait.ELEMENTWISE not in node.traits:
+        return None
+    shapes = [(1,) * (len(shape) - len(t.shape)) + t.shape for t in node.inputs]
+    axes = (axis for axis, extent in enumerate(shape) if extent != 1)
+    runs = [list(run) for _, run in groupby(axes, lambda axis: [s[axis] == 1 for s in shapes])]
+    if len(runs) > 4:
+        return None
+
+    def merged(old: Shape) -> Shape:
+        return (1,) * (4 - len(runs)) + tuple(math.prod(old[axis] for axis in run) for run in runs)
+
+    operands = [b.reshaped(t, merged(s)) for t, s in zip(node.inputs, shapes, strict=True)]
+    return b.clone_op(operands, merged(shape))
 
 
 def multiply_whole_vectors(b: GraphBuilder) -> Result:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter import MOST_CONCATENATED, Trait, with_extent
-from microtwin.interpreter.core.primitives import Concatenation, Slice
+from microtwin.interpreter.core.primitives import Concatenation, Slice, Take
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import shaped
 from microtwin.schema import Array, Op, Shape, Tensor, affine
@@ -203,10 +203,29 @@ def pad_in_steps(b: GraphBuilder) -> Result:
     for axis, (before, after) in enumerate(pads.reshape(-1, 2).tolist()):
         if before or after:
             shape = with_extent(result.shape, axis, result.shape[axis] + before + after)
-            flat = b.reshaped(result, _around(result.shape, axis))
-            sides = b.constant([(0, 0), (before, after), (0, 0)])
-            result = b.reshaped(b.clone_op([flat, sides], _around(shape, axis)), shape)
+            flat = b.reshaped(result, (1, *_around(result.shape, axis)))
+            sides = b.constant([(0, 0), (0, 0), (before, after), (0, 0)])
+            result = b.reshaped(b.clone_op([flat, sides], (1, *_around(shape, axis))), shape)
     return result
+
+
+def resize_by_gathering(b: GraphBuilder) -> Result:
+    """Pick the nearest rows, and then the nearest columns, by their indices."""
+    result, indices = b.node.input(0), b.node.primitive_as(Take).indices
+    for axis in (1, 2):
+        chosen = np.asarray(indices[axis]).tolist()
+        like = shaped(result, with_extent(result.shape, axis, len(chosen)))
+        result = b.emit(Op.GATHER, [result, b.constant(chosen)], like, axis=axis)
+    return result
+
+
+def pad_at_rank_4(b: GraphBuilder) -> Result:
+    source, pads = b.node.input(0), b.node.known(1)
+    ones = (1,) * (4 - len(source.shape))
+    if not ones or pads is None:
+        return None
+    sides = b.constant([(0, 0)] * len(ones) + pads.reshape(-1, 2).tolist())
+    return b.clone_op([b.reshaped(source, ones + source.shape), sides], ones + b.node.output.shape)
 
 
 def pad_before_batching(b: GraphBuilder) -> Result:

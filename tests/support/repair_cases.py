@@ -511,3 +511,37 @@ def sparse_weights(b, values, blocks):
         "SparsityParameters", dim_metadata=[levels[0], compressed, levels[1]], **layout
     )
     return b.tensor(values.shape, buffer=b.buffer(cells[used].tobytes()), sparsity=sparsity)
+
+
+# The limits of older libraries.
+
+
+@case("merge-axes", "nrf52840", maximum=("MAXIMUM", 5))
+@case("merge-axes", "nrf52840@2025-06-01", minimum=("MINIMUM", 1))
+@case("merge-axes", "nrf52840@chirale", product=("MUL", 5), sum=("ADD", 6))
+def broadcast_at_rank(b, name, rank):
+    shape = tuple(b.integer(2, 4) for _ in range(rank))
+    inputs = [b.input(operand, "int8", 0.1, 3) for operand in (shape, shape[-2:])]
+    options = {"fused_activation_function": 0} if name in ("ADD", "MUL") else {}
+    b.op(name, inputs, [b.output(shape, "int8", 0.1, 3)], **options)
+
+
+@case("pad-at-rank-4", "nrf52840@2026-01-01")
+def causal_padding(b):
+    source = data(b, (1, 9, 4))
+    b.op("PAD", [source, ints(b, [[0, 0], [2, 0], [0, 0]])], [like(b, source, (1, 11, 4))])
+
+
+@case("samples", "raspberry-pi-pico")
+def pooled_batch(b):
+    source, options = data(b, (3, 4, 4, 2)), {"filter_height": 2, "filter_width": 2}
+    b.op(
+        "MAX_POOL_2D", [source], [like(b, source, (3, 2, 2, 2))], stride_h=2, stride_w=2, **options
+    )
+
+
+@case("gather-pixels", "raspberry-pi-pico")
+def half_pixel_resize(b):
+    source = data(b, (1, 4, 5, 2))
+    inputs, output = [source, ints(b, [6, 7])], like(b, source, (1, 6, 7, 2))
+    b.op("RESIZE_NEAREST_NEIGHBOR", inputs, [output], half_pixel_centers=True)

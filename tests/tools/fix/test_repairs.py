@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+from microtwin.devices import load_device
 from microtwin.interpreter import Interpreter
 from microtwin.passes.repair.catalog import REPAIRS
 from microtwin.schema import load_model
@@ -33,7 +34,8 @@ def repaired(model, device=None, **settings):
     fixed = fix_model(model, device, **settings)
     assert fixed.report.passed, fixed.report.remaining
     report = check_model(fixed.data, device)
-    assert not report.blockers and not report.warnings
+    # A dated build always warns that its arena is an estimate.
+    assert not report.blockers and len(report.warnings) == (not load_device(device).modelled)
     return fixed.data, {repair.name for repair in fixed.report.repairs}
 
 
