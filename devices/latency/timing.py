@@ -49,14 +49,17 @@ class TimingModel:
     """The least and the most of the computed time that a run may take, before the spread."""
     kernels: Mapping[str, float] = field(default_factory=dict)
     """A calibration's rate for each kernel, which takes the place of `nanoseconds`."""
+    two_cores: Mapping[str, float] = field(default_factory=dict)
+    """The share of its time that each kernel takes if the library runs it on two cores."""
     guess: str | None = None
     """Why the whole timing model is a guess; None if it was measured."""
 
     def milliseconds(self, cost: Cost) -> Milliseconds:
         """Return a layer's likely time and its range."""
-        time = cost.total * self._rate(cost) / 1e6 + self._flash(cost)
+        units = cost.total * self.two_cores.get(cost.kernel, 1)
+        time = units * self._rate(cost) / 1e6 + self._flash(cost)
         doubt, (least, most) = _GUESS_SPREAD if self.guess_of(cost) else 1, self.ratios
-        low = max(time * least / self.spread, cost.total * self.fastest / 1e6) / doubt
+        low = max(time * least / self.spread, units * self.fastest / 1e6) / doubt
         high = time * most * self.spread * doubt + cost.runs * self.call_milliseconds
         return Milliseconds(low, time * self._ratio(cost), high)
 
@@ -112,10 +115,14 @@ def _board_timing(device: Device, mhz: float) -> TimingModel:
     ratios = [ratio for board in chosen for ratio in board["models"].values()]
     cycles, chips = geometric_mean(ratios), " and ".join(board["chip"] for board in chosen)
     times = f"{len(ratios)} published time{'s' * (len(ratios) > 1)}"
+    basis = f"{cycles:.2f} cycles per instruction, from {times} on the {chips}"
+    release = device.build.release
+    is_shared = release and release.both_cores and device.build.library.variant == "plain"
     return TimingModel(
         cycles * 1000 / mhz,
         _spread(boards),
-        f"{cycles:.2f} cycles per instruction, from {times} on the {chips}",
+        f"{basis}, with 1x1 convolutions on both cores" if is_shared else basis,
+        two_cores=published()["two_cores"] if is_shared else {},
         fastest=published()["fewest_cycles"].get(device.core, 1) * 1000 / mhz,
         guess=None if core == device.core else f"no time was published for a {device.core}",
     )
