@@ -9,7 +9,7 @@ from microtwin.devices.defects import Defect
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import FIRST_DAY, MEASURED_TFLM, Tflm
-from microtwin.devices.releases import Release, find_release, releases
+from microtwin.devices.releases import Release, all_releases, find_release
 from microtwin.interpreter import Verdict
 from microtwin.schema import UsageError
 
@@ -63,7 +63,7 @@ def _day(chip: str, version: str) -> date:
     except ValueError:
         raise UsageError(
             f"unknown library or version {version!r} for {chip}",
-            fix=f"Write one of {', '.join(releases())}; or the date of your TFLM, as in "
+            fix=f"Write one of {', '.join(all_releases())}; or the date of your TFLM, as in "
             f"{chip}@2024-06-01; or {chip}@reference for the reference kernels",
         ) from None
     if day < FIRST_DAY:

@@ -13,7 +13,7 @@ from microtwin.devices.firmware import Firmware
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.former_rules import FORMER_SIZES
-from microtwin.devices.reference.history import Tflm, rules_on
+from microtwin.devices.reference.history import MEASURED_TFLM, Tflm, rules_on
 from microtwin.devices.releases import Release
 from microtwin.devices.rules import Rule, layered_rules, operator_names
 from microtwin.interpreter import Node
@@ -94,11 +94,11 @@ class Build:
         names = {"reference": "its reference kernels", "cmsis-nn": "CMSIS-NN", "esp-nn": "ESP-NN"}
         kernels = names.get(library.name, library.name)
         kernels += f" {library.version}" * (library.name == "esp-nn")
-        if self.release:
-            return f"{self.release.title}, which is {tflm} with {kernels}"
-        if self.tflm.name.startswith("esp-tflite-micro"):
-            return f"{self.tflm.name}, which is {tflm} with {kernels}"
-        return f"{tflm} with {kernels}"
+        is_upstream = self.tflm.name in (MEASURED_TFLM.name, str(self.tflm.day), "pinned")
+        if self.release or library.name == "esp-nn":
+            name = self.release.title if self.release else self.tflm.name
+            return f"{name}, which is {tflm} with {kernels}"
+        return f"{tflm if is_upstream else f'TFLM {self.tflm.name}'} with {kernels}"
 
     def library_of(self, node: Node) -> Library:
         """Return the library whose kernel runs this node."""

@@ -31,7 +31,7 @@ class Release:
 
 
 @cache
-def releases() -> dict[str, Release]:
+def all_releases() -> dict[str, Release]:
     """Return each release by the name that follows a device's `@`."""
     rows: dict[str, dict[str, Any]] = {}
     for name, row in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).items():
@@ -42,4 +42,4 @@ def releases() -> dict[str, Release]:
 
 def find_release(name: str) -> Release | None:
     """Return the release with this name or alias."""
-    return next((r for key, r in releases().items() if name in (key, *r.aliases)), None)
+    return next((r for key, r in all_releases().items() if name in (key, *r.aliases)), None)

@@ -98,6 +98,8 @@ class CheckReport(Report):
     """What TFLM takes beside the model and its arena."""
     basis: str | None = None
     """What the device's arena figures rest on."""
+    library: str | None = None
+    """The library that the model was judged by, with its date."""
     oldest_tflm: OldestTflm | None = None
     """The oldest TFLM that runs the model correctly; None if its history shows no limit."""
     notes: tuple[str, ...] = ()
@@ -222,7 +224,8 @@ def judge(
         flash_budget=flash,
         firmware=beside,
         basis=target.basis,
-        oldest_tflm=oldest_tflm(graph) if advise and not target.compiled else None,
+        library=None if target.compiled else target.build.title,
+        oldest_tflm=oldest_tflm(graph, target.build) if advise and not target.compiled else None,
         notes=(*notes, *target.notes),
         milliseconds=latency.milliseconds if latency else None,
         time_basis=latency.basis if latency else None,

@@ -107,6 +107,8 @@ def _print(report: CheckReport) -> None:
         port = f" (esp-tflite-micro {oldest.esp_tflite_micro})" if oldest.esp_tflite_micro else ""
         layer = f"operator {oldest.location.operator} ({oldest.location.opcode})"
         say(f"oldest TFLM: {oldest.day}{port}, for {layer}: {oldest.reason}")
+    if report.library:
+        say(f"library: {report.library}")
     for note in report.notes:
         say(f"note: {note}")
     if (twin := report.compiled) and twin.passed and twin.arena:

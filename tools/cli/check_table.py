@@ -54,6 +54,8 @@ def print_devices(survey: DeviceSurvey, markdown: bool) -> None:
         "Sizes are bytes. Flash is the model and the code, and ms is the likely time",
         "`about` marks an estimate. Check one device for its budgets, basis and advice",
     ]
+    if len(reports) <= _MOST_DETAILED:
+        notes += [f"Library of {r.device}: {r.library}" for r in reports if r.library]
     passing = sum(report.passed for report in reports)
     verdict = "PASS" if survey.passed else "FAIL"
     verdict += f" for {reports[0].model} ({passing} of {len(reports)} devices pass)"
@@ -146,6 +148,8 @@ def _remarks(survey: CheckSurvey) -> Iterator[str]:
     for report in survey.models:
         if (twin := report.compiled) and twin.passed and twin.arena:
             yield f"Compiling would do for {report.model}, in {twin.arena.minimum:,} bytes"
+    if first.library:
+        yield f"Library: {first.library}"
     yield f"Arena in bytes on {first.device or 'cortex-m4'}: {first.basis}"
     for basis in dict.fromkeys(report.time_basis for report in survey.models if report.time_basis):
         yield f"Time: {basis}"

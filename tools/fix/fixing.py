@@ -57,6 +57,8 @@ class FixReport(Report):
 
     device: str | None
     """The device's name; None for the pinned TFLM, whose arena is given for cortex-m4."""
+    library: str | None
+    """The library that the model was judged by, with its date."""
     passed: bool
     """Whether no blocker remains."""
     repairs: tuple[AppliedRepair, ...]
@@ -148,6 +150,7 @@ def fix_model(
         notes = (*notes, "the model fails on those inputs, so the error is unknown. Name others")
     report = FixReport(
         device=checked.device,
+        library=checked.library,
         passed=checked.passed,
         repairs=(*[_RESIZED] * bool(input_shapes), *account_for(stages, target)),
         remaining=tuple(map(restate, checked.blockers)),
