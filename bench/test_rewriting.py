@@ -1,8 +1,9 @@
-"""What stripping saves, and how long `fix` takes."""
+"""What stripping and simplifying save, and how long `fix` takes."""
 
 from statistics import geometric_mean
 
 import numpy as np
+import pytest
 
 from measuring import seconds
 from microtwin.schema import load_model
@@ -62,3 +63,19 @@ def test_fix_grows_linearly(report):
     rows = [(f"{length:,}", f"{1e3 * time:.2f}") for length, time in each.items()]
     report("fix on a chain of int8 GELUs", ("Operators", "ms for each"), rows)
     assert each[4000] < 2 * each[250]
+
+
+@needs_shared
+@pytest.mark.parametrize("device", ["cortex-m4", "nrf52840"])
+def test_the_default_never_costs_arena_or_instructions(device, report):
+    rows = []
+    for name in TFLM_MODELS:
+        found = optimize_model(model_path(name), device=device, time_limit=0).report
+        arena = found.after.minimum / found.before.minimum
+        work = found.costs_after.instructions / found.costs_before.instructions
+        assert arena <= 1 and work <= 1, name
+        if steps := [change.name for change in found.changes if change.name != "reorder"]:
+            rows.append((name, f"{arena:.3f}", f"{work:.3f}", ", ".join(steps)))
+    report(
+        f"optimize on {device}: after / before", ("Model", "Arena", "Instructions", "Steps"), rows
+    )

@@ -163,6 +163,14 @@ def test_int64_inputs_and_outputs_change_only_with_consent():
     assert [values.tolist() for values in found] == [[2], [3, 1]]
 
 
+def test_repairs_keep_to_the_operators_that_the_firmware_registers():
+    b = Builder()
+    b.op("SLICE", [b.input((3, 5)), ints(b, [1, 2]), ints(b, [-1, 2])], [b.output((2, 2))])
+    fixed, runs = fix_model(b.build(), operators=["STRIDED_SLICE"]), [b.sample()]
+    assert names_of(load_model(fixed.data)) == ["STRIDED_SLICE"]
+    assert np.array_equal(run_tflm(fixed.data, runs).outputs[0][0], runs[0][0][1:, 2:4])
+
+
 def open_network(size):
     b = Builder()
     image = b.input((1, size, size, 3), name="image")
