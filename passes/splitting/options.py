@@ -24,6 +24,8 @@ from microtwin.schema import Op
 Recipe = Tiles | Groups
 
 _TILE_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 28, 40, 56)
+_MOST_CUT_PLACES = 128
+"""A tall tensor is cut only at so many places, so that the search does not grow with its height."""
 _LEAST_SLICE, _LEAST_HALO = 44, 56
 """Bytes of tail: for a tile's input, and for each window that reaches into the next tile."""
 
@@ -209,6 +211,8 @@ class TileExplorer(Explorer):
         """Return the rows of which each cut is a multiple."""
         last, tallest = self.region.layers[-1], max(layer.height for layer in self.region.layers)
         unit = float(max(aligned_rows(last.row_bytes), last.granule))
+        while unit * _MOST_CUT_PLACES < last.height:
+            unit *= 2
         while unit * count > last.height * 0.75 and unit * tallest > last.height:
             unit /= 2
         return unit

@@ -8,6 +8,7 @@ is measured once the best path runs through it. Measured options on that path ar
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 
 import numpy as np
 
@@ -30,6 +31,8 @@ _WORK_WEIGHTS = (1e-4, 0.02, 0.08, 0.3, 1, 1e5)
 """Penalties for using the whole allowance of added work, in tenths of the peak."""
 _MOST_STEPS = 600_000
 """How many steps one search may measure. Counting steps, not time, keeps the result repeatable."""
+_PATIENCE, _NOTICEABLE = 60_000, 0.995
+"""A search ends once it has doubled its steps, and added these, without a noticeable gain."""
 _STEPS_PER_PROBE = 80
 _PATHS_FOLLOWED = 4
 _CHOICES = 12
@@ -97,13 +100,16 @@ class RegionSearch:
     def run(self, goal: Goal, effort: float, progress: Callable[[Choice], None]) -> list[Choice]:
         """Return the best choices, best first. `progress` gets the best so far."""
         limit = self._steps + _MOST_STEPS * effort
+        first, best, patience = self._steps, inf, self._steps
         while True:
             estimated, real = self.choices(goal)
             progress(real[0])
+            if real[0].size < best * _NOTICEABLE:
+                best, patience = real[0].size, 2 * self._steps - first + _PATIENCE
             followed = (*estimated[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
             options = (o for choice in followed for o in choice.options if o not in self._expanded)
             waiting = list(dict.fromkeys(options))
-            if not waiting or self._steps > limit:
+            if not waiting or self._steps > min(limit, patience):
                 return real
             for option in waiting:
                 explorer = option.explorer
@@ -150,7 +156,10 @@ class RegionSearch:
         taken = np.zeros(least.shape, np.intp)
         for border, edges in enumerate(self._arrivals[1:], 1):
             arriving = least[self._starts[edges]] + costs[edges]
-            taken[border], least[border] = edges[arriving.argmin(axis=0)], arriving.min(axis=0)
+            least[border] = arriving.min(axis=0)
+            # This is argmin(axis=0), which NumPy computes ten times more slowly.
+            ranks = np.arange(len(edges), 0, -1, dtype=np.uint8)[:, None]
+            taken[border] = edges[len(edges) - ((arriving == least[border]) * ranks).max(axis=0)]
         cell = np.flatnonzero(np.isfinite(least[-1]))
         at, paths = np.full(len(cell), len(self._borders) - 1), []
         while at.any():

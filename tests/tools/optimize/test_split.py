@@ -10,6 +10,7 @@ from microtwin.devices.arena import as_graph
 from microtwin.devices.findings import device_findings
 from microtwin.interpreter import Interpreter
 from microtwin.passes.planning.levels import read_assumptions
+from microtwin.passes.splitting.tiles import TileWriter
 from microtwin.schema import load_model
 from microtwin.tools.check import check_model
 from microtwin.tools.fix import fix_model
@@ -23,6 +24,7 @@ from support.digits import FLOAT, INT8
 from support.networks import with_negated_weights
 from support.peers import needs_tflm
 from support.shared import model_path, needs_shared
+from support.small_layers import convolution, data, like
 from support.splitting import assert_equal_on_the_wheel
 
 M4 = "cortex-m4-cmsis-nn"
@@ -206,3 +208,27 @@ def test_a_golden_of_the_original_checks_a_model_that_was_split_and_then_repaire
     assert "CONCATENATION" in small.report.new_operators and repaired != small.data
     report = check_golden(repaired, golden)
     assert report.passed and report.layers_compared >= 3
+
+
+def test_tiles_are_cut_with_strided_slice_where_slice_is_not_registered():
+    model = load_model(FLOAT)
+    names = {op.name for op in model.main.operators} | {"STRIDED_SLICE", "CONCATENATION", "PAD"}
+    result = optimize_model(model, split=True, operators=sorted(names))
+    assert (
+        "STRIDED_SLICE" in result.report.new_operators and set(result.report.new_operators) < names
+    )
+    assert_equal_on_the_wheel(model.data, result.data, random_runs(Interpreter(model), 2))
+
+
+def test_a_search_that_gains_nothing_ends_early(monkeypatch):
+    """Residual blocks on a small image look promising, but no tile pays for its overhead."""
+    b = Builder()
+    latest = data(b, (1, 24, 24, 8))
+    for _ in range(10):
+        branch = convolution(b, latest, (3, 3), 8, output=False)
+        b.op("ADD", [latest, branch], [latest := like(b, latest, latest.shape, False)])
+    b.graph.outputs.append(latest.index)
+    tilings, write = [], TileWriter.write
+    monkeypatch.setattr(TileWriter, "write", lambda self: tilings.append(1) or write(self))
+    assert split(b.build()).report.costs_after.operators == 20
+    assert 0 < len(tilings) < 800
