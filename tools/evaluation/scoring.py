@@ -18,7 +18,7 @@ from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs import InputOptions, dequantize
 from microtwin.tools.inputs.conversion import Converted, convert
 from microtwin.tools.inputs.reading import open_samples
-from microtwin.tools.inputs.samples import Placement, Samples
+from microtwin.tools.inputs.samples import Placement, Samples, refuse_reordered
 from microtwin.tools.io.sources import HeldFile
 
 
@@ -46,6 +46,8 @@ class Scored:
     warnings: Counter[str] = field(default_factory=Counter)
     """Each note and warning has the number of samples that it is about."""
     unreadable: list[str] = field(default_factory=list)
+    orders: dict[tuple[str, ...], str] = field(default_factory=dict)
+    """A table for each order of columns."""
 
     def add(self, other: "Scored") -> None:
         for ours, theirs in zip(self.sums, other.sums, strict=True):
@@ -55,6 +57,8 @@ class Scored:
         self.notes += other.notes
         self.warnings += other.warnings
         self.unreadable += other.unreadable
+        self.orders = other.orders | self.orders
+        refuse_reordered(self.orders)
 
 
 def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
@@ -101,6 +105,7 @@ def _convert_shard(
     """Return groups of readable samples, with a part for each input, and the samples' places."""
 
     def converted(samples: Samples, tensor: Tensor) -> Converted:
+        scored.orders.setdefault(samples.columns, samples.source)
         part = convert(samples, tensor, job.options, model)
         if (odd := ~np.isfinite(part.stored).reshape(len(part.stored), -1).all(axis=1)).any():
             where = Location(samples.locate(int(odd.argmax())))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
 from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
-from microtwin.tools.inputs.samples import Placement, SampleFile
+from microtwin.tools.inputs.samples import Placement, SampleFile, refuse_reordered
 from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.sources import InputFile, kind_of, list_data, rereadable
 
@@ -55,11 +55,13 @@ def read_batches(
     model: Model | None,
 ) -> Iterator[Batch]:
     """Yield what `read_inputs` returns in bounded memory."""
-    noted: set[str] = set()
+    noted, orders = set[str](), dict[tuple[str, ...], str]()
 
     def stored(file: SampleFile, tensor: Tensor) -> Iterator[Batch]:
         clipped, coarseness = 0, set()
         for samples in file.batches(batch_length(tensors)):
+            orders.setdefault(samples.columns, samples.source)
+            refuse_reordered(orders)
             converted = convert(samples, tensor, options, model)
             for text in converted.notes:
                 if note and text not in noted:

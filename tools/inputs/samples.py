@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal, NamedTuple
 
-from microtwin.schema import Array, Shape, Tensor, is_quantized, squeezed
+from microtwin.schema import Array, InputError, Location, Shape, Tensor, is_quantized, squeezed
 
 
 class Placement(NamedTuple):
@@ -35,6 +35,8 @@ class Samples:
     """Why some of them could not be read. Their values mean nothing."""
     placement: Placement | None = None
     """For an image, the part of it that these are."""
+    columns: tuple[str, ...] = ()
+    """For a table with a header, the names of the columns that were taken."""
 
     def one(self, sample: int) -> "Samples":
         return replace(
@@ -55,6 +57,17 @@ class SampleFile:
     count: int
     batches: Callable[[int], Iterator[Samples]]
     """Reads from the start, so many samples at a time."""
+
+
+def refuse_reordered(files: Mapping[tuple[str, ...], str]) -> None:
+    """Refuse tables with the same columns in different orders. `files` has one for each order."""
+    seen: dict[tuple[str, ...], str] = {}
+    for columns, file in files.items():
+        if (other := seen.setdefault(tuple(sorted(columns)), file)) != file:
+            message = f"has its columns in another order than {other}"
+            raise InputError(
+                message, Location(file), "Name them in the model's order with --columns"
+            )
 
 
 class ImageLayout(NamedTuple):

@@ -77,6 +77,8 @@ def table_samples(
     if not options.columns and (set(left_out) - set(truth) or table.headers[0]):
         notes += (f"the input is the columns {table.describe(columns)}, in that order{without}",)
 
+    names = () if options.columns else tuple(min(table.names(c), default="") for c in columns)
+
     def batches(step: int) -> Iterator[Samples]:
         rows = table.rows()
         for first in range(0, count, step):
@@ -86,6 +88,7 @@ def table_samples(
                 np.nan_to_num(numbers).astype(dtype).reshape(-1, *tensor.shape),
                 notes=notes,
                 channels=(len(columns), 1),
+                columns=names,
                 first=first if count > 1 else None,
                 faults={row // rows_each: faults[row] for row in sorted(faults, reverse=True)},
             )

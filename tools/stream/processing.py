@@ -59,6 +59,7 @@ class RecordingResult(NamedTuple):
     windows: str
     notes: list[str]
     warnings: list[str]
+    columns: tuple[str, ...]
 
 
 def process_recording(job: StreamJob, task: RecordingTask) -> RecordingResult:
@@ -81,11 +82,14 @@ def process_recording(job: StreamJob, task: RecordingTask) -> RecordingResult:
     )
     events, notes, runs, rows, clipped = [], dict[str, None](), 0, 0, 0
 
+    names: tuple[str, ...] = ()
+
     def blocks() -> Iterator[Array]:
-        nonlocal rows, clipped
+        nonlocal rows, clipped, names
         for samples in recording.blocks:
             converted = convert(samples, row, job.options, first.interpreter.model)
             yield converted.stored
+            names = samples.columns
             notes.update(dict.fromkeys(converted.notes))
             rows, clipped = rows + len(converted.stored), clipped + converted.clipped
             if task.progress:
@@ -126,4 +130,6 @@ def process_recording(job: StreamJob, task: RecordingTask) -> RecordingResult:
     stacks = kept.arrays(runs if job.keep_outputs else 0)
     result = StreamedRecording(path, seconds, runs, curve.rows, stacks[0], stacks[2:], stacks[1])
     counts = np.column_stack([[(c.hits, c.false_accepts) for c in cards], triggers.runs_above])
-    return RecordingResult(result, events, counts, pipeline.describe(), list(notes), warnings)
+    return RecordingResult(
+        result, events, counts, pipeline.describe(), list(notes), warnings, names
+    )

@@ -28,6 +28,7 @@ from microtwin.tools.common.setup import Setup
 from microtwin.tools.common.workers import WorkerModels, map_in_order
 from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
+from microtwin.tools.inputs.samples import refuse_reordered
 from microtwin.tools.io.sources import in_memory
 from microtwin.tools.io.times import parse_duration
 from microtwin.tools.stream.pipeline import require_one_input
@@ -151,6 +152,7 @@ def stream_recordings(
         threads=None if workers == 1 and not scheduler else 1,
     )
     results = list(_process_all(job, sources, occurrences, workers, scheduler, progress))
+    refuse_reordered({result.columns: result.recording.path for result in results})
     streamed = tuple(result.recording for result in results)
     if not any(recording.runs for recording in streamed):
         message = f"is too short for one run of the model, which takes {results[0].windows}"

@@ -11,6 +11,7 @@ from microtwin import run_model
 from microtwin.schema import Editor, InputError, UsageError, load_model, write_model
 from microtwin.tools.inputs import InputOptions, read_labels
 from support.builder import Builder
+from support.cli import microtwin
 from support.inputs import read, tensor
 
 PIXELS = np.uint8([[0, 51], [204, 255]])
@@ -163,6 +164,20 @@ def test_text_as_powershell_and_excel_save_it(tmp_path, encoding):
     for name in ("x.csv", "x.c"):
         assert read(tmp_path / name, tensor((1,))).tolist() == [[1.5], [-2]]
     assert read_labels(tmp_path / "labels.txt", 2) == ["Gië Rîvä", "ÄÖÜ"]
+
+
+@pytest.mark.parametrize("command", [["run"], ["eval"], ["stream", "--sample-rate", 1]])
+def test_tables_whose_columns_differ_in_order_need_the_models_order(tmp_path, command):
+    b = Builder()
+    b.op("SOFTMAX", [b.input((1, 2))], [b.output((1, 2))], beta=1.0)
+    (tmp_path / "m.tflite").write_bytes(b.build())
+    (tmp_path / "a.csv").write_text("heat,light\n1.5,2\n")
+    (tmp_path / "b.csv").write_text("Light,Heat\n2,1.5\n")
+    result = microtwin(*command, tmp_path / "m.tflite", tmp_path)
+    assert result.status == 2 and "another order" in result.err and "--columns" in result.err
+    assert (
+        microtwin(*command, tmp_path / "m.tflite", tmp_path, "--columns", "heat,light").status == 0
+    )
 
 
 def test_an_edge_impulse_recording_is_a_table(tmp_path):
