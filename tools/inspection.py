@@ -14,6 +14,7 @@ from microtwin.schema import (
 )
 from microtwin.tools.common.feeding import likely_feeds
 from microtwin.tools.common.names import TensorSummary, summarize_tensor
+from microtwin.tools.common.records import Report
 
 __all__ = ["Inspection", "OperatorSummary", "TensorSummary", "inspect_model"]
 
@@ -34,7 +35,7 @@ class OperatorSummary:
 
 
 @dataclass(frozen=True, slots=True)
-class Inspection:
+class Inspection(Report):
     """What a model is made of."""
 
     format: str

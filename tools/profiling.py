@@ -8,6 +8,7 @@ from time import perf_counter
 
 from microtwin.interpreter import Interpreter, Operands, Step, match_inputs
 from microtwin.schema import Array, UsageError, names_wrong_arguments
+from microtwin.tools.common.records import Report
 
 __all__ = ["OperatorTime", "Profile", "profile"]
 
@@ -25,7 +26,7 @@ class OperatorTime:
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
+class Profile(Report):
     """A model's time on this computer, in all and by operator."""
 
     runs: int

@@ -8,6 +8,7 @@ import numpy as np
 from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, stored_range
 from microtwin.tools.common.comparison import real_error
 from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.common.records import Report
 
 
 def reals(values: Array, tensor: Tensor) -> Array:
@@ -121,7 +122,7 @@ class LayerDiff:
 
 
 @dataclass(frozen=True, slots=True)
-class DiffReport:
+class DiffReport(Report):
     """Two models, layer by layer."""
 
     same: bool

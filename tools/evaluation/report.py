@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from microtwin.schema import Array
 from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.common.records import Report, as_fields
 from microtwin.tools.evaluation.metrics import Requirement
 from microtwin.tools.evaluation.task import TaskKind
 
@@ -23,7 +25,7 @@ class Comparison:
 
 
 @dataclass(frozen=True, slots=True)
-class Evaluation:
+class Evaluation(Report):
     """A model's results on a dataset. For masks, classes are counted by the pixel."""
 
     samples: int
@@ -56,3 +58,6 @@ class Evaluation:
     def passed(self) -> bool:
         """Whether every requirement is met."""
         return all(requirement.is_met for requirement in self.requirements)
+
+    def _shown(self) -> dict[str, Any]:
+        return as_fields(self) | {"passed": self.passed}

@@ -95,6 +95,7 @@ def prepare_export(
     force: bool,
     labels: Labels | None,
 ) -> Export:
+    setup.require_tflm("export")
     if isinstance(models, str | os.PathLike | bytes | Model):
         models = [models]
     loaded = [setup.load(model) for model in models]

@@ -25,6 +25,7 @@ from microtwin.tools.common.comparison import (
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.common.layers import LayerTensor, Outline, match_layers, outline_of
 from microtwin.tools.common.on_device import OnDevice, on_device
+from microtwin.tools.common.records import Report
 from microtwin.tools.common.running import convert, describe_encoding, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.recording import ARENA_DEVICE
@@ -53,7 +54,7 @@ class ArenaChange:
 
 
 @dataclass(frozen=True, slots=True)
-class GoldenReport:
+class GoldenReport(Report):
     """How a model or a device's log compares with a golden. `str` gives it as text."""
 
     passed: bool

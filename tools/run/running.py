@@ -14,6 +14,7 @@ from microtwin.tools.common.names import TensorSummary, summarize_tensor
 from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.outputs import output_format, write_outputs
 from microtwin.tools.common.pieces import Runs, Stacks, is_file, source_of
+from microtwin.tools.common.records import Report, as_fields
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.detection.decoders import Decode
 from microtwin.tools.detection.detector import (
@@ -36,7 +37,7 @@ _TIMING_SECONDS = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class RunReport:
+class RunReport(Report):
     """What a model gave for its inputs."""
 
     outputs: tuple[TensorSummary, ...]
@@ -58,6 +59,9 @@ class RunReport:
     compiled: bool
     """False if the runs stayed on NumPy, whose time says nothing about the model."""
     on_device: OnDevice
+
+    def _shown(self) -> dict[str, Any]:
+        return as_fields(self, "stacks") | {"runs": list(self.runs)}
 
 
 @names_wrong_arguments

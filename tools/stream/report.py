@@ -1,9 +1,11 @@
 """What `stream` finds."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from microtwin.schema import Array
 from microtwin.tools.common.on_device import OnDevice
+from microtwin.tools.common.records import Report, as_fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +54,7 @@ class StreamedRecording:
 
 
 @dataclass(frozen=True, slots=True)
-class StreamReport:
+class StreamReport(Report):
     """The events of all recordings, and how they were found."""
 
     events: tuple[Event, ...]
@@ -77,3 +79,7 @@ class StreamReport:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     on_device: OnDevice
+
+    def _shown(self) -> dict[str, Any]:
+        lengths = [as_fields(x, "curve", "times", "outputs", "scores") for x in self.recordings]
+        return as_fields(self) | {"recordings": lengths}

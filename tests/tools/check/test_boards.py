@@ -8,9 +8,11 @@ from microtwin import (
     check_devices,
     check_model,
     compile_model,
+    inspect_model,
     list_devices,
     measure_memory,
     predict_latency,
+    run_model,
 )
 from microtwin.tools.memory import render_page
 from support.builder import Builder
@@ -140,8 +142,19 @@ def test_check_says_when_compiling_would_do(tmp_path):
     assert blocked.status == 1 and f"would do, with an arena of {arena:,} bytes" in blocked.out
     assert "would do" not in microtwin("check", INT8, "--ram", 100).out
     assert check_model(INT8, "nrf52840").compiled is None
-    for command in ("fix", "optimize"):
+    for command in ("fix", "optimize", "export"):
         result = microtwin(
             command, INT8, "-o", tmp_path / "m.tflite", "--device", "nrf52840@compiled"
         )
         assert result.status == 2 and "microtwin compile" in result.err
+
+
+def test_other_jobs_reports_are_their_commands_json():
+    for report, command in (
+        (inspect_model(INT8), ["inspect", INT8]),
+        (run_model(INT8, random=2), ["run", INT8, "--random", 2]),
+        (measure_memory(INT8), ["memory", INT8]),
+        (predict_latency(INT8), ["latency", INT8]),
+    ):
+        assert report.to_dict() == microtwin(*command, "--json").json
+        assert "<td>" in report._repr_html_()
