@@ -100,10 +100,12 @@ def calibrate(
     found = {known: departures(models, known) for known in known_builds(chip)}
     fewest = min(map(len, found.values()))
     nearest = [known for known in found if len(found[known]) == fewest]
+    if not fewest and chip not in nearest:
+        _require_same_defects(nearest, where)
     base = chip if chip and chip in nearest else best_timed(nearest, models)
     text = "\n".join(_profile(models, base, found[base], chip or base)) + "\n"
     profile = parse_profile(text, Path("calibrated.toml"))
-    timing = fit_timing(timed_runs(models, mhz or profile.mhz), profile, mhz)
+    timing = fit_timing(timed_runs(models, mhz), profile, mhz)
     matches = tuple(known.name for known in found if not found[known])
     return Calibration(
         profile=f"{text}\n{timing.as_toml()}" if timing else text,
@@ -112,7 +114,7 @@ def calibrate(
         differences=tuple(dict.fromkeys(map(str, found[base]))),
         arenas=tuple(_reproduced(model, profile, where) for model in models),
         timed_kernels=tuple(timing.kernels if timing else ()),
-        notes=(*_notes(base, chip, matches), *_clock_notes(models, mhz or profile.mhz, timing)),
+        notes=(*_notes(base, chip, matches), *_clock_notes(models, mhz, timing)),
     )
 
 
@@ -123,6 +125,14 @@ def _chip(device: DeviceSource, model: ProbedModel) -> Device | None:
     if not shipped_name(chip.name):
         raise UsageError(f"{chip.name} is a profile", fix="Name a chip or core, or no device")
     return load_device(chip.name)
+
+
+def _require_same_defects(builds: Sequence[Device], where: Location) -> None:
+    """Refuse to choose among builds that all match the log, if they miscompute different layers."""
+    if len({frozenset(defect.name for defect in each.build.defects) for each in builds}) > 1:
+        message = f"matches builds with different defects: {', '.join(b.name for b in builds)}"
+        fix = "Pass yours as --device, or probe a model with more kinds of layer"
+        raise InputError(message, where, fix)
 
 
 def _reproduced(model: ProbedModel, profile: Device, where: Location) -> ArenaSize:
@@ -140,10 +150,7 @@ def _notes(base: Device, chip: Device | None, matches: Sequence[str]) -> Iterato
     if chip and chip is not base:
         yield f"this firmware is not what {chip.name} stands for: {base.build.name} is nearer"
     if len(matches) > 1 and chip is not base:
-        yield (
-            "these builds have different defects, and the log cannot tell them apart. "
-            "Pass yours as --device, or probe a model with more kinds of layer"
-        )
+        yield "these builds have the same defects, and the log cannot tell them apart"
     if not matches:
         yield "the profile is exact for the probed layers, and an estimate for any other"
 

@@ -2,13 +2,16 @@
 
 import re
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from microtwin import calibrate, check_model, fix_model, measure_memory, predict_latency
+from microtwin.devices import load_device
 from microtwin.schema import InputError, load_model
 from microtwin.schema.limits import DEFAULT_LIMITS
+from microtwin.tools.calibration import calibrating
 from microtwin.tools.common.model_outline import pack_outline, unpack_outline
 from support.cli import microtwin
 from support.digits import DIGITS, FLOAT, INT8
@@ -129,3 +132,18 @@ def test_the_log_holds_no_weights_or_names():
         ].data
     )
     assert measure_memory(outline).arena == measure_memory(INT8).arena
+
+
+def test_a_chips_highest_clock_is_never_taken_for_the_ticks_rate():
+    log = rewritten(CMSIS_NN.read_bytes(), rb"( clock \d+) \d+", rb"\1 0")
+    found = calibrate(log, "nrf52840")
+    assert not found.timed_kernels and "pass --mhz" in found.notes[-1]
+
+
+def test_builds_that_match_but_differ_in_their_defects_need_a_device(monkeypatch):
+    known = load_device("cortex-m4-cmsis-nn")
+    sound = replace(known, name="sound", build=replace(known.build, defects=()))
+    monkeypatch.setattr(calibrating, "known_builds", lambda chip: [chip or known, sound])
+    with pytest.raises(InputError, match=r"different defects: cortex-m4-cmsis-nn, sound. Pass"):
+        calibrate(CMSIS_NN)
+    assert calibrate(CMSIS_NN, "nrf52840").extends == "nrf52840"
