@@ -7,13 +7,29 @@ from typing import Any
 
 from microtwin.devices.build import Device
 from microtwin.devices.catalog import espressif_device, is_espressif, shipped_name
-from microtwin.schema import InputError, Location, read_text
+from microtwin.devices.defects import ONE_STEP, Defect
+from microtwin.interpreter import Node
+from microtwin.schema import InputError, Location, Op, read_text
 
 IDF_COMPONENT = "idf_component.yml"
 
 _BUILD_FIRST = "Add it to the project and run `idf.py reconfigure`, or write esp32-s3@1.4.0+1.2.3"
 _SETTINGS = "NN_ANSI_C", "NN_SKIP_NUDGE", "ESP_DEFAULT_CPU_FREQ_MHZ"
-_SKIPS_NUDGE = "CONFIG_NN_SKIP_NUDGE can move rare outputs of 1x1 convolutions by one step"
+
+
+def _has_one_pixel_kernel(node: Node) -> bool:
+    return node.input(1).shape[1:3] == (1, 1)
+
+
+_SKIPS_NUDGE = Defect(
+    "skip-nudge",
+    Op.CONV_2D,
+    "with CONFIG_NN_SKIP_NUDGE, ESP-NN rounds a 1x1 convolution differently",
+    "Turn that option off",
+    types=("int8, int8, any? -> int8",),
+    when=_has_one_pixel_kernel,
+    doubt=ONE_STEP,
+)
 
 
 def read_lock(path: Path) -> Device:
@@ -36,7 +52,8 @@ def read_lock(path: Path) -> Device:
     config = _settings(path, target)
     device = espressif_device(name, wrappers, library, ansi=config.get("NN_ANSI_C") == "y")
     if config.get("NN_SKIP_NUDGE") == "y" and device.build.library.variant in ("s3", "p4"):
-        device = replace(device, notes=(*device.notes, _SKIPS_NUDGE))
+        build = replace(device.build, defects=(*device.build.defects, _SKIPS_NUDGE))
+        device = replace(device, build=build)
     mhz = config.get("ESP_DEFAULT_CPU_FREQ_MHZ", "")
     return replace(device, mhz=int(mhz)) if re.fullmatch(r"[1-9]\d{1,3}", mhz) else device
 

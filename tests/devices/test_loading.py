@@ -141,8 +141,9 @@ def test_a_lock_file(write):
 
 def test_a_lock_file_for_one_target_and_a_setting_that_changes_the_rounding(write):
     write("CONFIG_NN_SKIP_NUDGE=y\n", "sdkconfig")
-    (note,) = load_device(write(LOCK, "dependencies.lock.esp32s3")).notes
-    assert "one step" in note
+    lock = write(LOCK, "dependencies.lock.esp32s3")
+    warnings = check_model(INT8, lock).warnings
+    assert [f.location.operator for f in warnings if f.defect == "skip-nudge"] == [2]
 
 
 def test_a_component_from_git_is_a_version_that_was_not_measured(write):

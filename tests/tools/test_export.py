@@ -161,7 +161,7 @@ def test_a_shared_arena_and_a_custom_kernel_compile(tmp_path, flags):
 def test_the_function_refuses_a_plan_for_other_kernels_unless_forced(tmp_path):
     planned = ROOT / "tests" / "release" / "c9fbbdc" / "planned.tflite"
     header = export_firmware([planned], "cortex-m4")["planned_model.h"]
-    assert "safe for the reference kernels only" in header
+    assert "safe for the build 90b983c2, reference only" in header
     with pytest.raises(UnsupportedModelError) as refusal:
         export_firmware([planned], "cortex-m4-cmsis-nn")
     assert {finding.cause for finding in refusal.value.findings} == {"plan"}

@@ -19,7 +19,9 @@ _LIBRARIES = {
 
 def safe_for(graph: Graph, level: int, device: Device) -> str:
     """Return the libraries under which a plan holds that is safe on `device`."""
-    library = device.build.library
+    library, made = device.build.library, planning.read_assumptions(graph.model)
+    if made and made.kept:  # Another build's scratch buffers may land on a kept tensor.
+        return f"the build {device.build.name} only, as it keeps tensors intact"
     if level == planning.Level.PACK:
         return "every kernel library"
     own = f"the {library.name} kernels only" + f" ({library.variant})" * bool(library.variant)

@@ -128,3 +128,8 @@ def test_the_libraries_that_a_plan_is_safe_for(device):
 def test_an_overlap_is_safe_for_one_variant_of_its_library():
     report = optimize_model(INT8, overlap=True, device="nrf52840", time_limit=0).report
     assert report.safe_for == "the cmsis-nn kernels only (dsp)"
+
+
+def test_a_plan_that_keeps_tensors_is_promised_for_its_own_build_only():
+    result = optimize_model(INT8, keep_inputs=True, time_limit=0)
+    assert result.report.safe_for.startswith("the build 90b983c2, reference only")
