@@ -214,9 +214,8 @@ def test_tiles_are_cut_with_strided_slice_where_slice_is_not_registered():
     model = load_model(FLOAT)
     names = {op.name for op in model.main.operators} | {"STRIDED_SLICE", "CONCATENATION", "PAD"}
     result = optimize_model(model, split=True, operators=sorted(names))
-    assert (
-        "STRIDED_SLICE" in result.report.new_operators and set(result.report.new_operators) < names
-    )
+    used = {op.name for op in load_model(result.data).main.operators}
+    assert {"STRIDED_SLICE", "CONCATENATION"} <= used <= names
     assert_equal_on_the_wheel(model.data, result.data, random_runs(Interpreter(model), 2))
 
 
