@@ -156,5 +156,6 @@ def test_other_jobs_reports_are_their_commands_json():
         (measure_memory(INT8), ["memory", INT8]),
         (predict_latency(INT8), ["latency", INT8]),
     ):
-        assert report.to_dict() == microtwin(*command, "--json").json
+        untimed = {"seconds_per_run": 0}
+        assert report.to_dict() | untimed == microtwin(*command, "--json").json | untimed
         assert "<td>" in report._repr_html_()
