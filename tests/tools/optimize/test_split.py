@@ -211,7 +211,10 @@ def test_a_golden_of_the_original_checks_a_model_that_was_split_and_then_repaire
 
 
 def test_tiles_are_cut_with_strided_slice_where_slice_is_not_registered():
-    model = load_model(FLOAT)
+    b = Builder()
+    wide = convolution(b, data(b, (1, 32, 32, 2)), (3, 3), 32, output=False)
+    convolution(b, wide, (3, 3), 2)
+    model = load_model(b.build())
     names = {op.name for op in model.main.operators} | {"STRIDED_SLICE", "CONCATENATION", "PAD"}
     result = optimize_model(model, split=True, operators=sorted(names))
     used = {op.name for op in load_model(result.data).main.operators}
