@@ -77,8 +77,7 @@ def _unrolling(length: int, most: int, layer: Layer) -> dict[str, Any]:
 def integer_products(primitive: Weighted, layer: Layer) -> Products:
     assert isinstance(primitive, Convolution | MatrixProduct)
     products = products_of(primitive, layer)
-    if products.data.dtype not in (np.int8, np.int16) or layer.output.dtype.itemsize > 2:
-        raise NotCompiled("is neither int8 nor 16x8")
+    products.require("int8", "int16")
     return products
 
 
