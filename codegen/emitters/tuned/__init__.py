@@ -5,5 +5,6 @@ from microtwin.codegen.emitters.tuned import (
     dsp_depthwise,
     floats,
     helium,
+    helium_maps,
     portable,
 )
