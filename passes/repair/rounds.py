@@ -1,6 +1,6 @@
 """Applying repairs until none is called for. One repair may lead into the next defect."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -20,7 +20,7 @@ from microtwin.passes.repair.editing import RepairEdit
 from microtwin.passes.repair.layers import in_channel_groups
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.passes.verification import finding_kind, written
-from microtwin.schema import Op
+from microtwin.schema import Limits, Op
 
 _MOST_ROUNDS = 64
 """Only repairs that undo each other would take so many."""
@@ -76,11 +76,16 @@ def repair_model(
     return stages
 
 
-def keep_spare_tensor(graph: Graph, device: Device) -> Rewrite:
-    """Add a spare tensor if the number of tensors that a pass left sets off a defect."""
-    examine = partial(device_findings, device=device)
-    first = _first_stage(graph, examine)
-    return [first, *_apply(first, [SPARE_TENSOR], examine)][-1].total
+def with_spare_tensor(
+    rewrite: Rewrite, devices: Iterable[Device], limits: Limits
+) -> tuple[Rewrite, Graph]:
+    """Add a spare tensor if the number of tensors sets off a defect. Return the graph too."""
+    graph = Graph(rewrite.model, limits=limits)
+    for device in devices:
+        examine = partial(device_findings, device=device)
+        for stage in _apply(_first_stage(graph, examine), [SPARE_TENSOR], examine):
+            rewrite, graph = rewrite.followed_by(stage.step), stage.graph
+    return rewrite, graph
 
 
 def _needs_unregistered(stages: Sequence[Stage]) -> str | None:

@@ -61,6 +61,8 @@ class Simplified:
         # Where TFLM does not compute what an operator means, merging it would change the result.
         wrong = (f for f in graph.findings_of(Verdict.TFLM_MISBEHAVES) if f.cause != Cause.SHAPE)
         edit.taken |= nodes_with(graph, wrong)
+        # A rule may move a node later, when a variable that it reads has changed.
+        edit.taken |= {n for n in graph.all_nodes if any(t.is_variable for t in n.inputs)}
         nodes = {(node.subgraph, node.operator.index): node for node in graph.all_nodes}
         wanted = nodes if only is None else sorted(only)
         places = [place for place in wanted if edit.rewrite(nodes[place], step.rule)]

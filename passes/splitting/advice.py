@@ -35,9 +35,7 @@ class Bottleneck:
 def find_bottleneck(splitter: Splitter) -> Bottleneck:
     best = splitter.best
     network, arena = best.network, best.planned.arena
-    tail = Bottleneck(
-        "tail", f"TFLM's overhead of {arena.tail:,} bytes, which grows with each layer"
-    )
+    tail = Bottleneck("tail", f"TFLM's overhead of {arena.tail:,} bytes, which each layer raises")
     if arena.tail >= 2 * arena.head:
         return tail
     if network.borders[0] >= _MOST * arena.head:
@@ -107,11 +105,7 @@ class Remedy:
 
 def find_remedy(graph: Graph, device: Device, ram: int) -> Remedy:
     """Say, without a search, what `optimize` could do for a runnable model over its budget."""
-    levels = [
-        level
-        for level in Level
-        if level < Level.OVERLAP or device.build.library.aliasing.safe_offset
-    ]
+    levels = list(Level) if device.build.library.aliasing.safe_offset else list(Level)[:-1]
     floor = _floor(graph, device, levels[-1])
     if floor > ram:
         return Remedy(None, floor, proved=False)
@@ -133,10 +127,8 @@ def _floor(graph: Graph, device: Device, level: Level) -> int:
     needs = find_needs(graph, device, level, copies=True)
     network = Network(graph, needs, range(len(graph.nodes[0])))
     sizes, arena = device.build.abi.sizes, measure_arena(graph, device)
-    # A PAD goes with its result and its pads, and padding may come out otherwise.
-    pads = [
-        allocations_of(layer.nodes[0], device.build) for layer in network.layers if layer.nodes[1:]
-    ]
+    # A PAD goes with its result and its constant, and alignment may come out otherwise.
+    pads = [allocations_of(pad, device.build) for each in network.layers for pad in each.nodes[:-1]]
     removable = sum(pad.tail + sizes.node + 2 * sizes.tensor for pad in pads) + 4 * ALIGNMENT
     for subgraph in graph.model.subgraphs:
         used = {index for op in subgraph.operators for index in (*op.inputs, *op.outputs)}

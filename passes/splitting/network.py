@@ -45,9 +45,7 @@ class Network:
         operators = (node.operator.index for layer in self.layers for node in layer.nodes)
         self.order = list(dict.fromkeys(operators))
         self.is_reordered = self.order != sorted(self.order)
-        self.last_reader = {
-            t.index: i for i, layer in enumerate(self.layers) for t in layer.sources
-        }
+        self.last_reader = {t.index: i for i, each in enumerate(self.layers) for t in each.sources}
 
         ordered = reordered(model, {0: self.order})
         problem, steps = needs.problem(ordered), find_timeline(ordered).operators
@@ -100,15 +98,11 @@ class LayerRun:
         self.layers = network.layers[start:end]
         self._made = {layer.result.index for layer in self.layers}
 
-        def outlives(tensor: Tensor) -> bool:
-            return (
-                tensor.index in network.lasting or network.last_reader.get(tensor.index, end) >= end
-            )
+        def outlives(t: Tensor) -> bool:
+            return t.index in network.lasting or network.last_reader.get(t.index, end) >= end
 
         sources = {t.index: t for layer in self.layers for t in layer.sources}
-        self.inputs = inputs = [
-            tensor for index, tensor in sources.items() if index not in self._made
-        ]
+        self.inputs = inputs = [t for index, t in sources.items() if index not in self._made]
         self.outputs = [layer.result for layer in self.layers if outlives(layer.result)]
         self.dying = {tensor.index: tensor.nbytes for tensor in inputs if not outlives(tensor)}
         """The inputs that it is the last to read, and their sizes."""

@@ -106,6 +106,7 @@ class RegionSearch:
             progress(real[0])
             if real[0].size < best * _NOTICEABLE:
                 best, patience = real[0].size, 2 * self._steps - first + _PATIENCE
+            patience -= len(self._starts) // 4  # Finding the paths takes about as long.
             followed = (*estimated[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
             options = (o for choice in followed for o in choice.options if o not in self._expanded)
             waiting = list(dict.fromkeys(options))

@@ -6,11 +6,11 @@ from math import inf
 
 from microtwin.devices import device_findings, measure_arena
 from microtwin.devices.latency import relative_cost
-from microtwin.interpreter import Graph, Node
+from microtwin.interpreter import Graph
 from microtwin.passes.builder import GraphBuilder, GraphEdit
 from microtwin.passes.planning.planner import REORDERED, OfflinePlanner, Planned, Request
 from microtwin.passes.planning.schedule import find_orders
-from microtwin.passes.repair.rounds import keep_spare_tensor
+from microtwin.passes.repair.rounds import with_spare_tensor
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.passes.splitting.channels import Groups
 from microtwin.passes.splitting.costs import CostCache, CostModel, TflmCosts
@@ -20,7 +20,6 @@ from microtwin.passes.splitting.programs import CallProgram
 from microtwin.passes.splitting.search import Choice, Goal, RegionSearch
 from microtwin.passes.splitting.tiles import Tiles
 from microtwin.passes.verification import added_findings
-from microtwin.schema import Limits
 from microtwin.static_alloc import Progress
 
 REWRITES = _TILES, _GROUPS, _FOLD = "stripes", "channel-groups", "fold-pad"
@@ -30,6 +29,8 @@ _OVERHEAD = 20
 """The percent of instructions that copies and slower kernels may add on top of the extra work."""
 
 _TRIAL_EFFORT, _FINAL_EFFORT = 0.15, 2
+_LARGE_TRIAL = 500
+"""The operators from which a trial gets the whole effort. A small one packs sooner, or never."""
 _UNLIMITED = 2**62
 _TRIALS = 40
 _TRIED_OPERATORS = 4_000
@@ -83,9 +84,8 @@ class Splitter:
         networks = [Network(graph, needs, order, request.reorder) for order in orders]
         self._floor = least_head(networks[0], needs)
         planner = OfflinePlanner(graph, request).search()
-        self.best = Trial(
-            networks[0], (), Rewrite.unchanged(graph.stored_model), planner, planner.finish()
-        )
+        unchanged = Rewrite.unchanged(graph.stored_model)
+        self.best = Trial(networks[0], (), unchanged, planner, planner.finish())
         self._report(self.best.planned.arena.head)
         self._tried: dict[tuple[Option, ...], float] = {(): self.best.minimum}
         if self.best.minimum > self._ram and graph.nodes[0]:
@@ -154,29 +154,18 @@ class Splitter:
         """Build and plan these options. Return the arena, or infinity if they were not tried."""
         if options in self._tried or not (self._allowance.allows(options) and self._spent < 1):
             return self._tried.get(options, inf)
-        rewrite, graph = self._mended(build(self.base, network, options), network.graph.limits)
+        rewrite, device = build(self.base, network, options), self._request.device
+        rewrite, graph = with_spare_tensor(rewrite, [device], network.graph.limits)
         self._spent += max(1 / _TRIALS, len(graph.nodes[0]) / _TRIED_OPERATORS)
         self._tried[options] = inf
-        if not self._adds_findings(rewrite, graph):
+        if not any(added_findings(self._findings, device_findings(graph, device), rewrite)):
             request = replace(self._request, reorder=False).after(rewrite)
-            planner = OfflinePlanner(graph, request).search(_TRIAL_EFFORT)
+            effort = _TRIAL_EFFORT * min(max(len(graph.nodes[0]) / _LARGE_TRIAL, 0.25), 1)
+            planner = OfflinePlanner(graph, request).search(effort)
             trial = Trial(network, options, rewrite, planner, planner.finish())
             self._tried[options] = trial.minimum
             self.best = min(self.best, trial, key=self._rank)
         return self._tried[options]
-
-    def _mended(self, rewrite: Rewrite, limits: Limits) -> tuple[Rewrite, Graph]:
-        """Add a spare tensor if the new number of tensors sets off a defect of the device."""
-        graph = Graph(rewrite.model, limits=limits)
-        if not self._adds_findings(rewrite, graph):
-            return rewrite, graph
-        rewrite = rewrite.then(lambda _: keep_spare_tensor(graph, self._request.device))
-        return rewrite, Graph(rewrite.model, limits=limits)
-
-    def _adds_findings(self, rewrite: Rewrite, graph: Graph) -> bool:
-        return any(
-            added_findings(self._findings, device_findings(graph, self._request.device), rewrite)
-        )
 
     def _rank(self, trial: Trial) -> tuple[int, int]:
         return max(trial.minimum, self._ram), sum(option.work for option in trial.options)
@@ -218,25 +207,23 @@ def build(base: Rewrite, network: Network, options: Sequence[Option]) -> Rewrite
     edit.editor.main.reorder(network.order)
     changes = [REORDERED] if network.is_reordered else []
     for option in options:
-        assert not isinstance(option.recipe, Estimate)
-        nodes = list(
-            dict.fromkeys(n for layer in option.explorer.region.layers for n in layer.nodes)
-        )
-        _write(option.explorer.program(option.recipe)[0], GraphBuilder(edit, nodes[-1]), nodes[:-1])
-        name, description = _describe(
-            option.recipe, {base.trace(node.location()).operator or 0 for node in nodes}
-        )
-        changes.append(Change(name, description, nodes[0].location()))
+        recipe, layers = option.recipe, option.explorer.region.layers
+        assert not isinstance(recipe, Estimate)
+        nodes = list(dict.fromkeys(node for layer in layers for node in layer.nodes))
+        b = GraphBuilder(edit, nodes[-1])
+        b.absorbed = nodes[:-1]
+        _write(option.explorer.program(recipe)[0], b)
+        numbers = {base.trace(node.location()).operator or 0 for node in nodes}
+        changes.append(Change(*_describe(recipe, numbers), nodes[0].location()))
     return edit.finish(changes)
 
 
-def _write(program: CallProgram, b: GraphBuilder, others: list[Node]) -> None:
+def _write(program: CallProgram, b: GraphBuilder) -> None:
     tensors = {part: part.tensor for part in program.inputs}
     for call, _, reads, result, _ in program.steps:
         sources = (tensors[part] for part in reads)
-        operands = tuple(t and (next(sources) if t.data is None else t) for t in call.operands)
+        operands = tuple(t and (t if t.is_constant else next(sources)) for t in call.operands)
         (tensors[result],) = b.add(replace(call, operands=operands))
-    b.absorbed = others
     b.commit([tensors[part] for part in program.outputs], [part.tensor for part in program.outputs])
 
 

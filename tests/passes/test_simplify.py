@@ -12,6 +12,7 @@ from microtwin.passes.verification import written
 from microtwin.schema import load_model
 from microtwin.tools.check import check_model
 from microtwin.tools.fix import fix_model
+from microtwin.tools.golden import check_golden, record_golden
 from microtwin.tools.latency import predict_latency
 from microtwin.tools.optimize import optimize_model
 from support.builder import Builder
@@ -297,3 +298,15 @@ def test_the_reported_waste(name, faster, most):
     shape = model.main.tensors[model.main.inputs[0]].shape
     runs = [[np.random.default_rng(0).integers(-128, 128, shape, np.int8)]]
     assert bits(run_tflm(new, runs).outputs) == bits(run_tflm(model.data, runs).outputs)
+
+
+@pytest.mark.parametrize("flags", [{}, {"faster": True}, {"strip": True}])
+def test_a_golden_of_the_original_checks_the_layers_that_survive(flags):
+    b = Builder(1)
+    x = apply(b, "RELU", transposed(b, conv(b, data(b, (1, 16, 16, 3))), FIRST))
+    b.graph.outputs.append(silu(b, conv(b, transposed(b, x, LAST), 3, 8)).index)
+    golden = record_golden(b.build(), [b.sample()], layers=True)
+    result = optimize_model(b.build(), time_limit=0, **flags)
+    assert result.report.costs_after.instructions < result.report.costs_before.instructions
+    report = check_golden(result.data, golden)
+    assert report.passed and 1 < report.layers_compared < len(golden.layers)

@@ -8,7 +8,7 @@ from microtwin.interpreter import Graph
 from microtwin.passes import Rewrite
 from microtwin.passes import strip as strip_model
 from microtwin.passes.planning import OfflinePlanner, Planned, Request, audit_plan, read_assumptions
-from microtwin.passes.repair import keep_spare_tensor
+from microtwin.passes.repair import with_spare_tensor
 from microtwin.passes.simplify import DeviceSimplifier, devices_to_respect
 from microtwin.passes.splitting import Bottleneck, Splitter, find_bottleneck
 from microtwin.static_alloc import OFFLINE_PLAN, Progress
@@ -53,7 +53,7 @@ class OptimizePipeline:
             rewrite = rewrite.then(strip_model)
         source = graph
         if rewrite.changes:
-            rewrite, source = _with_spare_tensor(rewrite, graph, request)
+            rewrite, source = with_spare_tensor(rewrite, devices_to_respect(request), graph.limits)
         wish = request.after(rewrite)
         if self.split:
             result = self._split(rewrite, source, wish)
@@ -87,21 +87,12 @@ class OptimizePipeline:
             if not simplifier.rewrite.changes:
                 break
             rewrite = result.rewrite.followed_by(simplifier.rewrite)
-            rewrite, source = _with_spare_tensor(rewrite, graph, request)
+            rewrite, source = with_spare_tensor(rewrite, devices_to_respect(request), graph.limits)
             planned = OfflinePlanner(source, request.after(rewrite)).search().finish()
             if not self.ram or planned.arena.minimum <= self.ram:
                 return Optimization(rewrite.followed_by(planned.rewrite), planned)
             aim -= planned.arena.minimum - self.ram
         return result
-
-
-def _with_spare_tensor(rewrite: Rewrite, graph: Graph, request: Request) -> tuple[Rewrite, Graph]:
-    """Return the rewrite with a spare tensor if the device needs one, and its graph."""
-    graph = Graph(rewrite.model, limits=graph.limits)
-    for device in devices_to_respect(request):
-        if (spare := keep_spare_tensor(graph, device)).changes:
-            rewrite, graph = rewrite.followed_by(spare), Graph(spare.model, limits=graph.limits)
-    return rewrite, graph
 
 
 def _no_larger(
