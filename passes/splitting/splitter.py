@@ -29,8 +29,6 @@ _OVERHEAD = 20
 """The percent of instructions that copies and slower kernels may add on top of the extra work."""
 
 _TRIAL_EFFORT, _FINAL_EFFORT = 0.15, 2
-_LARGE_TRIAL = 500
-"""The operators from which a trial gets the whole effort. A small one packs sooner, or never."""
 _UNLIMITED = 2**62
 _TRIALS = 40
 _TRIED_OPERATORS = 4_000
@@ -160,8 +158,7 @@ class Splitter:
         self._tried[options] = inf
         if not any(added_findings(self._findings, device_findings(graph, device), rewrite)):
             request = replace(self._request, reorder=False).after(rewrite)
-            effort = _TRIAL_EFFORT * min(max(len(graph.nodes[0]) / _LARGE_TRIAL, 0.25), 1)
-            planner = OfflinePlanner(graph, request).search(effort)
+            planner = OfflinePlanner(graph, request).search(_TRIAL_EFFORT)
             trial = Trial(network, options, rewrite, planner, planner.finish())
             self._tried[options] = trial.minimum
             self.best = min(self.best, trial, key=self._rank)
