@@ -30,6 +30,7 @@ pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def comparable(text):
+    text = text.replace(os.sep, "/")
     return [" ".join(TIME.sub("TIME", line).split()) for line in text.splitlines() if line.strip()]
 
 

@@ -219,7 +219,7 @@ def test_a_quirk_may_list_its_operators_in_any_usual_encoding(tmp_path, encoding
 
 
 def test_the_manual_lists_every_device_and_every_librarys_defect():
-    page = (ROOT / "docs" / "devices.md").read_text()
+    page = (ROOT / "docs" / "devices.md").read_text("utf-8")
     builds = [load_device(name).build for name in (*list_devices(), "esp32-s3@1.3.3+1.1.2")]
     defects = {defect.name for build in builds for defect in build.library.defects}
     names = [name for name in list_devices() if not name.startswith("nucleo")]

@@ -119,4 +119,4 @@ def test_the_page_is_current():
     page = ROOT / "docs" / "operators.md"
     if os.environ.get("MICROTWIN_RECORD"):
         page.write_text(text)
-    assert page.read_text() == text, "run `make docs`"
+    assert page.read_text("utf-8") == text, "run `make docs`"

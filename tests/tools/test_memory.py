@@ -96,7 +96,7 @@ def test_csv_keeps_a_formula_as_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "=1+1,.tflite").write_bytes(INT8.read_bytes())
     assert microtwin("memory", "=1+1,.tflite", FLOAT, "--csv", "out.csv").status == 0
-    first, second = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    first, second = csv.DictReader((tmp_path / "out.csv").read_text("utf-8").splitlines())
     assert first["model"] == "'=1+1,.tflite"
     assert int(second["minimum"]) == measure_memory(FLOAT).arena.minimum
 
@@ -118,7 +118,7 @@ def test_the_page_in_a_browser(tmp_path):
     model, page = tmp_path / "model.tflite", tmp_path / "page.html"
     model.write_bytes(chain(HOSTILE_NAMES))
     assert microtwin("memory", model, "--html", page).status == 0
-    page.write_text(page.read_text() + HOVER)
+    page.write_text(page.read_text("utf-8") + HOVER)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --window-size=1200,900 --dump-dom"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)

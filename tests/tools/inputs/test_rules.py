@@ -17,6 +17,7 @@ from support.c_source import elements, xxd
 from support.cli import microtwin
 from support.inputs import read, tensor
 from support.peers import run_litert
+from support.programs import needs_posix
 from support.shared import SHARED, needs_shared
 
 
@@ -184,6 +185,7 @@ def test_several_c_arrays_need_a_choice(saved):
         read(f"{path}:bad", tensor((2,), "int8"))
 
 
+@needs_posix
 def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=["1.5,2\n"]).start()

@@ -8,6 +8,7 @@ import pytest
 from microtwin.tools.stream.truth import Occurrence, Scorecard
 from support.builder import Builder
 from support.cli import microtwin
+from support.programs import needs_posix
 
 ROWS = np.tile([9.0, 0.5, 0.5], (1000, 1))
 ROWS[150], ROWS[700] = [0, 9, 0], [0, 0, 9]
@@ -126,6 +127,7 @@ def test_a_truth_that_is_not_understood_is_refused(stream, tmp_path, text, cause
     assert (result.status, cause in result.err) == (2, True), result.err
 
 
+@needs_posix
 def test_a_folder_stands_for_its_visible_and_linked_recordings(stream, tmp_path):
     for folder in ("set", "set/.trash", "elsewhere"):
         (tmp_path / folder).mkdir()
