@@ -6,5 +6,6 @@ from microtwin.codegen.emitters.tuned import (
     floats,
     helium,
     helium_maps,
+    helium_pools,
     portable,
 )

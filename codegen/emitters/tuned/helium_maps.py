@@ -11,7 +11,7 @@ from microtwin.codegen.rescaling import fit_plane
 from microtwin.interpreter.core.primitives import Map, QuantizedBinary
 
 
-def _rows(primitive: Map, layer: Layer) -> tuple[dict[str, Argument], list[Dimension]]:
+def map_rows(primitive: Map, layer: Layer) -> tuple[dict[str, Argument], list[Dimension]]:
     """Set the layer's loop, and return an iteration's arrays and the loops over them."""
     shape = np.broadcast_shapes(*primitive.shapes)
     leaves = Leaves(layer, primitive.shapes, primitive.expression)
@@ -24,7 +24,7 @@ def emit_table(primitive: Map, layer: Layer) -> None:
     table = primitive.table
     if table is None or table.itemsize > 1 or primitive.failure:
         raise NotCompiled("is not a table of bytes")
-    arrays, loops = _rows(primitive, layer)
+    arrays, loops = map_rows(primitive, layer)
     data, output = map(pointer, arrays.values())
     arguments = {"input": data, "output": output, "table": pointer(layer.constant("table", table))}
     count = nests.count(loops)
@@ -53,7 +53,7 @@ def emit_binary(primitive: QuantizedBinary, layer: Layer) -> None:
         numbers["shift"] = -plane.shift
     else:
         raise NotCompiled("fits no plane")
-    arrays, loops = _rows(primitive, layer)
+    arrays, loops = map_rows(primitive, layer)
     *more, outer, run = [Dimension(1, (1, 1, 1))] * (2 - len(loops)) + loops
     if more or len(arrays) != 3:
         raise NotCompiled("broadcasts along several axes")
