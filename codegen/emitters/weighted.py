@@ -67,6 +67,13 @@ class Sum:
         )
         return f"{name}[{'channel' if len(flat) > 1 else 0}]"
 
+    @property
+    def has_computed_bytes(self) -> bool:
+        """Whether bytes meet bytes that are computed at run time, and have one zero point."""
+        total = self._total
+        is_plain = total.input_type.itemsize == 1 and not np.ptp(total.weight_zero_points)
+        return total.weights is None and is_plain and not total.wide
+
     def work(self, products: float, outputs: float) -> dict[str, float]:
         kind = self.type.removesuffix("_t")
         return {f"{kind}_product": products, f"{kind}_output": outputs}
@@ -154,7 +161,12 @@ def emit_matrix_product(primitive: MatrixProduct, layer: Layer) -> None:
     start = arguments["weights"]
     assert isinstance(start, Argument)
     arguments["weights"] = start + layer.by_row("matrices", matrix)
-    layer.call(
+    if total.has_computed_bytes and channels >= 4 and not layer.target.small:
+        arguments["zero_point"] = primitive.sum.input_zero_point
+        arguments["weight_zero_point"] = int(primitive.sum.weight_zero_points.flat[0])
+        work = {"step": depth * -(-channels // 4), "output": channels, "input": depth}
+        return layer.call("tuned/matrix_product", arguments, work=work, result=result)
+    return layer.call(
         "matrix_product",
         arguments,
         work=total.work(depth * channels, channels),
