@@ -19,7 +19,7 @@ from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Batch, Notify, batch_length, common_count, read_batches
 from microtwin.tools.io.files import PathLike
 
-_PIECES_AHEAD = 32
+_BATCHES_AHEAD = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +37,9 @@ class Runs:
 
     def pieces(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
         given = False
-        for piece in self._given(tensors, model):
+        for batch in self._given(tensors, model):
             given = True
-            yield piece
+            yield batch
         count = int(not given) if self.random is None else self.random
         if not (given or count):
             raise UsageError("there are no inputs to run", Location(model.source))
@@ -50,21 +50,23 @@ class Runs:
     def start(
         self, model: Subject, feeds: Feeds, **settings: Any
     ) -> tuple[Feeder, Iterator[Batch]]:
-        """A fault of the model comes before any of the inputs, whose number then decides whether
-        `native` pays. An interpreter keeps its own settings."""
+        """Return the model, ready to run, and its inputs, whose number decides if `native` pays.
+
+        The model's errors come before those of the inputs. An interpreter keeps its own settings.
+        """
         if isinstance(model, Interpreter):
             feeder = Feeder(model, feeds)
             return feeder, self.pieces(feeder.inputs, model.model)
         expected = self.random or 1
         first = Interpreter(model, expected_runs=expected, **settings)
         feeder = Feeder(first, feeds)
-        pieces = self.pieces(feeder.inputs, first.model)
-        ahead = list(islice(pieces, _PIECES_AHEAD))
-        runs = sum(piece.runs for piece in ahead) if len(ahead) < _PIECES_AHEAD else None
+        batches = self.pieces(feeder.inputs, first.model)
+        ahead = list(islice(batches, _BATCHES_AHEAD))
+        runs = sum(batch.runs for batch in ahead) if len(ahead) < _BATCHES_AHEAD else None
         if runs != expected and not first.is_compiled:
             second = Interpreter(first.graph.stored_model, expected_runs=runs, **settings)
             feeder = Feeder(second, feeder.feeds)
-        return feeder, chain(ahead, pieces)
+        return feeder, chain(ahead, batches)
 
     def _given(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
         if isinstance(self.inputs, np.ndarray | Mapping):
@@ -87,7 +89,7 @@ def is_file(item: object) -> TypeGuard[PathLike]:
 
 
 def source_of(subject: Subject) -> object:
-    """The model's path, if it has one."""
+    """Return the model's path, if it has one."""
     model = subject.model if isinstance(subject, Interpreter) else subject
     return model.source if isinstance(model, Model) else model
 
@@ -106,7 +108,7 @@ class Stacks:
         self._parts = [(tensor, bytearray()) for tensor in tensors]
 
     def add(self, arrays: Sequence[Array]) -> None:
-        """One run's values, or stacks of them."""
+        """Append one run's values, or stacks of them."""
         for (tensor, data), array in zip(self._parts, arrays, strict=True):
             data += np.asarray(array, tensor.dtype).tobytes()
 

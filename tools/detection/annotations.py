@@ -108,10 +108,10 @@ def _coco(file: Path, classes: Classes) -> list[tuple[str, TrueBoxes]]:
 
 class _BoundingBox(BaseModel):
     label: str
-    x: float
-    y: float
-    width: float
-    height: float
+    x: FiniteFloat
+    y: FiniteFloat
+    width: FiniteFloat
+    height: FiniteFloat
 
 
 class _BoxedFile(BaseModel):

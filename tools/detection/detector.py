@@ -27,7 +27,7 @@ from microtwin.tools.detection.decoders import DECODERS, Decode, Size, anchor_ax
 from microtwin.tools.inputs.conversion import first_quantized
 from microtwin.tools.inputs.labels import Labels, foreground_names
 from microtwin.tools.inputs.options import InputOptions, require_choice
-from microtwin.tools.inputs.samples import Placement, image_layout
+from microtwin.tools.inputs.samples import ImageRegion, image_layout
 from microtwin.tools.inputs.scores import is_probability, origin
 
 
@@ -51,7 +51,7 @@ class Detector:
     def finds_centers(self) -> bool:
         return self.decode is not None and self.iou is None
 
-    def detect(self, real_outputs: Sequence[Array], placement: Placement | None) -> Array:
+    def detect(self, real_outputs: Sequence[Array], region: ImageRegion | None) -> Array:
         """Return rows of top, left, bottom and right as fractions of the image, score and class."""
         if self.decode is None:
             boxes, classes, scores, count = (real_outputs[i].reshape(-1) for i in self.positions)
@@ -70,8 +70,8 @@ class Detector:
                 message = f"the model's scores run from {scores.min():.3g} to {scores.max():.3g}"
                 raise InputError(f"{message}, but --decode {self.decode} needs 0 to 1")
             rows = decoder.decode(output, self.size, self.threshold, self.iou or 0)
-        if placement:
-            rows[:, :4] = rows[:, :4] * np.tile(placement.span, 2) + np.tile(placement.start, 2)
+        if region:
+            rows[:, :4] = rows[:, :4] * np.tile(region.span, 2) + np.tile(region.start, 2)
         if self.decode:  # The operator's own boxes stay as the device gives them.
             rows[:, :4] = rows[:, :4].clip(0, 1)
         return rows

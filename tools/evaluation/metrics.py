@@ -71,7 +71,7 @@ class Gate:
 def parse_metric(name: str) -> Metric:
     if not (match := _METRIC.fullmatch(name := name.strip())):
         fix = f"Use one of: {', '.join(NAMES)}. For one class, write recall:NAME"
-        raise UsageError(f"there is no metric {name!r}", fix=fix)
+        raise UsageError(f"invalid metric {name!r}", fix=fix)
     kind = match["kind"] or match["by_class"] or "top"
     return Metric(name, kind.lower(), match["of"], int(match["top"] or 1))
 

@@ -18,7 +18,7 @@ from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs import InputOptions, dequantize
 from microtwin.tools.inputs.conversion import Converted, convert
 from microtwin.tools.inputs.reading import open_samples
-from microtwin.tools.inputs.samples import Placement, Samples, refuse_reordered
+from microtwin.tools.inputs.samples import ImageRegion, Samples, refuse_reordered
 from microtwin.tools.io.sources import HeldFile
 
 
@@ -172,7 +172,7 @@ def _detect(
     detector: Detector, outputs: Sequence[Array], images: Sequence[Converted], truth: Array
 ) -> Iterator[ImageBoxes]:
     for run, (image, (true, in_pixels)) in enumerate(zip(images, truth, strict=True)):
-        place = image.placement or Placement(detector.size)
+        place = image.region or ImageRegion(detector.size)
         found = detector.detect([stack[run, ...] for stack in outputs], place)
         yield ImageBoxes(found, true / [*place.size * 2, 1, 1] if in_pixels else true, place.span)
 

@@ -113,9 +113,11 @@ def _changes(
     ):
         yield "resets"
     if given:
-        pieces = Runs(given, options=options).pieces(feeder.inputs, model.model)
+        batches = Runs(given, options=options).pieces(feeder.inputs, model.model)
         runs = [
-            [x[run].tobytes() for x in stacks] for count, stacks in pieces for run in range(count)
+            [x[run].tobytes() for x in stacks]
+            for count, stacks, *_ in batches
+            for run in range(count)
         ]
         if runs != [[x.tobytes() for x in run] for run in _runs(old, feeder)]:
             yield "inputs"

@@ -64,7 +64,7 @@ def record_golden(
     if not isinstance(model, Interpreter):
         model = load_model(model, limits=limits)
         target = portable_target(model, target)
-    feeder, pieces = Runs(runs, random, seed, options, note, warn).start(
+    feeder, batches = Runs(runs, random, seed, options, note, warn).start(
         model, feeds, target=target, arithmetic=setup.arithmetic or "tflm", limits=limits
     )
     outline, graph = outline_of(feeder.interpreter), feeder.interpreter.graph
@@ -78,20 +78,20 @@ def record_golden(
             note(f"every run starts from a reset, as {setup.device.name} keeps no LSTM state")
     period = reset_every if feeder.is_stateful else 1
     reached = array("i")
-    for piece in pieces:
-        size = max(len(reached) + piece.runs, random or 0) * run_bytes
+    for batch in batches:
+        size = max(len(reached) + batch.runs, random or 0) * run_bytes
         limits.enforce(
             "file_bytes", size, "its golden's size in bytes", Location(graph.model.source)
         )
         if not (feeder.is_stateful or outline.layers):
-            inputs.add(piece.stacks)
-            outputs.add(feeder.run_batch(piece.stacks, piece.runs))
-            reached.extend([0] * piece.runs)
+            inputs.add(batch.stacks)
+            outputs.add(feeder.run_batch(batch.stacks, batch.runs))
+            reached.extend([0] * batch.runs)
             continue
-        for run in range(piece.runs):
+        for run in range(batch.runs):
             if not reached or (period and len(reached) % period == 0):
                 feeder.reset()
-            given = [stack[run, ...] for stack in piece.stacks]
+            given = [stack[run, ...] for stack in batch.stacks]
             reached.append(_record_run(feeder, given, outline, stacks))
 
     count, arena = len(reached), measure_arena(graph, ARENA_DEVICE)

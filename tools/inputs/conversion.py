@@ -21,7 +21,7 @@ from microtwin.schema import (
     stored_range,
 )
 from microtwin.tools.inputs.options import InputOptions
-from microtwin.tools.inputs.samples import Placement, Samples, expectation, image_layout
+from microtwin.tools.inputs.samples import ImageRegion, Samples, expectation, image_layout
 
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
 _FEWEST_LEVELS = 3
@@ -44,7 +44,7 @@ class Converted:
     clipped: int = 0
     coarseness: str | None = None
     """A warning, if quantising leaves next to nothing of them."""
-    placement: Placement | None = None
+    region: ImageRegion | None = None
 
 
 def convert(
@@ -56,7 +56,7 @@ def convert(
     if not tensor.is_numeric or (samples.values.dtype.kind == "c" and tensor.dtype.kind != "c"):
         raise _misfit(samples, f"holds {samples.values.dtype.name}", tensor)
     found, quantized = _convert(samples, tensor, options, model), first_quantized(tensor, model)
-    found = replace(found, notes=samples.notes + found.notes, placement=samples.placement)
+    found = replace(found, notes=samples.notes + found.notes, region=samples.region)
     if not is_quantized(quantized) or not found.real.size:
         return found
     levels, clipped = found.stored, found.clipped

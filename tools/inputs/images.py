@@ -7,7 +7,7 @@ from microtwin.schema import Array, InputError, Location, Tensor, UsageError, sq
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.samples import (
     ImageLayout,
-    Placement,
+    ImageRegion,
     Samples,
     expectation,
     image_layout,
@@ -44,9 +44,9 @@ def image_sample(file: InputFile, tensor: Tensor, options: InputOptions) -> Samp
     channels = layout.channels, layout.width * layout.height if layout.channels_first else 1
     pixels = pixels.transpose(2, 0, 1) if layout.channels_first else pixels
     start, span = covered_part(image.size[::-1], layout[:2], options.resize)
-    placement = Placement(image.size[::-1], tuple(start.tolist()), tuple(span.tolist()))
+    region = ImageRegion(image.size[::-1], tuple(start.tolist()), tuple(span.tolist()))
     values = pixels.reshape(1, *tensor.shape)
-    return Samples(str(file), values, "pixels", tuple(notes), channels, placement=placement)
+    return Samples(str(file), values, "pixels", tuple(notes), channels, region=region)
 
 
 def _with_channels(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
 from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
-from microtwin.tools.inputs.samples import Placement, SampleFile, refuse_reordered
+from microtwin.tools.inputs.samples import ImageRegion, SampleFile, refuse_reordered
 from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.sources import InputFile, kind_of, list_data, rereadable
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     stacks: list[Array]
     """A stack for each input."""
     source: str | None = None
-    placement: Placement | None = None
+    region: ImageRegion | None = None
     """These two are of the first input's file."""
 
 
@@ -69,7 +69,7 @@ def read_batches(
                     noted.add(text)
             clipped += converted.clipped
             coarseness.add(converted.coarseness)
-            yield Batch(len(samples.values), [converted.stored], samples.source, samples.placement)
+            yield Batch(len(samples.values), [converted.stored], samples.source, samples.region)
         if all(coarseness):
             warn(f"{samples.source}: {coarseness.pop()}")
         if clipped:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from microtwin.schema import Array, InputError, Location, Shape, Tensor, is_quantized, squeezed
 
 
-class Placement(NamedTuple):
+class ImageRegion(NamedTuple):
     """Which part of an image a model's input covers. Each pair is vertical, then horizontal."""
 
     size: tuple[int, int]
@@ -33,7 +33,7 @@ class Samples:
     """Where these begin in a file of several samples."""
     faults: Mapping[int, str] = field(default_factory=dict)
     """Why some of them could not be read. Their values mean nothing."""
-    placement: Placement | None = None
+    region: ImageRegion | None = None
     """For an image, the part of it that these are."""
     columns: tuple[str, ...] = ()
     """For a table with a header, the names of the columns that were taken."""

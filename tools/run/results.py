@@ -12,7 +12,7 @@ from microtwin.schema import Array, InputError, Tensor, UsageError, dequantize
 from microtwin.tools.detection.detector import Detector
 from microtwin.tools.inputs.labels import Labels, class_names
 from microtwin.tools.inputs.reading import batch_length
-from microtwin.tools.inputs.samples import Placement
+from microtwin.tools.inputs.samples import ImageRegion
 from microtwin.tools.inputs.scores import class_count, class_scores, default_threshold
 
 
@@ -76,7 +76,7 @@ class Results(Sequence[Run]):
     stacks: Sequence[Array]
     tensors: Sequence[Tensor]
     meaning: Classifier | Detector | None
-    files: Sequence[tuple[int, str | None, Placement | None]]
+    files: Sequence[tuple[int, str | None, ImageRegion | None]]
     """The first run of each batch, with its file and its place in the image."""
 
     def __repr__(self) -> str:
@@ -116,10 +116,10 @@ class Results(Sequence[Run]):
 
 
 def _detections(
-    detector: Detector, outputs: Sequence[Array], placement: Placement | None
+    detector: Detector, outputs: Sequence[Array], region: ImageRegion | None
 ) -> list[dict[str, Any]]:
-    size, found = placement.size if placement else detector.size if detector.decode else None, []
-    for *box, score, number in detector.detect(outputs, placement).tolist():
+    size, found = region.size if region else detector.size if detector.decode else None, []
+    for *box, score, number in detector.detect(outputs, region).tolist():
         label = detector.names[round(number)] if detector.names else None
         found.append(row := {"class": round(number), "label": label, "score": score, "box": box})
         if size:

@@ -111,7 +111,7 @@ def run_model(
         options = with_makers_range(
             options, model.model if isinstance(model, Interpreter) else model
         )
-    feeder, pieces = Runs(inputs, random, seed, options, note, warn).start(
+    feeder, batches = Runs(inputs, random, seed, options, note, warn).start(
         model,
         feeds,
         allocator=allocator,
@@ -136,20 +136,20 @@ def run_model(
     feeder.reset()
     results, count, seconds, files = Stacks(tensors), 0, 0.0, []
     first: list[Array] = []
-    for piece in pieces:
-        first = first or [stack[0, ...] for stack in piece.stacks]
+    for batch in batches:
+        first = first or [stack[0, ...] for stack in batch.stacks]
         start = perf_counter()
-        outputs = feeder.run_batch(piece.stacks, piece.runs)
+        outputs = feeder.run_batch(batch.stacks, batch.runs)
         seconds += perf_counter() - start
         results.add(outputs)
-        files.append((count, piece.source, piece.placement))
-        count += piece.runs
+        files.append((count, batch.source, batch.region))
+        count += batch.runs
     stacks = results.arrays(count)
     runs = Results(count, stacks, tensors, meaning, files)
     if draw and isinstance(meaning, Detector):
         from microtwin.tools.detection.drawing import draw_all  # Pillow is slow to load.
 
-        if not all(placement for _, _, placement in files):
+        if not all(region for _, _, region in files):
             raise UsageError("--draw needs every input to be an image")
         images = [str(source) for _, source, _ in files]
         draw_all(

@@ -23,7 +23,7 @@ from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.inputs.samples import expectation
 from microtwin.tools.io.times import describe_seconds
 from microtwin.tools.stream.recordings import Recording
-from microtwin.tools.stream.windows import Framing, Windows, frame
+from microtwin.tools.stream.windows import Framing, WindowCutter, frame
 
 Hop = Fraction | int
 """Seconds, or a number of samples."""
@@ -52,7 +52,7 @@ class WindowedModel:
     def run(self, blocks: Iterable[tuple[Array, Array]], threads: int | None) -> Iterator[RunBlock]:
         """Yield the runs on blocks of rows, each of which comes with its `ends`."""
         self.model.reset()
-        clock, data = (Windows(self.framing.length, self.step) for _ in range(2))
+        clock, data = (WindowCutter(self.framing.length, self.step) for _ in range(2))
         most = _BATCHES_AT_ONCE * batch_length([self.framing.tensor], _MOST_RUNS)
         most = 1 if self.resets else most
         for ends, rows in blocks:

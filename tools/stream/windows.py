@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from microtwin.schema import Array, Tensor, squeezed
 
 
-class Windows:
+class WindowCutter:
     """Cuts a stream into windows, wherever its blocks end."""
 
     def __init__(self, length: int, step: int) -> None:

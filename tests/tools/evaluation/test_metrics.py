@@ -205,7 +205,7 @@ def test_masks_in_black_and_white_pictures(tmp_path):
         (["agreement>=1"], 1, "with 0.997222"),
         (["accuracy>=95"], 2, "has a %"),
         (["accuracy=0.9"], 2, "invalid requirement"),
-        (["acuracy>0.9"], 2, "no metric 'acuracy'"),
+        (["acuracy>0.9"], 2, "invalid metric 'acuracy'"),
         (["recall:ten>0.9"], 2, "names no class"),
     ],
 )

@@ -8,7 +8,7 @@ from microtwin import stream_recordings
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.stream import recordings
 from microtwin.tools.stream.events import Curve
-from microtwin.tools.stream.windows import Windows
+from microtwin.tools.stream.windows import WindowCutter
 from support.builder import Builder
 from support.cli import microtwin
 from support.networks import HOSTILE_NAMES, chain
@@ -21,7 +21,7 @@ TEN_HERTZ = InputOptions(sample_rate=10)
 def test_windows_do_not_depend_on_the_blocks(seed):
     rng = np.random.default_rng(seed)
     length, step = rng.integers(1, 12, 2)
-    windows = Windows(length, step)
+    windows = WindowCutter(length, step)
     blocks = np.split(np.arange(100), np.sort(rng.integers(0, 100, 25)))
     found = np.concatenate([windows.push(block) for block in blocks])
     assert found.tolist() == [list(range(at, at + length)) for at in range(0, 101 - length, step)]
