@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import date
+from functools import cache
 
 from microtwin.devices.abi import ARM_EABI, ARM_EABI_FULL_TENSORS
 from microtwin.devices.build import Basis, Build, assemble
@@ -16,7 +17,8 @@ from microtwin.schema import UsageError
 _WITH_CMSIS_NN = "+cmsis-nn"
 
 
-def arm_build(chip: str, kernels: str, version: str) -> tuple[Build, Basis]:
+@cache
+def arm_build(kernels: str, version: str) -> tuple[Build, Basis]:
     """Return the build that `version` names, and what its arena figures rest on.
 
     `kernels` is "reference" or the variant of CMSIS-NN for the chip's core.
@@ -27,7 +29,7 @@ def arm_build(chip: str, kernels: str, version: str) -> tuple[Build, Basis]:
     if release := find_release(version.removesuffix(_WITH_CMSIS_NN)):
         chosen = version.endswith(_WITH_CMSIS_NN) or not release.optional_cmsis_nn
         return _released(version, release, kernels if chosen else "reference")
-    day = _day(chip, version)
+    day = _day(version)
     build = assemble(Tflm(version, day), ARM_EABI, _library(kernels, day))
     estimate = f"TFLM of {version} was not measured, and may need more"
     return replace(build, estimate=estimate, promises_fit=False), Basis.GUESS
@@ -57,14 +59,14 @@ def _released(name: str, release: Release, kernels: str) -> tuple[Build, Basis]:
     return replace(build, estimate=f"{estimate}, and may need more", promises_fit=False), basis
 
 
-def _day(chip: str, version: str) -> date:
+def _day(version: str) -> date:
     try:
         day = date.fromisoformat(version)
     except ValueError:
         raise UsageError(
-            f"unknown library or version {version!r} for {chip}",
+            f"unknown library or version {version!r} after the @",
             fix=f"Write one of {', '.join(all_releases())}; or the date of your TFLM, as in "
-            f"{chip}@2024-06-01; or {chip}@reference for the reference kernels",
+            f"nrf52840@2024-06-01; or nrf52840@reference for the reference kernels",
         ) from None
     if day < FIRST_DAY:
         raise UsageError(

@@ -146,7 +146,7 @@ def _arm_device(name: str, version: str) -> Device:
     release = version or row.get("library", "")
     # The core `cortex-m4` has the reference kernels, but a library brings its own.
     own_core = row["kernels"] == "reference" and find_release(release.partition("+")[0])
-    build, basis = arm_build(name, "dsp" if own_core else row["kernels"], release)
+    build, basis = arm_build("dsp" if own_core else row["kernels"], release)
     notes = (build.release.note,) if build.release and build.release.note else ()
     full_name = f"{name}@{version}" if version else name
     return replace(_bare(name, build, basis), name=full_name, notes=notes)

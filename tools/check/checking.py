@@ -1,11 +1,9 @@
 """Gathering everything that stands between a model and a device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from microtwin.devices import (
     HEAP_ALLOWANCE,
@@ -16,21 +14,17 @@ from microtwin.devices import (
     OperatorSource,
     as_compiled,
     as_graph,
-    measure_arena,
-    measure_footprint,
     oldest_tflm,
     parse_size,
     was_probed,
 )
-from microtwin.devices.latency import Latency, Milliseconds, estimate_latency
-from microtwin.interpreter import Cause, Finding, Graph, UnsupportedModelError, Verdict
-from microtwin.passes.repair import fix_flags
+from microtwin.devices.latency import Milliseconds
+from microtwin.interpreter import Cause, Finding, Graph
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Limits,
     Location,
     Model,
-    ModelError,
     ModelSource,
     UsageError,
     names_wrong_arguments,
@@ -42,30 +36,23 @@ from microtwin.tools.check.budgets import (
     time_findings,
     unknown_fit,
 )
+from microtwin.tools.check.needs import Measurements
 from microtwin.tools.check.scores import crushed_scores
 from microtwin.tools.common.names import layer_of
-from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
-
-if TYPE_CHECKING:
-    from microtwin.tools.common.compiled import Compilations
 
 Size = int | str | None
 
 _FIRST_MANIFESTS_ARENA = 45_672
 """What ESPHome gives a wake word whose manifest, of version 1, states no arena."""
 _CONVERT_AGAIN = "Convert the model again with a current converter, or replace this layer"
-_MOST_OPERATORS_TO_TRY = 200
-"""For warnings alone, a dry run of the repairs on a larger model takes too long."""
 _MOST_OPERATORS_TO_COMPILE = 1000
 _SIZES = (Cause.RAM, Cause.FLASH)
 _WHOLE_CHIP = (
     "the budgets are the whole chip's, of which your application needs a part. Pass --ram for "
     f"what is left for the arena, and allow {HEAP_ALLOWANCE} bytes more for one from the heap"
 )
-_ALIGNMENT = 4
-"""TFLM reads the flatbuffer's 32-bit fields where they lie."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,22 +166,13 @@ def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Gr
     return as_graph(model, setup.limits), budgets
 
 
-def judge(
-    graph: Graph,
-    setup: Setup,
-    budgets: Budgets,
-    compilations: "Compilations | None" = None,
-    advise: bool = True,
-) -> CheckReport:
-    """Return the verdict. With `advise`, remedies are tried so as to name those that work."""
+def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport:
+    """Return the verdict of holding a model's needs against the budgets."""
+    graph, advise, needs = measured.graph, measured.advise, measured.on(setup)
     target, max_ms = setup.device, budgets.max_ms
     budgeted = budgets.ram is not None or (target.ram is not None and not target.whole_chip)
     ram = target.ram if budgets.ram is None else budgets.ram
     flash = target.flash if budgets.flash is None else budgets.flash
-    if target.compiled:
-        needs = _as_compiled(graph, setup, compilations or compilations_of(graph))
-    else:
-        needs = _under_tflm(graph, setup, advise)
     findings = [*needs.findings, *crushed_scores(graph)]
     runs, beside = not any(finding.blocks for finding in findings), needs.footprint
     findings += () if target.compiled else unknown_fit(graph, target, budgeted)
@@ -237,74 +215,20 @@ def judge(
 
 def judge_with_hint(graph: Graph, setup: Setup, budgets: Budgets) -> CheckReport:
     """Return the verdict. If it fails under TFLM, say whether compiling would do."""
-    report = judge(graph, setup, budgets)
+    report = judge(measured := Measurements(graph), setup, budgets)
     if not report.blockers or len(graph.all_nodes) > _MOST_OPERATORS_TO_COMPILE:
         return report
-    return with_compiled(report, graph, setup, budgets, compilations_of(graph))
+    return with_compiled(report, measured, setup, budgets)
 
 
 def with_compiled(
-    report: CheckReport, graph: Graph, setup: Setup, budgets: Budgets, compilations: "Compilations"
+    report: CheckReport, measured: Measurements, setup: Setup, budgets: Budgets
 ) -> CheckReport:
     """Add the verdict on the same chip without TFLM, unless the firmware is a given one."""
     if setup.device.compiled or setup.device.build.firmware:
         return report
     twin = Setup.of(as_compiled(setup.chip), limits=setup.limits)
-    return replace(report, compiled=judge(graph, twin, budgets, compilations, advise=False))
-
-
-def compilations_of(graph: Graph) -> "Compilations":
-    from microtwin.tools.common.compiled import Compilations  # Most checks need no compiler.
-
-    return Compilations(graph.stored_model)
-
-
-@dataclass(frozen=True, slots=True)
-class _Needs:
-    """What a model takes under one runtime, and what keeps it from running there."""
-
-    findings: Sequence[Finding]
-    arena: ArenaSize | None
-    flash: int
-    footprint: Footprint
-    latency: Callable[[float | None], Latency | None]
-    estimates: tuple[str, ...] = ()
-    repairs: Mapping[Finding, str] = field(default_factory=dict)
-
-
-def _under_tflm(graph: Graph, setup: Setup, advise: bool) -> _Needs:
-    target = setup.device
-    examine = partial(gather_findings, device=target)
-    findings = examine(graph)
-    small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
-    worth_a_try = advise and any(finding.blocks or small for finding in findings)
-    repairs = fix_flags(graph, target, examine) if worth_a_try else {}
-    try:
-        layout = measure_arena(graph, target)
-    except ModelError as error:
-        layout = None
-        if not any(finding.message == error.message for finding in findings):
-            findings.append(Finding(Verdict.TFLM_REFUSES, Cause.RAM, error.location, error.message))
-    return _Needs(
-        [*findings, *_array_findings(graph.model)],
-        layout.figures if layout else None,
-        len(graph.model.data),
-        measure_footprint(graph, setup.chip),
-        partial(estimate_latency, graph, target),
-        layout.estimates if layout else (),
-        repairs,
-    )
-
-
-def _as_compiled(graph: Graph, setup: Setup, compilations: "Compilations") -> _Needs:
-    found = compilations.for_device(setup)
-    if isinstance(found, UnsupportedModelError):
-        nothing = Footprint(0, 0, 0, "it was not compiled", estimated=True)
-        return _Needs(found.findings, None, len(graph.model.data), nothing, lambda mhz: None)
-    # What only the simplified model can run, such as an unrolled loop, is no blocker.
-    kept = [finding for finding in gather_findings(graph, setup.device) if finding.reproduced]
-    timed = partial(found.latency, setup.device)
-    return _Needs(kept, found.arena, found.program.constant_bytes, found.footprint, timed)
+    return replace(report, compiled=judge(measured, twin, budgets))
 
 
 def _for_the_user(finding: Finding, model: Model, repair_flags: str | None) -> Finding:
@@ -315,26 +239,3 @@ def _for_the_user(finding: Finding, model: Model, repair_flags: str | None) -> F
         command = f"microtwin fix {repair_flags}".rstrip()
         fix = f"`{command}` repairs this. Or else: {fix}"
     return replace(finding, fix=fix, layer=layer)
-
-
-def _array_findings(model: Model) -> Iterator[Finding]:
-    """Yield what is wrong with the declaration of the C array that held the model."""
-    array, where = model.declaration, Location(model.source)
-    if array is None:
-        return
-    fix = f"Declare it as alignas(16) const unsigned char {array.name}[], as microtwin export does"
-    if not array.holds_its_bytes:
-        written = "one byte" if array.written_bytes == 1 else f"{array.written_bytes} bytes"
-        message = (
-            f"{array.name} has {written} in each {array.element_type} element, "
-            "so the compiled array is not a model"
-        )
-        yield Finding(Verdict.TFLM_REFUSES, Cause.ARRAY, where, message, fix)
-    if array.alignment is not None and array.alignment < _ALIGNMENT:
-        message = f"{array.name} is not aligned, on which many cores fault"
-        doubt = "the linker may happen to align it"
-        yield Finding(Verdict.TFLM_MISBEHAVES, Cause.ARRAY, where, message, fix, doubt)
-    if not array.is_const:
-        message = f"{array.name} is not const, so its {len(model.data):,} bytes take RAM as well"
-        doubt = "there may be RAM to spare"
-        yield Finding(Verdict.TFLM_MISBEHAVES, Cause.ARRAY, where, message, fix, doubt)

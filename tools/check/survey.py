@@ -17,12 +17,12 @@ from microtwin.tools.check.checking import (
     Budgets,
     CheckReport,
     SizeChange,
-    compilations_of,
     judge,
     judge_with_hint,
     open_subject,
     with_compiled,
 )
+from microtwin.tools.check.needs import Measurements
 from microtwin.tools.common.baselines import BaselineEntry, pair_entries, read_baseline
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.setup import Setup
@@ -78,10 +78,9 @@ def check_devices(
         sources = [*(source for source in sources if source != "all"), *shipped_names()]
     setups = [Setup.of(source, limits=limits, operators=operators) for source in sources]
     graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setups[0])
-    compilations, reports = compilations_of(graph), []
+    measured, reports = Measurements(graph, advise=False), []
     for setup in {setup.device.name: setup for setup in setups}.values():
-        report = judge(graph, setup, budgets, compilations, advise=False)
-        reports.append(with_compiled(report, graph, setup, budgets, compilations))
+        reports.append(with_compiled(judge(measured, setup, budgets), measured, setup, budgets))
     passing = [report.passed and (not everywhere or bool(report.fits)) for report in reports]
     return DeviceSurvey((any if everywhere else all)(passing), tuple(sorted(reports, key=_rank)))
 

@@ -28,6 +28,7 @@ from microtwin.schema import (
 )
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
 from microtwin.tools.check.checking import Budgets, judge
+from microtwin.tools.check.needs import Measurements
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
 from microtwin.tools.common.running import match_runs
@@ -126,7 +127,9 @@ def fix_model(
     last = stages[-1]
     # What is wrong with a C array's declaration does not concern the file that we write.
     new = load_model(last.total.model.data, limits=limits)
-    checked = judge(as_graph(new, limits), setup, Budgets.of(ram, flash, None, None, strict=False))
+    checked = judge(
+        Measurements(as_graph(new, limits)), setup, Budgets.of(ram, flash, None, None, strict=False)
+    )
     had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
 
     def restate(finding: Finding) -> Finding:
