@@ -43,7 +43,7 @@ from microtwin.interpreter.ops.common.formulas import is_scaled
 from microtwin.interpreter.ops.common.movement import with_extent
 from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, has_zero_point
 from microtwin.interpreter.ops.common.requantization import output_requantization
-from microtwin.interpreter.ops.joining import MOST_CONCATENATED
+from microtwin.interpreter.ops.slicing import MOST_CONCATENATED
 from microtwin.interpreter.runtime.arguments import match_inputs
 from microtwin.interpreter.runtime.dynamic import DynamicRuntime
 from microtwin.schema import MicrotwinError

@@ -76,10 +76,8 @@ def configure_relu(node: Node) -> Map:
         return real_map(node, lambda x: x.clamp(*bounds))
     if node.operator.opcode == Op.RELU6 and data.type != "uint8":
         # TFLM clamps at the input's scale and never looks at the output's.
-        scaling, stage = (
-            node.quantization(data),
-            output_requantization(node, None, Activation.RELU6, data),
-        )
+        scaling = node.quantization(data)
+        stage = output_requantization(node, None, Activation.RELU6, data)
         ends = int(stage.low), int(stage.high)
         report_assumed_scale(node, scaling, ends, defect="relu6-rescales")
         return make_map(node, elements(node)[0].clamp(*ends))

@@ -94,11 +94,9 @@ def _expand_huffman(source: _Compressed) -> Array:
     fits = output.type == "int8" or (output.type, entry_bits) == ("int16", 32)
     source.require(fits, f"a Huffman table of {entry_bits} bits cannot give {output.type}")
     table = source.table(np.dtype(f"u{entry_bits // 8}")).tolist()
-    stream, end, value_bits = (
-        bytes(source.stream) + bytes(3),
-        8 * len(source.stream),
-        entry_bits - 5,
-    )
+    stream = bytes(source.stream) + bytes(3)
+    end = 8 * len(source.stream)
+    value_bits = entry_bits - 5
     symbols: list[int] = []
     position = code_start = base = 0
     width, size = first_width, output.size
@@ -137,10 +135,8 @@ def _expand(node: Node, position: int, output: Tensor) -> Array:
         raise node.error("must be decoded from two stored constants", output)
     source = _Compressed(node, stream, ancillary, output)
     source.require(len(ancillary) >= _HEADER_BYTES, "its header is cut short")
-    scheme, versions = (
-        ancillary[_SCHEME],
-        (ancillary[_HEADER_VERSION], ancillary[_SCHEME_VERSION]),
-    )
+    scheme = ancillary[_SCHEME]
+    versions = (ancillary[_HEADER_VERSION], ancillary[_SCHEME_VERSION])
     source.require(scheme in _SCHEMES, f"its scheme {scheme} is not lookup, Huffman or pruning")
     source.require(versions == (1, 1), f"its versions are {versions}, but only 1 is known")
     return _SCHEMES[scheme](source)

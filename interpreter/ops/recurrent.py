@@ -343,11 +343,9 @@ def configure_svdf(node: Node) -> Svdf:
 
 def _time_operands(node: Node, state: Tensor, units: int) -> SumOperands:
     """Return the time sum's operands. A unit's filters are adjacent, and make one row."""
-    weights, values, bias = (
-        node.input(Svdf.TIME),
-        node.known(Svdf.TIME),
-        node.optional_input(Svdf.BIAS),
-    )
+    weights = node.input(Svdf.TIME)
+    values = node.known(Svdf.TIME)
+    bias = node.optional_input(Svdf.BIAS)
     if bias is not None:
         node.require(bias.size == units, f"has {bias.size} values for {units} units", bias)
     shape = (units, weights.size // units)

@@ -246,10 +246,8 @@ def configure_filter_bank_square_root(node: Node) -> Map:
     root += (values - root * root > root).to(_UINT64)
     # TFLM keeps the root of a 32-bit value within 16 bits.
     root = where(values < 2**32, root.minimum(2**16 - 1), root.minimum(2**32 - 1)).to(_UINT32)
-    known, writer = (
-        node.known(1),
-        node.graph.stored_model.subgraphs[node.subgraph].writer(node.input(1).index),
-    )
+    known = node.known(1)
+    writer = node.graph.stored_model.subgraphs[node.subgraph].writer(node.input(1).index)
     safe = (
         writer and writer.name == "SignalFftAutoScale" if known is None else 0 <= known.item() < 32
     )

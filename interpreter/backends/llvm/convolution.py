@@ -5,10 +5,11 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
+from microtwin.interpreter.backends.llvm.codegen.ir import load, loop, store, where
 from microtwin.interpreter.backends.llvm.codegen.vectors import maximum
 from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
     Lowering,
     Region,
     lowers,
@@ -25,15 +26,8 @@ from microtwin.interpreter.backends.llvm.packing import (
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import SLACK, Image, matrix
 from microtwin.interpreter.backends.llvm.tiling import depthwise_fold
-from microtwin.interpreter.core.primitives import (
-    Axis,
-    Convolution,
-    DType,
-    MatrixProduct,
-    Multiplier,
-    TransposedConvolution,
-    Window,
-)
+from microtwin.interpreter.core import primitives
+from microtwin.interpreter.core.primitives import DType
 from microtwin.schema import Array
 from microtwin.static_alloc import align
 
@@ -41,8 +35,8 @@ _MOST_LENGTHENING = 1.35
 _ROWS_OF_A_TILE = 4
 
 
-@lowers(Convolution)
-def convolve(lowering: Lowering, op: Convolution) -> None:
+@lowers(primitives.Convolution)
+def convolve(lowering: Lowering, op: primitives.Convolution) -> None:
     data, window = lowering.node.input(0), op.window.simplified()
     filter = make_filter(op.sum, lowering.node.output.dtype, present(op.filters))
     batches, height, width, depth = data.shape
@@ -60,13 +54,13 @@ def convolve(lowering: Lowering, op: Convolution) -> None:
     PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
 
 
-def _is_line(axis: Axis) -> bool:
+def _is_line(axis: primitives.Axis) -> bool:
     return axis.input == axis.kernel_size == axis.output == 1
 
 
 def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
     """Swap rows and columns, which moves no data if there is only one of either."""
-    window = Window(image.window.columns, image.window.rows)
+    window = primitives.Window(image.window.columns, image.window.rows)
     return replace(image, window=window), replace(filter, weights=filter.weights.swapaxes(1, 2))
 
 
@@ -74,18 +68,16 @@ def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> Non
     """Lower a depthwise convolution, with longer rows if that makes whole folds of pixels."""
     if _is_line(image.window.columns):
         image, filter = _transposed(image, filter)
-    rows, columns, fold = (
-        image.window.rows,
-        image.window.columns,
-        depthwise_fold(lowering.isa, image),
-    )
+    rows = image.window.rows
+    columns = image.window.columns
+    fold = depthwise_fold(lowering.isa, image)
     if fold == 1 and _is_line(rows):
         image, filter = _transposed(image, filter)
     longer = align(columns.output, fold)
     if not columns.output < longer <= _MOST_LENGTHENING * columns.output:
         PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
         return
-    image = replace(image, window=Window(rows, replace(columns, output=longer)))
+    image = replace(image, window=primitives.Window(rows, replace(columns, output=longer)))
     count, pixel_bytes = image.batches * rows.output, image.depth * filter.output.itemsize
     results = lowering.working(count * longer * pixel_bytes + SLACK)
     PackedFilter(lowering, image, filter).apply(lowering.input(), results)
@@ -95,15 +87,15 @@ def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> Non
     )
 
 
-def _phase_axis(axis: Axis) -> Axis:
+def _phase_axis(axis: primitives.Axis) -> primitives.Axis:
     """Return the plain convolution in which output o takes every stride-th weight."""
     taps = -(-axis.kernel_size // axis.stride)
-    return Axis(
+    return primitives.Axis(
         axis.output, (axis.input - 1 + axis.pad_before) // axis.stride + 1, taps, 1, 1, taps - 1
     )
 
 
-def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> Filter:
+def _phase_filter(filter: Filter, window: primitives.Window, strides: tuple[int, int]) -> Filter:
     """Return the filter with a set of output channels for each phase."""
     channels, height, width, depth = filter.weights.shape
     split = (
@@ -125,16 +117,19 @@ def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> F
     count, stage = channels * prod(strides), filter.stage
     if (multiplier := stage.multiplier) is not None:
         mantissa, shift = np.resize(multiplier.mantissa, count), np.resize(multiplier.shift, count)
-        stage = replace(stage, multiplier=Multiplier(mantissa, shift, multiplier.rounding))
+        stage = replace(
+            stage, multiplier=primitives.Multiplier(mantissa, shift, multiplier.rounding)
+        )
     weights = weights.reshape(count, *weights.shape[3:])
     return replace(filter, weights=weights, bias=np.resize(filter.bias, count), stage=stage)
 
 
-@lowers(TransposedConvolution)
-def transpose_conv(lowering: Lowering, op: TransposedConvolution) -> None:
+@lowers(primitives.TransposedConvolution)
+def transpose_conv(lowering: Lowering, op: primitives.TransposedConvolution) -> None:
     data, output = lowering.node.input(2), lowering.node.output
     rows, columns = op.window.rows, op.window.columns
-    window, strides = Window(_phase_axis(rows), _phase_axis(columns)), (rows.stride, columns.stride)
+    window = primitives.Window(_phase_axis(rows), _phase_axis(columns))
+    strides = (rows.stride, columns.stride)
     batches, height, width, channels = output.shape
     shape = batches, window.rows.output, window.columns.output, *strides, channels
     require_modest(8 * prod(shape))
@@ -149,8 +144,8 @@ def transpose_conv(lowering: Lowering, op: TransposedConvolution) -> None:
     copy_elements(lowering, lowering.output(), places, phases, origins, output.dtype.itemsize)
 
 
-@lowers(MatrixProduct)
-def by_constant_matrix(lowering: Lowering, op: MatrixProduct) -> None:
+@lowers(primitives.MatrixProduct)
+def by_constant_matrix(lowering: Lowering, op: primitives.MatrixProduct) -> None:
     node, (data, right, *_) = lowering.node, lowering.node.inputs
     require(prod(right.shape[:-2]) == 1)
     weights = centred_weights(op.sum).reshape(right.shape[-2:])
@@ -163,7 +158,7 @@ def by_constant_matrix(lowering: Lowering, op: MatrixProduct) -> None:
     PackedFilter(lowering, image, filter).apply(source, lowering.output())
 
 
-def _left_rows(lowering: Lowering, op: MatrixProduct) -> tuple[Region, int]:
+def _left_rows(lowering: Lowering, op: primitives.MatrixProduct) -> tuple[Region, int]:
     """Return the left matrices with their depth last, and that depth."""
     left = lowering.node.input(0)
     if not op.transpose_data:
@@ -175,8 +170,8 @@ def _left_rows(lowering: Lowering, op: MatrixProduct) -> tuple[Region, int]:
     return rows, left.shape[-2]
 
 
-@lowers(MatrixProduct)
-def by_any_matrices(lowering: Lowering, op: MatrixProduct) -> None:
+@lowers(primitives.MatrixProduct)
+def by_any_matrices(lowering: Lowering, op: primitives.MatrixProduct) -> None:
     """Lower a product that packs each right matrix on every run."""
     (left, right, *_), output = lowering.node.inputs, lowering.node.output
     require(left.shape == op.data_shape)
@@ -208,17 +203,10 @@ def by_any_matrices(lowering: Lowering, op: MatrixProduct) -> None:
         product.apply(lefts.cut(int(first) * left_bytes, left_bytes), target, packed)
 
 
-def _pack(
-    stored: DType,
-    packed: DType,
-    *,
-    source: Value,
-    target: Value,
-    count: Value,
-    origins: Value,
-    zero_point: Value,
-) -> None:
-    for index in loop(count):
-        origin = load(origins, np.int32, index=index).to(np.int64)
-        weight = load(source, stored, index=maximum(origin, 0)).to(packed) - zero_point.to(packed)
-        store(target, where(origin < 0, 0, weight), index)
+def _pack(stored: DType, packed: DType, f: Fields) -> None:
+    for index in loop(f.count):
+        origin = load(f.origins, np.int32, index=index).to(np.int64)
+        weight = load(f.source, stored, index=maximum(origin, 0)).to(packed) - f.zero_point.to(
+            packed
+        )
+        store(f.target, where(origin < 0, 0, weight), index)

@@ -3,17 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    constant,
-    load,
-    loop,
-    shuffle,
-    store,
-    strips,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir
+from microtwin.interpreter.backends.llvm.codegen.ir import load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum, pick_bytes
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, require
+from microtwin.interpreter.backends.llvm.lowering import Fields, Lowering, Region, copy, require
 from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.schema import Array
 
@@ -55,24 +48,15 @@ def copy_elements(
     )
 
 
-def _copy_runs(
-    width: int,
-    single: bool,
-    *,
-    target: Value,
-    source: Value,
-    runs: Value,
-    offsets: Value,
-    length: Value,
-) -> None:
-    for run in loop(runs):
-        to, of = (load(offsets, np.int32, index=run * 2 + side).to(np.int64) for side in (0, 1))
+def _copy_runs(width: int, single: bool, f: Fields) -> None:
+    for run in loop(f.runs):
+        to, of = (load(f.offsets, np.int32, index=run * 2 + side).to(np.int64) for side in (0, 1))
         if single:
-            store(target + to, load(source + of, np.uint8, width))
+            store(f.target + to, load(f.source + of, np.uint8, width))
             continue
-        for start in loop(length, step=width):
-            inside = minimum(start, length - width)  # The last move overlaps the one before.
-            store(target + to, load(source + of, np.uint8, width, inside), inside)
+        for start in loop(f.length, step=width):
+            inside = minimum(start, f.length - width)  # The last move overlaps the one before.
+            store(f.target + to, load(f.source + of, np.uint8, width, inside), inside)
 
 
 def _fill_from_runs(
@@ -119,19 +103,17 @@ def _picked(lowering: Lowering, target: Region, source: Region, runs: Array, len
     return True
 
 
-def _pick(
-    windows: int, *, target: Value, source: Value, count: Value, table: Value, patterns: Value
-) -> None:
-    for row in loop(count):
+def _pick(windows: int, f: Fields) -> None:
+    for row in loop(f.count):
         start, pattern, *origins = (
-            load(table, np.uint32, index=row * (2 + windows) + column).to(np.int64)
+            load(f.table, np.uint32, index=row * (2 + windows) + column).to(np.int64)
             for column in range(2 + windows)
         )
-        found = constant(0, np.uint8, _VECTOR)
+        found = ir.constant(0, np.uint8, _VECTOR)
         for window, origin in enumerate(origins):
-            picks = load(patterns + pattern, np.uint8, _VECTOR, window * _VECTOR)
-            found |= pick_bytes(load(source + origin, np.uint8, _VECTOR), picks)
-        store(target + start, found)
+            picks = load(f.patterns + pattern, np.uint8, _VECTOR, window * _VECTOR)
+            found |= pick_bytes(load(f.source + origin, np.uint8, _VECTOR), picks)
+        store(f.target + start, found)
 
 
 def _turned(lowering: Lowering, target: Region, source: Region, runs: Array, length: int) -> bool:
@@ -161,30 +143,21 @@ def _turned(lowering: Lowering, target: Region, source: Region, runs: Array, len
     return True
 
 
-def _turn(
-    width: int,
-    *,
-    target: Value,
-    source: Value,
-    count: Value,
-    corners: Value,
-    target_stride: Value,
-    source_stride: Value,
-) -> None:
+def _turn(width: int, f: Fields) -> None:
     side = _VECTOR // width
     halves = np.arange(2 * side).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, side)
-    for square in loop(count):
-        to, of = (load(corners, np.uint32, index=square * 2 + i).to(np.int64) for i in (0, 1))
-        lines = [load(source + of + source_stride * i, f"u{width}", side) for i in range(side)]
+    for square in loop(f.count):
+        to, of = (load(f.corners, np.uint32, index=square * 2 + i).to(np.int64) for i in (0, 1))
+        lines = [load(f.source + of + f.source_stride * i, f"u{width}", side) for i in range(side)]
         for _ in range(side.bit_length() - 1):  # Each round riffles the first half with the second.
             pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
-            lines = [shuffle(a, b, half) for a, b in pairs for half in halves]
+            lines = [ir.shuffle(a, b, half) for a, b in pairs for half in halves]
         for i, line in enumerate(lines):
-            store(target + to + target_stride * i, line)
+            store(f.target + to + f.target_stride * i, line)
 
 
-def _gather(width: int, *, target: Value, source: Value, runs: Value, origins: Value) -> None:
-    for first, count in strips(runs, 8):
+def _gather(width: int, f: Fields) -> None:
+    for first, count in ir.strips(f.runs, 8):
         for run in (first + step for step in range(count)):
-            origin = load(origins, np.uint32, index=run).to(np.int64)
-            store(target, load(source + origin, f"u{width}"), run)
+            origin = load(f.origins, np.uint32, index=run).to(np.int64)
+            store(f.target, load(f.source + origin, f"u{width}"), run)

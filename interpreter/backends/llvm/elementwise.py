@@ -19,6 +19,7 @@ from microtwin.interpreter.backends.llvm.expressions import (
     widths,
 )
 from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
     Lowering,
     Region,
     lowers,
@@ -27,15 +28,9 @@ from microtwin.interpreter.backends.llvm.lowering import (
     require_modest,
 )
 from microtwin.interpreter.backends.llvm.rescaling import STEP, is_worth_estimating
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    DType,
-    Evaluator,
-    Map,
-    QuantizedBinary,
-    every_value,
-    tabulate,
-)
+from microtwin.interpreter.core.primitives import DType, Evaluator, every_value, tabulate
 from microtwin.interpreter.core.registry import Decline
 from microtwin.schema import Array, Shape
 
@@ -51,7 +46,7 @@ _WIDEST_MARGIN = 200
 """Beyond this, a third of all estimates would be in doubt."""
 
 
-def as_table(lowering: Lowering, op: Map, previous: Node | None = None) -> None:
+def as_table(lowering: Lowering, op: primitives.Map, previous: Node | None = None) -> None:
     """Lower a map as a lookup. A second input must be a scalar constant, the first again, or what
     the previous node made of the first, as in x * logistic(x)."""
     node = lowering.node
@@ -68,7 +63,7 @@ def as_table(lowering: Lowering, op: Map, previous: Node | None = None) -> None:
         values = node.known(1 - position)
         if other.index == data.index:
             values = every_value(data.dtype)
-        elif previous and isinstance(previous.primitive, Map):
+        elif previous and isinstance(previous.primitive, primitives.Map):
             if (previous.input(0).index, previous.output.index) != (data.index, other.index):
                 continue
             values = previous.primitive.table
@@ -95,11 +90,13 @@ def _look_up(lowering: Lowering, position: int, entries: Array) -> None:
     )
 
 
-def _read_table(
-    indices: DType, entries: DType, *, source: Value, target: Value, count: Value, table: Value
-) -> None:
-    for index, lanes in strips(count, *vectors.table_widths(indices, entries)):
-        store(target, vectors.look_up(table, entries, load(source, indices, lanes, index)), index)
+def _read_table(indices: DType, entries: DType, f: Fields) -> None:
+    for index, lanes in strips(f.count, *vectors.table_widths(indices, entries)):
+        store(
+            f.target,
+            vectors.look_up(f.table, entries, load(f.source, indices, lanes, index)),
+            index,
+        )
 
 
 def _row_axes(shapes: list[Shape], output: Shape) -> int:
@@ -147,12 +144,10 @@ def _repeated(lowering: Lowering, row: Region, times: int) -> Region:
     return copies
 
 
-def _lay_out(lowering: Lowering, op: Map) -> tuple[_Rows, list[Region]]:
+def _lay_out(lowering: Lowering, op: primitives.Map) -> tuple[_Rows, list[Region]]:
     """Cut the operands into rows, along which each is whole or repeats one value."""
-    node, output = (
-        lowering.node,
-        op.shapes[0] if len(set(op.shapes)) == 1 else np.broadcast_shapes(*op.shapes),
-    )
+    node = lowering.node
+    output = op.shapes[0] if len(set(op.shapes)) == 1 else np.broadcast_shapes(*op.shapes)
     require(prod(output) == node.output.size and 0 < len(op.shapes) <= _MOST_INPUTS)
     operands = [(shape, node.input(i).dtype) for i, shape in enumerate(op.shapes)]
     regions, rows = [*map(lowering.input, range(len(operands)))], _rows(tuple(operands), output)
@@ -173,11 +168,11 @@ def _lay_out(lowering: Lowering, op: Map) -> tuple[_Rows, list[Region]]:
     return rows, regions
 
 
-lowers(Map)(as_table)
+lowers(primitives.Map)(as_table)
 
 
-@lowers(Map)
-def as_formula(lowering: Lowering, op: Map) -> None:
+@lowers(primitives.Map)
+def as_formula(lowering: Lowering, op: primitives.Map) -> None:
     require(op.failure is None)
     formula, constants = lower_expression(lowering, op.expression)
     rows, regions = _lay_out(lowering, op)
@@ -200,9 +195,9 @@ def as_formula(lowering: Lowering, op: Map) -> None:
     )
 
 
-def _line(op: Map, dtype: DType) -> list[float] | None:
+def _line(op: primitives.Map, dtype: DType) -> list[float] | None:
     """Return a sum of bytes as an estimate for `Finish.settle`: two slopes, offset and margin."""
-    if not isinstance(op, QuantizedBinary) or op.operation == "multiply":
+    if not isinstance(op, primitives.QuantizedBinary) or op.operation == "multiply":
         return None
     unit = present(op.requantization.multiplier).real * STEP
     slopes = [ldexp(present(x.multiplier).real, x.left_shift) * unit for x in op.scalings]
@@ -216,22 +211,10 @@ def _line(op: Map, dtype: DType) -> list[float] | None:
     return [*slopes, offset + margin, margin] if margin <= _WIDEST_MARGIN else None
 
 
-def _map(
-    formula: Formula,
-    sides: tuple[tuple[DType, bool], ...],
-    is_line: bool,
-    *,
-    target: Value,
-    rows: Value,
-    length: Value,
-    offsets: Value,
-    constants: Value,
-    line: Value,
-    **sources: Value,
-) -> None:
+def _map(formula: Formula, sides: tuple[tuple[DType, bool], ...], is_line: bool, f: Fields) -> None:
     """Write a map's kernel. `sides` has each input's type, and whether it repeats along a row."""
-    emit, last, finish = Emitter(formula, constants), len(formula) - 1, formula[-1].finish
-    terms = [load(line, np.float32, index=term) for term in range(4 * is_line)]
+    emit, last, finish = Emitter(formula, f.constants), len(formula) - 1, formula[-1].finish
+    terms = [load(f.line, np.float32, index=term) for term in range(4 * is_line)]
 
     def result(*inputs: Value) -> Value:
         if not (is_line and finish and is_worth_estimating(inputs[0])):
@@ -241,16 +224,16 @@ def _map(
         exact = partial(emit.value, last, inputs, exact=True)
         return finish.settle(estimate, terms[3], exact, *emit.bounds[last][1:])
 
-    for row in loop(rows):
+    for row in loop(f.rows):
         starts = [
-            source + load(offsets, np.int64, 1, row * len(sides) + position)
-            for position, source in enumerate(sources.values())
+            getattr(f, f"source{i}") + load(f.offsets, np.int64, 1, row * len(sides) + i)
+            for i in range(len(sides))
         ]
-        for index, lanes in strips(length, *widths(formula)):
+        for index, lanes in strips(f.length, *widths(formula)):
             inputs = (
                 load_elements(at, dtype).splat(lanes)
                 if repeats
                 else load_elements(at, dtype, lanes, index)
                 for at, (dtype, repeats) in zip(starts, sides, strict=True)
             )
-            store_elements(target, result(*inputs).splat(lanes), row * length + index)
+            store_elements(f.target, result(*inputs).splat(lanes), row * f.length + index)

@@ -12,17 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen import reals, vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Like,
-    Value,
-    constant,
-    current_isa,
-    intrinsic,
-    load,
-    store,
-    where,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir, reals, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, store, where
 from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require
 from microtwin.interpreter.backends.llvm.rescaling import Finish, plan_finish, rescale
 from microtwin.interpreter.core.fixed_point import INT32_MIN
@@ -55,7 +46,9 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _bit_length(a: Value) -> Value:
-    return -intrinsic("ctlz.{}", a.dtype, a.lanes, a, constant(0, bool)) + 8 * a.dtype.itemsize
+    return (
+        -ir.intrinsic("ctlz.{}", a.dtype, a.lanes, a, ir.constant(0, bool)) + 8 * a.dtype.itemsize
+    )
 
 
 def _cast(a: Value, dtype: DType) -> Value:
@@ -123,17 +116,17 @@ def lower_expression(lowering: Lowering, expression: Expr) -> tuple[Formula, Reg
 def widths(formula: Formula) -> tuple[int, ...]:
     """Return the vector widths that suit a formula: fewer lanes if it computes in 64 bits."""
     wide = any(x.operation in _FLOAT32_FUNCTIONS or x.dtype.itemsize == 8 for x in formula)
-    lanes = current_isa().lanes
+    lanes = ir.current_isa().lanes
     return (16, 4) if wide else tuple(sorted({4 * lanes, lanes, 8, 4}, reverse=True))
 
 
-def load_elements(address: Value, dtype: DType, lanes: int = 1, index: Like = 0) -> Value:
+def load_elements(address: Value, dtype: DType, lanes: int = 1, index: ir.Like = 0) -> Value:
     if dtype.kind == "b":
         return load(address, np.uint8, lanes, index) > 0
     return load(address, dtype, lanes, index)
 
 
-def store_elements(address: Value, values: Value, index: Like = 0) -> None:
+def store_elements(address: Value, values: Value, index: ir.Like = 0) -> None:
     store(address, values.to(np.uint8) if values.dtype.kind == "b" else values, index)
 
 

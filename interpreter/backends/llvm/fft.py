@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    constant,
-    current_isa,
-    join,
-    load,
-    loop,
-    shuffle,
-    store,
-    strips,
+from microtwin.interpreter.backends.llvm.codegen import ir
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    Lowering,
+    Region,
+    copy,
+    lowers,
+    require,
 )
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, lowers, require
 from microtwin.interpreter.backends.numpy.fft import Butterflies
 from microtwin.interpreter.core.primitives import DType, signal
 from microtwin.schema import Array
@@ -27,7 +25,7 @@ from microtwin.schema import Array
 
 def _pairs(real: Value, imaginary: Value) -> Value:
     """Return the real parts of one vector beside the imaginary parts of another."""
-    return shuffle(real, imaginary, (i + i % 2 * real.lanes for i in range(real.lanes)))
+    return ir.shuffle(real, imaginary, (i + i % 2 * real.lanes for i in range(real.lanes)))
 
 
 def _conjugate(values: Value) -> Value:
@@ -35,7 +33,7 @@ def _conjugate(values: Value) -> Value:
 
 
 def _reverse(values: Value) -> Value:
-    return shuffle(values, values, ((values.lanes - 1 - i) ^ 1 for i in range(values.lanes)))
+    return ir.shuffle(values, values, ((values.lanes - 1 - i) ^ 1 for i in range(values.lanes)))
 
 
 class _Vectors(Butterflies):
@@ -45,7 +43,7 @@ class _Vectors(Butterflies):
 
     def times_i(self, values: Value) -> Value:
         conjugate = _conjugate(values)
-        return shuffle(conjugate, conjugate, (i ^ 1 for i in range(values.lanes)))
+        return ir.shuffle(conjugate, conjugate, (i ^ 1 for i in range(values.lanes)))
 
     def scale(self, values: Value, factor: Any) -> Value:
         return self._rounded(values.to(self.wide) * factor)
@@ -60,7 +58,7 @@ class _Vectors(Butterflies):
             load(table, self.dtype, values.lanes, (count * part + index) * 2).to(self.wide)
             for part in (0, 1)
         )
-        swapped = shuffle(values, values, (i ^ 1 for i in range(values.lanes)))
+        swapped = ir.shuffle(values, values, (i ^ 1 for i in range(values.lanes)))
         return self._rounded(values.to(self.wide) * cosines + swapped.to(self.wide) * sines)
 
     def _rounded(self, products: Value) -> Value:
@@ -79,12 +77,10 @@ class _Plan:
     """One row's calls, with tables that all rows share."""
 
     def __init__(self, lowering: Lowering, op: signal.Fft) -> None:
-        stages, length, inverse, dtype = (
-            op.radices,
-            op.length,
-            op.inverse,
-            lowering.node.output.dtype,
-        )
+        stages = op.radices
+        length = op.length
+        inverse = op.inverse
+        dtype = lowering.node.output.dtype
         require(stages)
         self._lowering, self._options = lowering, (dtype, inverse)
         self._points = points = length // 2
@@ -138,65 +134,51 @@ def transform(lowering: Lowering, op: signal.Fft) -> None:
         plan.untangle(target, plan.transform())
 
 
-def _stage(
-    dtype: DType,
-    inverse: bool,
-    radix: int,
-    lanes: int,
-    run: int,
-    *,
-    source: Value,
-    target: Value,
-    roots: Value,
-    count: Value,
-    done: Value,
-) -> None:
+def _stage(dtype: DType, inverse: bool, radix: int, lanes: int, run: int, f: Fields) -> None:
     """Write `count` butterflies, `lanes` at a time, of which each `run` are neighbouring bins."""
     numbers = _Vectors(dtype, inverse)
 
     def butterflies(index: Value) -> list[Value]:
         first, *others = (
-            numbers.shrink(load(source, dtype, 2 * lanes, (count * branch + index) * 2), radix)
+            numbers.shrink(load(f.source, dtype, 2 * lanes, (f.count * branch + index) * 2), radix)
             for branch in range(radix)
         )
         turned = (
-            numbers.rotate(values, roots, count * (radix - 1), count * branch + index)
+            numbers.rotate(values, f.roots, f.count * (radix - 1), f.count * branch + index)
             for branch, values in enumerate(others)
         )
         return numbers.butterfly(first, *turned)
 
     if run == lanes:
-        for first in loop(count, step=done):
-            for index in loop(done, step=lanes):
+        for first in loop(f.count, step=f.done):
+            for index in loop(f.done, step=lanes):
                 for branch, values in enumerate(butterflies(first + index)):
-                    store(target, values, (first * radix + done * branch + index) * 2)
+                    store(f.target, values, (first * radix + f.done * branch + index) * 2)
         return
     order = np.arange(radix * lanes * 2).reshape(radix, -1, run * 2).swapaxes(0, 1)
-    for index in loop(count, step=lanes):
+    for index in loop(f.count, step=lanes):
         results = butterflies(index)
-        joined = join((results * 2)[: 1 << (radix - 1).bit_length()])
+        joined = ir.join((results * 2)[: 1 << (radix - 1).bit_length()])
         for part, picks in enumerate(order.reshape(radix, -1).tolist()):
-            store(target, shuffle(joined, joined, picks), (index * radix + part * lanes) * 2)
+            store(f.target, ir.shuffle(joined, joined, picks), (index * radix + part * lanes) * 2)
 
 
-def _untangle(
-    dtype: DType, inverse: bool, *, source: Value, target: Value, twist: Value, points: Value
-) -> None:
+def _untangle(dtype: DType, inverse: bool, f: Fields) -> None:
     """Convert between the transform of the samples as pairs and their own, as `IntegerFft` does."""
-    numbers, half = _Vectors(dtype, inverse), points >> 1
-    for index, lanes in strips(half, current_isa().lanes):
-        near, far = (index + 1) * 2, (points - index - lanes) * 2
-        low = numbers.shrink(load(source, dtype, 2 * lanes, near), 2)
-        high = numbers.shrink(_conjugate(_reverse(load(source, dtype, 2 * lanes, far))), 2)
-        even, odd = low + high, numbers.rotate(low - high, twist, half, index)
+    numbers, half = _Vectors(dtype, inverse), f.points >> 1
+    for index, lanes in ir.strips(half, ir.current_isa().lanes):
+        near, far = (index + 1) * 2, (f.points - index - lanes) * 2
+        low = numbers.shrink(load(f.source, dtype, 2 * lanes, near), 2)
+        high = numbers.shrink(_conjugate(_reverse(load(f.source, dtype, 2 * lanes, far))), 2)
+        even, odd = low + high, numbers.rotate(low - high, f.twist, half, index)
         if not inverse:
             even, odd = even.to(numbers.wide), odd.to(numbers.wide)
         for values, at in ((even + odd, near), (_reverse(_conjugate(even - odd)), far)):
-            store(target, values if inverse else numbers.halve(values).to(dtype), at)
+            store(f.target, values if inverse else numbers.halve(values).to(dtype), at)
     if inverse:
-        lowest, highest = load(source, dtype), load(source, dtype, index=points * 2)
-        store(target, numbers.shrink(join([lowest + highest, lowest - highest]), 2))
+        lowest, highest = load(f.source, dtype), load(f.source, dtype, index=f.points * 2)
+        store(f.target, numbers.shrink(ir.join([lowest + highest, lowest - highest]), 2))
         return
-    first, zero = numbers.shrink(load(source, dtype, 2), 2), constant(0, dtype)
-    store(target, join([first[0] + first[1], zero]))
-    store(target, join([first[0] - first[1], zero]), points * 2)
+    first, zero = numbers.shrink(load(f.source, dtype, 2), 2), ir.constant(0, dtype)
+    store(f.target, ir.join([first[0] + first[1], zero]))
+    store(f.target, ir.join([first[0] - first[1], zero]), f.points * 2)

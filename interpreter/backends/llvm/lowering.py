@@ -20,9 +20,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from microtwin.interpreter.backends.llvm.codegen import ir, isa
 from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, move_bytes
-from microtwin.interpreter.backends.llvm.descriptors import HEADER_WORDS
+from microtwin.interpreter.backends.llvm.descriptors import (
+    CACHE_LINE,
+    HEADER_WORDS,
+    Workspace,
+    address_of,
+)
 from microtwin.interpreter.backends.llvm.program import NativeStep
-from microtwin.interpreter.backends.llvm.workspace import CACHE_LINE, Workspace, address_of
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.node import Node, PrimitiveT
 from microtwin.interpreter.core.primitives import DType, Primitive
@@ -33,8 +37,7 @@ from microtwin.static_alloc import align
 T = TypeVar("T")
 
 KernelWriter = Callable[..., None]
-"""Writes a kernel's code. Its positional parameters are fixed at compile time, and its keywords
-are a descriptor's fields."""
+"""Writes a kernel's code. All its parameters but the last, `Fields`, are compile-time ones."""
 
 _MOST_CALLS = 20_000
 _MOST_BYTES = 64 << 20
@@ -57,6 +60,16 @@ def present(value: T | None) -> T:
 
 def require_modest(nbytes: int) -> None:
     require(nbytes <= _MOST_BYTES)
+
+
+class Fields:
+    """A descriptor's fields as a kernel sees them: under the names given to `Lowering.call`."""
+
+    def __init__(self, values: dict[str, Value]) -> None:
+        self._values = values
+
+    def __getattr__(self, name: str) -> Value:
+        return self._values[name]
 
 
 @dataclass(slots=True)
@@ -196,7 +209,7 @@ def _address(
             name: ir.load(descriptor, np.float64 if name in reals else np.int64, index=index)
             for index, name in enumerate(names)
         }
-        kernel(*options, **fields)
+        kernel(*options, Fields(fields))
 
     description = f"{kernel.__module__}.{kernel.__name__}{options}{names}{reals}"
     return function_address(description, target, body)
@@ -253,8 +266,8 @@ def copy(lowering: Lowering, target: Region, source: Region) -> None:
     lowering.call(_copy, target=target, source=source, count=source.size)
 
 
-def _copy(*, target: Value, source: Value, count: Value) -> None:
-    move_bytes(target, source, count)
+def _copy(f: Fields) -> None:
+    move_bytes(f.target, f.source, f.count)
 
 
 BACKENDS[NATIVE] = _lower_node

@@ -8,6 +8,7 @@ from microtwin.interpreter.backends.llvm.codegen import vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
     Lowering,
     Region,
     copy,
@@ -17,23 +18,13 @@ from microtwin.interpreter.backends.llvm.lowering import (
     require_modest,
 )
 from microtwin.interpreter.backends.numpy.dispatch import prepare
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.operands import ABSENT_OPERAND, NoCalls, Operands
-from microtwin.interpreter.core.primitives import (
-    FRACTION_BITS,
-    AssignVariable,
-    Bilinear,
-    Copy,
-    DType,
-    Gather,
-    Primitive,
-    ReadVariable,
-    Reshape,
-    Take,
-)
+from microtwin.interpreter.core.primitives import FRACTION_BITS, DType
 
 
 def _move(
-    lowering: Lowering, op: Primitive, data: Sequence[int], fill: float | None = None
+    lowering: Lowering, op: primitives.Primitive, data: Sequence[int], fill: float | None = None
 ) -> None:
     """Lower a primitive that moves the elements of the inputs at the positions `data`."""
     node, dtype = lowering.node, lowering.node.output.dtype
@@ -61,26 +52,26 @@ def _move(
             copy_elements(lowering, target, to, lowering.input(source), origins, dtype.itemsize)
 
 
-@lowers(Copy)
-def strided_copy(lowering: Lowering, op: Copy) -> None:
+@lowers(primitives.Copy)
+def strided_copy(lowering: Lowering, op: primitives.Copy) -> None:
     require(all(transfer.table is None for transfer in op.transfers))
     sources = sorted({transfer.source.position for transfer in op.transfers})
-    _move(lowering, Copy(op.transfers), sources, op.fill)
+    _move(lowering, primitives.Copy(op.transfers), sources, op.fill)
 
 
-@lowers(Take)
-def take(lowering: Lowering, op: Take) -> None:
+@lowers(primitives.Take)
+def take(lowering: Lowering, op: primitives.Take) -> None:
     _move(lowering, op, [0])
 
 
-@lowers(Gather)
-def gather(lowering: Lowering, op: Gather) -> None:
+@lowers(primitives.Gather)
+def gather(lowering: Lowering, op: primitives.Gather) -> None:
     require(op.scales is None and lowering.node.known(op.indices) is not None)
     _move(lowering, op, [op.data])
 
 
-@lowers(Reshape)
-def reshape(lowering: Lowering, op: Reshape) -> None:
+@lowers(primitives.Reshape)
+def reshape(lowering: Lowering, op: primitives.Reshape) -> None:
     copy(lowering, lowering.output(), lowering.input())
 
 
@@ -88,18 +79,18 @@ def _variable(lowering: Lowering, handle: int | None) -> Region:
     return lowering.resident(lowering.node.graph.state.resources[present(handle)])
 
 
-@lowers(ReadVariable)
-def read_variable(lowering: Lowering, op: ReadVariable) -> None:
+@lowers(primitives.ReadVariable)
+def read_variable(lowering: Lowering, op: primitives.ReadVariable) -> None:
     copy(lowering, lowering.output(), _variable(lowering, op.handle))
 
 
-@lowers(AssignVariable)
-def assign_variable(lowering: Lowering, op: AssignVariable) -> None:
+@lowers(primitives.AssignVariable)
+def assign_variable(lowering: Lowering, op: primitives.AssignVariable) -> None:
     copy(lowering, _variable(lowering, op.handle), lowering.input(1))
 
 
-@lowers(Bilinear)
-def resize_bilinear(lowering: Lowering, op: Bilinear) -> None:
+@lowers(primitives.Bilinear)
+def resize_bilinear(lowering: Lowering, op: primitives.Bilinear) -> None:
     data, output = lowering.node.input(0), lowering.node.output
     require(data.type in ("int8", "float32"))
     batches, height, width, depth = data.shape
@@ -124,33 +115,20 @@ def resize_bilinear(lowering: Lowering, op: Bilinear) -> None:
     )
 
 
-def _interpolate(
-    dtype: DType,
-    ties_upward: bool,
-    *,
-    source: Value,
-    target: Value,
-    rows: Value,
-    row_offsets: Value,
-    row_weights: Value,
-    columns: Value,
-    column_offsets: Value,
-    column_weights: Value,
-    depth: Value,
-) -> None:
+def _interpolate(dtype: DType, ties_upward: bool, f: Fields) -> None:
     kind = dtype if dtype.kind == "f" else np.dtype(np.int32)
 
     def neighbours(offsets: Value, weights: Value, at: Value) -> list[tuple[Value, Value]]:
         sides = at * 2, at * 2 + 1
         return [(load(offsets, np.int64, 1, side), load(weights, kind, 1, side)) for side in sides]
 
-    for row in loop(rows):
-        above_and_below = neighbours(row_offsets, row_weights, row)
-        for column in loop(columns):
-            beside = neighbours(column_offsets, column_weights, column)
-            for index, lanes in vectors.spans(depth):
+    for row in loop(f.rows):
+        above_and_below = neighbours(f.row_offsets, f.row_weights, row)
+        for column in loop(f.columns):
+            beside = neighbours(f.column_offsets, f.column_weights, column)
+            for index, lanes in vectors.spans(f.depth):
                 first, *others = (
-                    load(source + down + across, dtype, lanes, index).to(kind)
+                    load(f.source + down + across, dtype, lanes, index).to(kind)
                     * vertical
                     * horizontal
                     for across, horizontal in beside
@@ -160,4 +138,4 @@ def _interpolate(
                 if not total.is_float:
                     nudged = total if ties_upward else total + (total >> 31)
                     total = (nudged + (1 << 2 * FRACTION_BITS - 1)) >> 2 * FRACTION_BITS
-                store(target, total.to(dtype), (row * columns + column) * depth + index)
+                store(f.target, total.to(dtype), (row * f.columns + column) * f.depth + index)

@@ -14,22 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from microtwin.interpreter.backends.llvm.codegen import amx, vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Like,
-    Value,
-    Variable,
-    constant,
-    current_isa,
-    join,
-    load,
-    loop,
-    shuffle,
-    split,
-    stack_bytes,
-    store,
-    where,
-)
+from microtwin.interpreter.backends.llvm.codegen import amx, ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
+from microtwin.interpreter.backends.llvm.lowering import Fields
 from microtwin.interpreter.backends.llvm.rescaling import Finish
 from microtwin.interpreter.core.fixed_point import INT32_MIN
 from microtwin.interpreter.core.primitives import DType
@@ -81,7 +68,7 @@ class Form(NamedTuple):
     @property
     def registers(self) -> int:
         """Of one pixel's sums."""
-        return self.channels * self.words // current_isa().lanes
+        return self.channels * self.words // ir.current_isa().lanes
 
 
 def _registers(form: Form, address: Value, dtype: DTypeLike, count: int) -> list[Value]:
@@ -90,15 +77,15 @@ def _registers(form: Form, address: Value, dtype: DTypeLike, count: int) -> list
 
 def _inputs(form: Form, taps: list[Value], pixel_stride: Value) -> list[Value]:
     """Return what each register of a pixel multiplies in one step."""
-    lanes = current_isa().lanes
+    lanes = ir.current_isa().lanes
     if not form.depthwise_taps:
         words = load(taps[0], form.lane, form.words)
-        return [join([words] * (lanes // form.words))] * form.registers
+        return [ir.join([words] * (lanes // form.words))] * form.registers
     registers, count = [], lanes * form.group
 
     def stream(start: Value) -> Value:
         places = (start + pixel_stride * piece for piece in range(form.pieces))
-        return join([load(place, form.data, count // form.pieces) for place in places])
+        return ir.join([load(place, form.data, count // form.pieces) for place in places])
 
     for register in range(form.registers // form.group):
         streams = [stream(tap + 4 * lanes * register) for tap in taps]
@@ -120,7 +107,7 @@ def _write(
     form: Form, totals: list[Value], rows: Value, bounds: list[Value], corner: Value, stride: Value
 ) -> None:
     """Finish the tile's sums, which lie pixel by pixel. Four registers make one of bytes."""
-    width, lanes = form.channels, current_isa().lanes
+    width, lanes = form.channels, ir.current_isa().lanes
     run, count = gcd(width, lanes), len(totals) * lanes
 
     def read(row: int) -> list[Value]:
@@ -131,69 +118,53 @@ def _write(
     def row_from(first: int, row: int) -> Value:
         runs = usual.get(row) or read(row)
         places = (min(place, count - run) for place in range(first, first + 4 * lanes, run))
-        return join([runs[place % width // run] for place in places])
+        return ir.join([runs[place % width // run] for place in places])
 
     for first in range(0, count, 4 * lanes):
-        four = join((totals[first // lanes :] + totals[-1:] * 3)[:4])
+        four = ir.join((totals[first // lanes :] + totals[-1:] * 3)[:4])
         result = form.finish.apply(four, partial(row_from, first), *bounds)
         if form.depthwise_taps:
             order = vectors.interleaved_order(result.lanes, form.group, lanes)
-            result = shuffle(result, result, order.argsort())
+            result = ir.shuffle(result, result, order.argsort())
         piece = gcd(count - first if form.is_only_block else width, 4 * lanes)
-        for place, part in zip(range(first, count, piece), split(result, piece), strict=False):
+        for place, part in zip(range(first, count, piece), ir.split(result, piece), strict=False):
             pixel, channel = (0, place) if form.is_only_block else divmod(place, width)
             store(corner + stride * pixel, part, channel)
 
 
-def list_nonzero(*, source: Value, count: Value, offsets: Value) -> None:
+def list_nonzero(f: Fields) -> None:
     """Write the byte offsets of the floats that are not zero, and at `count` how many they are."""
-    found = Variable(constant(0))
-    for index in loop(count):
-        store(offsets, (index * 4).to(np.int32), found.value)
-        found.value += where(load(source, np.uint32, index=index) << 1 > 0, constant(1), 0)
-    store(offsets, found.value.to(np.int32), count)
+    found = ir.Variable(ir.constant(0))
+    for index in loop(f.count):
+        store(f.offsets, (index * 4).to(np.int32), found.value)
+        found.value += where(load(f.source, np.uint32, index=index) << 1 > 0, ir.constant(1), 0)
+    store(f.offsets, found.value.to(np.int32), f.count)
 
 
-def multiply(
-    form: Form,
-    *,
-    source: Value,
-    target: Value,
-    pixels: Value,
-    pixel_offsets: Value,
-    pixel_stride: Value,
-    target_stride: Value,
-    steps: Value,
-    step_offsets: Value,
-    blocks: Value,
-    block_offsets: Value,
-    weights: Value,
-    constants: Value,
-    zero_point: Value,
-    low: Value,
-    high: Value,
-) -> None:
+def multiply(form: Form, f: Fields) -> None:
     """Write the kernel. A block of channels has `steps` rows of weights, a bias and scale rows.
 
     There must be pixels for a whole tile. The last block may spill into the next pixel, so it goes
     first and the others repair that.
     """
-    width, lanes, bias_rows = form.channels, current_isa().lanes, 1 + form.wide
+    width, lanes, bias_rows = form.channels, ir.current_isa().lanes, 1 + form.wide
     step_bytes, tap_count = width * form.group * form.weights.itemsize, form.depthwise_taps or 1
 
     def sums(
-        initial: list[Value], starts: list[Value], packed: Value, first: Like, stop: Value
+        initial: list[Value], starts: list[Value], packed: Value, first: ir.Like, stop: Value
     ) -> list[Value]:
-        totals = [[Variable(value) for value in initial] for _ in starts]
+        totals = [[ir.Variable(value) for value in initial] for _ in starts]
         if form.skips_zeros:
-            stop = load(step_offsets, np.int32, index=steps).to(np.int64)
+            stop = load(f.step_offsets, np.int32, index=f.steps).to(np.int64)
         for step in loop(stop, first, at_least_once=not form.skips_zeros):
-            taps = [load(step_offsets, np.int32, 1, step * tap_count + i) for i in range(tap_count)]
+            taps = [
+                load(f.step_offsets, np.int32, 1, step * tap_count + i) for i in range(tap_count)
+            ]
             count = lanes * form.group // form.words
             place = taps[0].to(np.int64) * width if form.skips_zeros else step * step_bytes
             row = _registers(form, packed + place, form.weights, count)
             for pixel, start in zip(totals, starts, strict=True):
-                inputs = _inputs(form, [start + tap.to(np.int64) for tap in taps], pixel_stride)
+                inputs = _inputs(form, [start + tap.to(np.int64) for tap in taps], f.pixel_stride)
                 for total, *operands in zip(pixel, inputs, row, strict=True):
                     total.value = _accumulate(form, total.value, *operands)
         return [total.value for pixel in totals for total in pixel]
@@ -201,10 +172,12 @@ def multiply(
     def narrow_sums(table: Value, starts: list[Value], packed: Value) -> list[Value]:
         count = lanes // form.words
         picks = [count if lane % form.words else lane // form.words for lane in range(lanes)]
-        biases, zeros = _registers(form, table, form.lane, count), constant(0, form.lane, count)
-        totals = sums([shuffle(bias, zeros, picks) for bias in biases], starts, packed, 0, steps)
+        biases, zeros = _registers(form, table, form.lane, count), ir.constant(0, form.lane, count)
+        totals = sums(
+            [ir.shuffle(bias, zeros, picks) for bias in biases], starts, packed, 0, f.steps
+        )
         for _ in range(form.words.bit_length() - 1):
-            pairs = (join(totals[first : first + 2]) for first in range(0, len(totals), 2))
+            pairs = (ir.join(totals[first : first + 2]) for first in range(0, len(totals), 2))
             totals = [pair[0::2] + pair[1::2] for pair in pairs]
         if form.lane.kind == "f" and not form.depthwise_taps:
             return [total + 0 for total in totals]  # No -0, whether zeros were skipped or not.
@@ -215,37 +188,40 @@ def multiply(
         biases = [
             low.to(np.int64) | high.to(np.int64) << 32 for low, high in zip(*words, strict=True)
         ]
-        totals = [Variable(value) for value in biases * len(starts)]
-        for first in loop(steps, step=_STEPS_WITHIN_INT32):
-            stop = vectors.minimum(first + _STEPS_WITHIN_INT32, steps)
-            zeros = [constant(0, np.int32, lanes)] * form.registers
+        totals = [ir.Variable(value) for value in biases * len(starts)]
+        for first in loop(f.steps, step=_STEPS_WITHIN_INT32):
+            stop = vectors.minimum(first + _STEPS_WITHIN_INT32, f.steps)
+            zeros = [ir.constant(0, np.int32, lanes)] * form.registers
             for total, part in zip(totals, sums(zeros, starts, packed, first, stop), strict=True):
                 total.value += part.to(np.int64)
         return [total.value for total in totals]
 
     def tile_sums(table: Value, base: Value, first: Value, packed: Value) -> Iterator[_Part]:
         def start(pixel: int) -> Value:
-            return base + load(pixel_offsets, np.int32, index=first + pixel).to(np.int64)
+            return base + load(f.pixel_offsets, np.int32, index=first + pixel).to(np.int64)
 
         if not form.uses_amx:
             starts = list(map(start, range(form.pixels)))
             yield first, (wide_sums if form.wide else narrow_sums)(table, starts, packed)
             return
-        square, count = stack_bytes(amx.SIDE * amx.SUM_ROW_BYTES), _AMX_PIXELS_FINISHED_AT_ONCE
-        amx.sum_square(square, table, start(0), pixel_stride, packed, steps * 4)
+        square, count = ir.stack_bytes(amx.SIDE * amx.SUM_ROW_BYTES), _AMX_PIXELS_FINISHED_AT_ONCE
+        amx.sum_square(square, table, start(0), f.pixel_stride, packed, f.steps * 4)
         for pixel in loop(amx.SIDE, step=count, at_least_once=True):
-            yield first + pixel, split(load(square, np.int32, count * width, pixel * width), lanes)
+            yield (
+                first + pixel,
+                ir.split(load(square, np.int32, count * width, pixel * width), lanes),
+            )
 
     with amx.registers() if form.uses_amx else nullcontext():
-        for countdown in loop(blocks):
-            block = blocks - 1 - countdown
-            base = source + load(block_offsets, np.int32, index=block).to(np.int64)
-            packed = weights + block * steps * step_bytes
-            table = constants + block * (4 * width * (bias_rows + form.finish.row_count))
+        for countdown in loop(f.blocks):
+            block = f.blocks - 1 - countdown
+            base = f.source + load(f.block_offsets, np.int32, index=block).to(np.int64)
+            packed = f.weights + block * f.steps * step_bytes
+            table = f.constants + block * (4 * width * (bias_rows + form.finish.row_count))
             rows = table + 4 * width * bias_rows
-            for tile in loop(pixels, step=form.pixels, at_least_once=True):
-                first = vectors.minimum(tile, pixels - form.pixels)  # It may overlap the last.
+            for tile in loop(f.pixels, step=form.pixels, at_least_once=True):
+                first = vectors.minimum(tile, f.pixels - form.pixels)  # It may overlap the last.
                 for pixel, totals in tile_sums(table, base, first, packed):
-                    offset = pixel * target_stride + block * (width * form.finish.dtype.itemsize)
-                    bounds = [zero_point, low, high]
-                    _write(form, totals, rows, bounds, target + offset, target_stride)
+                    offset = pixel * f.target_stride + block * (width * form.finish.dtype.itemsize)
+                    bounds = [f.zero_point, f.low, f.high]
+                    _write(form, totals, rows, bounds, f.target + offset, f.target_stride)

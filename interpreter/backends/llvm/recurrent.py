@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen import vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    Variable,
-    load,
-    loop,
-    move_bytes,
-    store,
-    strips,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, lowers, present, require
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    Lowering,
+    Region,
+    lowers,
+    present,
+    require,
+)
 from microtwin.interpreter.backends.llvm.packing import centred_weights, make_filter
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.rescaling import (
@@ -24,24 +23,15 @@ from microtwin.interpreter.backends.llvm.rescaling import (
     uniform,
 )
 from microtwin.interpreter.backends.llvm.staging import SLACK, matrix
-from microtwin.interpreter.core.primitives import (
-    FLOAT32,
-    INT32,
-    DType,
-    FloatCell,
-    IntegerCell,
-    Lstm,
-    Svdf,
-    operand,
-    tabulate,
-)
+from microtwin.interpreter.core import primitives
+from microtwin.interpreter.core.primitives import FLOAT32, INT32, DType, operand, tabulate
 
 
 def _cell_constants(
-    lowering: Lowering, cell: IntegerCell | FloatCell
+    lowering: Lowering, cell: primitives.IntegerCell | primitives.FloatCell
 ) -> tuple[tuple[object, ...], dict[str, Region | float]]:
     """Return the options and fields of the cell's kernel that are the same in every step."""
-    if isinstance(cell, FloatCell):
+    if isinstance(cell, primitives.FloatCell):
         require(cell.is_plain)
         gate, activation = (lower_expression(lowering, x) for x in (cell.gate, cell.activation))
         tables = {"gate_constants": gate[1], "activation_constants": activation[1]}
@@ -61,8 +51,8 @@ def _cell_constants(
     }
 
 
-@lowers(Lstm)
-def lstm(lowering: Lowering, op: Lstm) -> None:
+@lowers(primitives.Lstm)
+def lstm(lowering: Lowering, op: primitives.Lstm) -> None:
     node, data = lowering.node, lowering.node.input(0)
     steps, batches = data.shape[:2] if op.time_major else data.shape[1::-1]
     units, real = node.output.shape[2], data.type == "float32"
@@ -76,7 +66,7 @@ def lstm(lowering: Lowering, op: Lstm) -> None:
     states = matrix(data.dtype, batches, units)
     recurrent = PackedFilter(lowering, states, make_filter(op.recurrent, kind))
     for step in range(steps):
-        recurrent.apply(lowering.input(Lstm.HIDDEN), from_hidden)
+        recurrent.apply(lowering.input(primitives.Lstm.HIDDEN), from_hidden)
         for batch in range(batches):
             row = step * batches + batch if op.time_major else batch * steps + step
             lowering.call(
@@ -84,96 +74,65 @@ def lstm(lowering: Lowering, op: Lstm) -> None:
                 *options,
                 from_input=from_input.part(row, 4 * cell_bytes),
                 from_hidden=from_hidden.part(batch, 4 * cell_bytes),
-                cell=lowering.input(Lstm.CELL).part(batch, cell_bytes),
-                hidden=lowering.input(Lstm.HIDDEN).part(batch, hidden_bytes),
+                cell=lowering.input(primitives.Lstm.CELL).part(batch, cell_bytes),
+                hidden=lowering.input(primitives.Lstm.HIDDEN).part(batch, hidden_bytes),
                 target=lowering.output().part(row, hidden_bytes),
                 units=units,
                 **constants,
             )
 
 
-def _real_cell(
-    gate_formula: Formula,
-    activation: Formula,
-    *,
-    from_input: Value,
-    from_hidden: Value,
-    cell: Value,
-    hidden: Value,
-    target: Value,
-    units: Value,
-    clip: Value,
-    gate_constants: Value,
-    activation_constants: Value,
-) -> None:
-    logistic = Emitter(gate_formula, gate_constants)
-    activate = Emitter(activation, activation_constants)
-    for index, lanes in strips(units, 8, 4):
+def _real_cell(gate_formula: Formula, activation: Formula, f: Fields) -> None:
+    logistic = Emitter(gate_formula, f.gate_constants)
+    activate = Emitter(activation, f.activation_constants)
+    for index, lanes in ir.strips(f.units, 8, 4):
         admit, forget, candidate, emit = (
-            load(from_input, np.float32, lanes, at) + load(from_hidden, np.float32, lanes, at)
-            for at in (units * gate + index for gate in range(4))
+            load(f.from_input, np.float32, lanes, at) + load(f.from_hidden, np.float32, lanes, at)
+            for at in (f.units * gate + index for gate in range(4))
         )
-        kept = logistic(forget) * load(cell, np.float32, lanes, index)
+        kept = logistic(forget) * load(f.cell, np.float32, lanes, index)
         state = kept + logistic(admit) * activate(candidate)
-        state = vectors.clamp(state, -clip.to(np.float32), clip.to(np.float32))
+        state = vectors.clamp(state, -f.clip.to(np.float32), f.clip.to(np.float32))
         result = logistic(emit) * activate(state)
-        for address, values in ((cell, state), (hidden, result), (target, result)):
+        for address, values in ((f.cell, state), (f.hidden, result), (f.target, result)):
             store(address, values, index)
 
 
 def _integer_cell(
-    dtype: DType,
-    forget_method: Method,
-    admit_method: Method,
-    hidden_method: Method,
-    *,
-    from_input: Value,
-    from_hidden: Value,
-    cell: Value,
-    hidden: Value,
-    target: Value,
-    units: Value,
-    forget_rows: Value,
-    admit_rows: Value,
-    hidden_rows: Value,
-    gate_table: Value,
-    candidate_table: Value,
-    cell_table: Value,
-    cell_low: Value,
-    cell_high: Value,
-    zero_point: Value,
-    low: Value,
-    high: Value,
+    dtype: DType, forget_method: Method, admit_method: Method, hidden_method: Method, f: Fields
 ) -> None:
-    scale_kept, scale_new = uniform(forget_method, forget_rows), uniform(admit_method, admit_rows)
-    scale_hidden = uniform(hidden_method, hidden_rows)
+    scale_kept = uniform(forget_method, f.forget_rows)
+    scale_new = uniform(admit_method, f.admit_rows)
+    scale_hidden = uniform(hidden_method, f.hidden_rows)
 
     def activate(table: Value, values: Value) -> Value:
         return vectors.look_up(table, np.int16, values.to(np.uint16)).to(np.int32)
 
-    for index, lanes in strips(units, 8):
+    for index, lanes in ir.strips(f.units, 8):
         sums = (
             vectors.apply(
-                "sadd.sat", *(load(x, "i2", lanes, at) for x in (from_input, from_hidden))
+                "sadd.sat", *(load(x, "i2", lanes, at) for x in (f.from_input, f.from_hidden))
             )
-            for at in (units * gate + index for gate in range(4))
+            for at in (f.units * gate + index for gate in range(4))
         )
-        tables = gate_table, gate_table, candidate_table, gate_table
+        tables = f.gate_table, f.gate_table, f.candidate_table, f.gate_table
         admit, forget, candidate, emit = map(activate, tables, sums)
-        kept = scale_kept(forget * load(cell, np.int16, lanes, index).to(np.int32))
+        kept = scale_kept(forget * load(f.cell, np.int16, lanes, index).to(np.int32))
         parts = (vectors.saturate(part, np.int16) for part in (kept, scale_new(admit * candidate)))
         state = vectors.apply("sadd.sat", *parts)
-        state = vectors.clamp(state, cell_low.to(np.int16), cell_high.to(np.int16))
+        state = vectors.clamp(state, f.cell_low.to(np.int16), f.cell_high.to(np.int16))
         result = narrow(
-            scale_hidden(emit * activate(cell_table, state)), dtype, zero_point, low, high
+            scale_hidden(emit * activate(f.cell_table, state)), dtype, f.zero_point, f.low, f.high
         )
-        for address, values in ((cell, state), (hidden, result), (target, result)):
+        for address, values in ((f.cell, state), (f.hidden, result), (f.target, result)):
             store(address, values, index)
 
 
-@lowers(Svdf)
-def svdf(lowering: Lowering, op: Svdf) -> None:
-    node, data, state = lowering.node, lowering.node.input(0), lowering.node.input(Svdf.STATE)
+@lowers(primitives.Svdf)
+def svdf(lowering: Lowering, op: primitives.Svdf) -> None:
+    node = lowering.node
+    data = lowering.node.input(0)
+    state = lowering.node.input(primitives.Svdf.STATE)
     real, (batches, depth) = data.type == "float32", data.shape
     weights, filters = centred_weights(op.time), state.size // op.memory
     require(weights.size * batches == state.size and node.output.size == batches * op.units)
@@ -193,7 +152,7 @@ def svdf(lowering: Lowering, op: Svdf) -> None:
         result[0],
         activation[0],
         newest=newest,
-        state=lowering.input(Svdf.STATE),
+        state=lowering.input(primitives.Svdf.STATE),
         target=lowering.output(),
         batches=batches,
         units=op.units,
@@ -208,37 +167,20 @@ def svdf(lowering: Lowering, op: Svdf) -> None:
     )
 
 
-def _weigh_history(
-    entry: DType,
-    result: Formula,
-    activation: Formula,
-    *,
-    newest: Value,
-    state: Value,
-    target: Value,
-    batches: Value,
-    units: Value,
-    filters: Value,
-    memory: Value,
-    length: Value,
-    weights: Value,
-    bias: Value,
-    state_zero_point: Value,
-    result_constants: Value,
-    activation_constants: Value,
-) -> None:
+def _weigh_history(entry: DType, result: Formula, activation: Formula, f: Fields) -> None:
     kind = entry if entry.kind == "f" else INT32
-    finish, activate = Emitter(result, result_constants), Emitter(activation, activation_constants)
-    move_bytes(state, state + entry.itemsize, (filters * memory - 1) * entry.itemsize)
-    for filter in loop(filters):
-        value = load(newest, entry, index=filter) + state_zero_point.to(entry)
-        store(state, value, (filter + 1) * memory - 1)
-    for batch in loop(batches):
-        for unit in loop(units):
-            total, position = Variable(load(bias, kind, index=unit)), batch * units + unit
-            for index, lanes in strips(length, 32, 8):
-                history = load(state, entry, lanes, position * length + index).to(kind)
-                weight = load(weights, kind, lanes, unit * length + index)
-                products = (history - state_zero_point.to(kind)) * weight
+    finish = Emitter(result, f.result_constants)
+    activate = Emitter(activation, f.activation_constants)
+    ir.move_bytes(f.state, f.state + entry.itemsize, (f.filters * f.memory - 1) * entry.itemsize)
+    for filter in loop(f.filters):
+        value = load(f.newest, entry, index=filter) + f.state_zero_point.to(entry)
+        store(f.state, value, (filter + 1) * f.memory - 1)
+    for batch in loop(f.batches):
+        for unit in loop(f.units):
+            total, position = ir.Variable(load(f.bias, kind, index=unit)), batch * f.units + unit
+            for index, lanes in ir.strips(f.length, 32, 8):
+                history = load(f.state, entry, lanes, position * f.length + index).to(kind)
+                weight = load(f.weights, kind, lanes, unit * f.length + index)
+                products = (history - f.state_zero_point.to(kind)) * weight
                 total.value += vectors.fold_lanes(products, Value.__add__)
-            store(target, activate(finish(total.value)), position)
+            store(f.target, activate(finish(total.value)), position)

@@ -9,19 +9,16 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen import vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    Variable,
-    constant,
-    load,
-    loop,
-    split,
-    store,
-    strips,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
-from microtwin.interpreter.backends.llvm.lowering import Lowering, lowers, require, require_modest
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    Lowering,
+    lowers,
+    require,
+    require_modest,
+)
 from microtwin.interpreter.backends.llvm.packing import Filter
 from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import Image, Staging, matrix
@@ -127,43 +124,25 @@ def _tile(lowering: Lowering, pixels: int, depth: int) -> tuple[int, int]:
 
 
 def _fold(
-    fold: str,
-    dtype: DType,
-    kind: DType,
-    formula: Formula,
-    at_once: int,
-    lanes: int,
-    *,
-    source: Value,
-    target: Value,
-    pixels: Value,
-    pixel_offsets: Value,
-    taps: Value,
-    tap_offsets: Value,
-    depth: Value,
-    initial: Value,
-    counts: Value,
-    constants: Value,
+    fold: str, dtype: DType, kind: DType, formula: Formula, at_once: int, lanes: int, f: Fields
 ) -> None:
-    start, finish = (
-        initial.to(kind if kind.kind == "f" else np.int64).to(kind),
-        Emitter(formula, constants),
-    )
+    start = f.initial.to(kind if kind.kind == "f" else np.int64).to(kind)
+    finish = Emitter(formula, f.constants)
     # The last tile of either axis may overlap the one before.
-    for first in loop(pixels, step=at_once):
-        group = [vectors.minimum(first, pixels - at_once) + pixel for pixel in range(at_once)]
-        windows = [source + load(pixel_offsets, np.int32, index=i).to(np.int64) for i in group]
-        for channel in loop(depth, step=lanes):
-            index = vectors.minimum(channel, depth - lanes)
-            totals = [Variable(start.splat(lanes)) for _ in group]
-            for tap in loop(taps):
-                offset = load(tap_offsets, np.int32, index=tap).to(np.int64)
+    for first in loop(f.pixels, step=at_once):
+        group = [vectors.minimum(first, f.pixels - at_once) + pixel for pixel in range(at_once)]
+        windows = [f.source + load(f.pixel_offsets, np.int32, index=i).to(np.int64) for i in group]
+        for channel in loop(f.depth, step=lanes):
+            index = vectors.minimum(channel, f.depth - lanes)
+            totals = [ir.Variable(start.splat(lanes)) for _ in group]
+            for tap in loop(f.taps):
+                offset = load(f.tap_offsets, np.int32, index=tap).to(np.int64)
                 for total, window in zip(totals, windows, strict=True):
                     values = load(window + offset, dtype, lanes, index)
                     total.value = _FOLDS[fold](total.value, values.to(kind))
             for total, pixel in zip(totals, group, strict=True):
-                count = load(counts, np.int32, index=pixel)
-                store(target, finish(total.value, count), pixel * depth + index)
+                count = load(f.counts, np.int32, index=pixel)
+                store(f.target, finish(total.value, count), pixel * f.depth + index)
 
 
 @lowers(Normalize)
@@ -185,30 +164,20 @@ def normalize(lowering: Lowering, op: Normalize) -> None:
     )
 
 
-def _normalize(
-    dtype: DType,
-    formula: Formula,
-    *,
-    source: Value,
-    target: Value,
-    saved: Value,
-    rows: Value,
-    length: Value,
-    constants: Value,
-) -> None:
+def _normalize(dtype: DType, formula: Formula, f: Fields) -> None:
     """Write a pass over the row for each reduction. The last one reuses the sum's exponentials."""
-    emit, kept, varying = Emitter(formula, constants), list[int](), set[int]()
+    emit, kept, varying = Emitter(formula, f.constants), list[int](), set[int]()
 
     def elements(row: Value, width: int) -> Iterator[tuple[Value, list[Value], dict[int, Value]]]:
-        for index, lanes in strips(length, width):
-            given = {slot: load(saved, formula[slot].dtype, lanes, index) for slot in kept}
-            yield index, [load(source, dtype, lanes, row * length + index)], given
+        for index, lanes in ir.strips(f.length, width):
+            given = {slot: load(f.saved, formula[slot].dtype, lanes, index) for slot in kept}
+            yield index, [load(f.source, dtype, lanes, row * f.length + index)], given
 
-    for row in loop(rows):
+    for row in loop(f.rows):
         for slot, (operation, kind, operands, *_) in enumerate(formula):
             if operation == "largest":
                 lowest = -np.inf if kind.kind == "f" else integer_range(kind)[0]
-                total = Variable(constant(lowest, kind))
+                total = ir.Variable(ir.constant(lowest, kind))
                 for _, inputs, given in elements(row, 16):
                     values = vectors.maximum(lowest, emit.value(operands[0], inputs, given))
                     found = vectors.fold_lanes(values, vectors.maximum)
@@ -216,14 +185,14 @@ def _normalize(
                 emit.known[slot] = total.value
             elif operation == "sum":
                 costly = [x for x in sorted(varying) if formula[x].operation in ("exp", "lookup")]
-                total = Variable(constant(0, kind))
+                total = ir.Variable(ir.constant(0, kind))
                 for index, inputs, given in elements(row, 8):
                     for last in costly[-1:]:
                         given[last] = emit.value(last, inputs)
-                        store(saved, given[last], index)
+                        store(f.saved, given[last], index)
                     terms = emit.value(operands[0], inputs, given)
                     terms = terms if terms.is_float else vectors.fold_lanes(terms, operator.add)
-                    total.value = sum(split(terms, 1), total.value)
+                    total.value = sum(ir.split(terms, 1), total.value)
                 emit.known[slot] = total.value
                 kept += costly[-1:]
             elif operation == "input" or not varying.isdisjoint(operands):
@@ -231,4 +200,4 @@ def _normalize(
             else:
                 emit.known[slot] = emit.value(slot, [])
         for index, inputs, given in elements(row, 8):
-            store(target, emit.value(len(formula) - 1, inputs, given), row * length + index)
+            store(f.target, emit.value(len(formula) - 1, inputs, given), row * f.length + index)

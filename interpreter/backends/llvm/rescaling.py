@@ -12,16 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen import vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    Variable,
-    constant,
-    current_isa,
-    load,
-    when,
-    where,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, where
 from microtwin.interpreter.backends.llvm.lowering import require
 from microtwin.interpreter.core.primitives import DType, Multiplier, Requantization
 from microtwin.schema import Array, integer_range
@@ -101,9 +93,9 @@ def rescale(method: Method, values: Value, row: Row) -> Value:
         product = values.to(np.int64) * row(0).to(np.int64)
         return (((product >> (bits - 1)) + 1) >> 1).to(np.int32)
     if method == "away":
-        high = vectors.shifted_product(values, row(0), constant(1 << 30), 31)
+        high = vectors.shifted_product(values, row(0), ir.constant(1 << 30), 31)
         return (((high + (high >> 31)) >> row(1)) + 1) >> 1
-    high = vectors.shifted_product(values << row(1), row(0), constant(1 << 30), 31)
+    high = vectors.shifted_product(values << row(1), row(0), ir.constant(1 << 30), 31)
     return round_shift(high, row(2), row(3))
 
 
@@ -160,15 +152,15 @@ class Finish(NamedTuple):
         factor, *offsets = (row(index).view(np.float32) for index in self.usual_rows)
         offset = where(sums < 0, offsets[1], offsets[0]) if offsets[1:] else offsets[0]
         estimate = vectors.multiply_add(sums.to(np.float32), factor, offset)
-        return self.settle(estimate, constant(_MARGIN), exact, low, high)
+        return self.settle(estimate, ir.constant(_MARGIN), exact, low, high)
 
     def settle(
         self, estimate: Value, margin: Value, exact: Callable[[], Value], low: Value, high: Value
     ) -> Value:
         """Return floor(x), clamped, from an estimate of x * STEP + margin, off by < margin."""
         fixed = vectors.truncate(estimate)
-        result = Variable(vectors.saturate_high_halves(fixed, self.dtype))
-        with when(vectors.any_low_half_under(fixed, margin.to(np.uint32) * 2), rarely=True):
+        result = ir.Variable(vectors.saturate_high_halves(fixed, self.dtype))
+        with ir.when(vectors.any_low_half_under(fixed, margin.to(np.uint32) * 2), rarely=True):
             result.value = exact()
         if not self.clamps:
             return result.value
@@ -176,7 +168,7 @@ class Finish(NamedTuple):
 
 
 def is_worth_estimating(values: Value) -> bool:
-    return values.lanes >= current_isa().lanes
+    return values.lanes >= ir.current_isa().lanes
 
 
 @lru_cache(maxsize=64)

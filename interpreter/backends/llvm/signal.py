@@ -5,22 +5,16 @@ import operator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from microtwin.interpreter.backends.llvm.codegen import vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    Variable,
-    constant,
-    intrinsic,
-    load,
-    loop,
-    move_bytes,
-    store,
-    strips,
-    when,
-    where,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir, vectors
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
 from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.lowering import Lowering, copy, lowers, require_modest
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    Lowering,
+    copy,
+    lowers,
+    require_modest,
+)
 from microtwin.interpreter.core.primitives import DType, signal
 from microtwin.schema import Array
 
@@ -43,7 +37,7 @@ def _read_stream(lowering: Lowering, history: Array, picks: Array) -> None:
 
 def _clear(target: Value, dtype: DType, count: Value) -> None:
     for index, lanes in vectors.spans(count):
-        store(target, constant(0, dtype, lanes), index)
+        store(target, ir.constant(0, dtype, lanes), index)
 
 
 @lowers(signal.Delay)
@@ -67,14 +61,12 @@ def framer(lowering: Lowering, op: signal.Framer) -> None:
     )
 
 
-def _clear_early_frames(
-    *, target: Value, valid: Value, waiting: Value, count: Value, frames: Value, size: Value
-) -> None:
-    early = vectors.minimum(load(waiting, np.int64), frames)
-    for first in loop(count, step=frames * size):
-        _clear(target + first * 2, np.dtype(np.int16), early * size)
-    store(valid, (early < 1).to(np.uint8))
-    store(waiting, load(waiting, np.int64) - early)
+def _clear_early_frames(f: Fields) -> None:
+    early = vectors.minimum(load(f.waiting, np.int64), f.frames)
+    for first in loop(f.count, step=f.frames * f.size):
+        _clear(f.target + first * 2, np.dtype(np.int16), early * f.size)
+    store(f.valid, (early < 1).to(np.uint8))
+    store(f.waiting, load(f.waiting, np.int64) - early)
 
 
 @lowers(signal.OverlapAdd)
@@ -98,15 +90,13 @@ def overlap_add(lowering: Lowering, op: signal.OverlapAdd) -> None:
             copy(lowering, kept, sums.part(piece, step))
 
 
-def _add_frames(
-    dtype: DType, *, source: Value, sums: Value, frames: Value, size: Value, step: Value
-) -> None:
-    for frame in loop(frames):
-        for index, lanes in vectors.spans(size):
-            old = load(sums, dtype, lanes, frame * step + index)
-            new = load(source, dtype, lanes, frame * size + index)
+def _add_frames(dtype: DType, f: Fields) -> None:
+    for frame in loop(f.frames):
+        for index, lanes in vectors.spans(f.size):
+            old = load(f.sums, dtype, lanes, frame * f.step + index)
+            new = load(f.source, dtype, lanes, frame * f.size + index)
             total = old + new if old.is_float else vectors.apply("sadd.sat", old, new)
-            store(sums, total, frame * step + index)
+            store(f.sums, total, frame * f.step + index)
 
 
 @lowers(signal.Stacker)
@@ -125,28 +115,17 @@ def stacker(lowering: Lowering, op: signal.Stacker) -> None:
     )
 
 
-def _stack(
-    *,
-    source: Value,
-    target: Value,
-    valid: Value,
-    stack: Value,
-    started: Value,
-    waiting: Value,
-    frame: Value,
-    size: Value,
-    step: Value,
-) -> None:
-    move_bytes(stack, stack + frame, size - frame)
-    for at in loop(size, where(load(started, np.uint8) > 0, size - frame, 0), frame):
-        move_bytes(stack + at, source, frame)
-    store(started, constant(1, np.uint8))
-    left = load(waiting, np.int64)
-    store(waiting, where(left < 1, step, left) - 1)
-    store(valid, (left < 1).to(np.uint8))
-    move_bytes(target, stack, size)
-    with when(left > 0):
-        _clear(target, np.dtype(np.int16), size >> 1)
+def _stack(f: Fields) -> None:
+    ir.move_bytes(f.stack, f.stack + f.frame, f.size - f.frame)
+    for at in loop(f.size, where(load(f.started, np.uint8) > 0, f.size - f.frame, 0), f.frame):
+        ir.move_bytes(f.stack + at, f.source, f.frame)
+    store(f.started, ir.constant(1, np.uint8))
+    left = load(f.waiting, np.int64)
+    store(f.waiting, where(left < 1, f.step, left) - 1)
+    store(f.valid, (left < 1).to(np.uint8))
+    ir.move_bytes(f.target, f.stack, f.size)
+    with ir.when(left > 0):
+        _clear(f.target, np.dtype(np.int16), f.size >> 1)
 
 
 @lowers(signal.FftAutoScale)
@@ -160,24 +139,24 @@ def auto_scale(lowering: Lowering, op: signal.FftAutoScale) -> None:
     )
 
 
-def _auto_scale(*, source: Value, target: Value, chosen: Value, count: Value) -> None:
-    magnitudes = Variable(constant(0, np.int16, _SAMPLES_AT_ONCE))
-    for index, lanes in strips(count, _SAMPLES_AT_ONCE):
-        samples = load(source, np.int16, lanes, index)
+def _auto_scale(f: Fields) -> None:
+    magnitudes = ir.Variable(ir.constant(0, np.int16, _SAMPLES_AT_ONCE))
+    for index, lanes in ir.strips(f.count, _SAMPLES_AT_ONCE):
+        samples = load(f.source, np.int16, lanes, index)
         magnitudes.value |= where(samples < 0, -samples, samples)
     # Only the peak's highest bit counts. It is the sign only after a sample of -32768.
-    peak = Variable(vectors.fold_lanes(magnitudes.value, operator.or_).to(np.int32))
-    with when(peak.value < 0):
-        peak.value = constant(0, np.int32)
-        for index in loop(count):
-            sample, before = load(source, np.int16, index=index).to(np.int32), peak.value
+    peak = ir.Variable(vectors.fold_lanes(magnitudes.value, operator.or_).to(np.int32))
+    with ir.when(peak.value < 0):
+        peak.value = ir.constant(0, np.int32)
+        for index in loop(f.count):
+            sample, before = load(f.source, np.int16, index=index).to(np.int32), peak.value
             wrapped = vectors.maximum(before, -sample).to(np.int16).to(np.int32)
             peak.value = where(sample > before, sample, wrapped)
-    zeros = intrinsic("ctlz.{}", np.uint32, 1, peak.value, constant(0, bool))
+    zeros = ir.intrinsic("ctlz.{}", np.uint32, 1, peak.value, ir.constant(0, bool))
     shift = where(peak.value > 0, zeros - 17, 0)
-    for index, lanes in strips(count, _SAMPLES_AT_ONCE):
-        store(target, load(source, np.int16, lanes, index) << shift.to(np.int16), index)
-    store(chosen, shift)
+    for index, lanes in ir.strips(f.count, _SAMPLES_AT_ONCE):
+        store(f.target, load(f.source, np.int16, lanes, index) << shift.to(np.int16), index)
+    store(f.chosen, shift)
 
 
 @lowers(signal.Energy)
@@ -192,13 +171,13 @@ def energy(lowering: Lowering, op: signal.Energy) -> None:
     )
 
 
-def _energy(*, source: Value, target: Value, count: Value, start: Value, bins: Value) -> None:
-    for index, lanes in vectors.spans(count):
-        store(target, constant(0, np.int32, lanes), index)
-    for index, lanes in vectors.spans(bins):
-        pairs = load(source, np.int16, 2 * lanes, (start + index) * 2)
-        squares = vectors.add_pair_products(constant(0, np.int32, lanes), pairs, pairs)
-        store(target, squares, start + index)
+def _energy(f: Fields) -> None:
+    for index, lanes in vectors.spans(f.count):
+        store(f.target, ir.constant(0, np.int32, lanes), index)
+    for index, lanes in vectors.spans(f.bins):
+        pairs = load(f.source, np.int16, 2 * lanes, (f.start + index) * 2)
+        squares = vectors.add_pair_products(ir.constant(0, np.int32, lanes), pairs, pairs)
+        store(f.target, squares, f.start + index)
 
 
 @lowers(signal.FilterBank)
@@ -229,23 +208,14 @@ def bands(lowering: Lowering, op: signal.FilterBank) -> None:
     )
 
 
-def _bands(
-    lanes: int,
-    *,
-    source: Value,
-    target: Value,
-    channels: Value,
-    starts: Value,
-    weights: Value,
-    ends: Value,
-) -> None:
-    for channel in loop(channels):
-        total = Variable(constant(0, np.uint64, lanes))
-        first, last = (load(ends, np.int64, index=channel + side) for side in (0, 1))
+def _bands(lanes: int, f: Fields) -> None:
+    for channel in loop(f.channels):
+        total = ir.Variable(ir.constant(0, np.uint64, lanes))
+        first, last = (load(f.ends, np.int64, index=channel + side) for side in (0, 1))
         for piece in loop(last, first):
-            energies = load(source, np.uint32, lanes, load(starts, np.int64, index=piece))
-            total.value += energies.to(np.uint64) * load(weights, np.uint64, lanes, piece * lanes)
-        store(target, vectors.fold_lanes(total.value, operator.add), channel)
+            energies = load(f.source, np.uint32, lanes, load(f.starts, np.int64, index=piece))
+            total.value += energies.to(np.uint64) * load(f.weights, np.uint64, lanes, piece * lanes)
+        store(f.target, vectors.fold_lanes(total.value, operator.add), channel)
 
 
 @lowers(signal.SpectralSubtraction)
@@ -266,29 +236,16 @@ def subtraction(lowering: Lowering, op: signal.SpectralSubtraction) -> None:
     )
 
 
-def _subtraction(
-    clamping: bool,
-    *,
-    source: Value,
-    target: Value,
-    estimates: Value,
-    state: Value,
-    count: Value,
-    new_shares: Value,
-    old_shares: Value,
-    least_share: Value,
-    share_bits: Value,
-    noise_bits: Value,
-) -> None:
-    share_bits, noise_bits = share_bits.to(np.uint64), noise_bits.to(np.uint32)
-    for index, lanes in strips(count, _CHANNELS_AT_ONCE):
-        values = load(source, np.uint32, lanes, index)
+def _subtraction(clamping: bool, f: Fields) -> None:
+    share_bits, noise_bits = f.share_bits.to(np.uint64), f.noise_bits.to(np.uint32)
+    for index, lanes in ir.strips(f.count, _CHANNELS_AT_ONCE):
+        values = load(f.source, np.uint32, lanes, index)
         shifted = values << noise_bits
-        new = shifted.to(np.uint64) * load(new_shares, np.uint64, lanes, index)
-        old = load(state, np.uint32, lanes, index).to(np.uint64)
-        noise = ((new + old * load(old_shares, np.uint64, lanes, index)) >> share_bits).to("u4")
+        new = shifted.to(np.uint64) * load(f.new_shares, np.uint64, lanes, index)
+        old = load(f.state, np.uint32, lanes, index).to(np.uint64)
+        noise = ((new + old * load(f.old_shares, np.uint64, lanes, index)) >> share_bits).to("u4")
         removed = vectors.minimum(noise, shifted)
-        least = ((values.to(np.uint64) * least_share.to(np.uint64)) >> share_bits).to(np.uint32)
-        store(target, vectors.maximum((shifted - removed) >> noise_bits, least), index)
-        for place in (state, estimates):
+        least = ((values.to(np.uint64) * f.least_share.to(np.uint64)) >> share_bits).to(np.uint32)
+        store(f.target, vectors.maximum((shifted - removed) >> noise_bits, least), index)
+        for place in (f.state, f.estimates):
             store(place, removed if clamping else noise, index)

@@ -10,7 +10,7 @@ import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, current_isa, load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require_modest
+from microtwin.interpreter.backends.llvm.lowering import Fields, Lowering, Region, require_modest
 from microtwin.interpreter.core.primitives import Axis, DType, Window
 from microtwin.schema import Array
 
@@ -150,39 +150,24 @@ class Staging:
         return (output_rows - 1) * rows.stride + (rows.kernel_size - 1) * rows.dilation + 1
 
 
-def _stage_rows(
-    source_type: DType,
-    dtype: DType,
-    lanes: int,
-    *,
-    source: Value,
-    target: Value,
-    rows: Value,
-    stride: Value,
-    run: Value,
-    lead: Value,
-    width: Value,
-    total: Value,
-    subtract: Value,
-    fill: Value,
-) -> None:
+def _stage_rows(source_type: DType, dtype: DType, lanes: int, f: Fields) -> None:
     """Write `total` elements: from `lead` on a `run` every `width`, and `fill` between them."""
     register = 4 * current_isa().lanes // dtype.itemsize
-    padding = fill.to(dtype if dtype.kind == "f" else np.int64).to(dtype).splat(register)
+    padding = f.fill.to(dtype if dtype.kind == "f" else np.int64).to(dtype).splat(register)
 
     def pad(start: Value | int, stop: Value) -> None:
         for index in loop(stop, start, register):
-            store(target, padding, index)
+            store(f.target, padding, index)
 
     def convert(line: Value, start: Value, index: Value) -> None:
         values = load(line, source_type, lanes, index).to(dtype)
-        store(target, values if values.is_float else values - subtract.to(dtype), start + index)
+        store(f.target, values if values.is_float else values - f.subtract.to(dtype), start + index)
 
-    pad(0, lead)
-    for row in loop(rows):
-        start, line = lead + row * width, source + row * stride
-        for index in loop(run - lanes, step=lanes):
+    pad(0, f.lead)
+    for row in loop(f.rows):
+        start, line = f.lead + row * f.width, f.source + row * f.stride
+        for index in loop(f.run - lanes, step=lanes):
             convert(line, start, index)
-        convert(line, start, run - lanes)  # The last vector overlaps the one before.
-        pad(start + run, minimum(start + width, total))
-    pad(lead + rows * width, total)
+        convert(line, start, f.run - lanes)  # The last vector overlaps the one before.
+        pad(start + f.run, minimum(start + f.width, f.total))
+    pad(f.lead + f.rows * f.width, f.total)

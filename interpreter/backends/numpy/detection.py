@@ -61,10 +61,8 @@ def _suppress(op: DetectionPostProcess, boxes: Array, scores: Array) -> Array:
 
 def _overlaps(boxes: Array, areas: Array, chosen: int) -> Array:
     """Return each box's intersection over union with the chosen one; NaN if neither has area."""
-    low, high = (
-        np.maximum(boxes[:2].T, boxes[:2, chosen]),
-        np.minimum(boxes[2:].T, boxes[2:, chosen]),
-    )
+    low = np.maximum(boxes[:2].T, boxes[:2, chosen])
+    high = np.minimum(boxes[2:].T, boxes[2:, chosen])
     sides = np.maximum(high - low, 0)
     shared = sides[:, 0] * sides[:, 1]
     return np.asarray(shared / (areas[chosen] + areas - shared))

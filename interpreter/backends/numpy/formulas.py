@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Execute, Operands
 from microtwin.interpreter.core.primitives import (
-    CumulativeSum,
     Evaluator,
     Expr,
-    Map,
-    Normalize,
-    Reduce,
     lookup,
     operand,
     sum_in_order,
@@ -38,8 +35,8 @@ def _with_tables(expression: Expr) -> Expr:
     return new[expression]
 
 
-@prepares(Map)
-def prepare_map(op: Map, node: Node) -> Execute:
+@prepares(primitives.Map)
+def prepare_map(op: primitives.Map, node: Node) -> Execute:
     if op.table is not None:
         evaluate = Evaluator(lookup(op.table, operand(0, node.input(0).dtype).to(np.uint8)))
     else:
@@ -59,8 +56,8 @@ def prepare_map(op: Map, node: Node) -> Execute:
     return execute
 
 
-@prepares(Normalize)
-def prepare_normalize(op: Normalize, node: Node) -> Execute:
+@prepares(primitives.Normalize)
+def prepare_normalize(op: primitives.Normalize, node: Node) -> Execute:
     evaluate = Evaluator(op.expression, op.axis)
 
     def execute(io: Operands) -> None:
@@ -72,7 +69,7 @@ def prepare_normalize(op: Normalize, node: Node) -> Execute:
     return execute
 
 
-def _totals(op: Reduce, rows: Array) -> Array:
+def _totals(op: primitives.Reduce, rows: Array) -> Array:
     initial: Any = np.array(op.initial).astype(rows.dtype)[()]
     if op.operation == "sum":
         return np.asarray(sum_in_order(rows) + initial)
@@ -84,8 +81,8 @@ def _totals(op: Reduce, rows: Array) -> Array:
     return np.asarray(np.argmax(rows == best, axis=1), np.int64)
 
 
-@prepares(Reduce)
-def prepare_reduce(op: Reduce, node: Node) -> Execute:
+@prepares(primitives.Reduce)
+def prepare_reduce(op: primitives.Reduce, node: Node) -> Execute:
     term, result = Evaluator(op.term), Evaluator(op.result)
     kept = [axis for axis in range(len(node.input(0).shape)) if axis not in op.axes]
 
@@ -97,8 +94,8 @@ def prepare_reduce(op: Reduce, node: Node) -> Execute:
     return execute
 
 
-@prepares(CumulativeSum)
-def prepare_cumulative_sum(op: CumulativeSum, node: Node) -> Execute:
+@prepares(primitives.CumulativeSum)
+def prepare_cumulative_sum(op: primitives.CumulativeSum, node: Node) -> Execute:
     term, result = Evaluator(op.term), Evaluator(op.result)
     order = slice(None, None, -1 if op.reverse else 1)
 

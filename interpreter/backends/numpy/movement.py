@@ -5,34 +5,26 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import executes
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.operands import Operands
-from microtwin.interpreter.core.primitives import (
-    FRACTION_BITS,
-    Bilinear,
-    Copy,
-    Gather,
-    Reshape,
-    Take,
-    UpdateSlice,
-    View,
-)
+from microtwin.interpreter.core.primitives import FRACTION_BITS
 from microtwin.schema import Array, Shape
 
 
-@executes(Reshape)
-def reshape(op: Reshape, io: Operands) -> None:
+@executes(primitives.Reshape)
+def reshape(op: primitives.Reshape, io: Operands) -> None:
     if not io.inplace:
         io.output[...] = io.inputs[0].reshape(io.output.shape)
 
 
-def _strided(arrays: list[Array], view: View, extents: Shape) -> Array:
+def _strided(arrays: list[Array], view: primitives.View, extents: Shape) -> Array:
     whole = arrays[view.position]
     strides = [stride * whole.itemsize for stride in view.strides]
     return np.ndarray(extents, whole.dtype, whole, view.offset * whole.itemsize, strides)
 
 
-@executes(Copy)
-def copy(op: Copy, io: Operands) -> None:
+@executes(primitives.Copy)
+def copy(op: primitives.Copy, io: Operands) -> None:
     if op.fill is not None:
         io.output[...] = op.fill
     for move in op.transfers:
@@ -41,16 +33,16 @@ def copy(op: Copy, io: Operands) -> None:
         _strided(io.outputs, move.target, move.extents)[...] = values
 
 
-@executes(Take)
-def take(op: Take, io: Operands) -> None:
+@executes(primitives.Take)
+def take(op: primitives.Take, io: Operands) -> None:
     values = io.inputs[0]
     for axis, indices in enumerate(op.indices):
         values = values if indices is None else values.take(indices, axis)
     io.output[...] = values
 
 
-@executes(Gather)
-def gather(op: Gather, io: Operands) -> None:
+@executes(primitives.Gather)
+def gather(op: primitives.Gather, io: Operands) -> None:
     indices, output = io.inputs[op.indices], io.output
     if fault := op.fault(indices):
         raise io.node.failure(fault)
@@ -64,8 +56,8 @@ def gather(op: Gather, io: Operands) -> None:
     output[...] = taken if op.scales is None else taken * op.scales[rows[0], None]
 
 
-@executes(UpdateSlice)
-def update_slice(op: UpdateSlice, io: Operands) -> None:
+@executes(primitives.UpdateSlice)
+def update_slice(op: primitives.UpdateSlice, io: Operands) -> None:
     source, update, starts = io.inputs[:3]
     if not io.inplace:
         io.output[...] = source
@@ -74,8 +66,8 @@ def update_slice(op: UpdateSlice, io: Operands) -> None:
     io.output[tuple(slice(at, at + length) for at, length in ends)] = update
 
 
-@executes(Bilinear)
-def resize_bilinear(op: Bilinear, io: Operands) -> None:
+@executes(primitives.Bilinear)
+def resize_bilinear(op: primitives.Bilinear, io: Operands) -> None:
     rows, columns, kind = op.rows, op.columns, io.output.dtype.kind
     weighted_rows = [
         io.inputs[0].take(indices, axis=1) * weights[:, None, None]

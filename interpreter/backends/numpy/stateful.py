@@ -7,26 +7,11 @@ import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import executes, prepares
 from microtwin.interpreter.backends.numpy.weighted import Summer
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.fixed_point import INT16_MAX, INT16_MIN
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import EndRun, Execute, Operands, copy_all
-from microtwin.interpreter.core.primitives import (
-    AssignVariable,
-    CallOnce,
-    CallSubgraph,
-    CircularBuffer,
-    Evaluator,
-    FloatCell,
-    Gru,
-    If,
-    IntegerCell,
-    Lstm,
-    ReadVariable,
-    Svdf,
-    WeightedSum,
-    While,
-    tabulate,
-)
+from microtwin.interpreter.core.primitives import Evaluator, tabulate
 from microtwin.schema import Array
 
 _NORM_EPSILON = 1e-8
@@ -40,36 +25,36 @@ def _variable(handle: int | None, io: Operands, like: Array) -> Array:
     return np.ndarray(like.shape, like.dtype, stored)
 
 
-@executes(ReadVariable)
-def read_variable(op: ReadVariable, io: Operands) -> None:
+@executes(primitives.ReadVariable)
+def read_variable(op: primitives.ReadVariable, io: Operands) -> None:
     io.output[...] = _variable(op.handle, io, io.output)
 
 
-@executes(AssignVariable)
-def assign_variable(op: AssignVariable, io: Operands) -> None:
+@executes(primitives.AssignVariable)
+def assign_variable(op: primitives.AssignVariable, io: Operands) -> None:
     _variable(op.handle, io, io.inputs[1])[...] = io.inputs[1]
 
 
-@executes(CallSubgraph)
-def call(op: CallSubgraph, io: Operands) -> None:
+@executes(primitives.CallSubgraph)
+def call(op: primitives.CallSubgraph, io: Operands) -> None:
     io.runtime.call(op.subgraph, io.inputs, io.outputs)
 
 
-@executes(CallOnce)
-def call_once(op: CallOnce, io: Operands) -> None:
+@executes(primitives.CallOnce)
+def call_once(op: primitives.CallOnce, io: Operands) -> None:
     if not op.called:
         io.runtime.call(op.subgraph, [], [])
         op.called[...] = True
 
 
-@executes(If)
-def branch(op: If, io: Operands) -> None:
+@executes(primitives.If)
+def branch(op: primitives.If, io: Operands) -> None:
     subgraph = op.then_subgraph if io.inputs[0].item() else op.else_subgraph
     io.runtime.call(subgraph, io.inputs[1:], io.outputs)
 
 
-@executes(While)
-def loop(op: While, io: Operands) -> None:
+@executes(primitives.While)
+def loop(op: primitives.While, io: Operands) -> None:
     going = np.zeros((), bool)
     copy_all(io.outputs, io.inputs)
     io.runtime.call(op.condition, io.outputs, [going])
@@ -79,8 +64,8 @@ def loop(op: While, io: Operands) -> None:
         io.runtime.call(op.condition, io.outputs, [going])
 
 
-@executes(CircularBuffer)
-def circular_buffer(op: CircularBuffer, io: Operands) -> None:
+@executes(primitives.CircularBuffer)
+def circular_buffer(op: primitives.CircularBuffer, io: Operands) -> None:
     history = io.output if op.history is None else op.history
     history[:, :-1] = history[:, 1:]
     history[:, -1:] = io.inputs[0]
@@ -94,13 +79,19 @@ _Cell = Callable[[Array, Operands], None]
 """Updates an LSTM's state from the sums of its gates, as [batch, gate, unit]."""
 
 
-@prepares(Lstm)
-def prepare_lstm(op: Lstm, node: Node) -> Execute:
+@prepares(primitives.Lstm)
+def prepare_lstm(op: primitives.Lstm, node: Node) -> Execute:
     from_input, from_hidden = Summer(op.input), Summer(op.recurrent)
-    step = _float_cell(op.cell) if isinstance(op.cell, FloatCell) else _integer_cell(op.cell)
-    first = 0 if node.optional_input(Lstm.INPUT_WEIGHTS[0]) else 1
+    step = (
+        _float_cell(op.cell)
+        if isinstance(op.cell, primitives.FloatCell)
+        else _integer_cell(op.cell)
+    )
+    first = 0 if node.optional_input(primitives.Lstm.INPUT_WEIGHTS[0]) else 1
 
-    def stacked(total: WeightedSum, io: Operands, *groups: tuple[int, ...]) -> list[Array]:
+    def stacked(
+        total: primitives.WeightedSum, io: Operands, *groups: tuple[int, ...]
+    ) -> list[Array]:
         """Return the stacked operands, if the graph computes any of them at run time."""
         if total.weights is not None and total.bias is not None:
             return []
@@ -108,9 +99,9 @@ def prepare_lstm(op: Lstm, node: Node) -> Execute:
 
     def execute(io: Operands) -> None:
         data, output = (x if op.time_major else x.swapaxes(0, 1) for x in (io.inputs[0], io.output))
-        hidden = io.inputs[Lstm.HIDDEN].reshape(output.shape[1:])
-        recurrent = stacked(op.recurrent, io, Lstm.RECURRENT_WEIGHTS)
-        operands = stacked(op.input, io, Lstm.INPUT_WEIGHTS, Lstm.BIASES)
+        hidden = io.inputs[primitives.Lstm.HIDDEN].reshape(output.shape[1:])
+        recurrent = stacked(op.recurrent, io, primitives.Lstm.RECURRENT_WEIGHTS)
+        operands = stacked(op.input, io, primitives.Lstm.INPUT_WEIGHTS, primitives.Lstm.BIASES)
         for time, sums in enumerate(from_input(data, operands)):
             step((sums + from_hidden(hidden, recurrent)).reshape(len(hidden), 4 - first, -1), io)
             output[time] = hidden
@@ -122,7 +113,7 @@ def _clamp(values: Array, low: float = INT16_MIN, high: float = INT16_MAX) -> Ar
     return np.asarray(np.minimum(np.maximum(values, low), high))
 
 
-def _integer_cell(cell: IntegerCell) -> _Cell:
+def _integer_cell(cell: primitives.IntegerCell) -> _Cell:
     # A negative index counts from the end, which is where the tables have the negative values.
     gate, candidate, squash = (
         np.asarray(tabulate(x, 2), np.int32) for x in (cell.gate, cell.candidate, cell.squash)
@@ -131,21 +122,23 @@ def _integer_cell(cell: IntegerCell) -> _Cell:
     def step(sums: Array, io: Operands) -> None:
         sums = _clamp(sums)
         admit, forget, _, emit = gate[sums].swapaxes(0, 1)
-        state = io.inputs[Lstm.CELL].reshape(admit.shape)
+        state = io.inputs[primitives.Lstm.CELL].reshape(admit.shape)
         kept = _clamp(cell.forget.apply(forget * state))
-        admitted = _clamp(cell.admit.apply(admit * candidate[sums[:, Lstm.CELL_GATE]]))
+        admitted = _clamp(cell.admit.apply(admit * candidate[sums[:, primitives.Lstm.CELL_GATE]]))
         state[...] = _clamp(kept + admitted, cell.low, cell.high)
-        io.inputs[Lstm.HIDDEN].reshape(state.shape)[...] = cell.hidden.apply(emit * squash[state])
+        io.inputs[primitives.Lstm.HIDDEN].reshape(state.shape)[...] = cell.hidden.apply(
+            emit * squash[state]
+        )
 
     return step
 
 
-def _float_cell(cell: FloatCell) -> _Cell:
+def _float_cell(cell: primitives.FloatCell) -> _Cell:
     logistic, activate = Evaluator(cell.gate), Evaluator(cell.activation)
     project = cell.projection and Summer(cell.projection)
 
     def step(sums: Array, io: Operands) -> None:
-        state = io.inputs[Lstm.CELL].reshape(len(sums), -1)
+        state = io.inputs[primitives.Lstm.CELL].reshape(len(sums), -1)
 
         def gate(index: int) -> Array:
             total = sums[:, index - cell.coupled]
@@ -157,23 +150,30 @@ def _float_cell(cell: FloatCell) -> _Cell:
             if cell.normalized:
                 spread = np.sqrt(total.var(axis=1, keepdims=True) + _NORM_EPSILON)
                 total = (total - total.mean(axis=1, keepdims=True)) / spread
-                total = total * io.inputs[Lstm.NORMS[index]] + io.inputs[Lstm.BIASES[index]]
-            return activate(total) if index == Lstm.CELL_GATE else logistic(total)
+                total = (
+                    total * io.inputs[primitives.Lstm.NORMS[index]]
+                    + io.inputs[primitives.Lstm.BIASES[index]]
+                )
+            return activate(total) if index == primitives.Lstm.CELL_GATE else logistic(total)
 
-        forget = gate(Lstm.FORGET_GATE)
-        admit = 1 - forget if cell.coupled else gate(Lstm.INPUT_GATE)
-        state[...] = _clamp(forget * state + admit * gate(Lstm.CELL_GATE), -cell.clip, cell.clip)
-        hidden = gate(Lstm.OUTPUT_GATE) * activate(state)  # This gate's peephole sees the new cell.
+        forget = gate(primitives.Lstm.FORGET_GATE)
+        admit = 1 - forget if cell.coupled else gate(primitives.Lstm.INPUT_GATE)
+        state[...] = _clamp(
+            forget * state + admit * gate(primitives.Lstm.CELL_GATE), -cell.clip, cell.clip
+        )
+        hidden = gate(primitives.Lstm.OUTPUT_GATE) * activate(
+            state
+        )  # This gate's peephole sees the new cell.
         if project:
-            hidden = project(hidden, io.inputs[Lstm.PROJECTION :])
+            hidden = project(hidden, io.inputs[primitives.Lstm.PROJECTION :])
             hidden = _clamp(hidden, -cell.projection_clip, cell.projection_clip)
-        io.inputs[Lstm.HIDDEN].reshape(hidden.shape)[...] = hidden
+        io.inputs[primitives.Lstm.HIDDEN].reshape(hidden.shape)[...] = hidden
 
     return step
 
 
-@prepares(Gru)
-def prepare_gru(op: Gru, node: Node) -> Execute:
+@prepares(primitives.Gru)
+def prepare_gru(op: primitives.Gru, node: Node) -> Execute:
     logistic, activate = Evaluator(op.gate), Evaluator(op.activation)
     from_input, from_hidden = Summer(op.input), Summer(op.recurrent)
 
@@ -191,12 +191,10 @@ def prepare_gru(op: Gru, node: Node) -> Execute:
     return execute
 
 
-@prepares(Svdf)
-def prepare_svdf(op: Svdf, node: Node) -> Execute:
-    respond, weigh = (
-        Summer(op.feature),
-        Summer(op.time, np.asarray, partial(np.einsum, "buk,uk->bu")),
-    )
+@prepares(primitives.Svdf)
+def prepare_svdf(op: primitives.Svdf, node: Node) -> Execute:
+    respond = Summer(op.feature)
+    weigh = Summer(op.time, np.asarray, partial(np.einsum, "buk,uk->bu"))
     activate = Evaluator(op.activation) if op.activation is not None else np.asarray
 
     def execute(io: Operands) -> None:

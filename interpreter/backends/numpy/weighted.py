@@ -11,24 +11,11 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.fixed_point import round_half_away
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import Execute, Operands
-from microtwin.interpreter.core.primitives import (
-    INT32,
-    Convolution,
-    DepthwiseConvolution,
-    Evaluator,
-    HybridSum,
-    InputQuantizer,
-    MatrixProduct,
-    Pool,
-    RealScaledSum,
-    TransposedConvolution,
-    WeightedSum,
-    Window,
-    operand,
-)
+from microtwin.interpreter.core.primitives import INT32, Evaluator, operand
 from microtwin.schema import Array, integer_range
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -42,7 +29,7 @@ class Summer:
 
     def __init__(
         self,
-        total: WeightedSum,
+        total: primitives.WeightedSum,
         arrange: Callable[[Array], Array] = np.transpose,
         multiply: Callable[[Array, Array], Array] = np.matmul,
     ) -> None:
@@ -62,7 +49,7 @@ class Summer:
 
     def _totals(self, data: Array, weights: Array, bias: Array) -> Array:
         total = self._sum
-        if isinstance(total, HybridSum):
+        if isinstance(total, primitives.HybridSum):
             steps, input_scales = _quantize(total.quantizer, data)
             sums = self._multiply(steps.astype(weights.dtype), weights).astype(np.float32)
             if total.quantizer.channel_scale_first:
@@ -75,7 +62,7 @@ class Summer:
         # Only a float64 sum can be too large for int32, in which it then wraps as in TFLM.
         whole = sums if sums.dtype == np.float32 else sums.astype(np.int64)
         sums = np.add(whole, bias, dtype=np.int64 if total.wide else np.int32, casting="unsafe")
-        if isinstance(total, RealScaledSum):
+        if isinstance(total, primitives.RealScaledSum):
             return round_half_away(sums * total.factors) + total.requantization.zero_point
         return sums
 
@@ -95,7 +82,7 @@ class Summer:
         return centred if largest_sum < _EXACT_IN_FLOAT32 else centred.astype(np.float64)
 
 
-def _quantize(quantizer: InputQuantizer, data: Array) -> tuple[Array, Array]:
+def _quantize(quantizer: primitives.InputQuantizer, data: Array) -> tuple[Array, Array]:
     """Return the int8 values less their zero points, and the scales; both as float32."""
     if not quantizer.asymmetric:
         reach = np.abs(data).max(axis=quantizer.axes, keepdims=True)
@@ -119,8 +106,8 @@ def _step(summer: Summer, data: int = 0, operands: slice = slice(1, 3)) -> Execu
     return execute
 
 
-@prepares(MatrixProduct)
-def prepare_matrix_product(op: MatrixProduct, node: Node) -> Execute:
+@prepares(primitives.MatrixProduct)
+def prepare_matrix_product(op: primitives.MatrixProduct, node: Node) -> Execute:
     def arrange(weights: Array) -> Array:
         return weights.swapaxes(-1, -2) if op.transpose_weights else weights
 
@@ -134,8 +121,8 @@ def prepare_matrix_product(op: MatrixProduct, node: Node) -> Execute:
     return execute
 
 
-@prepares(Convolution)
-def prepare_convolution(op: Convolution, node: Node) -> Execute:
+@prepares(primitives.Convolution)
+def prepare_convolution(op: primitives.Convolution, node: Node) -> Execute:
     def arrange(weights: Array) -> Array:
         return weights.reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2)
 
@@ -155,15 +142,15 @@ def _multiply_patches(patches: Array, weights: Array) -> Array:
     return sums.swapaxes(0, 1).reshape(*pixels, -1)
 
 
-@prepares(DepthwiseConvolution)
-def prepare_depthwise(op: DepthwiseConvolution, node: Node) -> Execute:
+@prepares(primitives.DepthwiseConvolution)
+def prepare_depthwise(op: primitives.DepthwiseConvolution, node: Node) -> Execute:
     def arrange(weights: Array) -> Array:
         return weights.reshape(*weights.shape[1:3], op.groups, -1)
 
     return _step(Summer(op.sum, arrange, partial(_multiply_depthwise, op.window.simplified())))
 
 
-def _multiply_depthwise(window: Window, data: Array, weights: Array) -> Array:
+def _multiply_depthwise(window: primitives.Window, data: Array, weights: Array) -> Array:
     patches, (rows, columns, depth, copies) = window.patches(data), weights.shape
     if copies == 1 and window.columns.stride == 1:
         # NumPy is fastest along a long last axis, and here a whole row can be one.
@@ -174,13 +161,13 @@ def _multiply_depthwise(window: Window, data: Array, weights: Array) -> Array:
     return np.asarray(sums).reshape(*patches.shape[:3], depth * copies)
 
 
-@prepares(TransposedConvolution)
-def prepare_transposed(op: TransposedConvolution, node: Node) -> Execute:
+@prepares(primitives.TransposedConvolution)
+def prepare_transposed(op: primitives.TransposedConvolution, node: Node) -> Execute:
     summer = Summer(op.sum, lambda w: w.transpose(1, 2, 3, 0), partial(_spread, op.window))
     return _step(summer, data=2, operands=slice(1, None, 2))
 
 
-def _spread(window: Window, data: Array, weights: Array) -> Array:
+def _spread(window: primitives.Window, data: Array, weights: Array) -> Array:
     rows, columns = window.rows, window.columns
     sums = np.zeros((len(data), rows.input, columns.input, weights.shape[3]), data.dtype)
     for row, from_rows, to_rows in rows.overlaps():
@@ -191,8 +178,8 @@ def _spread(window: Window, data: Array, weights: Array) -> Array:
     return sums
 
 
-@prepares(Pool)
-def prepare_pool(op: Pool, node: Node) -> Execute:
+@prepares(primitives.Pool)
+def prepare_pool(op: primitives.Pool, node: Node) -> Execute:
     dtype, largest, window = node.output.dtype, op.operation == "max", op.window.simplified()
     kind = dtype if largest or dtype.kind == "f" else INT32
     result = Evaluator(op.result(operand(0, kind), operand(1, INT32), dtype))

@@ -1,83 +1,9 @@
 """The primitives: typed, plain data that configuring returns and that back ends execute."""
 
-from microtwin.interpreter.core.fixed_point import Multiplier, Requantization
-from microtwin.interpreter.core.primitives.expression import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    INT16,
-    INT32,
-    INT64,
-    DType,
-    Evaluator,
-    Expr,
-    Like,
-    Operation,
-    constant,
-    lookup,
-    operand,
-    sum_in_order,
-    where,
-)
-from microtwin.interpreter.core.primitives.formulas import (
-    ByteSoftmax,
-    Constant,
-    CumulativeSum,
-    Deferred,
-    Failure,
-    InputScaling,
-    Map,
-    Normalize,
-    Primitive,
-    QuantizedBinary,
-    Reduce,
-    Reduction,
-    every_value,
-    tabulate,
-)
-from microtwin.interpreter.core.primitives.movement import (
-    FRACTION_BITS,
-    Bilinear,
-    Concatenation,
-    Copy,
-    Gather,
-    Neighbours,
-    Pad,
-    Reshape,
-    Slice,
-    Take,
-    Transfer,
-    UpdateSlice,
-    View,
-)
-from microtwin.interpreter.core.primitives.stateful import (
-    AssignVariable,
-    CallOnce,
-    CallSubgraph,
-    CircularBuffer,
-    DetectionPostProcess,
-    FloatCell,
-    Gru,
-    If,
-    IntegerCell,
-    Lstm,
-    ReadVariable,
-    Svdf,
-    While,
-)
-from microtwin.interpreter.core.primitives.windows import (
-    Axis,
-    Convolution,
-    DepthwiseConvolution,
-    DequantizedSum,
-    HybridSum,
-    InputQuantizer,
-    MatrixProduct,
-    Pool,
-    RealScaledSum,
-    TransposedConvolution,
-    Weighted,
-    WeightedSum,
-    Window,
-    Windowed,
-)
+# ruff: noqa: F403
+from microtwin.interpreter.core.fixed_point import INT32_MAX, INT32_MIN, Multiplier, Requantization
+from microtwin.interpreter.core.primitives.expression import *
+from microtwin.interpreter.core.primitives.formulas import *
+from microtwin.interpreter.core.primitives.movement import *
+from microtwin.interpreter.core.primitives.stateful import *
+from microtwin.interpreter.core.primitives.windows import *

@@ -93,10 +93,8 @@ def make_slice(node: Node, *boxes: Sequence[range]) -> Slice:
     """Return the slice of the data input that takes these indices for each output."""
     position, transfers = node.data_positions[0], list[Transfer]()
     for output, ranges in enumerate(boxes):
-        whole, extents = (
-            box(position, node.data.shape, [r.start for r in ranges]),
-            [*map(len, ranges)],
-        )
+        whole = box(position, node.data.shape, [r.start for r in ranges])
+        extents = [*map(len, ranges)]
         strides = tuple(r.step * stride for r, stride in zip(ranges, whole.strides, strict=True))
         transfers += transfer(extents, View(position, whole.offset, strides), box(output, extents))
     return Slice(tuple(transfers), ranges=tuple(map(tuple, boxes)))

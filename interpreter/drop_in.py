@@ -1,16 +1,20 @@
-"""What the two drop-in interpreters share: tensors that are set and read between invokes."""
+"""What the stand-ins for LiteRT and tflite-micro share: tensors that last between invokes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import numpy as np
 
 from microtwin.interpreter.interpreter import Interpreter
 from microtwin.interpreter.runtime.arguments import match_inputs
-from microtwin.schema import Array, Location, MicrotwinError, Subgraph, Tensor
-from microtwin.static_alloc import TensorKey
+from microtwin.schema import Array, Location, MicrotwinError, Model, Subgraph, Tensor
+from microtwin.static_alloc import TensorKey, plan_greedy
+
+Batches = Mapping[int, int]
+"""The new first extent of some inputs, by tensor index."""
 
 
 class BadValue(MicrotwinError, ValueError):
@@ -101,3 +105,49 @@ def quantization_parameters(tensor: Tensor) -> dict[str, Any]:
         "zero_points": np.array(found.zero_points if found else [], np.int32),
         "quantized_dimension": found.axis if found else 0,
     }
+
+
+def with_batch(tensor: Tensor, batch: int) -> Tensor:
+    return replace(tensor, shape=(batch, *tensor.shape[1:]))
+
+
+def batched_session(
+    model: Model, entry: int, signature: str | None, batches: Batches, preserve_all: bool
+) -> Session:
+    """Return a session for these batches. A fixed batch size makes it run once for each sample."""
+    plain = Interpreter(model, signature=signature)
+    if not batches:
+        return Session(plain, preserve_all)
+    with suppress(RuntimeFailure):
+        # An offline plan holds only for the stored sizes.
+        resized = Interpreter(
+            _opened(model, entry, batches), signature=signature, planner=plan_greedy
+        )
+        return Session(resized, preserve_all)
+    multiple, *others = {
+        batches[tensor.index] / max(tensor.shape[0], 1) if tensor.index in batches else 1.0
+        for tensor in plain.inputs
+    }
+    session = Session(plain, preserve_all, ceil(multiple))
+    if others or not multiple.is_integer() or plain.is_stateful:
+        raise RuntimeFailure(
+            "has its batch size built in, and cannot run once for each sample instead: that needs "
+            "the same multiple of it for every input, and no state",
+            Location(model.source),
+        )
+    return session
+
+
+def _opened(model: Model, entry: int, batches: Batches) -> Model:
+    """Return the model with the new inputs, and every computed shape left to be inferred."""
+    subgraph = model.subgraphs[entry]
+    computed = {index for operator in subgraph.operators for index in operator.outputs}
+
+    def opened(tensor: Tensor) -> Tensor:
+        if tensor.index in batches:
+            return with_batch(tensor, batches[tensor.index])
+        is_open = tensor.index in computed and not tensor.is_variable
+        return replace(tensor, shape_signature=(-1,) * len(tensor.shape)) if is_open else tensor
+
+    changed = replace(subgraph, tensors=tuple(map(opened, subgraph.tensors)))
+    return replace(model, subgraphs=tuple(changed if s is subgraph else s for s in model.subgraphs))
