@@ -76,7 +76,8 @@ def _no_fit(node: Node, message: str) -> Refusal:
                 f": the model's input was left open, as {list(tensor.shape_signature or ())}, "
                 f"and TFLM takes the stored {list(tensor.shape)}"
             )
-            return node.error(message, fix=FIXED_SHAPES, cause=Cause.SHAPE)
+            fix = f"Run `microtwin fix --input-shape` with its sizes. Or else: {FIXED_SHAPES}"
+            return node.error(message, fix=fix, cause=Cause.SHAPE)
     return node.error(message)
 
 

@@ -22,8 +22,13 @@ from microtwin.codegen.emitters.tuned.tiles import (
 )
 from microtwin.codegen.layer import Argument, KernelCall, Layer, NotCompiled, emits
 from microtwin.codegen.rescaling import Sums
-from microtwin.interpreter.core.fixed_point import INT32_MAX
-from microtwin.interpreter.core.primitives import INT32, Convolution, MatrixProduct, Weighted
+from microtwin.interpreter.core.primitives import (
+    INT32,
+    INT32_MAX,
+    Convolution,
+    MatrixProduct,
+    Weighted,
+)
 from microtwin.schema import Array
 
 _CHANNELS = 8
