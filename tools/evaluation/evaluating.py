@@ -1,10 +1,7 @@
 """From a model and a dataset to its metrics."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from math import isnan, nan
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.devices import DeviceSource
@@ -27,23 +24,19 @@ from microtwin.tools.detection.detector import with_makers_range
 from microtwin.tools.detection.metrics import (
     BOX_METRICS,
     CENTER_METRICS,
-    box_figures,
-    center_figures,
 )
 from microtwin.tools.evaluation.datasets import Data, describe_data, open_dataset
 from microtwin.tools.evaluation.metrics import (
     ERRORS,
-    RATIOS,
     Metric,
     MetricSums,
     chosen_class,
-    class_ratios,
-    measure,
     parse_gate,
     parse_metric,
 )
-from microtwin.tools.evaluation.report import Comparison, Evaluation
+from microtwin.tools.evaluation.report import Evaluation
 from microtwin.tools.evaluation.scoring import EvaluationJob, Scored, score_shard
+from microtwin.tools.evaluation.summary import summarize
 from microtwin.tools.evaluation.task import Score, Task, detection_task, find_task
 from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec, Unlabeled
 from microtwin.tools.inputs.labels import Classes, Labels, class_names
@@ -51,7 +44,6 @@ from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions, requir
 from microtwin.tools.io.files import PathLike
 
 _MOST_CLASSES_OF_INPUT_SIZE = 32
-_MOST_CLASSES_IN_MATRIX = 1024
 
 
 @names_wrong_arguments
@@ -141,7 +133,7 @@ def evaluate(
         is_alphabetical,
     )
     dataset = open_dataset(data, probes[0].inputs, spec, labels)
-    wanted, classes = _with_defaults(asked, spec, dataset.has_truth, where), spec.classes
+    wanted = _with_defaults(asked, spec, dataset.has_truth, where)
     kinds = {metric.kind for metric in wanted}
     job = EvaluationJob(WorkerModels(models, setup), tasks, options, skip_unreadable, kinds)
     total = Scored([MetricSums() for _ in models])
@@ -149,91 +141,11 @@ def evaluate(
         total.add(scored)
         if progress:
             progress(total.counts["samples"] + len(total.unreadable), dataset.count)
-    if not (samples := total.counts["samples"]):
+    if not total.counts["samples"]:
         raise InputError(f"has no readable sample: {total.unreadable[0]}", where)
-    cells = total.sums[0].cells()
-    _refuse_misread_truth(cells, spec, dataset.has_truth, may_rebuild_input)
-
-    choices = total.counts["choices"]
-    agreement = total.counts["agreeing"] / choices if choices else None
-    (first, by_class), *second = (
-        _figures(wanted, sums, its_task, classes, max_fpr, agreement)
-        for sums, its_task in zip(total.sums, tasks, strict=True)
-    )
+    _refuse_misread_truth(total.sums[0].cells(), spec, dataset.has_truth, may_rebuild_input)
     verdicts = [on_device(probe.graph, setup.device) for probe in probes]
-    comparison = None
-    if second:
-        accuracy = _accuracy(total.sums[1].cells())
-        comparison = Comparison(
-            agreement,
-            accuracy,
-            nan if task.detector else total.largest_difference,
-            second[0][0],
-            verdicts[1],
-        )
-    counts, predicted = total.sums[0].by_class(task.classes), np.zeros(task.classes, np.int64)
-    for (_, chosen), count in total.sums[0].pairs.items():
-        predicted[chosen] += count
-    confusion = None
-    if len(cells) and task.classes <= _MOST_CLASSES_IN_MATRIX:
-        confusion = np.zeros((task.classes, task.classes), np.int64)
-        confusion[cells[:, 0], cells[:, 1]] = cells[:, 2]
-    return Evaluation(
-        samples=samples,
-        correct=int(counts[0].sum()) if len(cells) else None,
-        accuracy=_accuracy(cells),
-        confusion=confusion,
-        predicted=predicted,
-        class_names=tuple(classes.names or map(str, range(task.classes))),
-        against=comparison,
-        clipped=total.counts["clipped"],
-        unreadable=tuple(total.unreadable),
-        notes=(*spec.notes, *_counted(total.notes, samples)),
-        task=task.kind,
-        metrics=first,
-        by_class=by_class,
-        requirements=tuple(gate.judge(first[gate.metric.name]) for gate in gates),
-        warnings=_counted(total.warnings, samples),
-        on_device=verdicts[0],
-        confusion_cells=cells if len(cells) else None,
-    )
-
-
-def _figures(
-    metrics: Sequence[Metric],
-    sums: MetricSums,
-    task: Task,
-    classes: Classes,
-    max_fpr: float,
-    agreement: float | None,
-) -> tuple[dict[str, float], dict[str, Array]]:
-    """Return one model's metrics by name, and each class's by kind."""
-    if not task.detector:
-        counts, known = sums.by_class(task.classes), {"agreement": agreement or 0.0}
-        values = {
-            m.name: known[m.kind]
-            if m.kind in known
-            else measure(m, sums, classes, max_fpr, task.may_be_logits)
-            for m in metrics
-        }
-        return values, {kind: class_ratios(kind, *counts) for kind in RATIOS if counts[1].any()}
-    if not any(len(image.true) for image in sums.images):
-        raise InputError("the ground truth has no object in any image")
-    figures = (center_figures if task.detector.finds_centers else box_figures)(
-        sums.images, task.classes
-    )
-    values = {}
-    for metric in metrics:
-        (overall, each), one = (
-            figures[metric.kind],
-            chosen_class(metric, classes) if metric.of else None,
-        )
-        values[metric.name] = (
-            float(np.nanmean(each) if metric.of else overall) if one is None else float(each[one])
-        )
-        if isnan(values[metric.name]):
-            raise InputError(f"{metric.name} needs an object of that class")
-    return values, {kind: each for kind, (_, each) in figures.items()}
+    return summarize(total, spec, tasks, wanted, gates, max_fpr, verdicts)
 
 
 def _listed(texts: Sequence[str]) -> Sequence[str]:
@@ -293,12 +205,3 @@ def _may_be_autoencoder(task: Task) -> UsageError:
         fix="Pass --score reconstruction for an autoencoder, --metric mae for values, "
         "or --score output if they are the scores of classes",
     )
-
-
-def _accuracy(cells: Array) -> float | None:
-    true, predicted, count = cells.T
-    return int(count[true == predicted].sum()) / int(count.sum()) if len(cells) else None
-
-
-def _counted(texts: Counter[str], samples: int) -> tuple[str, ...]:
-    return tuple(t if n >= samples else f"{t} ({n:,} of the samples)" for t, n in texts.items())
