@@ -28,7 +28,7 @@ from microtwin.tools.io.sources import (
     rereadable,
     text_lines,
 )
-from microtwin.tools.io.tables import Table
+from microtwin.tools.io.tables import Table, parse_numbers
 from microtwin.tools.io.times import parse_time, split_unit
 
 Recordings = PathLike | Array | Iterable[PathLike | Array]
@@ -98,7 +98,14 @@ def open_recording(source: RecordingFile, tensor: Tensor, options: InputOptions)
         return Recording(channels, length, Fraction(str(rate)), blocks, is_sound=True)
     if kind == "table":
         table = open_table(file, options)
-        row = replace(tensor, shape=(len(input_columns(table, options)) or 1,))
+        columns = input_columns(table, options)
+        row = replace(tensor, shape=(len(columns) or 1,))
+        if (
+            len(rising := [c for c in columns if _only_rises(table, c)]) == 1 < len(columns)
+            and not options.columns
+        ):
+            message = f"has the column {table.describe(rising)}, which only rises, as a clock does"
+            raise table.error(message, "Name the model's inputs with --columns")
         samples, stated = table_samples(table, row, options), _stated_rate(table, options)
     elif kind in ("npy", "npz"):
         if kind == "npz" and not member:
@@ -114,6 +121,11 @@ def open_recording(source: RecordingFile, tensor: Tensor, options: InputOptions)
         raise InputError(message, where, "Pass --sample-rate with the number of rows in a second")
     blocks = samples.batches(batch_length([row], _MOST_BLOCK_ROWS))
     return Recording(row.size, samples.count, Fraction(f"{given:.9g}"), blocks)
+
+
+def _only_rises(table: Table, column: int) -> bool:
+    steps = np.diff(parse_numbers([cell.replace(",", ".") for cell in table.first_cells(column)]))
+    return len(steps) >= 50 and bool(np.all(steps > 0))
 
 
 def _stated_rate(table: Table, options: InputOptions) -> float | None:

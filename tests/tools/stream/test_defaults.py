@@ -71,6 +71,16 @@ def test_rows_have_no_rate_of_their_own_and_times_may_not_contradict_it(stream, 
     assert (result.status, "50 rows a second" in result.err) == (2, True)
 
 
+def test_a_clock_under_an_unknown_header_is_not_fed_to_a_flat_input(stream, tmp_path):
+    b = Builder()
+    b.op("MEAN", [b.input((1, 12)), b.constant([1], "int32")], [mean := b.tensor((1,))])
+    b.op("MUL", [mean, b.constant([1, 1, 1], "float32")], [b.output((3,))])
+    (tmp_path / "m.tflite").write_bytes(b.build())
+    result = stream(path := timed(tmp_path, "Zeit", lambda n: n / 100), *RATE)
+    assert result.status == 2 and "'Zeit', which only rises" in result.err
+    assert stream(path, *RATE, "--columns", "a:c").json["runs"] == 997
+
+
 def test_an_edge_impulse_recording_with_its_label(stream, tmp_path):
     sensors = [{"name": name} for name in ("accX", "accY", "accZ")]
     payload = {"interval_ms": 16, "sensors": sensors, "values": ROWS.tolist()}
