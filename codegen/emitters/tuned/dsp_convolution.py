@@ -9,14 +9,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from microtwin.codegen.emitters.tuned.assembly import assembly
-from microtwin.codegen.emitters.tuned.dsp_endings import Ending, byte_outputs, plain_sums, stream
-from microtwin.codegen.emitters.tuned.products import OutputRow, Products, products_of
+from microtwin.codegen.emitters.tuned.dsp_endings import (
+    Ending,
+    plain_sums,
+    requantized_sums,
+    stream,
+)
+from microtwin.codegen.emitters.tuned.portable import integer_products
+from microtwin.codegen.emitters.tuned.products import OutputRow, Products
 from microtwin.codegen.emitters.weighted import Sum
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.codegen.rescaling import Sums
 from microtwin.codegen.source import render
 from microtwin.codegen.text import c_type
-from microtwin.interpreter.core.primitives import INT32, Convolution, DType, MatrixProduct
+from microtwin.interpreter.core.primitives import INT32, Convolution, DType, MatrixProduct, Weighted
 from microtwin.schema import Array
 
 _REGISTERS = "stream window w0 w1 x0 x1 first0 first1 first2 first3 second0 second1 second2 second3"
@@ -49,7 +55,6 @@ class PackedWeights:
 
     def words(self) -> Array:
         """Return [groups, words]."""
-        size = 4 if self.ending.kind == "sums" else 1
         weights, starts = self.sums.weights, self.ending.starts
         weights = np.pad(weights, ((0, 0), (0, -weights.shape[1] % 4)))
         quads = weights.reshape(len(weights), -1, 2, 2).astype(np.int16)
@@ -62,7 +67,11 @@ class PackedWeights:
         starts[:, 1::2] += starts[:, :-1:2] * self.is_raw
         constants = np.split(self.ending.constants, self.groups)
         # The window's size is that of two widened pixels. A kernel for one pixel divides it.
-        header = [self.channels // 4 * 4 * size, self.pairs * 8, self.sums.stage.zero_point]
+        header = [
+            self.channels // 4 * 4 * self.ending.dtype.itemsize,
+            self.pairs * 8,
+            self.sums.stage.zero_point,
+        ]
         streams = []
         for group, words in enumerate(halfwords.astype("<i2")):
             fours = [words[at : at + 2].swapaxes(0, 1) for at in range(0, len(words), 2)]
@@ -103,10 +112,10 @@ def pack(
     # 256 * -128 leaves no room in a halfword for a negative weight beside it.
     overflows = (sums.weights[is_odd] == -128) & (sums.weights[np.roll(is_odd, -1)] < 0)
     choices = [False] if overflows.any() else [True, False]
-    for ends_in_bytes in [True, False] if finishes else [False]:
+    for requantizes in [True, False] if finishes else [False]:
         for is_raw in choices:
             bits = is_odd * is_raw * 8
-            ending = byte_outputs(layer, sums, bits) if ends_in_bytes else plain_sums(sums, bits)
+            ending = requantized_sums(layer, sums, bits) if requantizes else plain_sums(sums, bits)
             if ending:
                 return PackedWeights(sums, groups, input_bytes, ending, is_raw, has_lone_pixels)
     raise NotCompiled("has sums beyond int32")
@@ -122,9 +131,8 @@ def finish_in_c(products: Products) -> tuple[dict[str, Argument | int], dict[str
 
 @emits(Convolution, "dsp")
 @emits(MatrixProduct, "dsp")
-def emit_dsp_convolution(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
-    products = products_of(primitive, layer)
-    products.require("int8", "int16")
+def emit_dsp_convolution(primitive: Weighted, layer: Layer) -> None:
+    products = integer_products(primitive, layer)
     columns = products.window.columns.output
     rows = products.output_rows(2 if columns == 1 else 1)
     has_lone_pixels = bool(rows[1].when if len(rows) == 2 else columns % 2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from microtwin.codegen.emitters.tuned.assembly import assembly
 from microtwin.codegen.emitters.tuned.dsp_convolution import finish_in_c
-from microtwin.codegen.emitters.tuned.dsp_endings import byte_outputs, plain_sums, stream
+from microtwin.codegen.emitters.tuned.dsp_endings import plain_sums, requantized_sums, stream
 from microtwin.codegen.emitters.tuned.products import Products, products_of
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.interpreter.core.primitives import INT32, Axis, DepthwiseConvolution
@@ -37,7 +37,7 @@ def emit_depthwise_runs(primitive: DepthwiseConvolution, layer: Layer) -> None:
     longest = min(_FREE_REGISTERS - len(weights), room, axis.output)
     if channels > 3 and (layer.target.small or longest < 3 or width == 1):
         raise NotCompiled("is quicker or smaller pixel by pixel")
-    ending = byte_outputs(layer, sums, np.zeros(channels, np.int64))
+    ending = requantized_sums(layer, sums, np.zeros(channels, np.int64))
     if not ending or longest < 1:
         raise NotCompiled("needs more registers than there are")
     pixels = -(-axis.output // -(-axis.output // longest))
@@ -112,7 +112,7 @@ def emit_depthwise_pixels(primitive: DepthwiseConvolution, layer: Layer) -> None
     products = _one_to_one(primitive, layer)
     sums, channels = products.sums, products.channels
     unscaled = np.zeros(channels, np.int64)
-    ending = byte_outputs(layer, sums, unscaled) or plain_sums(sums, unscaled)
+    ending = requantized_sums(layer, sums, unscaled) or plain_sums(sums, unscaled)
     if not ending or channels < 4:
         raise NotCompiled("has too few channels")
     order = (np.minimum(np.arange(0, channels, 4), channels - 4)[:, None] + np.arange(4)).ravel()
