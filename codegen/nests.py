@@ -105,17 +105,22 @@ class Nest:
     """C for a nest of loops. Its extents and strides become constants of the kernel."""
 
     def __init__(
-        self, dimensions: Sequence[Dimension], arrays: Sequence[str], variables: str = "i"
+        self,
+        dimensions: Sequence[Dimension],
+        arrays: Sequence[str],
+        variables: str = "i",
+        unrolls: bool = False,
     ) -> None:
+        """If it `unrolls`, the innermost loop repeats its body, as often as divides its extent."""
+        extent = dimensions[-1].extent if dimensions and unrolls else 1
+        self.unrolled = next(factor for factor in (4, 3, 2, 1) if extent % factor == 0)
         self.shape: dict[str, int] = {}
-        self._loops = []
+        self._variables = []
         self._terms: dict[str, list[str]] = {name: [] for name in arrays}
         for level, dimension in enumerate(dimensions):
             variable = f"{variables}{level}" if len(dimensions) > 1 else variables
             self.shape[f"{variable}_count"] = dimension.extent
-            self._loops.append(
-                f"for (int {variable} = 0; {variable} < {variable}_count; ++{variable})"
-            )
+            self._variables.append(variable)
             for name, stride in zip(arrays, dimension.strides, strict=True):
                 if stride not in (0, 1):
                     self.shape[f"{name}_{variable}"] = stride
@@ -128,6 +133,12 @@ class Nest:
         return f"{array}[{' + '.join(terms) or 0}]"
 
     def around(self, body: str) -> str:
-        for loop in reversed(self._loops or [""]):
-            body = f"{loop} {{\n{indent(body, '  ')}\n}}".lstrip()
-        return body
+        def block(lines: str) -> str:
+            return f"{{\n{indent(lines, '  ')}\n}}"
+
+        if self.unrolled > 1:
+            step = block(body) if "\n" in body else body
+            body = f"\n++{self._variables[-1]};\n".join([step] * self.unrolled)
+        for i in reversed(self._variables):
+            body = f"for (int {i} = 0; {i} < {i}_count; ++{i}) {block(body)}"
+        return body if self._variables else block(body)

@@ -203,7 +203,7 @@ def fit_plane(binary: QuantizedBinary) -> Plane | None:
     outputs = Evaluator(binary.expression)(a, b).astype(np.int64)
     a, b = a.astype(np.int64), b.astype(np.int64)
     shift = 31 - int(256 * (abs(reals[0]) + abs(reals[1]) + 1)).bit_length()
-    if shift < 0:
+    if shift < 0 or outputs.min() == outputs.max():
         return None
     floors = np.where(outputs > stage.low, outputs << shift, -_FAR)
     ceilings = np.where(outputs < stage.high, outputs + 1 << shift, _FAR)

@@ -14,6 +14,8 @@ from microtwin.schema import Shape, Tensor
 
 _CHEAPER_THAN_A_TABLE = 12
 """The operations in a formula that is not worth 256 results of several bytes each."""
+_WORTH_UNROLLING = 20
+"""The most operations in a formula beside which its loop still counts."""
 
 
 class Leaves:
@@ -44,9 +46,10 @@ class Leaves:
 
     @property
     def row(self) -> int:
-        """The length of the rows in which the largest input comes."""
-        found = [x for x in self.operands.values() if x.storage]
-        return max(found, key=lambda x: x.size).row if found else self._layer.output.row
+        """The length of the largest input's rows, or of the output's if that input is repeated."""
+        found, output = [x for x in self.operands.values() if x.storage], self._layer.output
+        largest = max(found, key=lambda x: x.size, default=output)
+        return largest.row if largest.size >= output.size else output.row
 
     def arguments(self, outer: list[Dimension], inner: list[Dimension]) -> dict[str, Argument]:
         """Make an iteration of each step of the outer loops, and return its arrays."""
@@ -69,18 +72,19 @@ def emit_map(primitive: Map, layer: Layer) -> None:
     table, count = primitive.table, nests.count(inner)
     is_dear = expression.dtype.itemsize == 1 or len(expression.nodes()) > _CHEAPER_THAN_A_TABLE
     if table is not None and is_dear and not failure:
-        results = layer.constant("table", table)
-        layer.call(
-            "table", {**arguments, "table": results, "count": count}, work={"element": count}
-        )
+        nest = Nest([Dimension(count, ())], (), unrolls=not layer.target.small)
+        results = {"table": layer.constant("table", table), **nest.shape}
+        turns = {"element": count, "turn": count // nest.unrolled}
+        layer.call("table", {**arguments, **results}, work=turns, nest=nest)
         return
-    nest = Nest(inner, list(arguments))
+    is_short = len(expression.nodes()) <= _WORTH_UNROLLING and not layer.target.small
+    nest = Nest(inner, list(arguments), unrolls=is_short)
     printer = Printer(layer.source, expression, lambda leaf: nest.element(leaves.names[leaf]))
     if failure:
         printer.lines.append(f"if ({printer.text(failure.condition)}) return 1;")
     body = nest.around(printer.block(f"{nest.element('output')} = {printer.text(expression)};"))
     fails = failure.message if failure else ""
-    work = repeated({"element": 1, **printer.work}, count)
+    work = repeated({"element": 1, **printer.work}, count) + Counter(turn=count // nest.unrolled)
     layer.call(
         "map", {**arguments, **nest.shape}, work=work, fails=fails, body=body, can_fail=bool(fails)
     )

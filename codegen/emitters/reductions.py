@@ -39,8 +39,9 @@ def emit_reduce(primitive: Reduce, layer: Layer) -> None:
         inner.insert(0, outer.pop())
     every = nests.count(list(filter(_is_reduced, outer)))
     rows = layer.repeat(nests.count(outer))
+    is_short = primitive.operation == "sum" and not layer.target.small
     kept = Nest([d for d in inner if not _is_reduced(d)], _ARRAYS)
-    along = Nest(list(filter(_is_reduced, inner)), _ARRAYS, "j")
+    along = Nest(list(filter(_is_reduced, inner)), _ARRAYS, "j", unrolls=is_short)
     count = output.size * every // len(rows)
     arguments: dict[str, Argument | int] = {
         "input": layer.read(data, nests.count(inner), rows).at(),
@@ -63,6 +64,7 @@ def emit_reduce(primitive: Reduce, layer: Layer) -> None:
             **repeated(each_term, nests.count(inner)) + repeated(each_result, count // every),
             "float operation" if dtype.kind == "f" else "int32 operation": nests.count(inner),
             "element": nests.count(inner),
+            "turn": nests.count(inner) // along.unrolled,
             "total": count,
         },
         kept=kept,

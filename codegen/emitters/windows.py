@@ -197,15 +197,16 @@ def emit_pool(primitive: Pool, layer: Layer) -> None:
         arguments["kernel_height"] = axis.kernel_size
     lowest = float(np.finfo(np.float32).min) if is_real else np.iinfo(dtype).min
     stage = primitive.requantization
+    size = 4 if channels % 4 == 0 and not layer.target.small else 1
+    is_packed = (layer.target.core, primitive.operation, size) == ("dsp", "max", 4)
+    is_packed &= (data.dtype, stage.low, stage.high) == (np.int8, -128, 127)
+    elements = row * window.columns.kernel_size * (1 if accumulates else axis.kernel_size)
     layer.call(
-        "pool",
+        "dsp/max_pool" if is_packed else "pool",
         arguments,
-        work={
-            f"{dtype}_element": row
-            * window.columns.kernel_size
-            * (1 if accumulates else axis.kernel_size),
-            f"{dtype}_total": row,
-        },
+        work={f"{dtype}_element": elements, f"{dtype}_total": row, "turn": elements / size},
+        size=size,
+        is_padded=bool(window.columns.pad_before or window.columns.pad_after),
         operation=primitive.operation,
         accumulates=accumulates,
         dtype=dtype,

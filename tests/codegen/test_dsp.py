@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from support.bare_metal import BOARDS, assert_exact_on_core, compiler_command, needs_emulators
-from support.tuned_layers import convolution, dense, depthwise, job
+from support.tuned_layers import binary, convolution, dense, depthwise, job, pool
 
 pytestmark = needs_emulators
 M4 = BOARDS["m4"].target
@@ -30,6 +30,13 @@ def test_layers_with_weights_are_exact(seed, type, compiler, level, options):
     tuned = [any(c.template.startswith("dsp/") for c in x.calls) for x in program.layers]
     assert sum(tuned) >= len(WEIGHTED) - 2
     assert_exact_on_core([(program, *rest)], "m4", compiler=compiler, level=level)
+
+
+@pytest.mark.parametrize(("seed", "compiler"), [(9, "gcc"), (10, "clang")])
+def test_pools_and_binary_layers_are_exact(seed, compiler):
+    program, *rest = job(seed, [pool, binary] * 12, "int8", M4)
+    assert any(c.template == "dsp/max_pool" for x in program.layers for c in x.calls)
+    assert_exact_on_core([(program, *rest)], "m4", compiler=compiler)
 
 
 @pytest.mark.parametrize(("seed", "compiler"), [(7, "gcc"), (8, "clang")])

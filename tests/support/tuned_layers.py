@@ -111,6 +111,32 @@ def dense(b, type):
         )
 
 
+def pool(b, type):
+    taps, stride = b.choice((2, 2), (3, 3), (1, 4), (5, 2)), b.choice(1, 2)
+    data, padding = _image(b, type, b.choice(3, 4, 8), taps), b.choice(SAME, VALID)
+    b.op(
+        b.choice("MAX_POOL_2D", "AVERAGE_POOL_2D"),
+        [data],
+        [like(b, data, (*_slid(data, taps, (stride, stride), padding), data.shape[3]))],
+        padding=padding,
+        stride_h=stride,
+        stride_w=stride,
+        filter_height=taps[0],
+        filter_width=taps[1],
+        fused_activation_function=b.choice(NONE, NONE, NONE, RELU6),
+    )
+
+
+def binary(b, type):
+    shape, name = (2, b.integer(1, 5), b.choice(3, 7, 8, 20)), b.choice("ADD", "SUB", "MUL")
+    first, second = _input(b, shape, type), _input(b, b.choice(shape, shape, shape[2:]), type)
+    scale = first.scale and b.rng.uniform(1, 2) * first.scale * (
+        second.scale * 90 if name == "MUL" else 1
+    )
+    output, activation = _output(b, first, shape, scale)
+    b.op(name, [first, second], [output], fused_activation_function=activation)
+
+
 def job(seed, layers, type, target, **options):
     """Return (program, reference, runs) for one model with a layer of each of these functions.
 
