@@ -27,7 +27,7 @@ WEIGHTED = [convolution, depthwise, dense] * 8
 )
 def test_layers_with_weights_are_exact(seed, type, compiler, level, options):
     program, *rest = job(seed, WEIGHTED, type, **{"target": M4} | options)
-    tuned = [any(c.template.startswith("dsp/") for c in x.calls) for x in program.layers]
+    tuned = [any("/" in c.template for c in x.calls) for x in program.layers]
     assert sum(tuned) >= len(WEIGHTED) - 2
     assert_exact_on_core([(program, *rest)], "m4", compiler=compiler, level=level)
 

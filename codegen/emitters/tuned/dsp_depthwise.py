@@ -4,9 +4,9 @@ from itertools import groupby
 
 import numpy as np
 
+from microtwin.codegen.emitters.tuned import portable
 from microtwin.codegen.emitters.tuned.assembly import assembly
-from microtwin.codegen.emitters.tuned.dsp_convolution import finish_in_c
-from microtwin.codegen.emitters.tuned.dsp_endings import plain_sums, requantized_sums, stream
+from microtwin.codegen.emitters.tuned.dsp_endings import requantized_sums, stream
 from microtwin.codegen.emitters.tuned.products import Products, products_of
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.interpreter.core.primitives import INT32, Axis, DepthwiseConvolution
@@ -35,7 +35,7 @@ def emit_depthwise_runs(primitive: DepthwiseConvolution, layer: Layer) -> None:
     weights = [f"w{number}" for number in range(width // 4 * 2 + min(width % 4, 2))]
     room = (_LONGEST_OFFSET // channels - axis.effective_kernel_size) // axis.stride + 1
     longest = min(_FREE_REGISTERS - len(weights), room, axis.output)
-    if channels > 3 and (layer.target.small or longest < 3 or width == 1):
+    if layer.target.small or (channels > 3 and (longest < 3 or width == 1)):
         raise NotCompiled("is quicker or smaller pixel by pixel")
     ending = requantized_sums(layer, sums, np.zeros(channels, np.int64))
     if not ending or longest < 1:
@@ -111,10 +111,9 @@ def emit_depthwise_pixels(primitive: DepthwiseConvolution, layer: Layer) -> None
     """Four channels share each load. The kernel serves any window."""
     products = _one_to_one(primitive, layer)
     sums, channels = products.sums, products.channels
-    unscaled = np.zeros(channels, np.int64)
-    ending = requantized_sums(layer, sums, unscaled) or plain_sums(sums, unscaled)
+    ending = requantized_sums(layer, sums, np.zeros(channels, np.int64))
     if not ending or channels < 4:
-        raise NotCompiled("has too few channels")
+        raise NotCompiled("has too few channels, or an extreme multiplier")
     order = (np.minimum(np.arange(0, channels, 4), channels - 4)[:, None] + np.arange(4)).ravel()
     weights = np.pad(sums.weights, ((0, 0), (0, sums.weights.shape[1] % 2)))[order]
     pairs = weights.shape[1] // 2
@@ -130,14 +129,10 @@ def emit_depthwise_pixels(primitive: DepthwiseConvolution, layer: Layer) -> None
         "addresses": layer.scratch(INT32, 2 * pairs),
         "padding": products.padding(channels),
     }
-    options = {"result": ""}
-    if ending.kind == "sums":
-        finishing, options = finish_in_c(products)
-        arguments |= finishing | {"totals": layer.scratch(INT32, channels)}
     kernel = assembly(
         layer,
         "dsp/depthwise_pixel",
-        "const int32_t *stream, const int8_t *const *taps, void *output",
+        "const int32_t *stream, const int8_t *const *taps, int8_t *output",
         "stream taps x0 x1 w0 w1 offset spare sum0 sum1 sum2 sum3 weight end",
         pairs=pairs,
         unrolled=1 if layer.target.small else 5,
@@ -151,7 +146,7 @@ def emit_depthwise_pixels(primitive: DepthwiseConvolution, layer: Layer) -> None
         "product": columns * len(order) * pairs,
         f"{ending.kind}_output": columns * len(order),
     }
-    arguments |= products.shape
-    layer.call(
-        "dsp/depthwise_pixels", arguments, when="", fails="", work=work, kernel=kernel, **options
-    )
+    layer.call("dsp/depthwise_pixels", arguments | products.shape, work=work, kernel=kernel)
+
+
+emits(DepthwiseConvolution, "dsp")(portable.emit_depthwise)  # For int16 and depth multipliers.

@@ -11,13 +11,16 @@ from microtwin.codegen.rescaling import Sums, fit_line
 from microtwin.interpreter.core.primitives import INT32, DType
 from microtwin.schema import Array, integer_range
 
+Kind = Literal["line", "double", "any_double", "wide", "sums"]
+
 
 @dataclass(frozen=True, eq=False)
 class Ending:
     """The templates see it in `dsp/endings.jinja`."""
 
-    kind: Literal["line", "double", "wide", "sums"]
-    """A fitted line, one of TFLM's roundings, or the sums of products for C to finish."""
+    kind: Kind
+    """A fitted line, one of TFLM's roundings, or the sums of products for C to finish. Only the
+    second form of double rounding takes multipliers of a half and more."""
     dtype: DType
     """Of the outputs."""
     starts: Array
@@ -47,19 +50,21 @@ def requantized_sums(layer: Layer, sums: Sums, scale_bits: Array) -> Ending | No
     if not layer.target.small and (line := fit_line(sums, scale_bits)):
         constants = np.stack([line.slope, line.offset], axis=1)
         return Ending("line", dtype, line.start, constants, int(line.shift[0]), clamps)
-    mantissa, shift, kind = (
-        sums.multiplier.mantissa,
-        sums.multiplier.shift,
-        sums.multiplier.rounding,
-    )
-    fits = np.maximum(sums.high, -sums.low) < 2**31 >> scale_bits
-    if kind == "double":
-        is_usual = (mantissa >= 2**30) & (shift < 0) & (shift > -32) & (fits | (scale_bits == 0))
-        columns = 2 * mantissa - 2**32, -(1 << 32 + shift.clip(-31, -1))
-    elif kind == "wide":  # It rounds once, and its mantissa's lower half is empty.
-        is_usual = (shift < 0) & (shift > -18) & fits
-        columns = mantissa >> 16 << 17 + shift.clip(-17, -1), np.full_like(shift, stage.zero_point)
-    if kind == "single" or not is_usual.all():
+    mantissa, shift = sums.multiplier.mantissa, sums.multiplier.shift
+    reach, left, right = np.maximum(sums.high, -sums.low), shift.clip(0, 31), -shift.clip(-31, 0)
+    fits, is_right = reach < 2**31 >> scale_bits, (shift < 0) & (shift > -32)
+    is_double = (mantissa >= 2**30) & (sums.multiplier.rounding == "double")
+    kind: Kind
+    if np.all(is_double & is_right & (fits | (scale_bits == 0))):  # It wraps as TFLM does.
+        kind, columns = "double", (2 * mantissa - 2**32, -(1 << 32 - right))
+    elif np.all(is_double & fits & (right < 24) & (reach < (2**30 >> left) // left.clip(1))):
+        kind, columns = "any_double", (2 * mantissa - 2**32, left - (1 << 31 - right))
+    elif sums.multiplier.rounding == "wide" and np.all(is_right & fits & (right < 18)):
+        kind, columns = (
+            "wide",
+            (mantissa >> 16 << 17 - right, np.full_like(shift, stage.zero_point)),
+        )
+    else:
         return None
     return Ending(kind, dtype, sums.bias << scale_bits, np.stack(columns, axis=1), 0, clamps)
 
