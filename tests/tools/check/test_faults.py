@@ -151,7 +151,7 @@ def test_per_channel_dense_needs_a_recent_tflm():
     ("declaration", "status", "words"),
     [
         ("unsigned char", 0, ["is not aligned", "is not const"]),
-        ("alignas(16) const int", 1, ["compiled array is no model"]),
+        ("alignas(16) const int", 1, ["compiled array is not a model"]),
         ("alignas(16) const unsigned char", 0, []),
     ],
 )
