@@ -6,6 +6,7 @@ from microtwin.codegen.emitters import (
     maps,
     recurrent,
     reductions,
+    slices,
     state,
     tuned,
     weighted,

@@ -14,6 +14,8 @@ from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import (
     Concatenation,
     Copy,
+    Deferred,
+    DynamicSlice,
     Primitive,
     Slice,
     Transfer,
@@ -64,7 +66,11 @@ def configure_slice(node: Node) -> Primitive:
             node.input(2),
             cause=Cause.TYPES,
         )
-    return layout(node, [1, 2], _box)
+    primitive, size, shape = layout(node, [1, 2], _box), node.known(2), node.output.shape
+    is_fixed = size is not None and size.tolist() == list(shape)
+    fits = node.input(1).size == len(node.data.shape) == len(shape) > 0
+    slides = isinstance(primitive, Deferred) and is_fixed and fits
+    return DynamicSlice((1, 2)) if slides else primitive
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from microtwin.interpreter.core.primitives.formulas import Primitive
+from microtwin.interpreter.core.primitives.formulas import Deferred, Primitive
 from microtwin.schema import Array, Shape
 
 
@@ -100,6 +100,14 @@ class Gather(Primitive):
             if low < 0 or high >= extent:
                 return f"the index {low if low < 0 else high} is outside an axis of length {extent}"
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicSlice(Deferred):
+    """The box of input 0 that has the output's shape and starts at the indices in input 1.
+
+    The run fails if it does not lie within the input.
+    """
 
 
 @dataclass(frozen=True, eq=False)
