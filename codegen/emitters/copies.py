@@ -138,9 +138,9 @@ def emit_take(primitive: Take, layer: Layer) -> None:
     for k in range(axis, end):
         arguments[f"indices{k}"] = layer.constant("indices", narrowed(picks[k]))
         arguments[f"count{k}"], arguments[f"stride{k}"] = len(picks[k]), prod(shape[k + 1 :])
-    layer.call(
-        "take", arguments, work={"element": output.size / len(starts)}, axes=range(axis, end)
-    )
+    runs = prod(len(picks[k]) for k in range(axis, end))
+    work = {"memcpy call": runs, "memcpy byte": output.tensor.nbytes / len(starts)}
+    layer.call("take", arguments, work=work, axes=range(axis, end))
 
 
 @emits(Gather)
