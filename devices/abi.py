@@ -8,32 +8,20 @@ from microtwin.schema import Op
 
 @dataclass(frozen=True, slots=True)
 class Sizes:
-    """In bytes."""
+    """The bytes of each of TFLM's structures, whose C++ names are in the comments."""
 
-    allocator: int
-    """SingleArenaBufferAllocator, GreedyMemoryPlanner and MicroAllocator."""
-    resource_variables: int
-    """MicroResourceVariables."""
-    resource_variable: int
-    """MicroResourceVariable."""
-    model: int
-    """MicroBuiltinDataAllocator."""
-    subgraph: int
-    """SubgraphAllocations."""
-    tensor: int
-    """TfLiteEvalTensor."""
-    node: int
-    """NodeAndRegistration."""
-    view: int
-    """TfLiteTensor."""
-    quantization: int
-    """TfLiteAffineQuantization."""
-    scratch_request: int
-    """ScratchBufferRequest."""
-    lifetime: int
-    """AllocationInfo."""
-    planned_buffer: int
-    """GreedyMemoryPlanner::per_buffer_size()."""
+    allocator: int  # SingleArenaBufferAllocator, GreedyMemoryPlanner and MicroAllocator
+    resource_variables: int  # MicroResourceVariables
+    resource_variable: int  # MicroResourceVariable
+    model: int  # MicroBuiltinDataAllocator
+    subgraph: int  # SubgraphAllocations
+    tensor: int  # TfLiteEvalTensor
+    node: int  # NodeAndRegistration
+    view: int  # TfLiteTensor
+    quantization: int  # TfLiteAffineQuantization
+    scratch_request: int  # ScratchBufferRequest
+    lifetime: int  # AllocationInfo
+    planned_buffer: int  # GreedyMemoryPlanner::per_buffer_size()
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,11 +67,7 @@ def as_graph(source: Graph | ModelSource, limits: Limits = DEFAULT_LIMITS) -> Gr
 
 
 def _scratch(nodes: Mapping[Node, Allocations]) -> dict[tuple[int, int], list[int]]:
-    return {
-        (node.subgraph, node.operator.index): list(taken.scratch)
-        for node, taken in nodes.items()
-        if taken.scratch
-    }
+    return {(n.subgraph, n.operator.index): list(a.scratch) for n, a in nodes.items() if a.scratch}
 
 
 def device_scratch(graph: Graph, device: DeviceSource = None) -> dict[tuple[int, int], list[int]]:
@@ -238,9 +234,8 @@ def fill_arena(
     available = size - skipped - replay.planned_tail
     plans = max(replay.needs["preparing"], replay.needs["planning"]) <= size - skipped
     log = f"Failed to resize buffer. Requested: {head}, available {available}"
-    return ArenaFill(
-        skipped, head, replay.tail.size, available, log if plans and head > available else None
-    )
+    is_logged = plans and head > available
+    return ArenaFill(skipped, head, replay.tail.size, available, log if is_logged else None)
 
 
 def was_probed(graph: Graph, device: Device) -> bool:

@@ -128,16 +128,11 @@ def espressif_device(name: str, wrappers: str, library: str, ansi: bool = False)
     """Return the chip with these versions of esp-tflite-micro and of ESP-NN."""
     from microtwin.devices.esp_nn.builds import esp_build, release_of
 
-    releases = release_of(wrappers), release_of(library)
-    found = esp_build(
-        "ansi" if ansi else _rows()[name]["kernels"],
-        *releases,
-        chip=_rows()[name].get("chip", name),
-    )
-    versions = "+".join(releases)
-    on_chips = versions == _rows()[name].get("on_chips")
-    device = _bare(name, found.build, Basis.CHIPS if on_chips else found.basis)
-    return replace(device, name=f"{name}@{versions}", notes=found.notes)
+    row, releases = _rows()[name], (release_of(wrappers), release_of(library))
+    chip, versions = row.get("chip", name), "+".join(releases)
+    build, basis, notes = esp_build("ansi" if ansi else row["kernels"], *releases, chip=chip)
+    device = _bare(name, build, Basis.CHIPS if versions == row.get("on_chips") else basis)
+    return replace(device, name=f"{name}@{versions}", notes=notes)
 
 
 def _arm_device(name: str, version: str) -> Device:

@@ -66,7 +66,7 @@ def _limits_met(nodes: Sequence[Node], build: Build | None) -> Iterator[tuple[Li
 
 
 def _port(release: str) -> Build:
-    return esp_build("ansi", release, NAMED_VERSIONS[""].partition("+")[2]).build
+    return esp_build("ansi", release, NAMED_VERSIONS[""].partition("+")[2])[0]
 
 
 def _oldest_port(nodes: Sequence[Node]) -> str:

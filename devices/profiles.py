@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -187,11 +187,11 @@ def _choose(what: str, name: str, choices: Mapping[str, Any]) -> Any:
 
 
 def _sizes(profile: _Profile, base: Build | None) -> Sizes:
-    known = {field.name: field.default for field in fields(Sizes)}
+    known = {field.name: field for field in fields(Sizes)}
     for key in profile.sizes:
         _choose("key of [sizes]", key, known)
     sizes = (asdict(base.abi.sizes) if base else {}) | profile.sizes
-    if missing := [key for key in known if key not in sizes and known[key] is MISSING]:
+    if missing := [key for key in known if key not in sizes]:
         raise UsageError(f"[sizes] lacks {', '.join(missing)}")
     return Sizes(**sizes)
 

@@ -28,6 +28,7 @@ _BLIND_TO_TYPES = {
     *(Op.VAR_HANDLE, Op.IF, Op.WHILE, Op.CALL_ONCE),
 }
 """TFLM has one kernel for all types of each."""
+_NAMED_BY_SECOND = Op.SELECT_V2, Op.FILL, Op.EMBEDDING_LOOKUP, Op.ASSIGN_VARIABLE
 _RECTIFIERS = Activation.RELU, Activation.RELU6
 
 
@@ -108,12 +109,7 @@ def stored_bytes(node: Node) -> int:
 
 def data_of(node: Node) -> Tensor | None:
     """Return the operand whose type names the kernel. Calibrations store those names."""
-    second = node.operator.opcode in (
-        Op.SELECT_V2,
-        Op.FILL,
-        Op.EMBEDDING_LOOKUP,
-        Op.ASSIGN_VARIABLE,
-    )
+    second = node.operator.opcode in _NAMED_BY_SECOND
     return node.optional_input(1 if second else next(iter(node.data_positions), 0))
 
 
@@ -196,8 +192,6 @@ def sparsity(node: Node) -> Counts:
         activation = writer.options.get("fused_activation_function")
         if writer.opcode in (Op.RELU, Op.RELU6) or activation in _RECTIFIERS:
             return {"dense": 0}
-        keeps_zeros = (
-            Trait.MOVES_DATA in traits_of(writer.opcode) or writer.opcode == Op.MAX_POOL_2D
-        )
-        writer = subgraph.writer(writer.inputs[0]) if keeps_zeros and writer.inputs else None
+        moves = Trait.MOVES_DATA in traits_of(writer.opcode) or writer.opcode == Op.MAX_POOL_2D
+        writer = subgraph.writer(writer.inputs[0]) if moves and writer.inputs else None
     return {"dense": 1}

@@ -57,8 +57,7 @@ class _Neighbours:
 def plan_greedy(buffers: Sequence[Buffer]) -> Plan:
     """Plan as TFLM does: fixed buffers first, then by falling size, later ones before earlier."""
     order = sorted(
-        range(len(buffers)),
-        key=lambda i: (buffers[i].offset is None, -align(buffers[i].size), -i),
+        range(len(buffers)), key=lambda i: (buffers[i].offset is None, -align(buffers[i].size), -i)
     )
     neighbours = _Neighbours([buffers[i] for i in order])
     starts, ends = np.zeros((2, len(order)), np.int64)

@@ -102,9 +102,8 @@ class TiedProblem(Problem):
             )
             for leader, members in self._members.items()
         ]
-        super().__init__(
-            groups, guarded=[loose.buffers[self._leader[i]].key for i in loose.guarded]
-        )
+        guarded = [loose.buffers[self._leader[i]].key for i in loose.guarded]
+        super().__init__(groups, guarded=guarded)
 
     def loosened(self, offsets: Offsets) -> Offsets:
         pairs = zip(self._leader, self._offset, strict=True)

@@ -57,9 +57,8 @@ def merge_aliases(
     for output, source in aliases.items():
         if output in movable and source in movable:
             owner = owners[output] = owners.get(source, source)
-            merged[owner] = replace(
-                merged[owner], last=max(merged[owner].last, merged.pop(output).last)
-            )
+            last = max(merged[owner].last, merged.pop(output).last)
+            merged[owner] = replace(merged[owner], last=last)
     return list(merged.values()), owners
 
 

@@ -96,13 +96,8 @@ class _Schedule:
         self._added = [self._total(task.writes & surviving) for task in tasks]
         inputs = surviving - {tensor for task in tasks for tensor in task.writes}
         # Starting from what some task needs in any order makes more steps count as free.
-        floor = max(
-            (
-                self._total(task.reads) + self._extra(index, task.reads)
-                for index, task in enumerate(tasks)
-            ),
-            default=0,
-        )
+        needs = (self._total(t.reads) + self._extra(i, t.reads) for i, t in enumerate(tasks))
+        floor = max(needs, default=0)
         ready = tuple(index for index, task in enumerate(tasks) if not task.after)
         self.start = _State(floor, self._total(inputs), 0, ready, None)
 

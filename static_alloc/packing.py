@@ -109,9 +109,7 @@ class ArenaPacker:
     def _search_loose(self, effort: float) -> None:
         self._bound = self._bisect(self._problem, list, effort)
 
-    def _bisect(
-        self, problem: Problem, as_ours: Callable[[Offsets], Offsets], effort: float
-    ) -> int:
+    def _bisect(self, problem: Problem, ours: Callable[[Offsets], Offsets], effort: float) -> int:
         """Close the gap from both sides. Returns the height below which `problem` has no plan."""
         search = BacktrackingSearch(problem)
         bound = floor = target = self._bound
@@ -121,7 +119,7 @@ class ArenaPacker:
                 floor = target + 1
                 bound = floor if found is NoPlan.IMPOSSIBLE else bound
             else:
-                self._offer(as_ours(found))
+                self._offer(ours(found))
             target = (floor + self._height - 1) // 2
         return bound
 

@@ -171,9 +171,7 @@ class Problem:
     def alias_offsets(self) -> dict[tuple[int, int], int]:
         """For each (earlier, later) pair that may alias, how far above the earlier one starts."""
         shifts = ((pair, self._alias_offset(*pair)) for pair in self._live_pairs())
-        in_place = {
-            pair: 0 for pair, safe_offset in self._safe_offsets.items() if safe_offset is None
-        }
+        in_place = {pair: 0 for pair, offset in self._safe_offsets.items() if offset is None}
         return in_place | {pair: shift for pair, shift in shifts if shift is not None}
 
     def _live_pairs(self) -> Iterator[tuple[int, int]]:

@@ -6,14 +6,8 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
+from microtwin.devices.cmsis_nn import history
 from microtwin.devices.cmsis_nn.defects import DEFECTS, HELIUM_DEFECTS
-from microtwin.devices.cmsis_nn.history import (
-    INTRODUCED,
-    LIFTED_SINCE,
-    LIMITS,
-    WRAPPED_SINCE,
-    former_rules,
-)
 from microtwin.devices.cmsis_nn.instructions import cmsis_nn_work
 from microtwin.devices.cmsis_nn.kernels import RULES, VARIANT_RULES, Variant
 from microtwin.devices.cmsis_nn.overlap import aliasing
@@ -29,15 +23,19 @@ def cmsis_nn(
     variant: Variant, day: date = MEASURED_TFLM.day, left_out: Collection[str] = ()
 ) -> Library:
     """Return CMSIS-NN under the TFLM of `day`. The operators `left_out` do not use it."""
-    used = [op for op, since in WRAPPED_SINCE.items() if since <= day and op.name not in left_out]
+    used = [
+        op
+        for op, since in history.WRAPPED_SINCE.items()
+        if since <= day and op.name not in left_out
+    ]
 
     def among_used(operators: Operators) -> Operators:
         return tuple(op for op in used if op.name in operator_names(operators))
 
-    rules = (RULES, VARIANT_RULES[variant], *rules_on(day, former_rules(variant)))
+    rules = (RULES, VARIANT_RULES[variant], *rules_on(day, history.former_rules(variant)))
     lasting = (*DEFECTS, *(HELIUM_DEFECTS if variant == "helium" else ()))
-    begun = (defect for defect in lasting if INTRODUCED.get(defect.name, day) <= day)
-    defects = (*defects_on(day, LIMITS), *begun)
+    begun = (defect for defect in lasting if history.INTRODUCED.get(defect.name, day) <= day)
+    defects = (*defects_on(day, history.LIMITS), *begun)
     return Library(
         "cmsis-nn",
         used,
@@ -45,7 +43,7 @@ def cmsis_nn(
         "4ab83cc3" if day == MEASURED_TFLM.day else "",
         rules=tuple({among_used(key): change} for layer in rules for key, change in layer.items()),
         defects=tuple(replace(d, operators=among_used(d.operators)) for d in defects),
-        lifts=frozenset(name for name, since in LIFTED_SINCE.items() if since <= day),
+        lifts=frozenset(name for name, since in history.LIFTED_SINCE.items() if since <= day),
         aliasing=aliasing(variant),
         formulas=Formulas(partial(cmsis_nn_work, variant), _COEFFICIENTS),
     )

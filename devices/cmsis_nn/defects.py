@@ -2,31 +2,10 @@
 
 from math import prod
 
-from microtwin.devices.cmsis_nn.kernels import (
-    HELIUM_CHANNEL_BLOCK,
-    ConvPath,
-    DepthwisePath,
-    RowEdges,
-    conv_path,
-    depthwise_path,
-    sizes_row_with_unset_stride,
-    transposed_runs_as_convolution,
-)
-from microtwin.devices.defects import (
-    DECLARED_ACCUMULATOR,
-    ONE_STEP,
-    OVERRUN,
-    PER_TENSOR_DENSE,
-    SPLIT_GROUPS,
-    WIDE_BIAS,
-    ZERO_BIAS,
-    Defect,
-    grouped,
-    per_channel,
-    rank_above_4,
-    sums_wide,
-    zero_point,
-)
+from microtwin.devices import defects as common
+from microtwin.devices.cmsis_nn import kernels
+from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, RowEdges
+from microtwin.devices.defects import Defect
 from microtwin.devices.reference.history import clamps
 from microtwin.interpreter import Axis, Node, Verdict, has_zero_point
 from microtwin.schema import Op
@@ -64,14 +43,16 @@ def _misplaces_transposed_rows(node: Node) -> bool:
     shifts_samples = _writes_extra_rows(rows) and node.output.shape[0] > 1
     covered = all(_reach(axis) >= axis.pad_before + axis.input for axis in (rows, columns))
     sound = in_step and covered and not shifts_samples
-    return not (sound or transposed_runs_as_convolution(node))
+    return not (sound or kernels.transposed_runs_as_convolution(node))
 
 
 def _overruns_transposed(node: Node) -> bool:
     """Its scratch is sized by the vertical stride where the horizontal one is needed."""
     rows, columns = node.window.rows, node.window.columns
     too_short = columns.stride > max(columns.kernel_size, rows.stride)
-    return (too_short or _writes_extra_rows(rows)) and not transposed_runs_as_convolution(node)
+    return (too_short or _writes_extra_rows(rows)) and not kernels.transposed_runs_as_convolution(
+        node
+    )
 
 
 # fmt: off
@@ -83,7 +64,7 @@ DEFECTS = (
            doubt="it matters only if the firmware carries the state from one Invoke to the next"),
     Defect("transpose-rank", Op.TRANSPOSE,
            "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, and Invoke "
-           "still succeeds", MERGE_AXES, types=("int8, any -> int8",), when=rank_above_4),
+           "still succeeds", MERGE_AXES, types=("int8, any -> int8",), when=common.rank_above_4),
     Defect("transpose-identity", Op.TRANSPOSE,
            "CMSIS-NN transposes an int8 matrix even if the permutation is [0, 1]",
            "Remove this operator, which does nothing", types=("int8, any -> int8",),
@@ -93,36 +74,38 @@ DEFECTS = (
            "unwritten", MERGE_AXES, types=("any?... -> int8",), when=_has_outer_axes),
     Defect("minmax-rank", (Op.MAXIMUM, Op.MINIMUM),
            "CMSIS-NN's wrapper of MAXIMUM and MINIMUM aborts above rank 4, whatever the type",
-           MERGE_AXES, when=rank_above_4),
+           MERGE_AXES, when=common.rank_above_4),
     Defect("matmul-rank", Op.BATCH_MATMUL,
            "CMSIS-NN's BATCH_MATMUL takes at most rank 4", "Merge the batch axes with a reshape",
-           Verdict.TFLM_REFUSES, when=rank_above_4),
+           Verdict.TFLM_REFUSES, when=common.rank_above_4),
     Defect("dense-per-channel-int16", Op.FULLY_CONNECTED,
            "CMSIS-NN has per-channel FULLY_CONNECTED only for int8 activations and weights",
-           PER_TENSOR_DENSE, Verdict.TFLM_REFUSES,
-           types=("int16, any?... -> int16", "int8, int4, any? -> int8"), when=per_channel),
+           common.PER_TENSOR_DENSE, Verdict.TFLM_REFUSES,
+           types=("int16, any?... -> int16", "int8, int4, any? -> int8"), when=common.per_channel),
     Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
-           "CMSIS-NN reads the int32 bias of an int16 FULLY_CONNECTED as int64", WIDE_BIAS,
+           "CMSIS-NN reads the int32 bias of an int16 FULLY_CONNECTED as int64", common.WIDE_BIAS,
            types=("int16, int8, int32 -> int16",)),
     Defect("dense-zero-point", Op.FULLY_CONNECTED,
            "CMSIS-NN needs zero points of 0 for int16", "Quantise int16 tensors symmetrically",
-           Verdict.TFLM_REFUSES, types=("int16, any?... -> int16",), when=zero_point),
+           Verdict.TFLM_REFUSES, types=("int16, any?... -> int16",), when=common.zero_point),
     Defect("conv-grouped", Op.CONV_2D,
            "CMSIS-NN has grouped convolution only for int8 with a bias, and otherwise miscomputes"
-           " or crashes", SPLIT_GROUPS + OR_REFERENCE,
+           " or crashes", common.SPLIT_GROUPS + OR_REFERENCE,
            types=("int16, any?... -> int16", "int8, int4, any? -> int8", "int8, int8 -> int8"),
-           when=grouped),
+           when=common.grouped),
     Defect("conv-no-bias-int16", Op.CONV_2D,
            "CMSIS-NN rounds an int16 CONV_2D with no bias differently from the reference kernel",
-           ZERO_BIAS, types=("int16, int8 -> int16",), when=sums_wide, doubt=ONE_STEP),
-    DECLARED_ACCUMULATOR,
+           common.ZERO_BIAS, types=("int16, int8 -> int16",), when=common.sums_wide,
+           doubt=common.ONE_STEP),
+    common.DECLARED_ACCUMULATOR,
     Defect("conv-int4", (Op.CONV_2D, Op.DEPTHWISE_CONV_2D),
            "CMSIS-NN's int4 convolutions miscompute or crash for some shapes, such as several "
            "batches", "Run a golden self-test on the device, or use int8 weights",
            types=("int8, int4, any? -> int8",), doubt="not every shape goes wrong"),
     Defect("transposed-no-bias", Op.TRANSPOSE_CONV,
            "under CMSIS-NN, an int16 TRANSPOSE_CONV with no bias makes AllocateTensors fail",
-           ZERO_BIAS + OR_REFERENCE, Verdict.TFLM_REFUSES, types=("any, any, int16 -> int16",)),
+           common.ZERO_BIAS + OR_REFERENCE, Verdict.TFLM_REFUSES,
+           types=("any, any, int16 -> int16",)),
     Defect("transposed-shape", Op.TRANSPOSE_CONV,
            "CMSIS-NN's int8 TRANSPOSE_CONV misplaces the rows of this shape; square filters at "
            "most one larger than the stride, with SAME padding, are sound",
@@ -150,8 +133,8 @@ DEFECTS = (
 
 def _misplaces_row_end(node: Node) -> bool:
     is_row = node.input(0).shape[1] == node.input(1).shape[1] == node.options.dilation_w_factor == 1
-    edges, path = RowEdges.of(node), conv_path(node, "helium")
-    if path == ConvPath.GENERAL and is_row and not grouped(node):
+    edges, path = RowEdges.of(node), kernels.conv_path(node, "helium")
+    if path == ConvPath.GENERAL and is_row and not common.grouped(node):
         # It gives up on leftover input before it finds that the row is too short for it.
         return edges.padding < -1 and edges.stride * node.input(0).shape[3] % 4 == 0
     if path != ConvPath.ONE_ROW:
@@ -161,8 +144,8 @@ def _misplaces_row_end(node: Node) -> bool:
 
 
 def _has_several_passes(node: Node) -> bool:
-    optimised = depthwise_path(node, "helium") == DepthwisePath.OPTIMISED
-    return optimised and node.output.shape[3] > HELIUM_CHANNEL_BLOCK
+    optimised = kernels.depthwise_path(node, "helium") == DepthwisePath.OPTIMISED
+    return optimised and node.output.shape[3] > kernels.HELIUM_CHANNEL_BLOCK
 
 
 # fmt: off
@@ -176,10 +159,11 @@ HELIUM_DEFECTS = (
            "CMSIS-NN on Helium asks for too little scratch for a one-row depthwise layer on one "
            "channel, and writes past it",
            "Use an ordinary convolution, which is the same on one channel",
-           when=sizes_row_with_unset_stride, doubt=OVERRUN, hides_scratch=True),
+           when=kernels.sizes_row_with_unset_stride, doubt=common.OVERRUN, hides_scratch=True),
     Defect("depthwise-no-bias", Op.DEPTHWISE_CONV_2D,
-           f"CMSIS-NN on Helium reads the absent bias of channels past {HELIUM_CHANNEL_BLOCK} "
-           "from just above address 0", ZERO_BIAS, types=("int8, int8 -> int8",),
-           when=_has_several_passes, doubt="it depends on what the chip has at that address"),
+           "CMSIS-NN on Helium reads the absent bias of channels past "
+           f"{kernels.HELIUM_CHANNEL_BLOCK} from just above address 0", common.ZERO_BIAS,
+           types=("int8, int8 -> int8",), when=_has_several_passes,
+           doubt="it depends on what the chip has at that address"),
 )
 # fmt: on

@@ -7,17 +7,9 @@ from datetime import date
 from functools import partial
 from math import prod
 
+from microtwin.devices.cmsis_nn import kernels
 from microtwin.devices.cmsis_nn.defects import MERGE_AXES, OR_REFERENCE
-from microtwin.devices.cmsis_nn.kernels import (
-    ConvPath,
-    DepthwisePath,
-    Variant,
-    column_pair,
-    conv_path,
-    dense_runs_as_convolution,
-    depthwise_path,
-    window_size,
-)
+from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, Variant
 from microtwin.devices.defects import SPLIT_GROUPS, WIDE_BIAS, Defect, grouped
 from microtwin.devices.reference.history import until
 from microtwin.devices.rules import WORD, Changes, is_undilated
@@ -126,7 +118,7 @@ LIMITS = (
 
 def _pointwise_rescales(node: Node) -> list[int]:
     """Return the multipliers and shifts of a dense layer that runs as a 1x1 convolution."""
-    return [WORD * node.output.shape[-1]] * 2 if dense_runs_as_convolution(node) else []
+    return [WORD * node.output.shape[-1]] * 2 if kernels.dense_runs_as_convolution(node) else []
 
 
 def _unpacked_weights(node: Node) -> list[int]:
@@ -135,17 +127,21 @@ def _unpacked_weights(node: Node) -> list[int]:
 
 def _conv_columns(paths: tuple[ConvPath, ...], node: Node) -> list[int]:
     """Return two columns of im2col, before their length was rounded up to a multiple of 4."""
-    return [column_pair(window_size(node))] if conv_path(node, "dsp") in paths else []
+    return (
+        [kernels.column_pair(kernels.window_size(node))]
+        if kernels.conv_path(node, "dsp") in paths
+        else []
+    )
 
 
 def _short_int16_columns(node: Node) -> list[int]:
-    fast = window_size(node) < 512 and is_undilated(node)
-    return [column_pair(window_size(node))] if fast else []
+    fast = kernels.window_size(node) < 512 and is_undilated(node)
+    return [kernels.column_pair(kernels.window_size(node))] if fast else []
 
 
 def _depthwise_column(at_3x3: bool, node: Node) -> list[int]:
     """Return one window, widened to int16. Weights of int4 took the path of int8's."""
-    fast = depthwise_path(node, "dsp") != DepthwisePath.GENERAL
+    fast = kernels.depthwise_path(node, "dsp") != DepthwisePath.GENERAL
     return [2 * node.input(1).size] * (fast and (at_3x3 or node.input(1).shape[1:3] != (3, 3)))
 
 

@@ -4,26 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
-from microtwin.devices.cmsis_nn.kernels import (
-    HELIUM_CHANNEL_BLOCK,
-    ConvPath,
-    DepthwisePath,
-    RowEdges,
-    Variant,
-    conv_path,
-    dense_runs_as_convolution,
-    depthwise_path,
-    transposed_runs_as_convolution,
-)
-from microtwin.devices.reference.instructions import (
-    broadcast_work,
-    dense_shape,
-    lstm_loops,
-    matrix_transposes,
-    reference_work,
-    svdf_loops,
-    weighted_path,
-)
+from microtwin.devices.cmsis_nn import kernels
+from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, Variant
+from microtwin.devices.reference import instructions as reference
+from microtwin.devices.reference.instructions import reference_work, weighted_path
 from microtwin.devices.rules import is_undilated
 from microtwin.devices.work import (
     Counts,
@@ -91,7 +75,7 @@ def _convolution(node: Node, variant: Variant) -> Work:
     groups, slice_depth = 1, 1
     if node.name == "CONV_2D":
         groups, slice_depth = node.primitive_as(Convolution).groups, weights.shape[3]
-    path = conv_path(node, variant) if node.output.type == "int8" else ConvPath.GENERAL
+    path = kernels.conv_path(node, variant) if node.output.type == "int8" else ConvPath.GENERAL
     runs = [(batches * groups, height * width)]
     gathering: list[Nest] = []
     if path == ConvPath.POINTWISE:
@@ -99,7 +83,7 @@ def _convolution(node: Node, variant: Variant) -> Work:
     elif path == ConvPath.STRIDED_POINTWISE:
         runs = [(batches * height, width)]
     elif path == ConvPath.ONE_ROW:
-        edges = RowEdges.of(node)
+        edges = kernels.RowEdges.of(node)
         ends = edges.left_outputs, edges.right_outputs
         runs = [(batches, length) for length in (*ends, width - sum(ends))]
     else:
@@ -114,7 +98,7 @@ def _convolution(node: Node, variant: Variant) -> Work:
 
 def _depthwise(node: Node, variant: Variant) -> Work:
     data, channels = node.input(0), node.output.shape[3]
-    path, multiplier = depthwise_path(node, variant), channels // data.shape[3]
+    path, multiplier = kernels.depthwise_path(node, variant), channels // data.shape[3]
     if path == DepthwisePath.AS_CONVOLUTION:
         work = _convolution(node, variant)
         return Work((*work.nests, ({"weights": node.input(1).size},)), words(path, work.path))
@@ -126,19 +110,15 @@ def _depthwise(node: Node, variant: Variant) -> Work:
         whole_bytes = data.type == node.input(1).type == "int8"
         by_four = whole_bytes and multiplier % 4 == 0 and data.shape[0] == 1 and not dilated
         across = {"channels": channels, "depth": data.shape[3]}
-        across["unpaired channels"] = channels * (
-            data.shape[3] % 2 or (multiplier % 2 and multiplier > 1)
-        )
-        dilations = {
-            "dilated rows": node.options.dilation_h_factor > 1,
-            "dilated columns": node.options.dilation_w_factor > 1,
-        }
-        nest = taps, across, dilations
+        unpaired = data.shape[3] % 2 or (multiplier % 2 and multiplier > 1)
+        across["unpaired channels"] = channels * unpaired
+        down, along = node.options.dilation_h_factor, node.options.dilation_w_factor
+        nest = taps, across, {"dilated rows": down > 1, "dilated columns": along > 1}
         name = words(path, by_four and "by four", weighted_path(node))
         return Work((nest,), name, None if by_four else _why_general(multiplier, dilated))
     across = dict(_vectors("channels", channels, variant))
     if variant == "helium":
-        across["passes"] = ceil_div(channels, HELIUM_CHANNEL_BLOCK)
+        across["passes"] = ceil_div(channels, kernels.HELIUM_CHANNEL_BLOCK)
         spare = data.shape[0] * (prod(node.output.shape[1:3]) % 4)
         taps = {**taps, "spare pixels": spare, "spare taps": spare * node.input(1).size // channels}
     else:
@@ -160,20 +140,16 @@ def _transposed_convolution(node: Node, variant: Variant) -> Work:
     channels, rows, columns, depth = node.input(1).shape
     batches, height, width, _ = node.output.shape
     taps, pixels = window_loops(node), batches * height * width
-    if not transposed_runs_as_convolution(node):
+    if not kernels.transposed_runs_as_convolution(node):
         # It spreads four input pixels at a time over a buffer of sums, which it then refills.
         lines, length = batches * node.input(2).shape[1], node.input(2).shape[2]
         passes = batches * taps_inside(node.window.rows)
         inputs = {"pixel blocks": passes * (length // 4), "spare pixels": passes * (length % 4)}
         spread = inputs, {"channels": channels}, {"filter columns": columns}
         line = (length - 1) * node.options.stride_w + max(columns, node.options.stride_w)
-        refills = (
-            lines * node.options.stride_h + batches * max(rows, node.options.stride_h)
-        ) * line
-        finish = (
-            {"output pixels": pixels, "refills": refills, "input pixels": lines * length},
-            _vectors("outputs", channels, variant),
-        )
+        refilled = lines * node.options.stride_h + batches * max(rows, node.options.stride_h)
+        ends = {"output pixels": pixels, "refills": refilled * line, "input pixels": lines * length}
+        finish = ends, _vectors("outputs", channels, variant)
         return Work(((*spread, _vectors("depth", depth, variant)), finish))
     product = _product([(batches, height * width)], channels, rows * columns * depth, variant)
     gathered = {"output taps": pixels * rows * columns, "taps inside": taps["taps inside"]}
@@ -182,7 +158,7 @@ def _transposed_convolution(node: Node, variant: Variant) -> Work:
 
 
 def _row_by_row(node: Node, variant: Variant) -> Nest:
-    rows, columns, depth = dense_shape(node)
+    rows, columns, depth = reference.dense_shape(node)
     wide = node.name == "FULLY_CONNECTED" and node.output.type == "int16"
     inner = _narrow_sums(depth, variant) if wide else _vectors("depth", depth, variant)
     return {"rows": rows}, _blocks("columns", columns), inner
@@ -190,27 +166,26 @@ def _row_by_row(node: Node, variant: Variant) -> Nest:
 
 def _dense(node: Node, variant: Variant) -> Work:
     weights, per_channel = node.input(1), is_per_channel(node.input(1))
-    if node.output.type == weights.type == "int8" and dense_runs_as_convolution(node):
-        rows, columns, depth = dense_shape(node)
+    if node.output.type == weights.type == "int8" and kernels.dense_runs_as_convolution(node):
+        rows, columns, depth = reference.dense_shape(node)
         rescales = {"rescales": 0 if per_channel else columns}
         product = _product([(1, rows)], columns, depth, variant)
         return Work((product, (rescales,)), "as a convolution")
     computed = variant == "helium" and weights.data is None
     summed = {"summed weights": weights.size * computed, "sums": weights.shape[0] * computed}
-    path = words(weighted_path(node), per_channel and "per channel")
-    return Work((_row_by_row(node, variant), (summed,)), path)
+    return Work((_row_by_row(node, variant), (summed,)), reference.dense_path(node))
 
 
 def _matrix_product(node: Node, variant: Variant) -> Work:
-    _, columns, depth = dense_shape(node)
+    _, columns, depth = reference.dense_shape(node)
     sums = {"sums": prod(node.output.shape[:-2]) * columns}, _vectors("depth", depth, variant)
     offset = {"offset": bool(node.weighted_sum.weight_zero_points.any())}
-    return Work(((*_row_by_row(node, variant), offset), matrix_transposes(node), sums))
+    return Work(((*_row_by_row(node, variant), offset), reference.matrix_transposes(node), sums))
 
 
 def _lstm(node: Node, variant: Variant) -> Work:
     """Count an LSTM. It starts without a state, so its first step has no recurrent product."""
-    (cells, depth), loops = node.input(2).shape, lstm_loops(node)
+    (cells, depth), loops = node.input(2).shape, reference.lstm_loops(node)
     later = {"later samples": loops["samples"] - node.input(0).shape[node.options.time_major]}
     across = {"cells": cells, "cells % 4": cells % 4}
     from_input = loops, across, _vectors("depth", depth, variant)
@@ -218,7 +193,7 @@ def _lstm(node: Node, variant: Variant) -> Work:
 
 
 def _svdf(node: Node, variant: Variant) -> Work:
-    batches, filters, inner = svdf_loops(node)
+    batches, filters, inner = reference.svdf_loops(node)
     vectors = {k: v for name, n in inner.items() for k, v in _vectors(name, n, variant).items()}
     return replace(reference_work(node), nests=((batches, filters, vectors),))
 
@@ -232,7 +207,7 @@ def _pool(node: Node, variant: Variant) -> Work:
 
 
 def _arithmetic(node: Node, variant: Variant) -> Work:
-    work = broadcast_work(node)
+    work = reference.broadcast_work(node)
     if work.path and variant == "helium":
         return replace(work, slow="it broadcasts. Only operands of one shape get the vector kernel")
     return work

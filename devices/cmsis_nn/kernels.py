@@ -8,11 +8,7 @@ from enum import StrEnum
 from math import prod
 from typing import Literal
 
-from microtwin.devices.reference.allocations import (
-    output_shape,
-    scale_rescales,
-    transposed_operands,
-)
+from microtwin.devices.reference import allocations as reference
 from microtwin.devices.rules import (
     WORD,
     Changes,
@@ -256,7 +252,7 @@ RULES: Changes = {
     Op.FULLY_CONNECTED: {"init": (72,), "scratch": (pointwise_rescales,)},
     Op.BATCH_MATMUL: {
         "init": (36,),
-        "prepare": (transposed_operands, output_shape, 28),
+        "prepare": (reference.transposed_operands, reference.output_shape, 28),
         "int8": {"overrun": 12},
     },
     (Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D): {"init": (36,)},
@@ -283,7 +279,7 @@ VARIANT_RULES: dict[Variant, Changes] = {
         Op.DEPTHWISE_CONV_2D: {"scratch": (helium_depthwise_columns,)},
         Op.TRANSPOSE_CONV: {"int8": {"scratch": (helium_transposed_rows,)}},
         Op.FULLY_CONNECTED: {
-            "prepare": (scale_rescales, kept_weight_sums),
+            "prepare": (reference.scale_rescales, kept_weight_sums),
             "scratch": (pointwise_rescales, fresh_weight_sums),
         },
         Op.BATCH_MATMUL: {"int8": {"scratch": (matmul_sums,)}},

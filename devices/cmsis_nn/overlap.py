@@ -10,14 +10,8 @@ from math import prod
 
 import numpy as np
 
-from microtwin.devices.cmsis_nn.kernels import (
-    HELIUM_CHANNEL_BLOCK,
-    ConvPath,
-    DepthwisePath,
-    Variant,
-    conv_path,
-    depthwise_path,
-)
+from microtwin.devices.cmsis_nn import kernels
+from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, Variant
 from microtwin.devices.library import Aliasing
 from microtwin.devices.reference import access_order, overlap
 from microtwin.interpreter import Node
@@ -26,12 +20,10 @@ from microtwin.schema import Op, Tensor
 
 _HELIUM_PIXELS = 4
 _PADS = (Op.PAD, Op.PADV2)
-_FLOAT_BY_REFERENCE = frozenset(
-    (
-        *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.SOFTMAX),
-        *(Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.ADD, Op.MUL, *_PADS),
-    )
-)
+_FLOAT_BY_REFERENCE = {
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.SOFTMAX),
+    *(Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.ADD, Op.MUL, *_PADS),
+}
 
 
 def aliasing(variant: Variant) -> Aliasing:
@@ -60,17 +52,25 @@ def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
     if opcode not in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D) or node.input(1).type != "int8":
         return None
     if opcode == Op.DEPTHWISE_CONV_2D:
-        path = depthwise_path(node, variant)
-        if helium and path == DepthwisePath.OPTIMISED and source.shape[3] > HELIUM_CHANNEL_BLOCK:
+        path = kernels.depthwise_path(node, variant)
+        if (
+            helium
+            and path == DepthwisePath.OPTIMISED
+            and source.shape[3] > kernels.HELIUM_CHANNEL_BLOCK
+        ):
             return None
         return _HELIUM_PIXELS if path == DepthwisePath.AS_CONVOLUTION else 1
     if node.primitive_as(Convolution).groups > 1:
         return None
-    if conv_path(node, variant) == ConvPath.GENERAL:
+    if kernels.conv_path(node, variant) == ConvPath.GENERAL:
         return 0  # The window is in a column buffer by then.
     if helium:
         return _HELIUM_PIXELS
-    return node.output.shape[2] if conv_path(node, variant) == ConvPath.STRIDED_POINTWISE else None
+    return (
+        node.output.shape[2]
+        if kernels.conv_path(node, variant) == ConvPath.STRIDED_POINTWISE
+        else None
+    )
 
 
 def _padded_run(node: Node, position: int) -> int | None:
@@ -90,11 +90,8 @@ def _safe_offset(variant: Variant, node: Node, position: int, output: Tensor) ->
     ahead = _pixels_ahead(variant, node, position)
     if ahead is None:
         return None
-    (batches, height, width, depth), window = node.input(0).shape, node.window
-    rows, columns = (
-        np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
-        for axis in (window.rows, window.columns)
-    )
+    batches, height, width, depth = node.input(0).shape
+    rows, columns = overlap.window_starts(node)
     corners = (np.arange(batches)[:, None, None] * height + rows[:, None]) * width + columns
     written = np.minimum(np.arange(corners.size) + ahead, corners.size) * output.shape[3]
     return max(int((written - corners.reshape(-1) * depth).max()), 0)

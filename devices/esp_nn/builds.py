@@ -1,7 +1,7 @@
 """The build that a pair of versions of esp-tflite-micro and ESP-NN makes, and how sure it is."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 
 from microtwin.devices.abi import ESP_IDF
@@ -50,13 +50,6 @@ _MEASURED_PAIRS: dict[EspVariant, set[tuple[str, str]]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class EspBuild:
-    build: Build
-    basis: Basis
-    notes: tuple[str, ...]
-
-
 def measured_versions(variant: str) -> list[str]:
     """Return the pairs that were run, newest first, as they follow the @ in a name."""
     pairs = (pair for name, pairs in _MEASURED_PAIRS.items() if name == variant for pair in pairs)
@@ -77,7 +70,8 @@ def _numbers(release: str) -> Version:
 
 def esp_build(
     variant: EspVariant, wrappers_release: str, release: str, chip: str = "esp32"
-) -> EspBuild:
+) -> tuple[Build, Basis, tuple[str, ...]]:
+    """Return the build, what its arena figures rest on, and notes for its users."""
     wrappers, version = _numbers(wrappers_release), _numbers(release)
     earlier = (day for since, day in _SYNCED.items() if _numbers(since) <= wrappers)
     synced = max(earlier, default=min(_SYNCED.values()))
@@ -88,22 +82,19 @@ def esp_build(
     names, pairs = (tflm.name, f"ESP-NN {release}"), _MEASURED_PAIRS[variant]
     known = wrappers_release in _MEASURED_WRAPPERS, release in {pair[1] for pair in pairs}
     unknown = " and ".join(name for name, seen in zip(names, known, strict=True) if not seen)
-    notes = []
-    if variant in ("generic", "s3") and convolves_in_plain_c(version, wrappers):
-        notes.append(
-            f"with {tflm.name}, this ESP-NN takes CONV_2D for grouped and runs it in plain C. "
-            "Update esp-tflite-micro to 1.3.7"
-        )
+    note = f"with {tflm.name}, this ESP-NN takes CONV_2D for grouped and runs it in plain C"
+    is_slow = variant in ("generic", "s3") and convolves_in_plain_c(version, wrappers)
+    notes = (f"{note}. Update esp-tflite-micro to 1.3.7",) if is_slow else ()
     if (wrappers_release, release) in pairs:
-        return EspBuild(build, Basis.EMULATOR, tuple(notes))
+        return build, Basis.EMULATOR, notes
     if not unknown:
         estimate = f"{' and '.join(names)} were each measured, but not together"
-        return EspBuild(replace(build, estimate=estimate), Basis.SOURCE, tuple(notes))
+        return replace(build, estimate=estimate), Basis.SOURCE, notes
     estimate = f"{unknown} {'was' if any(known) else 'were'} not measured, and may need more"
     if version > _NEWEST:
         estimate += " than the newest source that could be read"
     build = replace(build, estimate=estimate, promises_fit=False)
-    return EspBuild(build, Basis.GUESS if is_later else Basis.SOURCE, tuple(notes))
+    return build, Basis.GUESS if is_later else Basis.SOURCE, notes
 
 
 def _library(chip: str, variant: EspVariant, version: Version, wrappers: Version) -> Library:

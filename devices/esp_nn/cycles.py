@@ -7,12 +7,7 @@ import tomllib
 from functools import partial
 from pathlib import Path
 
-from microtwin.devices.esp_nn.kernels import (
-    ConvLayer,
-    DepthwiseKernel,
-    EspVariant,
-    Version,
-)
+from microtwin.devices.esp_nn.kernels import ConvLayer, DepthwiseKernel, EspVariant, Version
 from microtwin.devices.work import Counts, CycleFormula, Cycles, data_of, stored_bytes
 from microtwin.interpreter import Node
 from microtwin.schema import Op

@@ -88,19 +88,15 @@ class ConvLayer:
     @property
     def s3_depthwise(self) -> DepthwiseKernel:
         """The kernel that the scratch is sized for."""
-        multiplier, depth, newer = (
-            self.channels // self.depth,
-            self.depth,
-            self.version >= REWRITTEN,
-        )
+        depth, multiplier = self.depth, self.channels // self.depth
+        newer = self.version >= REWRITTEN
         if multiplier > 1:
             return DepthwiseKernel.GENERIC if multiplier % 4 else DepthwiseKernel.MULTIPLIED
         if self.is_3x3 and depth % 16 == 0:
             return DepthwiseKernel.BYTES_3X3
         if self.is_3x3 and depth % 8 == 0:
-            return (
-                DepthwiseKernel.FILLED_3X3 if newer and depth > 8 else DepthwiseKernel.WIDENED_3X3
-            )
+            filled = newer and depth > 8
+            return DepthwiseKernel.FILLED_3X3 if filled else DepthwiseKernel.WIDENED_3X3
         if not newer or depth <= 3:
             return DepthwiseKernel.GENERIC
         return DepthwiseKernel.FILLED if depth % 8 else DepthwiseKernel.WIDENED

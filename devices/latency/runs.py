@@ -36,23 +36,17 @@ def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Nod
     try:
         entries, iterations = _run(graph, inputs)
     except ExecutionError as error:
-        return dict.fromkeys(
-            loops, LoopCount(1, f"one iteration is assumed, as the run fails: {error}")
-        )
-    found = {}
+        failed = LoopCount(1, f"one iteration is assumed, as the run fails: {error}")
+        return dict.fromkeys(loops, failed)
+    unreached = LoopCount(1, "one iteration is assumed, as the run did not reach this loop")
+    found = dict.fromkeys(loops, unreached)
     for node in loops:
-        place = node.subgraph, node.operator.index
-        if not entries[place]:
-            found[node] = LoopCount(
-                1, "one iteration is assumed, as the run did not reach this loop"
-            )
+        if not entries[place := (node.subgraph, node.operator.index)]:
             continue
-        count, doubt = iterations[place] / entries[place], None
-        if inputs is None and _depends_on_data(graph, node):
-            doubt = (
-                f"its iterations depend on the input, and are {count:g} for zeros. Pass an input"
-            )
-        found[node] = LoopCount(count, doubt)
+        count = iterations[place] / entries[place]
+        doubt = f"its iterations depend on the input, and are {count:g} for zeros. Pass an input"
+        varies = inputs is None and _depends_on_data(graph, node)
+        found[node] = LoopCount(count, doubt if varies else None)
     return found
 
 

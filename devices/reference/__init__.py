@@ -3,11 +3,7 @@
 from pathlib import Path
 
 from microtwin.devices.library import Aliasing, Library
-from microtwin.devices.reference.access_order import (
-    copies_onto_itself,
-    is_proved_safe,
-    is_same_address_safe,
-)
+from microtwin.devices.reference import access_order
 from microtwin.devices.reference.allocations import RULES
 from microtwin.devices.reference.overlap import safe_offset
 from microtwin.devices.work import Formulas, Work
@@ -24,6 +20,11 @@ REFERENCE_FORMULAS = Formulas(_work, Path(__file__).with_name("instructions.json
 REFERENCE = Library(
     "reference",
     rules=(RULES,),
-    aliasing=Aliasing(is_same_address_safe, copies_onto_itself, safe_offset, is_proved_safe),
+    aliasing=Aliasing(
+        access_order.is_same_address_safe,
+        access_order.copies_onto_itself,
+        safe_offset,
+        access_order.is_proved_safe,
+    ),
     formulas=REFERENCE_FORMULAS,
 )

@@ -123,11 +123,7 @@ def _fully_connected(node: Node, position: int, output: Tensor) -> AccessOrder |
 
 def _transpose_conv(node: Node, position: int, output: Tensor) -> AccessOrder | None:
     """The integer kernels sum everything in their scratch buffer before the first write."""
-    return (
-        AccessOrder(np.zeros(1, int), np.zeros(1, int))
-        if output.type in ("int8", "int16")
-        else None
-    )
+    return _one_by_one(np.zeros(1, int)) if output.type in ("int8", "int16") else None
 
 
 def _pad(node: Node, position: int, output: Tensor) -> AccessOrder | None:

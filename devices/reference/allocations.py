@@ -3,6 +3,7 @@
 A rule that names no scratch has the requests of `static_alloc.reference_scratch`.
 """
 
+from itertools import compress
 from math import prod
 from weakref import WeakKeyDictionary
 
@@ -43,17 +44,11 @@ def softmax_tables(node: Node) -> list[int]:
 
 def transposed_operands(node: Node) -> list[int]:
     transposed = (node.options.adj_x, not node.options.adj_y)
-    return [
-        size
-        for tensor, needed in zip(node.inputs, transposed, strict=False)
-        if needed
-        for size in (_EVAL_TENSOR, int_array(len(tensor.shape)), tensor.nbytes)
-    ]
+    copied = compress(node.inputs, transposed)
+    return [size for t in copied for size in (_EVAL_TENSOR, int_array(len(t.shape)), t.nbytes)]
 
 
-_FIRST_ASSIGNMENTS: WeakKeyDictionary[GraphContext[Node], set[tuple[int, int]]] = (
-    WeakKeyDictionary()
-)
+_FIRST_ASSIGNMENTS = WeakKeyDictionary[GraphContext[Node], set[tuple[int, int]]]()
 
 
 def variable_storage(node: Node) -> list[int]:
@@ -116,9 +111,7 @@ def noise_estimate(node: Node) -> list[int]:
 
 
 def stacker_ring(node: Node) -> list[int]:
-    frames = (
-        1 + _attribute(node, "stacker_left_context") + _attribute(node, "stacker_right_context")
-    )
+    frames = 1 + sum(_attribute(node, f"stacker_{side}_context") for side in ("left", "right"))
     return [_ring(frames * _attribute(node, "num_channels"))]
 
 
@@ -152,12 +145,7 @@ RULES: Changes = {
         "views": (1, 2, "outputs", 1, 2, 3, "outputs"),
         "float32": {"views": (1, 2, "outputs")},
     },
-    Op.FULLY_CONNECTED: {
-        "options": 5,
-        "init": (48,),
-        "prepare": (scale_rescales,),
-        "overrun": 12,
-    },
+    Op.FULLY_CONNECTED: {"options": 5, "init": (48,), "prepare": (scale_rescales,), "overrun": 12},
     Op.BATCH_MATMUL: {
         "options": 3,
         "init": (16,),

@@ -8,17 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from microtwin.devices.defects import (
-    ONE_STEP,
-    PER_TENSOR_DENSE,
-    SPLIT_GROUPS,
-    WIDE_BIAS,
-    ZERO_BIAS,
-    Defect,
-    grouped,
-    per_channel,
-    sums_wide,
-)
+from microtwin.devices import defects as common
+from microtwin.devices.defects import Defect
 from microtwin.devices.reference.former_rules import FORMER_RULES
 from microtwin.devices.rules import Changes, Operators, stored_output
 from microtwin.interpreter import WITHOUT_ASSERTIONS, Finding, Node, Verdict, has_zero_point
@@ -146,8 +137,8 @@ _CHECK_RANKS = (
 _INT16 = "int16, any?... -> any..."
 # fmt: off
 _PER_CHANNEL = Defect("dense-per-channel", Op.FULLY_CONNECTED,
-    "loads a per-channel FULLY_CONNECTED and miscomputes it", PER_TENSOR_DENSE,
-    types=("int8|int16, any?... -> any",), when=per_channel)
+    "loads a per-channel FULLY_CONNECTED and miscomputes it", common.PER_TENSOR_DENSE,
+    types=("int8|int16, any?... -> any",), when=common.per_channel)
 _NO_PER_CHANNEL = replace(
     _PER_CHANNEL,
     message="refuses a per-channel FULLY_CONNECTED, and older ones miscompute it",
@@ -158,17 +149,18 @@ _RANK_6 = Defect("rank-6", _READ_SHAPES,
     "Merge axes so that the rank is at most 5", when=partial(_has_rank_above, 5),
     doubt="it depends on what the compiler puts behind that shape")
 _NO_BIAS = Defect("conv-no-bias", Op.CONV_2D,
-    "cannot load a convolution with no bias", ZERO_BIAS, Verdict.TFLM_REFUSES, when=_lacks_bias)
+    "cannot load a convolution with no bias", common.ZERO_BIAS, Verdict.TFLM_REFUSES,
+    when=_lacks_bias)
 _NARROW_SUMS = Defect("conv-no-bias-int16", Op.CONV_2D,
-    "sums an int16 layer with no bias in 32 bits, and so rounds otherwise", ZERO_BIAS,
-    types=("int16, int8 -> int16",), when=sums_wide, doubt=ONE_STEP)
+    "sums an int16 layer with no bias in 32 bits, and so rounds otherwise", common.ZERO_BIAS,
+    types=("int16, int8 -> int16",), when=common.sums_wide, doubt=common.ONE_STEP)
 
 LIMITS = (
     _lacked("2022-01-03", Op.MIRROR_PAD),
     _lacked("2022-03-16", (Op.BROADCAST_ARGS, Op.BROADCAST_TO)),
     _lacked("2022-03-17", Op.WHILE),
     until("2022-03-19", Defect("conv-grouped", Op.CONV_2D,
-        "has no grouped convolution", SPLIT_GROUPS, when=grouped)),
+        "has no grouped convolution", common.SPLIT_GROUPS, when=common.grouped)),
     _lacked("2022-04-28", Op.UNIDIRECTIONAL_SEQUENCE_LSTM),
     _lacked("2022-05-10", (Op.QUANTIZE, Op.DEQUANTIZE), "uint8", "uint8 -> any", "any -> uint8"),
     _lacked("2022-05-11", Op.FULLY_CONNECTED, "int16", _INT16),
@@ -182,7 +174,8 @@ LIMITS = (
     _lacked("2022-11-23", (Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED), "int4",
             "any, int4, any? -> any"),
     until("2022-11-17", Defect("mean-rounding", Op.MEAN,
-        "rounds a quantised MEAN in another way", "Update TFLM", types=_QUANTIZED, doubt=ONE_STEP)),
+        "rounds a quantised MEAN in another way", "Update TFLM", types=_QUANTIZED,
+        doubt=common.ONE_STEP)),
     _lacked("2023-01-17", (Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D), "int16", _INT16),
     _lacked("2023-02-02", Op.UNIDIRECTIONAL_SEQUENCE_LSTM, "int16", _INT16),
     until("2023-02-02", Defect("lstm-intermediates", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
@@ -212,7 +205,7 @@ LIMITS = (
     _broadcast_limit("2023-04-06", 4, Op.ADD),
     until("2023-04-18", Defect("mean-rounding", Op.MEAN,
         "truncates a MEAN whose input and output are quantised alike", "Update TFLM",
-        types=_QUANTIZED, when=_keeps_quantization, doubt=ONE_STEP), since="2023-03-01"),
+        types=_QUANTIZED, when=_keeps_quantization, doubt=common.ONE_STEP), since="2023-03-01"),
     until("2023-06-01", Defect("select-one-value", Op.SELECT_V2,
         "cannot load a SELECT_V2 of a single value", "Update TFLM", Verdict.TFLM_REFUSES,
         when=_is_one_value)),
@@ -248,7 +241,7 @@ LIMITS = (
            message="has no per-channel int16 FULLY_CONNECTED", types=(_INT16,)),
            since="2024-09-27"),
     until("2025-03-17", Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
-        "reads the int32 bias of an int16 FULLY_CONNECTED as int64", WIDE_BIAS,
+        "reads the int32 bias of an int16 FULLY_CONNECTED as int64", common.WIDE_BIAS,
         types=("int16, int8, int32 -> int16",))),
     _lacked("2025-03-17", (Op.UNPACK, Op.TRANSPOSE, Op.GREATER), "int16", _INT16),
     _lacked("2025-03-21", Op.RELU, "int16", _INT16),
@@ -296,9 +289,7 @@ _ARITHMETICS = {
 }
 """The arithmetic from each day on, the latest first."""
 
-_INTRODUCED: dict[tuple[str, str | None], date] = {
-    ("computed-operand", "FILL"): date(2025, 8, 1),
-}
+_INTRODUCED: dict[tuple[str, str | None], date] = {("computed-operand", "FILL"): date(2025, 8, 1)}
 """The day from which a finding of the pinned TFLM holds, by id and operator. Others always did."""
 
 

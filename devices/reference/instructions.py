@@ -87,13 +87,15 @@ def dense_shape(node: Node) -> tuple[int, int, int]:
     return outputs // max(columns, 1), columns, node.multiply_adds // outputs
 
 
+def dense_path(node: Node) -> str:
+    return words(weighted_path(node), is_per_channel(node.input(1)) and "per channel")
+
+
 @_work_of(Op.FULLY_CONNECTED)
 def _dense(node: Node) -> Work:
     rows, columns, depth = dense_shape(node)
     nest = {"rows": rows}, {"columns": columns}, {"depth": depth}, sparsity(node)
-    return Work(
-        (nest,), words(weighted_path(node), is_per_channel(node.input(1)) and "per channel")
-    )
+    return Work((nest,), dense_path(node))
 
 
 def matrix_transposes(node: Node) -> Nest:
@@ -121,10 +123,8 @@ def _matrix_product(node: Node) -> Work:
 
 def lstm_loops(node: Node) -> Counts:
     first, second, _ = node.input(0).shape
-    return {
-        "samples": first * second,
-        "passes": first if node.options.time_major else first * second,
-    }
+    samples = first * second
+    return {"samples": samples, "passes": first if node.options.time_major else samples}
 
 
 @_work_of(Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
@@ -195,11 +195,7 @@ def _softmax(node: Node) -> Work:
     if isinstance(node.primitive, ByteSoftmax):
         share = (1 + min(node.primitive.radius / 255, 1)) / 2
     count = prod(rows)
-    loops = {
-        "rows": count,
-        "elements": round(count * length * share),
-        "spare": count * (length % 4),
-    }
+    loops = {"rows": count, "elements": round(count * length * share), "spare": length % 4 * count}
     return _unsaturated(loops, share)
 
 
@@ -226,13 +222,9 @@ def _quantize(node: Node) -> Work:
 
 @_work_of(Op.ABS)
 def _magnitude(node: Node) -> Work:
-    scales = {
-        tensor.quantization.scale for tensor in (*node.inputs, node.output) if tensor.quantization
-    }
-    return Work(
-        (_element_loops(node),),
-        words(node.output.type != "float32" and len(scales) > 1 and "rescaled"),
-    )
+    scales = {t.quantization.scale for t in (*node.inputs, node.output) if t.quantization}
+    rescales = node.output.type != "float32" and len(scales) > 1
+    return Work((_element_loops(node),), words(rescales and "rescaled"))
 
 
 @_work_of(Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN, Op.REDUCE_ALL)
@@ -318,11 +310,8 @@ def _strided_slice(node: Node) -> Work:
     shrunk = node.options.shrink_axis_mask >> max(rank - 1, 0) & 1
     rows = node.output.size if shrunk else prod(node.output.shape[:-1])
     begins, width = node.known(1), node.output.dtype.itemsize
-    offsets = [
-        *node.input(0).shape[-1:],
-        *(() if begins is None else begins.reshape(-1)[rank - 1 :].tolist()),
-    ]
-    aligned = all(offset * width % 4 == 0 for offset in offsets)
+    start = () if begins is None else begins.reshape(-1)[rank - 1 :].tolist()
+    aligned = all(offset * width % 4 == 0 for offset in (*node.input(0).shape[-1:], *start))
     return Work((_element_loops(node), (copies([_in_pieces(node.output, rows)], aligned),)))
 
 

@@ -44,16 +44,18 @@ def _elementwise(node: Node, position: int, output: Tensor) -> int | None:
     return (output.size - 1) * growth if source.size == output.size else None
 
 
+def window_starts(node: Node) -> list[Array]:
+    """Return the first row that each output row reads, and the same for columns."""
+    axes = node.window.rows, node.window.columns
+    return [np.maximum(np.arange(a.output) * a.stride - a.pad_before, 0) for a in axes]
+
+
 def _windowed(node: Node, position: int, output: Tensor) -> int | None:
-    source, window, channels = node.input(0), node.window, output.shape[3]
-    rows, columns = (
-        np.maximum(np.arange(axis.output) * axis.stride - axis.pad_before, 0)
-        for axis in (window.rows, window.columns)
-    )
+    source, channels = node.input(0), output.shape[3]
     group_depth = node.input(1).shape[3] if node.operator.opcode == Op.CONV_2D else 1
     per_group = channels * group_depth // source.shape[3]
     depths = np.arange(channels) // per_group * group_depth
-    return _along_axes(source, output, (None, rows, columns, depths))
+    return _along_axes(source, output, (None, *window_starts(node), depths))
 
 
 def _fully_connected(node: Node, position: int, output: Tensor) -> int | None:
