@@ -16,6 +16,7 @@ from microtwin.codegen.emitters.tuned.tiles import (
     even_size,
     interleaved,
     padded_row,
+    padded_rows,
     tiles_of,
 )
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
@@ -143,9 +144,9 @@ def emit_depthwise(primitive: Convolution, layer: Layer) -> None:
 
 def _channel_calls(
     tile: Tile, weights: Argument, outputs: Outputs, layer: Layer, length: int, most: int
-) -> Iterator[tuple[dict[str, Argument | int], int, int]]:
+) -> Iterator[tuple[dict[str, Argument | int], int, range]]:
     """Yield the arguments for a group's whole tiles of channels and for its rest, each with the
-    tile's size and the number of channels."""
+    tile's size and the channels."""
     table, total = layer.constant("table", outputs.table), len(outputs.table)
     channels = total // len(tile.groups)
     for part, size in channel_tiles(channels, most):
@@ -156,17 +157,22 @@ def _channel_calls(
             "count": len(part),
             "channels": total,
         }
-        yield arguments | outputs.numbers, size, len(part)
+        yield arguments | outputs.numbers, size, part
 
 
 @emits(Convolution, "cortex-m0")
-def emit_pairs(primitive: Convolution, layer: Layer) -> None:
-    """Two pixels share a word, and so a load and a multiplication. All bytes are made unsigned."""
-    products = products_of(primitive, layer)
+@emits(MatrixProduct, "cortex-m0")
+def emit_pairs(primitive: Weighted, layer: Layer) -> None:
+    """Two pixels share a word, and so a load and a multiplication. All bytes are made unsigned.
+
+    They lie side by side or, in an image of width 1, in two rows.
+    """
+    products = integer_products(primitive, layer)
     products.require("int8")
     sums, axis = products.sums, products.window.columns
-    length = sums.weights.shape[1]
-    if layer.target.small or axis.output < 2 or length > _LONGEST_PAIRS:
+    length, is_upright = sums.weights.shape[1], axis.input == axis.span == products.groups == 1
+    rows = padded_rows(products, 1 + (is_upright and not axis.pad_before))
+    if layer.target.small or axis.output * len(rows) < 2 or length > _LONGEST_PAIRS:
         raise NotCompiled("has no pairs of pixels")
     outputs = outputs_of(sums, layer, layer.output.dtype)
     table = outputs.table.copy()
@@ -174,29 +180,37 @@ def emit_pairs(primitive: Convolution, layer: Layer) -> None:
     outputs = replace(outputs, table=table)
     weights = layer.constant("weights", _unsigned(interleaved(sums.weights, products.groups, 2)))
     pairs = layer.scratch(np.dtype(np.uint32), length + 2)
-    for tile in each_tile(products, padded_row(products), tiles_of(axis, 2)):
-        run, steps = tile.windows.shape["length"], tile.repeats * length
+
+    def multiply(tile: Tile, pixels: int, when: str = "", share: float = 1) -> None:
+        run, repeats = tile.windows.shape["length"], tile.repeats * share
+        options: dict[str, Any] = {"when": when, "pixels": pixels, "is_upright": len(rows) > 1}
         layer.call(
             "portable/pairs",
-            tile.windows.arguments | {"pairs": pairs},
-            work={f"element_of_{tile.pixels}": steps, "run": steps / run},
-            pixels=tile.pixels,
+            tile.windows.arguments | {"pairs": pairs, "next_rows": rows[-1].rows},
+            work={f"element_of_{pixels}": repeats * length, "run": repeats * length / run},
+            **options,
             **_unrolling(run, 4, layer),
         )
-        for arguments, size, count in _channel_calls(tile, weights, outputs, layer, length, 2):
+        for arguments, size, part in _channel_calls(tile, weights, outputs, layer, length, 2):
+            arguments |= {"pairs": Argument("const uint32_t *", pairs.text), "length": length}
+            work = {
+                outputs.form: repeats * pixels * len(part),
+                f"product_of_{pixels}": repeats * length * len(part),
+                "input": repeats * length * len(part) / size,
+            }
             layer.call(
                 "portable/paired_product",
-                arguments | {"pairs": Argument("const uint32_t *", pairs.text), "length": length},
-                work={
-                    outputs.form: tile.repeats * tile.pixels * count,
-                    f"product_of_{tile.pixels}": steps * count,
-                    "input": steps * count / size,
-                },
-                pixels=tile.pixels,
+                arguments | {"next_output": rows[-1].output + part.start},
+                work=work,
                 size=size,
-                **outputs.options,
-                **_unrolling(length, 8, layer),
+                **options | outputs.options | _unrolling(length, 8, layer),
             )
+
+    for tile in each_tile(products, rows[0], tiles_of(axis, 2)):
+        last = 1 / layer.loop.iterations if rows[-1].when else 0
+        multiply(tile, tile.pixels * len(rows), rows[-1].when, 1 - last)
+        if last:
+            multiply(tile, 1, f"row == {layer.loop.iterations - 1}", last)
 
 
 @emits(Convolution, "portable", "cortex-m0")
@@ -214,7 +228,8 @@ def emit_products(primitive: Weighted, layer: Layer) -> None:
     weights = layer.constant("weights", _unsigned(packed) if is_unsigned else packed)
     for tile in each_tile(products, padded_row(products), tiles_of(axis, pixels)):
         run, steps = tile.windows.shape["length"], tile.repeats * length
-        for arguments, size, count in _channel_calls(tile, weights, outputs, layer, length, most):
+        for arguments, size, part in _channel_calls(tile, weights, outputs, layer, length, most):
+            count = len(part)
             layer.call(
                 "portable/product",
                 tile.windows.arguments | arguments,

@@ -99,12 +99,17 @@ def at(offset: int, **terms: tuple[range, int]) -> str:
 
 
 def padded_row(products: Products) -> OutputRow:
-    """Set the layer's loop, and return its row, with zero points for rows beyond the image."""
+    return padded_rows(products, 1)[0]
+
+
+def padded_rows(products: Products, together: int) -> list[OutputRow]:
+    """Do as `Products.output_rows`, but with zero points for rows beyond the image."""
     layer, axis, data = products.layer, products.window.rows, products.data
     zero_point, size = products.total.input_zero_point, products.window.columns.input
     if data.dtype.itemsize > 1 and zero_point:
         raise NotCompiled("has a zero point that is not one repeated byte")
-    [row] = products.output_rows()
+    rows = products.output_rows(together)
+    height = axis.kernel_size + (len(rows) - 1) * axis.stride
     if axis.pad_before or axis.pad_after:
         # Layers share a row in flash if they have one zero point, as those after a ReLU do.
         size *= products.depth
@@ -114,10 +119,10 @@ def padded_row(products: Products) -> OutputRow:
             padding = layer.scratch(data.dtype, size).text
             fill = f"  memset({padding}, {zero_point}, {size * data.dtype.itemsize});\n"
         layer.lines.append(
-            f"if (!rows[0] || !rows[{axis.kernel_size - 1}]) {{\n{fill}"
-            f"  for (int k = 0; k < {axis.kernel_size}; ++k) if (!rows[k]) rows[k] = {padding};\n}}"
+            f"if (!rows[0] || !rows[{height - 1}]) {{\n{fill}"
+            f"  for (int k = 0; k < {height}; ++k) if (!rows[k]) rows[k] = {padding};\n}}"
         )
-    return row
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
