@@ -21,6 +21,7 @@ from microtwin.codegen.emitters.tuned.tiles import (
 )
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.codegen.rescaling import INT32_MAX, Sums, fit_line
+from microtwin.codegen.source import render
 from microtwin.codegen.text import c_type
 from microtwin.interpreter.core.primitives import Convolution, MatrixProduct, Weighted
 from microtwin.schema import Array
@@ -37,7 +38,7 @@ class Outputs:
 
     table: Array
     form: str
-    """`line`, or the rounding's helper."""
+    """The name of an output's cost."""
     numbers: dict[str, int]
     options: dict[str, Any]
     """For the macros of `templates/portable/outputs.jinja`."""
@@ -49,21 +50,33 @@ def outputs_of(sums: Sums, layer: Layer, dtype: np.dtype[np.generic]) -> Outputs
     numbers = {"low": int(stage.low), "high": int(stage.high), "zero_point": stage.zero_point}
     largest = max(sums.high.max(), -sums.low.min())
     is_wide = multiplier.rounding == "wide" and largest > INT32_MAX
-    form, columns = f"rescale_{multiplier.rounding}", (sums.bias, *multiplier.numbers())
-    shifts_right = multiplier.shift.max() < 0 and multiplier.mantissa.min() >= 0
-    if target.core == "cortex-m0" and shifts_right and largest < 2**29 and form != "rescale_wide":
-        form += "_by_halves"
-    elif multiplier.rounding != "wide" and not target.small and (line := fit_line(sums)):
+    form, columns = str(multiplier.rounding), (sums.bias, multiplier.mantissa, multiplier.shift)
+    function, is_final = layer.source.helper(f"rescale_{form}"), False
+    shifts_right = -32 <= multiplier.shift.min() <= multiplier.shift.max() < 0
+    is_usual = shifts_right and multiplier.mantissa.min() >= 0 and largest < 2**29
+    if target.core == "cortex-m0" and is_usual and form != "wide":
+        is_final = not target.small  # A shared kernel has the clamp's bounds as data.
+        body = render(
+            "portable/rescale_by_halves.c",
+            source=layer.source,
+            is_double=form == "double",
+            is_final=is_final,
+            clamps_negatives=is_final and not stage.keeps_negatives,
+            **numbers,
+        )
+        parameters = "int32_t sum", "const int32_t *constants"
+        function = layer.source.function("rescale_by_halves", "KERNEL int32_t", parameters, body)
+        form, columns = "halves", (sums.bias, multiplier.mantissa, ~multiplier.shift)
+    elif form != "wide" and not target.small and (line := fit_line(sums)):
         form, columns = "line", (line.start, line.slope, line.offset)
         numbers["shift"] = int(line.shift[0])
-    options = {
-        "form": form,
-        "sum_type": "int64_t" if is_wide else "uint32_t",
-        "output_type": c_type(dtype),
-        "clamps_negatives": "halves" in form and not stage.keeps_negatives,
-    }
-    table = np.stack(np.broadcast_arrays(*columns), axis=1)
-    return Outputs(table.astype(np.int64 if is_wide else np.int32), form, numbers, options)
+    options = {"form": form, "function": function, "is_final": is_final}
+    options |= {"sum_type": "int64_t" if is_wide else "uint32_t", "output_type": c_type(dtype)}
+    table = np.stack(columns, axis=1)
+    form += "_of_positives" * (form == "halves" and is_final and not stage.keeps_negatives)
+    return Outputs(
+        table.astype(np.int64 if is_wide else np.int32), f"{form}_output", numbers, options
+    )
 
 
 def _unrolling(length: int, most: int, layer: Layer) -> dict[str, Any]:
