@@ -16,6 +16,7 @@ from microtwin.interpreter.core.primitives import (
     Expr,
     Failure,
     Map,
+    Quantize,
     constant,
     lookup,
     operand,
@@ -167,7 +168,11 @@ def configure_quantize(node: Node) -> Map:
         # On x86, TFLM makes -2^31 of what does not fit, which a negative zero point wraps upward.
         overflow = constant(np.where(zero_points < 0, np.inf, -np.inf), FLOAT32)
         steps = where(abs(steps) < 2.0**31, steps, overflow)
-        return make_map(node, round_and_saturate(steps, constant(zero_points, INT32), output.dtype))
+        made = make_map(node, round_and_saturate(steps, constant(zero_points, INT32), output.dtype))
+        if is_per_channel(output):
+            return made
+        scale, zero_point = node.quantization(output)
+        return Quantize(made.expression, made.shapes, scale=scale, zero_point=zero_point)
     if is_per_channel(output) and "int32" not in (data.type, output.type):
         return make_map(node, real_output(node, real_input(node)))
     factor = node.quantization(data)[0] / node.quantization(output)[0]

@@ -9,4 +9,5 @@ from microtwin.codegen.emitters.tuned import (
     helium_maps,
     helium_pools,
     portable,
+    quantizing,
 )

@@ -105,6 +105,17 @@ class QuantizedBinary(Map):
     requantization: Requantization
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantize(Map):
+    """Floats over one scale, rounded with ties away from zero, plus the zero point, saturated.
+
+    NaN and quotients beyond int32 all give what infinity does.
+    """
+
+    scale: float
+    zero_point: int
+
+
 @dataclass(frozen=True, eq=False)
 class Normalize(Primitive):
     """A map whose expression also takes `sum` and `largest` along one axis of the first input.
