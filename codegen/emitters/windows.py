@@ -49,9 +49,10 @@ def window_rows(layer: Layer, data: Operand, axis: Axis, transposed: bool = Fals
         y += f" + row / {outputs} * {height}"
     declaration = f"{view.type}rows[{axis.kernel_size}];"
     if axis.kernel_size > MOST_ROW_POINTERS:
-        assert layer.target.core != "portable"  # So that a pointer has 4 bytes.
-        room = layer.scratch(np.dtype(np.uint32), axis.kernel_size)
-        declaration = f"{view.type}*rows = ({view.type}*)(void *){room.text};"
+        is_arm = layer.target.core in ("dsp", "helium")  # Other C may meet pointers of 8 bytes.
+        room = layer.scratch(np.dtype(np.uint32), axis.kernel_size * (2 - is_arm) + 1)
+        aligned = f"{room.text} + (uintptr_t){room.text} % sizeof(void *) / 4"
+        declaration = f"{view.type}*rows = ({view.type}*)(void *)({aligned});"
     layer.lines += [
         declaration,
         f"for (int k = 0; k < {axis.kernel_size}; ++k) {{",

@@ -8,7 +8,7 @@ from textwrap import indent
 import numpy as np
 
 from microtwin.codegen.emitters.weighted import operands
-from microtwin.codegen.emitters.windows import MOST_ROW_POINTERS, column_shape, window_rows
+from microtwin.codegen.emitters.windows import column_shape, window_rows
 from microtwin.codegen.layer import EMITTERS, Argument, Layer, NotCompiled, Operand, private_operand
 from microtwin.codegen.rescaling import Sums, bound_sums
 from microtwin.interpreter.core.primitives import (
@@ -104,8 +104,7 @@ class Products:
         layer, axis, batches = self.layer, self.window.rows, self.data.tensor.shape[0]
         height = axis.kernel_size + (together - 1) * axis.stride
         is_ragged = batches > 1 and axis.output % together
-        is_tall = height > MOST_ROW_POINTERS and layer.target.core == "portable"
-        if axis.dilation > 1 or axis.output < together or is_tall or is_ragged:
+        if axis.dilation > 1 or axis.output < together or is_ragged:
             together, height = 1, axis.kernel_size
         steps = -(-axis.output // together)
         joint = replace(axis, output=steps, kernel_size=height, stride=axis.stride * together)
@@ -145,8 +144,6 @@ def products_of(primitive: Convolution | MatrixProduct, layer: Layer) -> Product
     if isinstance(primitive, Convolution):
         filters, window = primitive.filters, primitive.window.simplified()
         assert filters is not None
-        if window.rows.kernel_size > MOST_ROW_POINTERS and layer.target.core == "portable":
-            raise NotCompiled("has a tall window")
         return Products(layer, total, data, window, filters)
     matrix = total.centred(total.weights)
     if primitive.transpose_data or matrix.size != np.prod(matrix.shape[-2:]):
