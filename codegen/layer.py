@@ -287,19 +287,19 @@ def error_macro(prefix: str, message: str) -> str:
     return f"{prefix}_ERROR_{identifier(message)}".upper()
 
 
-P = TypeVar("P", bound=Primitive)
-Emitter = Callable[[P, Layer], None]
+Emitter = Callable[[Any, Layer], None]
+E = TypeVar("E", bound=Emitter)
 
-EMITTERS: dict[tuple[type[Primitive], Core | None], list[Emitter[Any]]] = defaultdict(list)
+EMITTERS: dict[tuple[type[Primitive], Core | None], list[Emitter]] = defaultdict(list)
 
 
-def emits(primitive: type[P], *cores: Core) -> Callable[[Emitter[P]], Emitter[P]]:
+def emits(primitive: type[Primitive], *cores: Core) -> Callable[[E], E]:
     """Register an emitter for some cores, or else as the general one that serves all.
 
     One for a core is tried first, and raises `NotCompiled` to leave the layer to the next.
     """
 
-    def register(emitter: Emitter[P]) -> Emitter[P]:
+    def register(emitter: E) -> E:
         keys: Sequence[Core | None] = cores or [None]
         for core in keys:
             EMITTERS[primitive, core].append(emitter)

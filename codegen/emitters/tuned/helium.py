@@ -27,7 +27,6 @@ from microtwin.interpreter.core.primitives import (
     INT32_MAX,
     Convolution,
     MatrixProduct,
-    Weighted,
 )
 from microtwin.schema import Array
 
@@ -218,7 +217,7 @@ def _depthwise_run(products: Products, tiles: Tiles, channel: int) -> dict[str, 
 
 @emits(Convolution, "helium")
 @emits(MatrixProduct, "helium")
-def emit_products(primitive: Weighted, layer: Layer) -> None:
+def emit_products(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
     """Each sum is a dot product with a pixel's window, which is first made contiguous."""
     products = portable.integer_products(primitive, layer)
     sums, axis, dtype = products.sums, products.window.columns, products.data.dtype

@@ -7,7 +7,7 @@ import numpy as np
 from microtwin.codegen.emitters.tuned.helium import call
 from microtwin.codegen.emitters.tuned.tiles import tiles_of
 from microtwin.codegen.emitters.windows import window_rows
-from microtwin.codegen.expressions import Printer, repeated
+from microtwin.codegen.expressions import Printer
 from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.codegen.nests import Dimension, Nest
 from microtwin.interpreter.core.primitives import (
@@ -85,7 +85,7 @@ def _sum_pixels(layer: Layer, pixels: int, channels: int, result: Expr, start: i
         raise NotCompiled("has totals that are larger than its input")
     totals = layer.accumulator(INT32, channels)
     is_first, is_last = (f"row % {every} == {n}" * (every > 1) for n in (0, every - 1))
-    fill = {"output": totals, "count": channels}
+    fill: dict[str, Argument | int] = {"output": totals, "count": channels}
     layer.call("fill", fill, when=is_first, work={"element": channels / every}, value=start)
     arguments = {
         "input": layer.read(data, row, rows).at(),
@@ -104,7 +104,7 @@ def _sum_pixels(layer: Layer, pixels: int, channels: int, result: Expr, start: i
         "map",
         {"totals": totals, "output": output, **nest.shape},
         when=is_last,
-        work=repeated({"element": 1, **printer.work}, channels / every),
+        work={kind: n * channels / every for kind, n in {"element": 1, **printer.work}.items()},
         body=body,
         can_fail=False,
     )

@@ -23,7 +23,7 @@ from microtwin.codegen.layer import Argument, Layer, NotCompiled, emits
 from microtwin.codegen.rescaling import INT32_MAX, Sums, fit_line
 from microtwin.codegen.source import render
 from microtwin.codegen.text import c_type
-from microtwin.interpreter.core.primitives import Convolution, MatrixProduct, Weighted
+from microtwin.interpreter.core.primitives import Convolution, MatrixProduct
 from microtwin.schema import Array
 
 _LONGEST_PAIRS = 1024
@@ -88,8 +88,7 @@ def _unrolling(length: int, most: int, layer: Layer) -> dict[str, Any]:
     return {"unroll": unroll, "has_rest": length % unroll > 0}
 
 
-def integer_products(primitive: Weighted, layer: Layer) -> Products:
-    assert isinstance(primitive, Convolution | MatrixProduct)
+def integer_products(primitive: Convolution | MatrixProduct, layer: Layer) -> Products:
     products = products_of(primitive, layer)
     products.require("int8", "int16")
     return products
@@ -175,7 +174,7 @@ def _channel_calls(
 
 @emits(Convolution, "cortex-m0")
 @emits(MatrixProduct, "cortex-m0")
-def emit_pairs(primitive: Weighted, layer: Layer) -> None:
+def emit_pairs(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
     """Two pixels share a word, and so a load and a multiplication. All bytes are made unsigned.
 
     They lie side by side or, in an image of width 1, in two rows.
@@ -228,7 +227,7 @@ def emit_pairs(primitive: Weighted, layer: Layer) -> None:
 
 @emits(Convolution, "portable", "cortex-m0")
 @emits(MatrixProduct, "portable", "cortex-m0")
-def emit_products(primitive: Weighted, layer: Layer) -> None:
+def emit_products(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
     """A tile has up to four pixels and two channels, or else one pixel and four."""
     products = integer_products(primitive, layer)
     sums, axis = products.sums, products.window.columns

@@ -38,7 +38,7 @@ def emit_quantize(primitive: Quantize, layer: Layer) -> None:
     if not 0 < scale < np.inf or (dtype.itemsize > 1 and not target.has_fpu):
         raise NotCompiled("has an unusual scale, or too many steps")
     arrays, loops = map_rows(primitive, layer)
-    count, overflow = nests.count(loops), int(evaluate(np.float32([np.inf]))[0])
+    count, overflow = nests.count(loops), int(evaluate(np.array([np.inf], np.float32))[0])
     numbers = {"zero_point": primitive.zero_point, "low": low, "high": high, "overflow": overflow}
     if not target.has_fpu:
         ends = np.array([0]), np.array([_INFINITY])
