@@ -65,11 +65,11 @@ def _slid(data, spans, strides, padding):
     return batch, *sizes
 
 
-def convolution(b, type, depthwise=False):
+def convolution(b, type, depthwise=False, depths=(1, 3, 4, 6, 8, 17, 20)):
     taps = b.choice((1, 1), (3, 3), (3, 3), (5, 1), (1, 7), (2, 4), (5, 5), (4, 11), (35, 1))
     strides, dilation = (b.choice(1, 1, 2), b.choice(1, 1, 2, 3)), b.choice(1, 1, 1, 2)
     spans, padding = [(k - 1) * dilation + 1 for k in taps], b.choice(SAME, VALID)
-    depth, channels = b.choice(1, 3, 4, 6, 8, 17, 20), b.choice(1, 2, 3, 4, 7, 8, 13)
+    depth, channels = b.choice(*depths), b.choice(1, 2, 3, 4, 7, 8, 13)
     if depthwise:
         multiplier = b.choice(1, 1, 1, 1, 2)
         shape, options = (1, *taps, depth * multiplier), {"depth_multiplier": multiplier}
@@ -95,8 +95,8 @@ def convolution(b, type, depthwise=False):
     )
 
 
-def depthwise(b, type):
-    convolution(b, type, depthwise=True)
+def depthwise(b, type, **options):
+    convolution(b, type, depthwise=True, **options)
 
 
 def dense(b, type):
@@ -113,7 +113,7 @@ def dense(b, type):
 
 def pool(b, type):
     taps, stride = b.choice((2, 2), (3, 3), (1, 4), (5, 2)), b.choice(1, 2)
-    data, padding = _image(b, type, b.choice(3, 4, 8), taps), b.choice(SAME, VALID)
+    data, padding = _image(b, type, b.choice(3, 4, 8, 20), taps), b.choice(SAME, VALID)
     b.op(
         b.choice("MAX_POOL_2D", "AVERAGE_POOL_2D"),
         [data],
@@ -129,12 +129,50 @@ def pool(b, type):
 
 def binary(b, type):
     shape, name = (2, b.integer(1, 5), b.choice(3, 7, 8, 20)), b.choice("ADD", "SUB", "MUL")
-    first, second = _input(b, shape, type), _input(b, b.choice(shape, shape, shape[2:]), type)
+    other = b.choice(shape, shape, shape[2:], (*shape[:2], 1), (1,))
+    first, second = (_input(b, x, type) for x in b.choice((shape, other), (other, shape)))
     scale = first.scale and b.rng.uniform(1, 2) * first.scale * (
         second.scale * 90 if name == "MUL" else 1
     )
     output, activation = _output(b, first, shape, scale)
     b.op(name, [first, second], [output], fused_activation_function=activation)
+
+
+def mean(b, type):
+    shape = b.choice((2, 5, 3, 8), (1, 4, 4, 13), (3, 6, 37))
+    axes = b.choice([1, 2], [1, 2], [1], [len(shape) - 1])
+    data, kept = _input(b, shape, type), [1 if i in axes else n for i, n in enumerate(shape)]
+    if axes == [1, 2] and len(shape) == 4 and b.integer(0, 1):
+        window = {"filter_height": shape[1], "filter_width": shape[2], "stride_h": 1, "stride_w": 1}
+        b.op("AVERAGE_POOL_2D", [data], [like(b, data, kept)], padding=VALID, **window)
+    else:
+        output = b.output(kept, type, data.scale / 2, b.zero_point(type))
+        b.op("MEAN", [data, ints(b, axes)], [output], keep_dims=True)
+
+
+def table(b, type):
+    data = _input(b, (3, b.choice(1, 16, 37)), type)
+    output = b.output(data.shape, type, *b.quantization(type, 0.01, 0.1))
+    b.op("LEAKY_RELU", [data], [output], alpha=0.1)
+
+
+def matrices(b, type):
+    depth, channels, is_transposed = b.choice(1, 5, 16), b.choice(3, 4, 9), b.choice(False, True)
+    first = _input(b, (2, 3, depth), type)
+    second = _input(b, (2, channels, depth) if is_transposed else (2, depth, channels), type)
+    scale = first.scale * second.scale * np.iinfo(type).max * depth
+    output = b.output((2, 3, channels), type, scale, b.zero_point(type))
+    b.op("BATCH_MATMUL", [first, second], [output], adj_y=is_transposed)
+
+
+def quantize(b, type):
+    """Its input has each tie and the floats beside it, and what no integer can hold."""
+    scale, zero_point = b.quantization(type, 0.01, 0.1)
+    ties = np.float32(np.append(np.arange(-260, 260) + 0.5, [0, 2**17, 2**31, -(2**31)]) * scale)
+    beside = (np.nextafter(ties, np.float32(end)) for end in (-np.inf, np.inf))
+    values = np.concatenate([ties, *beside, [-0.0, np.nan, np.inf, -np.inf, -1e6]])
+    data = b.input(values.shape, values=values)
+    b.op("QUANTIZE", [data], [b.output(data.shape, type, scale, zero_point)])
 
 
 def job(seed, layers, type, target, **options):
@@ -148,6 +186,7 @@ def job(seed, layers, type, target, **options):
     model, runs = b.build(), [b.sample(), b.sample()]
     if type != "float32":
         bounds = np.iinfo(type)
-        runs[1] = [np.where(x < 0, bounds.min, bounds.max).astype(type) for x in runs[1]]
+        for x in (x for x in runs[1] if x.dtype == type):
+            x[:] = np.where(x < 0, bounds.min, bounds.max)
     reference = Interpreter(model, target="fallback", arithmetic=options.get("arithmetic", "tflm"))
     return compiled(model, target, **options), reference, runs
