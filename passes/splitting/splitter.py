@@ -55,7 +55,11 @@ class Trial:
 class Splitter:
     """Searches for the smallest rewrite or, with `ram`, the cheapest that fits."""
 
-    def __init__(self, request: Request, ram: int = 0, progress: Progress | None = None) -> None:
+    def __init__(
+        self, request: Request, ram: int = 0, progress: Progress | None = None, effort: float = 1
+    ) -> None:
+        self._effort = effort
+        """The share of the usual work that it may do."""
         self._request, self._ram, self._progress = replace(request, copies=True), ram, progress
         self._searches: list[RegionSearch] = []
         self._spent = 0.0
@@ -116,7 +120,7 @@ class Splitter:
                 options = list(self.best.options)
                 options[place] = _turned(options[place])
                 self._try(self.best.network, tuple(options))
-        if self.best.options and self.best.minimum > self._ram:
+        if self.best.options and self.best.minimum > self._ram and self._effort >= 1:
             self.best.planner.placement.search(_FINAL_EFFORT)
             self.best = replace(self.best, planned=self.best.planner.finish())
 
@@ -133,7 +137,7 @@ class Splitter:
             self._report(choice.size - sum(option.tail for option in choice.options))
 
         goal = replace(self._allowance, enough=enough)
-        effort = (1 / len(_TIGHTENINGS) if enough else 1) / len(self._searches)
+        effort = self._effort / (len(_TIGHTENINGS) if enough else 1) / len(self._searches)
         found = [
             (s.network, choice) for s in self._searches for choice in s.run(goal, effort, report)
         ]
@@ -154,7 +158,7 @@ class Splitter:
             return self._tried.get(options, inf)
         rewrite, device = build(self.base, network, options), self._request.device
         rewrite, graph = with_spare_tensor(rewrite, [device], network.graph.limits)
-        self._spent += max(1 / _TRIALS, len(graph.nodes[0]) / _TRIED_OPERATORS)
+        self._spent += max(1 / _TRIALS, len(graph.nodes[0]) / _TRIED_OPERATORS) / self._effort
         self._tried[options] = inf
         if not any(added_findings(self._findings, device_findings(graph, device), rewrite)):
             request = replace(self._request, reorder=False).after(rewrite)

@@ -101,7 +101,7 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
     if report.bound_by:
         say(f"Bound by {report.bound_by.message}.")
     if (narrow := report.int8_input_minimum) and (saving := report.after.minimum - narrow) > 0:
-        say(f"An int8 input would save {saving:,} bytes more: {narrow:,} in all.")
+        say(f"An int8 input would save at least {saving:,} bytes more: {narrow:,} in all.")
     if report.new_operators and report.costs_before and report.costs_after:
         growth = report.costs_after.code - report.costs_before.code
         say(f"{resolver_advice(report.new_operators)} TFLM's code changes by {growth:+,} bytes.")

@@ -53,6 +53,8 @@ from microtwin.tools.optimize.pipeline import Optimization, OptimizePipeline
 
 _CMSIS_NN_DEVICE = "cortex-m4-cmsis-nn"
 _NOTABLE_SLOWDOWN = 0.25
+_HINT_EFFORT = 0.15
+"""A second search shows what an int8 input would gain. It need not find the last percent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +106,7 @@ class OptimizeReport(Report):
     bound_by: Bottleneck | None = None
     """What keeps a split from going lower; None without `split`, or if `ram` was met."""
     int8_input_minimum: int | None = None
-    """If a float input is the bound: the arena that the same search reaches with an int8 one."""
+    """If a float input is the bound: an arena that a quick search reaches with an int8 one."""
     ram: int | None = None
     fits: bool = True
     """Whether the new minimum is within `ram`."""
@@ -224,7 +226,9 @@ def optimize_model(
         new_operators=tuple(sorted(added)),
         kept_as=tuple(surviving[index] for index in sorted(kept) if index in surviving),
         bound_by=result.bottleneck,
-        int8_input_minimum=_with_int8_input(replace(aside, ram=0), graph, request, result),
+        int8_input_minimum=_with_int8_input(
+            replace(aside, ram=0, effort=_HINT_EFFORT), graph, request, result
+        ),
         ram=budget,
         fits=budget is None or arena.minimum <= budget,
         on_device=judged,

@@ -37,6 +37,7 @@ class OptimizePipeline:
     ram: int
     seconds: float
     progress: Progress | None
+    effort: float = 1
 
     def run(self, graph: Graph, request: Request) -> Optimization:
         """Simplify and strip first, so that the search measures the tensors that will remain."""
@@ -69,7 +70,7 @@ class OptimizePipeline:
         return replace(result, is_held_back=simplifier.is_held_back)
 
     def _split(self, rewrite: Rewrite, source: Graph, wish: Request) -> Optimization:
-        splitter = Splitter(wish, self.ram, self.progress)
+        splitter = Splitter(wish, self.ram, self.progress, self.effort)
         best = splitter.run(source, rewrite, self.extra_work)
         # On tiles the exact search gains next to nothing, and only its clock would end it.
         planned = best.planner.finish(0 if best.options else self.seconds, self.progress)
