@@ -122,6 +122,8 @@ def _chip(device: DeviceSource, model: ProbedModel) -> Device | None:
     if device is None:
         return load_device(model.exported_for) if shipped_name(model.exported_for) else None
     chip = load_device(device)
+    if chip.compiled:
+        raise UsageError("a probe measures TFLM", fix="Name the device without @compiled")
     if not shipped_name(chip.name):
         raise UsageError(f"{chip.name} is a profile", fix="Name a chip or core, or no device")
     return load_device(chip.name)

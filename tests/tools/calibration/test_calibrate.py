@@ -9,7 +9,7 @@ import pytest
 
 from microtwin import calibrate, check_model, fix_model, measure_memory, predict_latency
 from microtwin.devices import load_device
-from microtwin.schema import InputError, load_model
+from microtwin.schema import InputError, UsageError, load_model
 from microtwin.schema.limits import DEFAULT_LIMITS
 from microtwin.tools.calibration import calibrating
 from microtwin.tools.common.model_outline import pack_outline, unpack_outline
@@ -147,3 +147,8 @@ def test_builds_that_match_but_differ_in_their_defects_need_a_device(monkeypatch
     with pytest.raises(InputError, match=r"different defects: cortex-m4-cmsis-nn, sound. Pass"):
         calibrate(CMSIS_NN)
     assert calibrate(CMSIS_NN, "nrf52840").extends == "nrf52840"
+
+
+def test_a_probe_does_not_calibrate_a_compiled_device():
+    with pytest.raises(UsageError, match="a probe measures TFLM"):
+        calibrate(CMSIS_NN, "nrf52840@compiled")
