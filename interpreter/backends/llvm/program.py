@@ -92,10 +92,10 @@ class NativeStep(Descriptors):
             if position and step.after:
                 step = step.after(steps[position - 1][1].node) or step
             bound.append((step, io.inputs + io.outputs))
-        return Program(bound)
+        return LinkedSteps(bound)
 
 
-class Program:
+class LinkedSteps:
     """Steps of one graph. It keeps alive every array that its table points into."""
 
     def __init__(self, steps: Sequence[Bound]) -> None:
@@ -141,13 +141,15 @@ class Program:
         ports = [port for tensor in tensors if (port := stacked.stack_of(tensor)) is not None]
         if len(ports) < len(tensors):
             return None
-        return _Loop(Program(stacked.bind(self._steps)), ports, inputs, samples)
+        return _Loop(LinkedSteps(stacked.bind(self._steps)), ports, inputs, samples)
 
 
 class _Loop:
     """Passes `samples` at a time from stacks through a program's tensors, inputs first."""
 
-    def __init__(self, program: Program, tensors: list[Array], inputs: int, samples: int) -> None:
+    def __init__(
+        self, program: LinkedSteps, tensors: list[Array], inputs: int, samples: int
+    ) -> None:
         self._program, self._tensors, self.samples = program, tensors, samples
         self._repeat = _entry(program.isa, _repeat)
         rows = [(0, address_of(tensor), tensor.nbytes) for tensor in tensors]

@@ -33,7 +33,7 @@ _FOLDS = 1, 2, 4, 8, 16
 _MOST_PIECES = 8
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     pixels: int
     channels: int
     fold: int
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
     """As in Form."""
 
 
-_AMX_TILE = Tile(amx.SIDE, amx.SIDE, 1, 1)
+_AMX_TILE = TileShape(amx.SIDE, amx.SIDE, 1, 1)
 
 
 class Tiling:
@@ -100,7 +100,7 @@ class Tiling:
             return columns.kernel_size
         return (columns.kernel_size - 1) * columns.dilation + 1 + (fold - 1) * columns.stride
 
-    def _depthwise_tiles(self, wide: bool) -> Iterator[Tile]:
+    def _depthwise_tiles(self, wide: bool) -> Iterator[TileShape]:
         """Yield the candidate tiles. Interleaving inputs fills several registers at once."""
         unit = self._group * self._isa.lanes
         shapes = _WIDE_TILES if wide else _DEPTHWISE_TILES[self._isa.registers]
@@ -109,15 +109,15 @@ class Tiling:
             gathers = self._weights[0] * fold == width == unit and fold <= _MOST_PIECES
             may_fold = self.staging.nbytes and (self.image.window.columns.stride == 1 or gathers)
             if width % unit == 0 and (fold == 1 or may_fold):
-                yield Tile(pixels, width, fold, 1)
+                yield TileShape(pixels, width, fold, 1)
 
-    def _dense_tiles(self, wide: bool, plain: bool) -> Iterator[Tile]:
+    def _dense_tiles(self, wide: bool, plain: bool) -> Iterator[TileShape]:
         (channels, *_, depth), isa = self._weights, self._isa
         may_vary = depth == self.image.depth and not plain
         folds = _FOLDS if may_vary and channels < isa.lanes else [1]
         shapes = _WIDE_TILES if wide else _DENSE_TILES[isa.registers]
         for fold, (pixels, registers) in product(folds, [*shapes, (1, 1)]):
-            yield Tile(pixels, registers * isa.lanes, fold, 1)
+            yield TileShape(pixels, registers * isa.lanes, fold, 1)
         if wide or not may_vary:
             return
         for pixels, registers, words in _SPLIT_TILES[isa.registers]:
@@ -125,7 +125,7 @@ class Tiling:
             stays_inside = self.staging.nbytes or depth % (words * self._group) == 0
             # One row of floats is summed in order, since a stack of such rows will be.
             if stays_inside and (width == channels if pixels > 1 else self._data.kind != "f"):
-                yield Tile(pixels, width, 1, words)
+                yield TileShape(pixels, width, 1, words)
 
     def _suits_amx(self) -> bool:
         """Return whether AMX applies: a register's rows must be whole, and evenly spaced."""
@@ -137,11 +137,11 @@ class Tiling:
         are_bytes = self._data == np.uint8
         return is_matrix and is_whole and is_large and are_bytes and amx.is_usable(self._isa)
 
-    def _fits(self, tile: Tile) -> bool:
+    def _fits(self, tile: TileShape) -> bool:
         whole_rows = self.image.window.columns.output % tile.fold == 0
         return whole_rows and tile.pixels * tile.fold <= self.staging.fewest_pixels
 
-    def _cycles(self, tile: Tile) -> float:
+    def _cycles(self, tile: TileShape) -> float:
         """Estimate the cycles: each starts two products and two loads, and a product takes four."""
         channels, rows, _, depth = self._weights
         registers, group = tile.channels * tile.words // self._isa.lanes, self._group * tile.words
