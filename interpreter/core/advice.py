@@ -1,7 +1,7 @@
 """What to change in a conversion, in the terms of the converter that made the file.
 
 The constants are for TensorFlow's, and work as written with TensorFlow 2.22 and Keras 3.16. The
-other converters' options are from their manuals, and were not tried.
+other converters' options were not tried.
 """
 
 from microtwin.schema import Model
