@@ -47,6 +47,7 @@ from .loading import (
 from .oldest import OldestTflm as OldestTflm, oldest_day as oldest_day, oldest_tflm as oldest_tflm
 from .profiles import parse_profile as parse_profile
 from .registrations import int8_registrations as int8_registrations
+from .releases import all_releases as all_releases
 from .rules import (
     WORD as WORD,
     is_undilated as is_undilated,

@@ -63,6 +63,7 @@ ESP_IDF = Abi(
             "options": 4
         },
         (Op.ADD, Op.SUB, Op.CAST): {"options": 8},
+        (Op.ABS, Op.RSQRT): {"init": (28,)},
         Op.SVDF: {"options": 12},
         Op.FULLY_CONNECTED: {"options": 16},
         Op.TRANSPOSE_CONV: {"options": 20},

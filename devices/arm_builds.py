@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import date
 from functools import cache
+from typing import cast
 
 from microtwin.devices.abi import ARM_EABI, ARM_EABI_FULL_TENSORS
 from microtwin.devices.build import Basis, Build, assemble
@@ -36,13 +37,14 @@ def arm_build(kernels: str, version: str) -> tuple[Build, Basis]:
 
 
 def _library(kernels: str, day: date, release: Release | None = None) -> Library:
-    if kernels not in ("plain", "dsp", "helium"):
+    if kernels == "reference":
         return REFERENCE
-    from microtwin.devices.cmsis_nn import cmsis_nn  # Only its own chips load a library.
+    from microtwin.devices.cmsis_nn import Variant, cmsis_nn  # Only its own chips load a library.
 
+    variant = cast(Variant, kernels)
     if release is None:
-        return cmsis_nn(kernels, day)
-    return replace(cmsis_nn(kernels, day, release.reference), version=f"of {release.cmsis_nn}")
+        return cmsis_nn(variant, day)
+    return replace(cmsis_nn(variant, day, release.reference), version=f"of {release.cmsis_nn}")
 
 
 def _released(name: str, release: Release, kernels: str) -> tuple[Build, Basis]:
@@ -55,8 +57,10 @@ def _released(name: str, release: Release, kernels: str) -> tuple[Build, Basis]:
     if kernels in release.measured:
         return build, Basis.EMULATOR
     estimate = f"{release.title} was not run{' on this core' * bool(release.measured)}"
-    basis = Basis.SOURCE if release.tflm >= FIRST_DAY else Basis.GUESS
-    return replace(build, estimate=f"{estimate}, and may need more", promises_fit=False), basis
+    if release.tflm < FIRST_DAY or kernels == "helium":
+        estimate += ", and may need more"
+        return replace(build, estimate=estimate, promises_fit=False), Basis.GUESS
+    return replace(build, estimate=estimate), Basis.SOURCE
 
 
 def _day(version: str) -> date:

@@ -23,6 +23,14 @@ def _has_outer_axes(node: Node) -> bool:
     return prod(node.output.shape[:-4]) > 1
 
 
+def _drops_weight_zero_point(node: Node) -> bool:
+    return has_zero_point(node.input(1)) and kernels.dense_runs_as_convolution(node)
+
+
+def _has_computed_weights(node: Node) -> bool:
+    return not all(tensor.is_constant for tensor in filter(None, node.operands[1:16]))
+
+
 def _has_shifted_state(node: Node) -> bool:
     return has_zero_point(node.inputs[-1])
 
@@ -62,6 +70,14 @@ DEFECTS = (
            "Pass the whole sequence in one Invoke" + OR_REFERENCE,
            types=("any?... -> int8|int16",),
            doubt="it matters only if the firmware carries the state from one Invoke to the next"),
+    Defect("lstm-computed-weights", Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
+           "CMSIS-NN's wrapper needs an LSTM's weights and biases to be constants",
+           "Store them in the model" + OR_REFERENCE, Verdict.TFLM_REFUSES,
+           when=_has_computed_weights),
+    Defect("weight-zero-point", Op.FULLY_CONNECTED,
+           "CMSIS-NN runs this dense layer as a convolution, and ignores its weights' zero point",
+           "Quantise the weights symmetrically", types=("int8, int8, any? -> int8",),
+           when=_drops_weight_zero_point),
     Defect("transpose-rank", Op.TRANSPOSE,
            "CMSIS-NN leaves the output of an int8 TRANSPOSE above rank 4 unwritten, and Invoke "
            "still succeeds", MERGE_AXES, types=("int8, any -> int8",), when=common.rank_above_4),

@@ -34,6 +34,7 @@ INTRODUCED = {
     "depthwise-one-channel-row": date(2024, 11, 12),
     "transposed-overrun": date(2024, 11, 12),
     "transposed-shape": date(2024, 11, 12),
+    "lstm-computed-weights": date(2025, 10, 17),
     "minmax-rank": date(2026, 5, 27),
 }
 """The day from which each of today's defects holds. The others came with their wrappers."""
@@ -116,9 +117,10 @@ LIMITS = (
 # fmt: on
 
 
-def _pointwise_rescales(node: Node) -> list[int]:
+def _pointwise_rescales(weight_types: tuple[str, ...], node: Node) -> list[int]:
     """Return the multipliers and shifts of a dense layer that runs as a 1x1 convolution."""
-    return [WORD * node.output.shape[-1]] * 2 if kernels.dense_runs_as_convolution(node) else []
+    convolves = node.input(1).type in weight_types and kernels.dense_runs_as_convolution(node)
+    return [WORD * node.output.shape[-1]] * 2 * convolves
 
 
 def _unpacked_weights(node: Node) -> list[int]:
@@ -170,11 +172,16 @@ def former_rules(variant: Variant) -> dict[date, Changes]:
                 "prepare": (),
                 "scratch": (),
                 # Invoke fills these in, so they may lie on any of Prepare's temporary tensors.
-                "int8": {"prepare": (_pointwise_rescales,), "overrun": 1 << 16},
+                "int8": {"prepare": (partial(_pointwise_rescales, ("int8",)),), "overrun": 1 << 16},
             }
         },
         date(2024, 4, 23): {Op.CONV_2D: {"int16": {"scratch": (_short_int16_columns,) * dsp}}},
-        date(2023, 11, 14): {Op.FULLY_CONNECTED: {"scratch": (_unpacked_weights,)}},
+        date(2023, 11, 14): {
+            Op.FULLY_CONNECTED: {
+                "scratch": (_unpacked_weights,),
+                "int8": {"prepare": (partial(_pointwise_rescales, ("int8", "int4")),)},
+            }
+        },
         date(2023, 9, 19): {
             Op.FULLY_CONNECTED: {"init": (60,)},
             Op.SVDF: {"init": (36,)},

@@ -210,7 +210,9 @@ RULES: Changes = {
     (Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH): {"options": 4, "prepare": (output_shape,)},
     Op.BATCH_TO_SPACE_ND: {"views": (0, "outputs")},
     Op.SPACE_TO_BATCH_ND: {"init": (4,), "views": (0, "outputs")},
-    (Op.GATHER, Op.GATHER_ND, Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH): {"overrun": 12},
+    (Op.GATHER, Op.GATHER_ND, Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH, Op.RESHAPE): {
+        "int8": {"overrun": 12}
+    },
     (Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR): {"options": 2},
     Op.SHAPE: {"options": 1, "views": ()},
     # Control flow and state.

@@ -38,6 +38,7 @@ FORMER_RULES: dict[date, Changes] = {
             "int8": {"prepare": (_input_rescales,), "views": (*_JOINED, "inputs")},
         }
     },
+    date(2024, 12, 11): {(Op.ABS, Op.RSQRT): {"init": (20,)}},
     date(2024, 9, 27): {Op.FULLY_CONNECTED: {"init": (36,), "prepare": ()}},
     date(2024, 9, 26): {Op.RELU6: {"init": (2,)}},
     date(2023, 9, 14): {
@@ -49,7 +50,6 @@ FORMER_RULES: dict[date, Changes] = {
         Op.SELECT_V2: {"init": (2,), "invoke": ("inputs", "outputs")},
         Op.STRIDED_SLICE: {"options": 20},
     },
-    date(2023, 3, 2): {(Op.ABS, Op.RSQRT): {"init": (20,)}},
     date(2023, 2, 20): {Op.RESHAPE: {"prepare": ()}},
     date(2023, 2, 9): {Op.GATHER_ND: {"prepare": ()}},
     date(2023, 2, 2): {
@@ -59,7 +59,7 @@ FORMER_RULES: dict[date, Changes] = {
             "views": ("inputs", "outputs", 4),
             "int8": {
                 "prepare": (_lstm_sums,),
-                "views": ("inputs",) * 3 + ("outputs",),
+                "views": ("inputs",) * 3,
                 "overrun": 12,
             },
         }

@@ -96,10 +96,10 @@ def _broadcasts_above(rank: int, node: Node) -> bool:
     return _has_rank_above(rank, node) and (always or len({t.shape for t in node.inputs}) > 1)
 
 
-def _broadcast_limit(fixed: str, rank: int, *operators: Op) -> Limit:
+def _broadcast_limit(fixed: str, rank: int, *operators: Op, types: tuple[str, ...] = ()) -> Limit:
     message, when = f"aborts in a broadcast above rank {rank}", partial(_broadcasts_above, rank)
     fix = f"Merge axes so that the rank is at most {rank}"
-    return until(fixed, Defect("broadcast-rank", operators, message, fix, when=when))
+    return until(fixed, Defect("broadcast-rank", operators, message, fix, types=types, when=when))
 
 
 def _lacks_bias(node: Node) -> bool:
@@ -202,7 +202,7 @@ LIMITS = (
     _lacked("2023-03-30", Op.ADD, "int32", "any... -> int32"),
     until("2023-04-06", _RANK_6),
     until("2023-04-06", replace(_RANK_6, operators=_CHECK_RANKS, doubt=None)),
-    _broadcast_limit("2023-04-06", 4, Op.ADD),
+    _broadcast_limit("2023-04-06", 4, Op.ADD, Op.SQUARED_DIFFERENCE),
     until("2023-04-18", Defect("mean-rounding", Op.MEAN,
         "truncates a MEAN whose input and output are quantised alike", "Update TFLM",
         types=_QUANTIZED, when=_keeps_quantization, doubt=common.ONE_STEP), since="2023-03-01"),
@@ -229,6 +229,9 @@ LIMITS = (
     _lacked("2023-10-02", Op.DIV, "int32", "any... -> int32"),
     _lacked("2023-10-02", Op.CAST, "uint32", "any -> uint32"),
     _lacked("2024-01-22", Op.CAST, "bool", "bool -> any"),
+    until("2024-05-09", Defect("transposed-no-bias", Op.TRANSPOSE_CONV,
+        "reads the absent bias of an int16 TRANSPOSE_CONV", common.ZERO_BIAS,
+        types=("any, any, int16 -> int16",), doubt="it depends on the compiler's optimisation")),
     _lacked("2024-05-24", Op.EXPAND_DIMS, "int16", _INT16),
     until("2024-05-29", _PER_CHANNEL),
     _lacked("2024-09-09", (Op.MAXIMUM, Op.MINIMUM), "int16", _INT16),
@@ -243,6 +246,8 @@ LIMITS = (
     until("2025-03-17", Defect("dense-narrow-bias", Op.FULLY_CONNECTED,
         "reads the int32 bias of an int16 FULLY_CONNECTED as int64", common.WIDE_BIAS,
         types=("int16, int8, int32 -> int16",))),
+    until("2025-03-17", replace(common.DECLARED_ACCUMULATOR,
+        message=common.DECLARED_ACCUMULATOR.message.removeprefix("the library "))),
     _lacked("2025-03-17", (Op.UNPACK, Op.TRANSPOSE, Op.GREATER), "int16", _INT16),
     _lacked("2025-03-21", Op.RELU, "int16", _INT16),
     _lacked("2025-06-04", Op.SUB, "int32", "any... -> int32"),
@@ -271,8 +276,12 @@ LIMITS = (
            replace(_NARROW_SUMS, name="dense-no-bias-int16", operators=Op.FULLY_CONNECTED),
            since="2025-03-17"),
     _broadcast_limit("2026-07-01", 4, *_COMPARISONS, Op.LOGICAL_AND, Op.LOGICAL_OR, Op.FLOOR_DIV,
-                     Op.FLOOR_MOD, Op.SQUARED_DIFFERENCE, Op.PRELU),
+                     Op.FLOOR_MOD, Op.PRELU),
+    _broadcast_limit("2026-07-01", 4, Op.SQUARED_DIFFERENCE, types=("any... -> float32|int32",)),
     _broadcast_limit("2026-07-01", 5, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.SELECT_V2),
+    until(str(PINNED), Defect("rank-7", Op.EXPAND_DIMS,
+        "asserts that a shape has at most 6 axes", "Merge axes so that the rank is at most 6",
+        when=partial(_has_rank_above, 6), doubt=WITHOUT_ASSERTIONS)),
     until(str(PINNED), Defect("cast-to-bool", Op.CAST,
         "cannot cast to bool", "Update TFLM, or compare with zero instead", Verdict.TFLM_REFUSES,
         ("any -> bool",))),

@@ -45,7 +45,8 @@ def test_every_shipped_device_is_complete_and_exact():
         device = load_device(name)
         is_chip = not name.startswith("cortex-m")
         assert [bool(x) for x in (device.ram, device.flash, device.mhz)] == [is_chip] * 3, name
-        assert device.build.arithmetic == "tflm-2026-08"
+        is_arduino = device.tflm == "chirale"
+        assert device.build.arithmetic == ("tflm-2023-01" if is_arduino else "tflm-2026-08")
         assert not measure_arena(INT8, device).estimates
 
 

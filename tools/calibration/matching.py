@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from microtwin.devices import (
     Allocations,
     Device,
+    all_releases,
     is_espressif,
     list_devices,
     load_device,
@@ -45,10 +46,18 @@ def known_builds(hint: Device | None) -> list[Device]:
     chips = [name for name in list_devices() if name.startswith(("cortex-", "esp32"))]
     chips.sort(key=len)
     names = []
+    # A probe sees their larger structures. Any other library must be named by the hint.
+    libraries = [
+        name + suffix
+        for name, release in all_releases().items()
+        for suffix in ("", "+cmsis-nn")[: 1 + release.optional_cmsis_nn]
+        if release.measured and not release.static_memory and not release.note
+    ]
     for chip in [hint.name.partition("@")[0], *chips] if hint else chips:
         espressif = is_espressif(chip)
         versions = measured_versions(load_device(chip).build.library.variant) if espressif else []
         names += [f"{chip}@{version}" for version in versions] or [chip, f"{chip}@reference"]
+        names += [f"{chip}@{name}" for name in libraries] * (not espressif)
     builds: dict[str, Device] = {}
     for device in [*filter(None, [hint]), *map(load_device, names)]:
         builds.setdefault(device.build.name, device)

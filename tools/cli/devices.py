@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from microtwin.devices import all_releases
 from microtwin.tools.cli.options import JsonOption
 from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.devices import DeviceSummary, describe_devices
@@ -44,6 +45,7 @@ def devices(
     if not names:
         say("\nRAM and flash are the whole chip's, of which the firmware needs a part.")
         say("Versions follow an @: esp32-s3@1.3.3+1.1.2, esp32-s3@esphome, nrf52840@reference.")
+        say(f"So do the libraries for Arm chips: {', '.join(all_releases())}.")
 
 
 def _row(device: DeviceSummary) -> tuple[object, ...]:

@@ -109,6 +109,8 @@ def _print(report: FixReport, output: Path, source: str) -> None:
     for kind, findings in (("blocker", report.remaining), ("warning", report.warnings)):
         for line in describe_findings(kind, findings):
             say(line)
+    if report.library:
+        say(f"library: {report.library}")
     for note in report.notes:
         say(f"note: {note}")
     if not report.passed:
