@@ -73,9 +73,9 @@ def emit_map(primitive: Map, layer: Layer) -> None:
     is_dear = expression.dtype.itemsize == 1 or len(expression.nodes()) > _CHEAPER_THAN_A_TABLE
     if table is not None and is_dear and not failure:
         nest = Nest([Dimension(count, ())], (), unrolls=not layer.target.small)
-        results = {"table": layer.constant("table", table), **nest.shape}
+        arguments["table"] = layer.constant("table", table)
         turns = {"element": count, "turn": count // nest.unrolled}
-        layer.call("table", {**arguments, **results}, work=turns, nest=nest)
+        layer.call("table", {**arguments, **nest.shape}, work=turns, nest=nest)
         return
     is_short = len(expression.nodes()) <= _WORTH_UNROLLING and not layer.target.small
     nest = Nest(inner, list(arguments), unrolls=is_short)

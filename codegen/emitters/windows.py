@@ -200,7 +200,7 @@ def emit_pool(primitive: Pool, layer: Layer) -> None:
     stage = primitive.requantization
     size = 4 if channels % 4 == 0 and not layer.target.small else 1
     is_packed = (layer.target.core, primitive.operation, size) == ("dsp", "max", 4)
-    is_packed &= (data.dtype, stage.low, stage.high) == (np.int8, -128, 127)
+    is_packed &= (data.dtype.name, stage.low, stage.high) == ("int8", -128, 127)
     elements = row * window.columns.kernel_size * (1 if accumulates else axis.kernel_size)
     layer.call(
         "dsp/max_pool" if is_packed else "pool",

@@ -1,6 +1,7 @@
 """Compiled models on the emulated M0+, M4, M55 and RV32, and their C for the M0+ on the host."""
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from support.bare_metal import (
 )
 from support.builder import Builder
 from support.compare import random_runs
-from support.compiled import assert_runs_equal, compiled, run_on_host
+from support.compiled import assert_runs_equal, call, compiled, run_on_host
 from support.generated import all_cases
 from support.programs import needs
 from support.shared import model_path, needs_shared
@@ -27,6 +28,7 @@ from support.tuned_layers import (
     convolution,
     dense,
     depthwise,
+    heavy,
     job,
     matrices,
     mean,
@@ -39,7 +41,7 @@ SEEDS = int(os.environ.get("MICROTWIN_SEEDS", 0))
 """If it is set, every generated case runs on every core, and so many seeds of each other test."""
 
 WIDE = [partial(layer, depths=(48, 72, 130, 260)) for layer in (convolution, depthwise)]
-WEIGHTED = [convolution, depthwise, dense] * 4 + WIDE
+WEIGHTED = [convolution, depthwise, dense] * 4 + WIDE + [heavy] * 2
 OTHERS = [binary, pool, mean] * 2 + [table, matrices, quantize]
 BUILDS = {
     "gcc-O2": ("int8", "gcc", "-O2", {}),
@@ -141,6 +143,24 @@ def test_the_build_stops_on_another_core(written_for, core, extension, compiler,
     built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert built.returncode
     assert f"a Cortex-M with {extension}" in built.stderr
+
+
+@needs_emulators
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("core", ["m4", "m55"])
+def test_no_flag_adds_instructions_to_assembly(core, compiler, tmp_path):
+    """A canary's check would overwrite an argument, and the layer would go wrong in silence."""
+    files = job(0, [dense], "int8", BOARDS[core].target)[0].files()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    flags = "-O2", "-fstack-protector-all", "-finstrument-functions", "-S", "-o-", "net.c"
+    listing = call(*compiler_command(BOARDS[core], compiler), *flags, cwd=tmp_path).decode()
+    names = re.findall(r"NAKED void (\w+)", files["net.c"])
+    assert names
+    for name in names:
+        body = listing.partition(f"\n{name}:")[2]
+        instructions = re.findall(r"^\s+([a-z][\w.]*)\s+(?!\s|\.req)(.*)", body, re.M)
+        assert re.fullmatch(r"push \{r4.*r11, lr\}", " ".join(instructions[0]).replace(".w", ""))
 
 
 def with_statement(core, statement):

@@ -111,6 +111,17 @@ def dense(b, type):
         )
 
 
+def heavy(b, type):
+    """Its weights are so large and alike that a sum reaches its bound, near 2^23 or beyond."""
+    depth = b.choice(250, 258, 262, 520, 600)
+    extremes = np.iinfo(type).max, np.iinfo(type).min
+    rows = np.repeat([*extremes, extremes[0]], depth).reshape(3, depth)
+    data = b.input(rows.shape, type, 0.1, b.zero_point(type), values=rows)
+    weights = b.constant(np.repeat([[127], [-127], [-127], [127]], depth, 1), "int8", 0.01)
+    output, activation = _output(b, data, (3, 4), 0.3 * depth)
+    b.op("FULLY_CONNECTED", [data, weights, None], [output], fused_activation_function=activation)
+
+
 def pool(b, type):
     taps, stride = b.choice((2, 2), (3, 3), (1, 4), (5, 2)), b.choice(1, 2)
     data, padding = _image(b, type, b.choice(3, 4, 8, 20), taps), b.choice(SAME, VALID)

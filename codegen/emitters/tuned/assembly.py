@@ -28,8 +28,8 @@ def assembly(layer: Layer, template: str, parameters: str, registers: str, **opt
     quoted = "\n".join(f"  {_quoted(line)}" for line in lines)
     return layer.source.function(
         template.rpartition("/")[2],
-        "static __attribute__((naked, noinline)) void",
-        [f"{parameter} __attribute__((unused))" for parameter in parameters.split(", ")],
+        "NAKED void",
+        parameters.split(", "),
         f"{note}{end}__asm__(\n{quoted});",
     )
 

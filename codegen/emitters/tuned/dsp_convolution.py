@@ -16,7 +16,7 @@ from microtwin.codegen.emitters.weighted import Sum
 from microtwin.codegen.layer import Argument, Layer, emits
 from microtwin.codegen.source import render
 from microtwin.codegen.text import c_type
-from microtwin.interpreter.core.primitives import INT32, Convolution, DType, MatrixProduct, Weighted
+from microtwin.interpreter.core.primitives import INT32, Convolution, DType, MatrixProduct
 
 _SHALLOW = 16
 """Below this depth, a padded window is quicker to gather by rows than to widen tap by tap."""
@@ -54,7 +54,7 @@ def _divide(products: Products) -> list[_Pixels]:
 
 @emits(Convolution, "dsp")
 @emits(MatrixProduct, "dsp")
-def emit_dsp_convolution(primitive: Weighted, layer: Layer) -> None:
+def emit_dsp_convolution(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
     products = portable.integer_products(primitive, layer)
     parts = _divide(products)
     packed = pack(
