@@ -5,9 +5,10 @@ from microtwin.codegen.emitters.tuned import (
     dsp_convolution,
     dsp_depthwise,
     floats,
-    helium,
+    helium_depthwise,
     helium_maps,
     helium_pools,
+    helium_products,
     portable,
     quantizing,
 )
