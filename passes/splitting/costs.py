@@ -15,8 +15,11 @@ from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.sharing import overlaps_of
 from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding
 from microtwin.passes.tiling.orientation import Planar, row_axis
-from microtwin.schema import ABSENT, Operator, Subgraph, Tensor, make_options
+from microtwin.schema import ABSENT, Operator, Shape, Subgraph, Tensor, make_options
 from microtwin.static_alloc import align, shared_size
+
+_PROPORTIONAL = "multiply_adds", "saving", "saved_input", "work"
+_MANY_ROWS = 128
 
 
 class Impossible(Exception):
@@ -90,7 +93,8 @@ class CostCache:
 
     def __init__(self, graph: Graph, model: CostModel) -> None:
         self._graph, self.model = graph, model
-        self.known: dict[Hashable, CallCost] = {}
+        self.known: dict[Hashable, tuple[CallCost, int]] = {}
+        """Each cost that the model gave, with the size of that call's result."""
         self.form, self.slice, self.join = cache(self._form), cache(self._slice), cache(self._join)
         self.as_it_is = cache(self._as_it_is)
 
@@ -130,7 +134,9 @@ class CostCache:
 
     def _copy(self, call: OpCall, tensor: Tensor) -> tuple[OpCall, CallCost]:
         """Cost a slice or a concatenation. Which rows it copies makes no difference."""
-        cost = self.cost(call, (call.opcode, len(call.operands), tensor.index, call.result.shape))
+        cost = self.cost(
+            call, (call.opcode, len(call.operands), tensor.index, _rough(call.result.shape))
+        )
         if not cost.sound:
             raise Impossible
         shares = cost.copies_onto_itself and not isinstance(tensor, Planar)
@@ -139,9 +145,15 @@ class CostCache:
     def cost(self, call: OpCall, key: Hashable = None) -> CallCost:
         key = key or _signature(call)
         if key not in self.known:
-            self.known[key] = self.model.cost_of(self._alone(call))
-        constants = (t for t in call.operands if t and t.data is not None)
-        return self.known[key]._replace(constants=tuple(map(_constant_key, constants)))
+            self.known[key] = self.model.cost_of(self._alone(call)), call.result.size
+        cost, size = self.known[key]
+        if size != call.result.size:
+            scaled = {
+                name: getattr(cost, name) * call.result.size // size for name in _PROPORTIONAL
+            }
+            cost = cost._replace(**scaled)
+        constants = (tensor for tensor in call.operands if tensor and tensor.is_constant)
+        return cost._replace(constants=tuple(map(_constant_key, constants)))
 
     def _alone(self, call: OpCall) -> Node:
         operands = [*call.operands, call.result]
@@ -151,9 +163,8 @@ class CostCache:
         options = {**(call.original.options if call.original else {}), **call.options}
         op = Operator(0, call.opcode, tuple(inputs), (output,), make_options(call.opcode, options))
         sources = tuple(tensor.index for tensor in tensors[:-1] if tensor.data is None)
-        return graph_of(self._graph, Subgraph(0, "", tensors, (op,), sources, (output,))).all_nodes[
-            0
-        ]
+        subgraph = Subgraph(0, "", tensors, (op,), sources, (output,))
+        return graph_of(self._graph, subgraph).all_nodes[0]
 
 
 def _constant_key(tensor: Tensor) -> Hashable:
@@ -163,7 +174,16 @@ def _constant_key(tensor: Tensor) -> Hashable:
 
 
 def _signature(call: OpCall) -> Hashable:
-    """Return a key that is equal for calls with equal costs."""
+    """Return a key that is equal for calls with equal or proportional costs."""
     owner = call.original.index if call.original else call.result.index
-    shapes = tuple(tensor.shape for tensor in (*call.operands, call.result) if tensor)
+    shapes = tuple(_rough(tensor.shape) for tensor in (*call.operands, call.result) if tensor)
     return call.opcode, owner, shapes, tuple(call.options.items())
+
+
+def _rough(shape: Shape) -> Hashable:
+    """Keep only the magnitude and parity of many rows, since tiles have countless heights."""
+    rows = (
+        n if n < _MANY_ROWS else (n.bit_length(), n >> n.bit_length() - 3, n % 2)
+        for n in shape[:-1]
+    )
+    return *rows, shape[-1:]
