@@ -6,11 +6,12 @@ import struct
 import flatbuffers
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as tflite
 
 from microtwin.schema import Limits, ModelError, Op, load_model
 from support.builder import Builder, table
 from support.shared import MODELS, model_path, needs_shared
+
+tflite = pytest.importorskip("ai_edge_litert.schema_py_generated")
 
 
 def dense():

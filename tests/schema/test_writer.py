@@ -11,7 +11,6 @@ from dataclasses import fields, is_dataclass, replace
 import flatbuffers
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as newest
 from circle_schema.v0_10.circle.Model import ModelT
 
 from microtwin.interpreter import Interpreter
@@ -24,6 +23,8 @@ from support.builder import Builder, table
 from support.digits import INT8
 from support.peers import needs_tflm, run_tflm
 from support.shared import SHARED, TFLM_MODELS, model_path, needs_shared
+
+newest = pytest.importorskip("ai_edge_litert.schema_py_generated")
 
 POSITIONS = {"stored_at", "base"}
 

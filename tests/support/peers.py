@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 HAS_TFLM = importlib.util.find_spec("tflite_micro") is not None
+HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 needs_tflm = pytest.mark.skipif(not HAS_TFLM, reason="the TFLM wheel exists for Linux x86-64 only")
 
 _TIMEOUT_SECONDS = 120
@@ -47,6 +48,8 @@ def _server(peer):
 def _ask(peer, model, runs, tensors, seconds=_TIMEOUT_SECONDS):
     if not hasattr(os, "fork"):
         pytest.skip("a peer runs in a forked process, which needs POSIX")
+    if peer != "tflm" and not HAS_LITERT and not os.environ.get("CI"):
+        pytest.skip("LiteRT has no wheel for this system")
     server = _server(peer)
     pickle.dump((seconds, bytes(model), runs, list(tensors)), server.stdin)
     server.stdin.flush()
