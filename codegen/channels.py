@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from microtwin.codegen.layer import Layer, Operand
+from microtwin.codegen.layer import COperand, Layer
 from microtwin.codegen.memory import Storage
 from microtwin.interpreter.core.primitives import (
     Convolution,
@@ -31,12 +31,12 @@ class _Group:
     """`ranges` holds the least and the greatest value of each channel of each tensor."""
 
     writer: Layer
-    ranges: dict[Operand, Array]
+    ranges: dict[COperand, Array]
     inner: list[Layer] = field(default_factory=list)
     readers: list[Layer] = field(default_factory=list)
 
 
-def drop_channels(layers: list[Layer], outputs: list[Operand]) -> None:
+def drop_channels(layers: list[Layer], outputs: list[COperand]) -> None:
     """Change the layers in place. Tensors that lose channels are no longer the model's."""
     while any([_shrink(group) for group in reversed(_groups(layers, outputs))]):  # noqa: C419
         pass
@@ -112,12 +112,12 @@ def _output_range(layer: Layer, inputs: Array) -> Array:
     return np.where(wraps, [[-128], [127]], total.requantization.apply(sums))
 
 
-def _groups(layers: list[Layer], outputs: list[Operand]) -> list[_Group]:
-    readers: dict[Operand | None, list[Layer]] = defaultdict(list)
+def _groups(layers: list[Layer], outputs: list[COperand]) -> list[_Group]:
+    readers: dict[COperand | None, list[Layer]] = defaultdict(list)
     for layer in layers:
         for operand in layer.inputs:
             readers[operand].append(layer)
-    groups, known = [], dict[Operand, Array]()
+    groups, known = [], dict[COperand, Array]()
     for writer in filter(_mixes, layers):
         data = writer.input(0)
         anything = np.repeat([[-128], [127]], data.tensor.shape[-1], axis=1)
@@ -212,4 +212,4 @@ def _resize_weights(layer: Layer) -> None:
     old, values = layer.input(1), _weighted(layer).sum.weights
     assert values is not None
     tensor = replace(old.tensor, shape=values.shape, data=None)
-    layer.inputs = [layer.inputs[0], Operand(old.name, tensor, None, values), *layer.inputs[2:]]
+    layer.inputs = [layer.inputs[0], COperand(old.name, tensor, None, values), *layer.inputs[2:]]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.codegen.layer import Layer, Operand
+from microtwin.codegen.layer import COperand, Layer
 from microtwin.interpreter import Graph
 from microtwin.interpreter.core.primitives import (
     Convolution,
@@ -22,7 +22,7 @@ _LONGEST_ROW = 8192
 """The bytes beyond which a signal that is stored as one row is computed sample by sample."""
 
 
-def fuse(layers: list[Layer], graph: Graph, operands: Mapping[int, Operand]) -> list[Layer]:
+def fuse(layers: list[Layer], graph: Graph, operands: Mapping[int, COperand]) -> list[Layer]:
     """Return the layers with tables for chains, and with padding folded into convolutions.
 
     The layers that this makes unnecessary stay, but nothing reads their results.

@@ -49,7 +49,7 @@ class Argument:
 
 
 @dataclass(eq=False)
-class Operand:
+class COperand:
     """A tensor in the arena, or a constant."""
 
     name: str
@@ -72,7 +72,7 @@ class Operand:
 class Rows:
     """An operand as a sequence of rows. In the arena, a macro gives each row's address."""
 
-    operand: Operand
+    operand: COperand
     size: int
     """The elements in a row."""
     name: str
@@ -117,9 +117,9 @@ class Layer:
 
     node: Node | None
     primitive: Primitive
-    inputs: list[Operand | None]
+    inputs: list[COperand | None]
     """By position, with None for an absent one."""
-    outputs: list[Operand]
+    outputs: list[COperand]
     source: Source
     target: Target
     prefix: str
@@ -135,10 +135,10 @@ class Layer:
         return f"layer{self.node.operator.index}" if self.node else self.outputs[0].name
 
     @property
-    def output(self) -> Operand:
+    def output(self) -> COperand:
         return self.outputs[0]
 
-    def input(self, position: int) -> Operand:
+    def input(self, position: int) -> COperand:
         operand = self.inputs[position]
         assert operand
         return operand
@@ -149,7 +149,7 @@ class Layer:
         return np.arange(iterations)
 
     def read(
-        self, operand: Operand, row: int = 0, first: ArrayLike = 0, end: ArrayLike | None = None
+        self, operand: COperand, row: int = 0, first: ArrayLike = 0, end: ArrayLike | None = None
     ) -> Rows:
         """Declare that each iteration reads the rows from `first` up to `end`, by default one.
 
@@ -159,7 +159,9 @@ class Layer:
         self._access(self.loop.reads, rows, first, np.add(first, 1) if end is None else end)
         return rows
 
-    def write(self, operand: Operand, row: int = 0, per_iteration: int = 1, every: int = 1) -> Rows:
+    def write(
+        self, operand: COperand, row: int = 0, per_iteration: int = 1, every: int = 1
+    ) -> Rows:
         """Declare that the rows are written in order: so many in each iteration, or one in the
         last of every so many iterations."""
         rows = self._view(operand, row, "")
@@ -169,7 +171,7 @@ class Layer:
         operand.row = rows.size
         return rows
 
-    def update(self, operand: Operand) -> Argument:
+    def update(self, operand: COperand) -> Argument:
         """Declare that every iteration reads and writes all of a state tensor."""
         rows = self._view(operand, 0, "")
         self._access(self.loop.reads, rows, 0, 1)
@@ -258,7 +260,7 @@ class Layer:
         statement = f"return {self.error(fails)};" if fails else f"{text};"
         self.lines.append(f"if ({conditions})\n  {statement}" if conditions else statement)
 
-    def _view(self, operand: Operand, row: int, qualifier: str) -> Rows:
+    def _view(self, operand: COperand, row: int, qualifier: str) -> Rows:
         size, name = row or operand.size, operand.name.upper()
         if operand.values is not None:
             name = self.source.constant(operand.name, operand.values)
@@ -276,11 +278,11 @@ class Layer:
             self.loop.is_barrier |= storage.initial is not None
 
 
-def private_operand(name: str, values: Array, *, is_state: bool = False) -> Operand:
+def private_operand(name: str, values: Array, *, is_state: bool = False) -> COperand:
     """Return an operand in the arena that is no tensor of the model, with the values' shape."""
     tensor = Tensor(-1, name, values.shape, values.dtype.name)
     initial = values.tobytes() if is_state else None
-    return Operand(name, tensor, Storage(name, values.nbytes, values.itemsize, initial=initial))
+    return COperand(name, tensor, Storage(name, values.nbytes, values.itemsize, initial=initial))
 
 
 def error_macro(prefix: str, message: str) -> str:

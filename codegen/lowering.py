@@ -7,7 +7,7 @@ from microtwin.codegen import emitters  # noqa: F401  (fills EMITTERS)
 from microtwin.codegen.channels import drop_channels
 from microtwin.codegen.emitters.state import CustomCall, InputRows
 from microtwin.codegen.fusion import fuse
-from microtwin.codegen.layer import EMITTERS, Layer, NotCompiled, Operand, Target, private_operand
+from microtwin.codegen.layer import EMITTERS, COperand, Layer, NotCompiled, Target, private_operand
 from microtwin.codegen.memory import Loop, Storage
 from microtwin.codegen.source import Source
 from microtwin.interpreter import (
@@ -65,8 +65,8 @@ def graph_for_compiling(model: Model, arithmetic: str, limits: Limits) -> Graph:
 @dataclass(frozen=True, eq=False)
 class Lowered:
     layers: list[Layer]
-    inputs: list[Operand]
-    outputs: list[Operand]
+    inputs: list[COperand]
+    outputs: list[COperand]
 
     @property
     def storages(self) -> list[Storage]:
@@ -88,7 +88,7 @@ class Lowering:
 
     def __init__(self, graph: Graph, source: Source, target: Target, prefix: str) -> None:
         self._graph, self._source, self._target, self._prefix = graph, source, target, prefix
-        self._operands: dict[int, Operand] = {}
+        self._operands: dict[int, COperand] = {}
         self._variables = {
             handle: private_operand(f"variable{handle}", initial, is_state=True)
             for handle, initial in graph.state.resources.items()
@@ -133,7 +133,7 @@ class Lowering:
                 output.storage.is_output = True
         return Lowered(emitted, inputs, outputs)
 
-    def _operand(self, tensor: Tensor) -> Operand:
+    def _operand(self, tensor: Tensor) -> COperand:
         if tensor.index not in self._operands:
             graph, name = self._graph, f"tensor{tensor.index}"
             values = graph.known(graph.entry, tensor.index)
@@ -141,7 +141,7 @@ class Lowering:
             storage = Storage(name, tensor.nbytes, tensor.dtype.itemsize)
             storage.initial = None if initial is None else initial.tobytes()
             is_constant = values is not None and initial is None
-            operand = Operand(name, tensor, storage, row=natural_row(tensor.shape))
+            operand = COperand(name, tensor, storage, row=natural_row(tensor.shape))
             if is_constant:
                 operand.storage, operand.values = None, values
             self._operands[tensor.index] = operand
@@ -151,8 +151,8 @@ class Lowering:
         self,
         node: Node | None,
         primitive: Primitive,
-        inputs: list[Operand | None],
-        outputs: list[Operand],
+        inputs: list[COperand | None],
+        outputs: list[COperand],
     ) -> Layer:
         return Layer(node, primitive, inputs, outputs, self._source, self._target, self._prefix)
 
@@ -227,13 +227,13 @@ class Lowering:
             raise unsupported_model(self._graph.model.source, self._refusals)
 
 
-def _is_state(operand: Operand | None) -> bool:
+def _is_state(operand: COperand | None) -> bool:
     return bool(operand and operand.storage and operand.storage.initial is not None)
 
 
-def _live(layers: list[Layer], outputs: list[Operand]) -> list[Layer]:
+def _live(layers: list[Layer], outputs: list[COperand]) -> list[Layer]:
     """Return the layers without those whose results nothing reads."""
-    needed: set[Operand | None] = set(outputs)
+    needed: set[COperand | None] = set(outputs)
     kept = []
     for layer in reversed(layers):
         has_effects = isinstance(layer.primitive, CustomCall | CircularBuffer | If | While)
@@ -255,7 +255,7 @@ def _make_alias(layer: Layer) -> bool:
     return True
 
 
-def _row_wanted(operand: Operand, layers: list[Layer]) -> int:
+def _row_wanted(operand: COperand, layers: list[Layer]) -> int:
     """Return the rows in which to read an input: those of the image that a flat one becomes."""
     for layer in layers:
         if operand in layer.inputs:

@@ -7,7 +7,7 @@ from textwrap import indent
 
 import numpy as np
 
-from microtwin.codegen.layer import Argument, Layer, Operand
+from microtwin.codegen.layer import Argument, COperand, Layer
 from microtwin.schema import Array, Shape
 
 
@@ -78,7 +78,7 @@ def offsets(dimensions: Sequence[Dimension], array: int) -> Array:
 
 
 def read_spans(
-    layer: Layer, operand: Operand, starts: Array, reach: tuple[int, int], first: int = 0
+    layer: Layer, operand: COperand, starts: Array, reach: tuple[int, int], first: int = 0
 ) -> Argument:
     """Return the address of element `starts[i]` in iteration `first + i`, and declare the rows
     that hold `reach` around it. Other iterations read nothing."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from microtwin.codegen.emitters.state import ENDS_EARLY, CustomCall
-from microtwin.codegen.layer import Layer, Operand, Rows, Target, error_macro
+from microtwin.codegen.layer import COperand, Layer, Rows, Target, error_macro
 from microtwin.codegen.lowering import Lowered, Lowering, natural_row
 from microtwin.codegen.memory import Schedule, Storage, plan_rows, validate
 from microtwin.codegen.source import Definition, Source, render, words
@@ -198,7 +198,7 @@ class Program:
         )
         return f"memcpy({target}, {initial}, {storage.nbytes});"
 
-    def _address(self, operand: Operand) -> int | str:
+    def _address(self, operand: COperand) -> int | str:
         """Return an offset in the arena, or the name of a constant."""
         if operand.storage:
             return self.schedule.offsets[operand.storage][0]

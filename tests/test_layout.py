@@ -85,6 +85,17 @@ def test_no_subpackages_import_each_other():
     graphlib.TopologicalSorter(siblings).prepare()
 
 
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for module, path in MODULES.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module)
+    # The drop-in classes must have the name of those that they replace.
+    homes["Interpreter"] = [m for m in homes["Interpreter"] if not m.endswith(("tflm", "litert"))]
+    assert {name: modules for name, modules in homes.items() if modules[1:]} == {}
+
+
 def test_the_public_names_are_the_listed_ones():
     """A name may be added to the list, but none that was released may leave it."""
     modules = ["microtwin", *sorted(m for m in MODULES if "__all__" in MODULES[m].read_text())]

@@ -7,7 +7,7 @@ import numpy as np
 
 from microtwin.codegen import nests
 from microtwin.codegen.expressions import Printer, combine, declaration, repeated
-from microtwin.codegen.layer import Argument, Layer, Operand, emits
+from microtwin.codegen.layer import Argument, COperand, Layer, emits
 from microtwin.codegen.nests import Dimension, Nest
 from microtwin.interpreter.core.primitives import Expr, Map, Normalize
 from microtwin.schema import Shape, Tensor
@@ -23,7 +23,7 @@ class Leaves:
 
     def __init__(self, layer: Layer, shapes: Sequence[Shape], *expressions: Expr) -> None:
         self._layer = layer
-        self.operands: dict[str, Operand] = {}
+        self.operands: dict[str, COperand] = {}
         self.shapes: list[Shape] = []
         self.names: dict[Expr, str] = {}
         for node in (node for expression in expressions for node in expression.nodes()):
@@ -36,7 +36,7 @@ class Leaves:
             elif node.operation == "array":
                 name, shape = self.names.get(node, f"factors{len(self.operands)}"), node.value.shape
                 tensor = Tensor(-1, name, shape, node.dtype.name)
-                operand = Operand(f"{layer.stem}_{name}", tensor, None, node.value)
+                operand = COperand(f"{layer.stem}_{name}", tensor, None, node.value)
             else:
                 continue
             self.names[node] = name

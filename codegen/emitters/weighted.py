@@ -6,7 +6,7 @@ import numpy as np
 
 from microtwin.codegen import nests
 from microtwin.codegen.expressions import requantized
-from microtwin.codegen.layer import Argument, Layer, NotCompiled, Operand, emits
+from microtwin.codegen.layer import Argument, COperand, Layer, NotCompiled, emits
 from microtwin.codegen.text import c_type, literal, narrowed
 from microtwin.interpreter.core.primitives import (
     DType,
@@ -30,8 +30,8 @@ class Sum:
         self,
         layer: Layer,
         total: WeightedSum,
-        weights: Operand | None = None,
-        bias: Operand | None = None,
+        weights: COperand | None = None,
+        bias: COperand | None = None,
         prefix: str = "",
     ) -> None:
         """`weights` and `bias` are read only if they are computed at run time."""
@@ -117,7 +117,7 @@ class Sum:
         return f"({c_type(dtype)})({requantized(source, value, stage, *mantissa_and_shift)})"
 
 
-def operands(layer: Layer) -> tuple[Operand, Operand, Operand | None]:
+def operands(layer: Layer) -> tuple[COperand, COperand, COperand | None]:
     """Return the data, the weights and the bias of a layer with weights."""
     assert layer.node
     roles, inputs = layer.node.roles, dict(enumerate(layer.inputs))

@@ -7,7 +7,7 @@ import numpy as np
 
 from microtwin.codegen.emitters.weighted import operands, weighted_sum
 from microtwin.codegen.expressions import typed_literal
-from microtwin.codegen.layer import Argument, Layer, Operand, emits
+from microtwin.codegen.layer import Argument, COperand, Layer, emits
 from microtwin.codegen.text import c_type, narrowed, plus
 from microtwin.interpreter.core.primitives import (
     FRACTION_BITS,
@@ -25,7 +25,7 @@ _ACCUMULATED_ROWS = 4
 """A pool of this height or more adds up one row at a time."""
 
 
-def window_rows(layer: Layer, data: Operand, axis: Axis, transposed: bool = False) -> Argument:
+def window_rows(layer: Layer, data: COperand, axis: Axis, transposed: bool = False) -> Argument:
     """Make an iteration of each output row, and return the array of the input rows under the
     window, with NULL for padding."""
     height, outputs = (axis.output, axis.input) if transposed else (axis.input, axis.output)
@@ -64,7 +64,7 @@ def window_rows(layer: Layer, data: Operand, axis: Axis, transposed: bool = Fals
 
 
 def _tall_window(
-    layer: Layer, data: Operand, axis: Axis, transposed: bool
+    layer: Layer, data: COperand, axis: Axis, transposed: bool
 ) -> dict[str, Argument | int]:
     height, outputs = (axis.output, axis.input) if transposed else (axis.input, axis.output)
     batches = data.tensor.shape[0]

@@ -9,7 +9,7 @@ from microtwin.devices import ArenaLayout, Device, measure_arena
 from microtwin.interpreter import Graph
 from microtwin.passes.planning.levels import ASSUMPTIONS, Assumptions, Level, encode_assumptions
 from microtwin.passes.planning.schedule import Orders, find_orders, reordered
-from microtwin.passes.planning.sharing import Needs, find_needs, protect, state_tensors
+from microtwin.passes.planning.sharing import SharingNeeds, find_needs, protect, state_tensors
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.schema import Editor, Model
 from microtwin.static_alloc import (
@@ -46,7 +46,7 @@ class Request:
     build: str = ""
     """The build to record in the file. It is empty if the user named no device."""
 
-    def needs(self, graph: Graph) -> Needs:
+    def needs(self, graph: Graph) -> SharingNeeds:
         return find_needs(graph, self.device, self.level, self.kept, copies=self.copies)
 
     def with_origins(self, model: Model) -> "Request":
@@ -70,7 +70,7 @@ class Placement:
     are packed with the tensors and then left out, and the result is what TFLM makes of that.
     """
 
-    def __init__(self, model: Model, needs: Needs) -> None:
+    def __init__(self, model: Model, needs: SharingNeeds) -> None:
         self._buffers, self._contents = needs.buffers(model), needs.contents
         self._protected = protect(model, self._buffers, needs.kept)
         pairs = zip(self._protected, self._buffers, strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from microtwin.interpreter import CONFIGURE, Graph, Node
-from microtwin.passes.planning.sharing import Needs
+from microtwin.passes.planning.sharing import SharingNeeds
 from microtwin.schema import ABSENT, OPERATOR_METADATA, Model, Op
 from microtwin.static_alloc import (
     OperatorTask,
@@ -21,7 +21,7 @@ Orders = Mapping[int, Sequence[int]]
 _VARIABLE_ACCESSES = (Op.READ_VARIABLE, Op.ASSIGN_VARIABLE)
 
 
-def find_orders(graph: Graph, needs: Needs, effort: float = 1) -> Orders:
+def find_orders(graph: Graph, needs: SharingNeeds, effort: float = 1) -> Orders:
     model, kept = graph.model, needs.kept
     if any(name in model.metadata for name in OPERATOR_METADATA):
         return {}
@@ -55,7 +55,7 @@ def reordered(model: Model, orders: Orders) -> Model:
 
 
 def _task(
-    node: Node, after: frozenset[int], sizes: Mapping[int, int], needs: Needs
+    node: Node, after: frozenset[int], sizes: Mapping[int, int], needs: SharingNeeds
 ) -> OperatorTask:
     place = node.subgraph, node.operator.index
     savings: dict[int, int] = {}

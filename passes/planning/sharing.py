@@ -32,7 +32,7 @@ Candidates = dict[tuple[int, int], list[Overlap]]
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class SharingNeeds:
     """What a plan must respect and may use, in any order of the operators."""
 
     scratch: ScratchRequests
@@ -65,7 +65,7 @@ class Needs:
 
 def find_needs(
     graph: Graph, device: Device, level: Level, kept: Collection[int] = (), *, copies: bool = False
-) -> Needs:
+) -> SharingNeeds:
     """Return the needs. With `copies`, slices and concatenations may alias what they copy."""
     aliasing = aliasing_by_node(graph, device) if level > Level.PACK else {}
     candidates = {
@@ -73,7 +73,7 @@ def find_needs(
         for node, rules in aliasing.items()
     }
     contents = find_contents(graph, aliasing) if copies and aliasing else {}
-    return Needs(device_scratch(graph, device), candidates, contents, kept)
+    return SharingNeeds(device_scratch(graph, device), candidates, contents, kept)
 
 
 def aliasing_by_node(graph: Graph, device: Device) -> Mapping[Node, Aliasing]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import wrap
 
-from microtwin.codegen import describe_ports
-from microtwin.codegen import text as c_text
+from microtwin.codegen import byte_list, comment, describe_ports, identifier, string
 from microtwin.devices import (
     HEAP_ALLOWANCE,
     IDF_COMPONENT,
@@ -119,7 +118,7 @@ def prepare_export(
     warnings = tuple(finding for finding in everything if not finding.blocks)
     if blockers and not force:
         return Export({}, setup.device_name, blockers, warnings)
-    prefix = c_text.identifier(name or "models") if others else first
+    prefix = identifier(name or "models") if others else first
     files: dict[str, str] = {}
     for own, graph in graphs.items():
         values = _model(own, graph, setup, findings[own]) | _labels(graph.model, labels)
@@ -163,16 +162,16 @@ def _model(name: str, graph: Graph, setup: Setup, findings: Sequence[Finding]) -
         told = sentence(finding.message, replace(finding.location, file=None))
         notes.append(f"{'Forced in spite of a blocker' if finding.blocks else 'Warning'}: {told}.")
     return {
-        "data": c_text.byte_list(model.data),
+        "data": byte_list(model.data),
         "size": len(model.data),
         "ports": describe_ports(name, model.data, *_ports(graph.model)),
         **_library(device),
         "arena": arena.minimum if setup.device_name else None,
         "heap_allowance": HEAP_ALLOWANCE,
-        "device": c_text.comment(device.name),
-        "estimates": [c_text.comment(reason) for reason in arena.estimates],
+        "device": comment(device.name),
+        "estimates": [comment(reason) for reason in arena.estimates],
         "variables": count_resource_variables(model),
-        "notes": [c_text.comment(note) for note in notes if note],
+        "notes": [comment(note) for note in notes if note],
     }
 
 
@@ -187,12 +186,12 @@ def _labels(model: Model, labels: Labels | None) -> dict[str, object]:
         return {"labels": []}
     outputs = _ports(model)[1]
     count = outputs[0].shape[-1] if outputs and outputs[0].shape else 1
-    return {"labels": list(map(c_text.string, class_names(labels, count)))}
+    return {"labels": list(map(string, class_names(labels, count)))}
 
 
 def _library(device: Device) -> dict[str, object]:
     release = device.build.release
-    return {"library": c_text.comment(device.build.title), "header": release and release.header}
+    return {"library": comment(device.build.title), "header": release and release.header}
 
 
 def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None:
@@ -200,7 +199,7 @@ def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None
         arena = measure_shared_arena(graphs, device)
     except ModelError:  # One of them cannot share, which `memory --shared` explains.
         return None
-    return {"minimum": arena.minimum, "estimates": list(map(c_text.comment, arena.estimates))}
+    return {"minimum": arena.minimum, "estimates": list(map(comment, arena.estimates))}
 
 
 def _probe(graphs: Mapping[str, Graph], device: str) -> dict[str, object]:
@@ -227,7 +226,7 @@ def _render(name: str, templates: Sequence[str], values: Mapping[str, object]) -
 
 def _names(models: Sequence[Model], chosen: str | None) -> list[str]:
     stems = [Path(model.source or "model").stem for model in models]
-    names = [c_text.identifier(stem) for stem in ([chosen] if chosen and not stems[1:] else stems)]
+    names = [identifier(stem) for stem in ([chosen] if chosen and not stems[1:] else stems)]
     if len({name.upper() for name in names}) < len(names):
         message = f"the models would get the same name in C: {', '.join(names)}"
         raise UsageError(message, fix="Rename one of the files")
@@ -246,8 +245,8 @@ def _operators(graphs: Sequence[Graph], device: Device) -> dict[str, object]:
             calls.add(f"{method_name(name)}({kernel})")
     functions: dict[str, str] = {}
     for name in sorted(custom):
-        function = f"Register_{c_text.identifier(name)}"
-        functions[function + f"_{len(functions)}" * (function in functions)] = c_text.string(name)
+        function = f"Register_{identifier(name)}"
+        functions[function + f"_{len(functions)}" * (function in functions)] = string(name)
     return {"calls": sorted(calls), "custom": functions, "includes": sorted(set(headers.values()))}
 
 

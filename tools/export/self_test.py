@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtwin.codegen import text as c_text
+from microtwin.codegen import byte_list, comment
 from microtwin.interpreter.core.primitives import every_value
 from microtwin.passes import channel_scales
 from microtwin.schema import Array, Model
@@ -29,7 +29,7 @@ def _element(values: Array) -> str:
 
 
 def _port(stack: Array) -> dict[str, object]:
-    data = c_text.byte_list(stack.tobytes())
+    data = byte_list(stack.tobytes())
     return {"data": data, "bytes": stack.nbytes // len(stack), "element": _element(stack)}
 
 
@@ -63,7 +63,7 @@ def _input(golden: Golden, position: int) -> dict[str, object]:
     if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
         table = carrier(source, target)(every_value(source.dtype))
         is_copy = table.tobytes() == bytes(range(256))
-        return fed | {"table": None if is_copy else c_text.byte_list(table.tobytes())}
+        return fed | {"table": None if is_copy else byte_list(table.tobytes())}
     return replayed
 
 
@@ -96,7 +96,7 @@ def self_test_values(golden: Golden, model: Model, tolerance: Tolerance) -> dict
             "number": number,
             "is_real": int(golden.layers[number].dtype == np.float32),
             "is_judged": int(is_judged(golden.layers[number], tolerance)),
-            "label": c_text.comment(f"operator {layer.operator} ({layer.opcode})"),
+            "label": comment(f"operator {layer.operator} ({layer.opcode})"),
             "checks": [_check(np.asarray(run), tolerance) for run in golden.layers[number]],
         }
         for number, layer in match_layers(golden._outline, current).items()

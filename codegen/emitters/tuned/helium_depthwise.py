@@ -6,7 +6,7 @@ from microtwin.codegen.emitters.tuned import portable
 from microtwin.codegen.emitters.tuned.helium import CHANNELS, call, vector_ending
 from microtwin.codegen.emitters.tuned.products import Products, products_of
 from microtwin.codegen.emitters.tuned.tiles import (
-    Tiles,
+    TileRun,
     channel_tiles,
     padded_row,
     tiles_of,
@@ -76,7 +76,7 @@ def emit_depthwise(primitive: Convolution, layer: Layer) -> None:
     return None
 
 
-def _depthwise_run(products: Products, tiles: Tiles, channel: int) -> dict[str, object]:
+def _depthwise_run(products: Products, tiles: TileRun, channel: int) -> dict[str, object]:
     """Return where a run of pixels reads in a row, since a load's immediate reaches only 127 bytes.
 
     Each tap is None for padding, or how far the pointer moves and the load's immediate.

@@ -9,7 +9,14 @@ import numpy as np
 
 from microtwin.codegen.emitters.weighted import operands
 from microtwin.codegen.emitters.windows import column_shape, window_rows
-from microtwin.codegen.layer import EMITTERS, Argument, Layer, NotCompiled, Operand, private_operand
+from microtwin.codegen.layer import (
+    EMITTERS,
+    Argument,
+    COperand,
+    Layer,
+    NotCompiled,
+    private_operand,
+)
 from microtwin.codegen.rescaling import Sums, bound_sums
 from microtwin.interpreter.core.primitives import (
     Axis,
@@ -46,7 +53,7 @@ class Products:
 
     layer: Layer
     total: WeightedSum
-    data: Operand
+    data: COperand
     """Its tensor's shape starts with the batch and ends with the depth."""
     window: Window
     filters: Array

@@ -18,7 +18,7 @@ _SHORT_ROW = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Tiles:
+class TileRun:
     """Consecutive tiles of one kind."""
 
     first: int
@@ -39,7 +39,7 @@ class Tiles:
         return self.first + self.count * self.pixels
 
 
-def tiles_of(axis: Axis, pixels: int, first: int = 0, end: int | None = None) -> list[Tiles]:
+def tiles_of(axis: Axis, pixels: int, first: int = 0, end: int | None = None) -> list[TileRun]:
     """Divide output columns into tiles of so many pixels, and a last one of the rest."""
     end = axis.output if end is None else end
 
@@ -49,7 +49,7 @@ def tiles_of(axis: Axis, pixels: int, first: int = 0, end: int | None = None) ->
         return count, range(span)[max(-left, 0) : max(axis.input - left, 0)], span
 
     groups = ((list(columns), key) for key, columns in groupby(range(first, end, pixels), kind))
-    return [Tiles(columns[0], len(columns), *key) for columns, key in groups]
+    return [TileRun(columns[0], len(columns), *key) for columns, key in groups]
 
 
 def channel_tiles(channels: int, most: int) -> Iterator[tuple[range, int]]:
@@ -151,7 +151,7 @@ class Tile:
     groups: range
 
 
-def each_tile(products: Products, row: OutputRow, runs: list[Tiles]) -> Iterator[Tile]:
+def each_tile(products: Products, row: OutputRow, runs: list[TileRun]) -> Iterator[Tile]:
     """Yield each kind of tile within its loops, over `column` and `group`.
 
     A tile that reaches into the padding is first copied to a patch that includes it.
@@ -163,7 +163,7 @@ def each_tile(products: Products, row: OutputRow, runs: list[Tiles]) -> Iterator
     shape = {"kernel_height": height, "taps": taps, "length": width * group_depth // taps}
     shape |= {"step": axis.stride * depth, "tap_step": axis.dilation * depth * (taps > 1)}
 
-    def block(tiles: Tiles) -> int:  # A dilated patch has a block of pixels for each tap.
+    def block(tiles: TileRun) -> int:  # A dilated patch has a block of pixels for each tap.
         return (tiles.pixels - 1) * axis.stride + 1 if is_dilated else tiles.span
 
     blocks = width if is_dilated else 1

@@ -10,7 +10,7 @@ from microtwin.interpreter.backends.llvm.codegen.vectors import maximum
 from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     Region,
     lowers,
     present,
@@ -36,7 +36,7 @@ _ROWS_OF_A_TILE = 4
 
 
 @lowers(primitives.Convolution)
-def convolve(lowering: Lowering, op: primitives.Convolution) -> None:
+def convolve(lowering: NativeLowering, op: primitives.Convolution) -> None:
     data, window = lowering.node.input(0), op.window.simplified()
     filter = make_filter(op.sum, lowering.node.output.dtype, present(op.filters))
     batches, height, width, depth = data.shape
@@ -64,7 +64,7 @@ def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
     return replace(image, window=window), replace(filter, weights=filter.weights.swapaxes(1, 2))
 
 
-def _convolve_depthwise(lowering: Lowering, image: Image, filter: Filter) -> None:
+def _convolve_depthwise(lowering: NativeLowering, image: Image, filter: Filter) -> None:
     """Lower a depthwise convolution, with longer rows if that makes whole folds of pixels."""
     if _is_line(image.window.columns):
         image, filter = _transposed(image, filter)
@@ -125,7 +125,7 @@ def _phase_filter(filter: Filter, window: primitives.Window, strides: tuple[int,
 
 
 @lowers(primitives.TransposedConvolution)
-def transpose_conv(lowering: Lowering, op: primitives.TransposedConvolution) -> None:
+def transpose_conv(lowering: NativeLowering, op: primitives.TransposedConvolution) -> None:
     data, output = lowering.node.input(2), lowering.node.output
     rows, columns = op.window.rows, op.window.columns
     window = primitives.Window(_phase_axis(rows), _phase_axis(columns))
@@ -145,7 +145,7 @@ def transpose_conv(lowering: Lowering, op: primitives.TransposedConvolution) -> 
 
 
 @lowers(primitives.MatrixProduct)
-def by_constant_matrix(lowering: Lowering, op: primitives.MatrixProduct) -> None:
+def by_constant_matrix(lowering: NativeLowering, op: primitives.MatrixProduct) -> None:
     node, (data, right, *_) = lowering.node, lowering.node.inputs
     require(prod(right.shape[:-2]) == 1)
     weights = centred_weights(op.sum).reshape(right.shape[-2:])
@@ -158,7 +158,7 @@ def by_constant_matrix(lowering: Lowering, op: primitives.MatrixProduct) -> None
     PackedFilter(lowering, image, filter).apply(source, lowering.output())
 
 
-def _left_rows(lowering: Lowering, op: primitives.MatrixProduct) -> tuple[Region, int]:
+def _left_rows(lowering: NativeLowering, op: primitives.MatrixProduct) -> tuple[Region, int]:
     """Return the left matrices with their depth last, and that depth."""
     left = lowering.node.input(0)
     if not op.transpose_data:
@@ -171,7 +171,7 @@ def _left_rows(lowering: Lowering, op: primitives.MatrixProduct) -> tuple[Region
 
 
 @lowers(primitives.MatrixProduct)
-def by_any_matrices(lowering: Lowering, op: primitives.MatrixProduct) -> None:
+def by_any_matrices(lowering: NativeLowering, op: primitives.MatrixProduct) -> None:
     """Lower a product that packs each right matrix on every run."""
     (left, right, *_), output = lowering.node.inputs, lowering.node.output
     require(left.shape == op.data_shape)

@@ -6,7 +6,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from microtwin.interpreter.backends.llvm.codegen import ir
 from microtwin.interpreter.backends.llvm.codegen.ir import load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum, pick_bytes
-from microtwin.interpreter.backends.llvm.lowering import Fields, Lowering, Region, copy, require
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    NativeLowering,
+    Region,
+    copy,
+    require,
+)
 from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.schema import Array
 
@@ -15,7 +21,7 @@ _VECTOR = 16
 
 
 def copy_elements(
-    lowering: Lowering, target: Region, to: Array, source: Region, of: Array, itemsize: int
+    lowering: NativeLowering, target: Region, to: Array, source: Region, of: Array, itemsize: int
 ) -> None:
     """Set target[to[i]] = source[of[i]], moving the longest runs that all elements lie in."""
     if not to.size:
@@ -60,7 +66,7 @@ def _copy_runs(width: int, single: bool, f: Fields) -> None:
 
 
 def _fill_from_runs(
-    lowering: Lowering, target: Region, source: Region, runs: Array, length: int
+    lowering: NativeLowering, target: Region, source: Region, runs: Array, length: int
 ) -> None:
     """Fill the target from runs of `length` bytes, a power of two, at these source offsets."""
     moves = lowering, target, source, runs, length
@@ -71,7 +77,9 @@ def _fill_from_runs(
         )
 
 
-def _picked(lowering: Lowering, target: Region, source: Region, runs: Array, length: int) -> bool:
+def _picked(
+    lowering: NativeLowering, target: Region, source: Region, runs: Array, length: int
+) -> bool:
     """Fill the target a vector at a time, if each draws on only a few vectors of the source."""
     most_windows = _VECTOR // length // 3
     if not (lowering.isa.picks_bytes and most_windows) or min(target.size, source.size) < _VECTOR:
@@ -116,7 +124,9 @@ def _pick(windows: int, f: Fields) -> None:
         store(f.target + start, found)
 
 
-def _turned(lowering: Lowering, target: Region, source: Region, runs: Array, length: int) -> bool:
+def _turned(
+    lowering: NativeLowering, target: Region, source: Region, runs: Array, length: int
+) -> bool:
     """Transpose in squares of vectors, if the target holds the source's matrices, turned."""
     side, stride = _VECTOR // length, int(runs[1] - runs[0])
     columns = int(np.argmax(runs == runs[0] + length))

@@ -20,7 +20,7 @@ from microtwin.interpreter.backends.llvm.expressions import (
 )
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     Region,
     lowers,
     present,
@@ -46,7 +46,7 @@ _WIDEST_MARGIN = 200
 """Beyond this, a third of all estimates would be in doubt."""
 
 
-def as_table(lowering: Lowering, op: primitives.Map, previous: Node | None = None) -> None:
+def as_table(lowering: NativeLowering, op: primitives.Map, previous: Node | None = None) -> None:
     """Lower a map as a lookup. A second input must be a scalar constant, the first again, or what
     the previous node made of the first, as in x * logistic(x)."""
     node = lowering.node
@@ -75,7 +75,7 @@ def as_table(lowering: Lowering, op: primitives.Map, previous: Node | None = Non
     raise Decline
 
 
-def _look_up(lowering: Lowering, position: int, entries: Array) -> None:
+def _look_up(lowering: NativeLowering, position: int, entries: Array) -> None:
     """Give each element of an input the entry for its bits."""
     data, output = lowering.node.input(position), lowering.node.output
     require(data.size == output.size and entries.size == 1 << 8 * data.dtype.itemsize)
@@ -138,13 +138,13 @@ def _lengthening(rows: _Rows) -> int:
     return next((times for times in range(most, 0, -1) if rows.number % times == 0), 1)
 
 
-def _repeated(lowering: Lowering, row: Region, times: int) -> Region:
+def _repeated(lowering: NativeLowering, row: Region, times: int) -> Region:
     copies = lowering.working(times * row.size)
     copy_elements(lowering, copies, np.arange(times), row, np.zeros(times, np.int64), row.size)
     return copies
 
 
-def _lay_out(lowering: Lowering, op: primitives.Map) -> tuple[_Rows, list[Region]]:
+def _lay_out(lowering: NativeLowering, op: primitives.Map) -> tuple[_Rows, list[Region]]:
     """Cut the operands into rows, along which each is whole or repeats one value."""
     node = lowering.node
     output = op.shapes[0] if len(set(op.shapes)) == 1 else np.broadcast_shapes(*op.shapes)
@@ -172,7 +172,7 @@ lowers(primitives.Map)(as_table)
 
 
 @lowers(primitives.Map)
-def as_formula(lowering: Lowering, op: primitives.Map) -> None:
+def as_formula(lowering: NativeLowering, op: primitives.Map) -> None:
     require(op.failure is None)
     formula, constants = lower_expression(lowering, op.expression)
     rows, regions = _lay_out(lowering, op)

@@ -14,7 +14,7 @@ import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen import ir, reals, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, store, where
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, require
+from microtwin.interpreter.backends.llvm.lowering import NativeLowering, Region, require
 from microtwin.interpreter.backends.llvm.rescaling import Finish, plan_finish, rescale
 from microtwin.interpreter.core.fixed_point import INT32_MIN
 from microtwin.interpreter.core.primitives import FLOAT32, INT32, INT64, DType, Expr, Operation
@@ -104,7 +104,7 @@ def _flatten(expression: Expr) -> tuple[Formula, bytes, dict[int, Array]]:
     return tuple(formula), bytes(table), lookups
 
 
-def lower_expression(lowering: Lowering, expression: Expr) -> tuple[Formula, Region]:
+def lower_expression(lowering: NativeLowering, expression: Expr) -> tuple[Formula, Region]:
     """Return the kernel's option and field. It declines if an operation has no vector form."""
     formula, content, lookups = _flatten(expression)
     table = bytearray(content)

@@ -12,7 +12,7 @@ from microtwin.interpreter.backends.llvm.codegen import ir
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     Region,
     copy,
     lowers,
@@ -67,7 +67,7 @@ class _Vectors(Butterflies):
         return ((products + (1 << (self.bits - 1))) >> self.bits).to(self.dtype)
 
 
-def _roots(lowering: Lowering, roots: Array) -> Region:
+def _roots(lowering: NativeLowering, roots: Array) -> Region:
     """Lay out [cosine and sine, root] as every (cos, cos), then every (-sin, sin)."""
     signs = np.array([[1, 1], [-1, 1]])[:, None]
     return lowering.constant(roots[..., None] * signs, lowering.node.output.dtype)
@@ -76,7 +76,7 @@ def _roots(lowering: Lowering, roots: Array) -> Region:
 class _Plan:
     """One row's calls, with tables that all rows share."""
 
-    def __init__(self, lowering: Lowering, op: signal.Fft) -> None:
+    def __init__(self, lowering: NativeLowering, op: signal.Fft) -> None:
         stages = op.radices
         length = op.length
         inverse = op.inverse
@@ -118,7 +118,7 @@ class _Plan:
 
 
 @lowers(signal.Fft)
-def transform(lowering: Lowering, op: signal.Fft) -> None:
+def transform(lowering: NativeLowering, op: signal.Fft) -> None:
     plan = _Plan(lowering, op)
     first, length = plan.buffers[0], lowering.input().size // op.rows
     for row in range(op.rows):

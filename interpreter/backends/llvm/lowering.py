@@ -63,7 +63,7 @@ def require_modest(nbytes: int) -> None:
 
 
 class Fields:
-    """A descriptor's fields as a kernel sees them: under the names given to `Lowering.call`."""
+    """A descriptor's fields as a kernel sees them: under the names given to `call`."""
 
     def __init__(self, values: dict[str, Value]) -> None:
         self._values = values
@@ -90,7 +90,7 @@ class Region:
         return self.cut(index * size, size)
 
 
-class Lowering:
+class NativeLowering:
     """Collects one node's kernel calls. Each computed operand is a stack of `samples`."""
 
     def __init__(self, node: Node, samples: int = 1) -> None:
@@ -98,7 +98,7 @@ class Lowering:
         self.isa = isa.host()
         self.gains_from_samples = False
         """A lowering sets this if it heeds `samples`, and is faster for each with more."""
-        self.after: Callable[[Node, Lowering], None] | None = None
+        self.after: Callable[[Node, NativeLowering], None] | None = None
         """Another lowering to try once it is known which node runs just before."""
         self._sizes = [
             tensor.nbytes * (samples if tensor.data is None else 1) if tensor else 0
@@ -191,7 +191,7 @@ class Lowering:
 
 
 def _lower_after(
-    lower: Callable[[Node, Lowering], None], node: Node, previous: Node
+    lower: Callable[[Node, NativeLowering], None], node: Node, previous: Node
 ) -> NativeStep | None:
     return lower_first([partial(lower, previous)], node)
 
@@ -215,13 +215,13 @@ def _address(
     return function_address(description, target, body)
 
 
-Lower = Callable[[Lowering], None]
+Lower = Callable[[NativeLowering], None]
 
 
 @np.errstate(all="ignore")
 def lower_first(alternatives: list[Lower], node: Node, samples: int = 1) -> NativeStep | None:
     for lower in alternatives:
-        lowering = Lowering(node, samples)
+        lowering = NativeLowering(node, samples)
         try:
             lower(lowering)
         except Decline:
@@ -230,7 +230,7 @@ def lower_first(alternatives: list[Lower], node: Node, samples: int = 1) -> Nati
     return None
 
 
-_Lowers = Callable[[Lowering, PrimitiveT], None]
+_Lowers = Callable[[NativeLowering, PrimitiveT], None]
 _LOWERINGS: dict[type[Primitive], list[Lower]] = {}
 
 
@@ -252,7 +252,7 @@ def _lower_node(node: Node) -> NativeStep | None:
     return lower_first([lower for kind in kinds for lower in _LOWERINGS.get(kind, ())], node)
 
 
-def _write_folded(lowering: Lowering) -> None:
+def _write_folded(lowering: NativeLowering) -> None:
     node = lowering.node
     for position, tensor in enumerate(node.outputs):
         if tensor.type != "resource":  # A handle lies outside the arena, and never changes.
@@ -260,7 +260,7 @@ def _write_folded(lowering: Lowering) -> None:
             copy(lowering, lowering.output(position), lowering.resident(values))
 
 
-def copy(lowering: Lowering, target: Region, source: Region) -> None:
+def copy(lowering: NativeLowering, target: Region, source: Region) -> None:
     """Copy between two regions, which may overlap."""
     require(target.size == source.size)
     lowering.call(_copy, target=target, source=source, count=source.size)

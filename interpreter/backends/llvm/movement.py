@@ -9,7 +9,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, st
 from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     Region,
     copy,
     lowers,
@@ -24,7 +24,10 @@ from microtwin.interpreter.core.primitives import FRACTION_BITS, DType
 
 
 def _move(
-    lowering: Lowering, op: primitives.Primitive, data: Sequence[int], fill: float | None = None
+    lowering: NativeLowering,
+    op: primitives.Primitive,
+    data: Sequence[int],
+    fill: float | None = None,
 ) -> None:
     """Lower a primitive that moves the elements of the inputs at the positions `data`."""
     node, dtype = lowering.node, lowering.node.output.dtype
@@ -53,44 +56,44 @@ def _move(
 
 
 @lowers(primitives.Copy)
-def strided_copy(lowering: Lowering, op: primitives.Copy) -> None:
+def strided_copy(lowering: NativeLowering, op: primitives.Copy) -> None:
     require(all(transfer.table is None for transfer in op.transfers))
     sources = sorted({transfer.source.position for transfer in op.transfers})
     _move(lowering, primitives.Copy(op.transfers), sources, op.fill)
 
 
 @lowers(primitives.Take)
-def take(lowering: Lowering, op: primitives.Take) -> None:
+def take(lowering: NativeLowering, op: primitives.Take) -> None:
     _move(lowering, op, [0])
 
 
 @lowers(primitives.Gather)
-def gather(lowering: Lowering, op: primitives.Gather) -> None:
+def gather(lowering: NativeLowering, op: primitives.Gather) -> None:
     require(op.scales is None and lowering.node.known(op.indices) is not None)
     _move(lowering, op, [op.data])
 
 
 @lowers(primitives.Reshape)
-def reshape(lowering: Lowering, op: primitives.Reshape) -> None:
+def reshape(lowering: NativeLowering, op: primitives.Reshape) -> None:
     copy(lowering, lowering.output(), lowering.input())
 
 
-def _variable(lowering: Lowering, handle: int | None) -> Region:
+def _variable(lowering: NativeLowering, handle: int | None) -> Region:
     return lowering.resident(lowering.node.graph.state.resources[present(handle)])
 
 
 @lowers(primitives.ReadVariable)
-def read_variable(lowering: Lowering, op: primitives.ReadVariable) -> None:
+def read_variable(lowering: NativeLowering, op: primitives.ReadVariable) -> None:
     copy(lowering, lowering.output(), _variable(lowering, op.handle))
 
 
 @lowers(primitives.AssignVariable)
-def assign_variable(lowering: Lowering, op: primitives.AssignVariable) -> None:
+def assign_variable(lowering: NativeLowering, op: primitives.AssignVariable) -> None:
     copy(lowering, _variable(lowering, op.handle), lowering.input(1))
 
 
 @lowers(primitives.Bilinear)
-def resize_bilinear(lowering: Lowering, op: primitives.Bilinear) -> None:
+def resize_bilinear(lowering: NativeLowering, op: primitives.Bilinear) -> None:
     data, output = lowering.node.input(0), lowering.node.output
     require(data.type in ("int8", "float32"))
     batches, height, width, depth = data.shape

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from microtwin.interpreter.backends.llvm.lowering import (
-    Lowering,
+    NativeLowering,
     Region,
     present,
     require,
@@ -50,7 +50,7 @@ def make_filter(
     return Filter(weights, bias, stage, output, total.input_zero_point, total.wide, late)
 
 
-def pack_weights(lowering: Lowering, filter: Filter, tiling: Tiling, form: Form) -> Region:
+def pack_weights(lowering: NativeLowering, filter: Filter, tiling: Tiling, form: Form) -> Region:
     """Pack the weights as [blocks, steps, channels of a block, group]."""
     weights = filter.weights
     if form.has_gaps and not filter.has_gaps:
@@ -66,7 +66,7 @@ def pack_weights(lowering: Lowering, filter: Filter, tiling: Tiling, form: Form)
 
 
 def pack_constants(
-    lowering: Lowering, filter: Filter, surplus: int, rows: Array, tiling: Tiling
+    lowering: NativeLowering, filter: Filter, surplus: int, rows: Array, tiling: Tiling
 ) -> Region:
     """Pack each block's biases and then `rows`, for inputs that are too large by `surplus`."""
     bias, words = filter.bias, 1 + filter.wide
@@ -96,7 +96,7 @@ def _filled(values: Array, multiple: int) -> Array:
     return values
 
 
-def _in_blocks(lowering: Lowering, words: Array, width: int) -> Region:
+def _in_blocks(lowering: NativeLowering, words: Array, width: int) -> Region:
     """Keep [channels, steps] as [blocks, steps, channels of a block]."""
     (whole, rest), steps = divmod(len(words), width), words.shape[1]
     blocks, region = lowering.blank_constant((whole + (rest > 0), steps, width), words.dtype)

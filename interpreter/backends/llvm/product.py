@@ -3,7 +3,7 @@
 import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
-from microtwin.interpreter.backends.llvm.lowering import Lowering, Region, copy, require
+from microtwin.interpreter.backends.llvm.lowering import NativeLowering, Region, copy, require
 from microtwin.interpreter.backends.llvm.packing import Filter, pack_constants, pack_weights
 from microtwin.interpreter.backends.llvm.product_kernel import Form, list_nonzero, multiply
 from microtwin.interpreter.backends.llvm.rescaling import plan_finish, stage_fields
@@ -19,7 +19,7 @@ _CHANNELS_THAT_REPAY_LISTING = 128
 class PackedFilter:
     """A filter, packed for images like this one."""
 
-    def __init__(self, lowering: Lowering, image: Image, filter: Filter) -> None:
+    def __init__(self, lowering: NativeLowering, image: Image, filter: Filter) -> None:
         rows, columns, weights = image.window.rows, image.window.columns, filter.weights
         require(rows.output and columns.output and image.batches and weights.size)
         data = _data_type(lowering.isa, image.dtype, filter)

@@ -7,7 +7,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, st
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     Region,
     lowers,
     present,
@@ -28,7 +28,7 @@ from microtwin.interpreter.core.primitives import FLOAT32, INT32, DType, operand
 
 
 def _cell_constants(
-    lowering: Lowering, cell: primitives.IntegerCell | primitives.FloatCell
+    lowering: NativeLowering, cell: primitives.IntegerCell | primitives.FloatCell
 ) -> tuple[tuple[object, ...], dict[str, Region | float]]:
     """Return the options and fields of the cell's kernel that are the same in every step."""
     if isinstance(cell, primitives.FloatCell):
@@ -52,7 +52,7 @@ def _cell_constants(
 
 
 @lowers(primitives.Lstm)
-def lstm(lowering: Lowering, op: primitives.Lstm) -> None:
+def lstm(lowering: NativeLowering, op: primitives.Lstm) -> None:
     node, data = lowering.node, lowering.node.input(0)
     steps, batches = data.shape[:2] if op.time_major else data.shape[1::-1]
     units, real = node.output.shape[2], data.type == "float32"
@@ -129,7 +129,7 @@ def _integer_cell(
 
 
 @lowers(primitives.Svdf)
-def svdf(lowering: Lowering, op: primitives.Svdf) -> None:
+def svdf(lowering: NativeLowering, op: primitives.Svdf) -> None:
     node = lowering.node
     data = lowering.node.input(0)
     state = lowering.node.input(primitives.Svdf.STATE)

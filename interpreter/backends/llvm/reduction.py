@@ -14,7 +14,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, st
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     lowers,
     require,
     require_modest,
@@ -35,7 +35,7 @@ _FOLDS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @lowers(Pool)
-def pool(lowering: Lowering, op: Pool) -> None:
+def pool(lowering: NativeLowering, op: Pool) -> None:
     data, largest = lowering.node.input(0), op.operation == "max"
     neutral, depth = op.requantization.low if largest else 0, data.shape[3]
     require(data.size and op.operation != "l2")
@@ -78,7 +78,7 @@ def _offsets(extents: list[int], strides: list[int]) -> Array:
 
 
 @lowers(Reduce)
-def reduce(lowering: Lowering, op: Reduce) -> None:
+def reduce(lowering: NativeLowering, op: Reduce) -> None:
     node, data, axes, kind = lowering.node, lowering.node.input(0), op.axes, op.term.dtype
     require(axes and op.operation in _FOLDS and 0 < data.nbytes < 2**31)
     is_cast = all(x.operation in ("input", "cast") for x in op.term.nodes())
@@ -117,7 +117,7 @@ def reduce(lowering: Lowering, op: Reduce) -> None:
     )
 
 
-def _tile(lowering: Lowering, pixels: int, depth: int) -> tuple[int, int]:
+def _tile(lowering: NativeLowering, pixels: int, depth: int) -> tuple[int, int]:
     """Return the pixels and the channels to fold at once."""
     lanes = min(1 << depth.bit_length() - 1, 4 * lowering.isa.lanes)
     return 4 if pixels >= 4 and lanes <= 2 * lowering.isa.lanes else 1, lanes
@@ -146,7 +146,7 @@ def _fold(
 
 
 @lowers(Normalize)
-def normalize(lowering: Lowering, op: Normalize) -> None:
+def normalize(lowering: NativeLowering, op: Normalize) -> None:
     data = lowering.node.input(0)
     require(data.size and op.shapes == (data.shape,) and op.axis == -1)
     formula, constants = lower_expression(lowering, op.expression)

@@ -10,7 +10,7 @@ from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, st
 from microtwin.interpreter.backends.llvm.copying import copy_elements
 from microtwin.interpreter.backends.llvm.lowering import (
     Fields,
-    Lowering,
+    NativeLowering,
     copy,
     lowers,
     require_modest,
@@ -22,7 +22,7 @@ _SAMPLES_AT_ONCE = 32
 _CHANNELS_AT_ONCE = 8
 
 
-def _read_stream(lowering: Lowering, history: Array, picks: Array) -> None:
+def _read_stream(lowering: NativeLowering, history: Array, picks: Array) -> None:
     """Output the `picks` of each row's history and samples, whose end becomes its history."""
     samples, kept = 2 * lowering.node.input(0).shape[-1], 2 * history.shape[-1]
     stream, state = lowering.working(kept + samples), lowering.resident(history)
@@ -41,12 +41,12 @@ def _clear(target: Value, dtype: DType, count: Value) -> None:
 
 
 @lowers(signal.Delay)
-def delay(lowering: Lowering, op: signal.Delay) -> None:
+def delay(lowering: NativeLowering, op: signal.Delay) -> None:
     _read_stream(lowering, op.history, np.arange(lowering.node.output.shape[-1]))
 
 
 @lowers(signal.Framer)
-def framer(lowering: Lowering, op: signal.Framer) -> None:
+def framer(lowering: NativeLowering, op: signal.Framer) -> None:
     output = lowering.node.output
     stream = np.arange(op.history.shape[-1] + lowering.node.input(0).shape[-1])
     _read_stream(lowering, op.history, sliding_window_view(stream, op.size)[:: op.step])
@@ -70,7 +70,7 @@ def _clear_early_frames(f: Fields) -> None:
 
 
 @lowers(signal.OverlapAdd)
-def overlap_add(lowering: Lowering, op: signal.OverlapAdd) -> None:
+def overlap_add(lowering: NativeLowering, op: signal.OverlapAdd) -> None:
     *_, frames, size = lowering.node.input(0).shape
     dtype = lowering.node.output.dtype
     step, rows = op.step * dtype.itemsize, lowering.node.input(0).size // (frames * size)
@@ -100,7 +100,7 @@ def _add_frames(dtype: DType, f: Fields) -> None:
 
 
 @lowers(signal.Stacker)
-def stacker(lowering: Lowering, op: signal.Stacker) -> None:
+def stacker(lowering: NativeLowering, op: signal.Stacker) -> None:
     lowering.call(
         _stack,
         source=lowering.input(),
@@ -129,7 +129,7 @@ def _stack(f: Fields) -> None:
 
 
 @lowers(signal.FftAutoScale)
-def auto_scale(lowering: Lowering, op: signal.FftAutoScale) -> None:
+def auto_scale(lowering: NativeLowering, op: signal.FftAutoScale) -> None:
     lowering.call(
         _auto_scale,
         source=lowering.input(),
@@ -160,7 +160,7 @@ def _auto_scale(f: Fields) -> None:
 
 
 @lowers(signal.Energy)
-def energy(lowering: Lowering, op: signal.Energy) -> None:
+def energy(lowering: NativeLowering, op: signal.Energy) -> None:
     lowering.call(
         _energy,
         source=lowering.input().cut(0, 4 * op.end),
@@ -181,7 +181,7 @@ def _energy(f: Fields) -> None:
 
 
 @lowers(signal.FilterBank)
-def bands(lowering: Lowering, op: signal.FilterBank) -> None:
+def bands(lowering: NativeLowering, op: signal.FilterBank) -> None:
     """Lower a filter bank, with each channel's weights spread from its first bin to its last."""
     size, channels = lowering.node.input(0).size, lowering.node.output.size
     require_modest(size * channels + 64 * len(op.bins))
@@ -219,7 +219,7 @@ def _bands(lanes: int, f: Fields) -> None:
 
 
 @lowers(signal.SpectralSubtraction)
-def subtraction(lowering: Lowering, op: signal.SpectralSubtraction) -> None:
+def subtraction(lowering: NativeLowering, op: signal.SpectralSubtraction) -> None:
     lowering.call(
         _subtraction,
         bool(op.clamping),

@@ -10,7 +10,12 @@ import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, current_isa, load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
-from microtwin.interpreter.backends.llvm.lowering import Fields, Lowering, Region, require_modest
+from microtwin.interpreter.backends.llvm.lowering import (
+    Fields,
+    NativeLowering,
+    Region,
+    require_modest,
+)
 from microtwin.interpreter.core.primitives import Axis, DType, Window
 from microtwin.schema import Array
 
@@ -105,7 +110,7 @@ class Staging:
 
     def stage(
         self,
-        lowering: Lowering,
+        lowering: NativeLowering,
         source: Region,
         band: Band,
         buffer: Region,
