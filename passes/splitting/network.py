@@ -5,7 +5,7 @@ from functools import cached_property
 
 from microtwin.interpreter import Graph, Node
 from microtwin.passes.planning.schedule import reordered
-from microtwin.passes.planning.sharing import Needs, state_tensors
+from microtwin.passes.planning.sharing import SharingNeeds, state_tensors
 from microtwin.passes.rewrite import nodes_with
 from microtwin.passes.splitting.channels import keeps_channels, makes_channels
 from microtwin.passes.tiling.layers import RowLayer, SplitOff, handles_its_layout, plain_layer
@@ -19,7 +19,7 @@ class Network:
     """Layers in order. Border i lies before layer i. `move_pads` lets a PAD wait for its reader."""
 
     def __init__(
-        self, graph: Graph, needs: Needs, order: Sequence[int], move_pads: bool = True
+        self, graph: Graph, needs: SharingNeeds, order: Sequence[int], move_pads: bool = True
     ) -> None:
         self.graph = graph = oriented(graph)
         model = graph.model
@@ -117,7 +117,7 @@ class LayerRun:
         )
 
 
-def least_head(network: Network, needs: Needs) -> int:
+def least_head(network: Network, needs: SharingNeeds) -> int:
     """Return a head that no rewrite goes below: the inputs, an output or an unsplittable layer."""
     main = network.graph.model.main
     whole = (layer for layer in network.layers if _stays_whole(layer, network))
@@ -132,7 +132,7 @@ def _stays_whole(layer: RowLayer, network: Network) -> bool:
     return not (layer.can_tile or by_channel)
 
 
-def _least_load(layer: RowLayer, needs: Needs) -> int:
+def _least_load(layer: RowLayer, needs: SharingNeeds) -> int:
     """Return the least bytes that a layer needs in any order, with all aliasing in use."""
     node, place = layer.node, (0, layer.node.operator.index)
     operands = {t.index: t for t in (*layer.sources, *node.outputs) if not t.is_variable}
