@@ -31,7 +31,7 @@ def test_stripping(report):
     figures = geometric_mean(ratios), min(ratios), max(ratios)
     headers = "Models", "File after / before, geometric mean", "Least", "Most"
     report("optimize --strip", headers, [(len(ratios), *(f"{ratio:.3f}" for ratio in figures))])
-    assert geometric_mean(ratios) <= 0.82
+    assert geometric_mean(ratios) <= 0.83  # The scales of biases, which LiteRT needs, take 0.02.
 
 
 @needs_shared
