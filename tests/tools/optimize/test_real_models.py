@@ -13,7 +13,7 @@ from support.shared import MODELS, TFLM_MODELS, model_path, needs_shared
 
 pytestmark = [needs_shared, pytest.mark.xdist_group("optimized models")]
 
-LEVELS = {1: {}, 2: {"inplace": True}, 3: {"overlap": True}}
+LEVELS = {1: {}, 2: {"inplace": True}, 3: {"overlap": True, "device": "cortex-m4"}}
 OVERLAPPED = {
     "kws_ref_model": 10_048,
     "pretrainedResnet_quant": 33_312,
