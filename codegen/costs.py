@@ -4,7 +4,7 @@ Each is a sum of counts times coefficients. `bench/fitting/compiled.py` fits tho
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -44,13 +44,13 @@ def _coefficients() -> dict[str, Any]:
     return table
 
 
-def work_counts(layer: Layer) -> Counter[str]:
+def work_counts(layer: Layer) -> dict[str, float]:
     """Return what a layer's instructions grow with. A name with a space is common to kernels."""
-    counts: dict[str, float] = Counter({"iteration": 1, "statement": count_tokens(*layer.lines)})
+    counts = defaultdict[str, float](float, iteration=1, statement=count_tokens(*layer.lines))
     for call in layer.calls:
         for name, amount in {"call": 1, **call.work}.items():
             counts[name if " " in name else f"{call.template}:{name}"] += amount
-    return Counter({name: amount * layer.loop.iterations for name, amount in counts.items()})
+    return {name: amount * layer.loop.iterations for name, amount in counts.items()}
 
 
 def code_counts(program: Program) -> dict[str, Counter[str]]:

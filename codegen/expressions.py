@@ -62,7 +62,8 @@ def _integer(text: str, low: int, high: int, is_wide: bool) -> _Value:
 
 
 def _kind_of_work(node: Expr, value: _Value) -> str:
-    operation, types = node.operation, {x.dtype for x in (node, *node.operands)}
+    operation: str = node.operation
+    types = {x.dtype for x in (node, *node.operands)}
     if operation in ("exp", "expm1", "log", "sin", "cos", "tanh", "erfc", "pow"):
         operation = "function"
     elif operation not in ("requantize", "bit_length", "multiply", "divide", "floor", "sqrt"):

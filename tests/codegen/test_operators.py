@@ -5,7 +5,7 @@ import os
 import pytest
 
 from microtwin.interpreter import UnsupportedModelError
-from support.compiled import assert_compiles_exactly, compiled
+from support.compiled import assert_compiles_exactly, assert_refusal_is_allowed, compiled
 from support.generated import all_cases
 from support.programs import needs
 
@@ -20,6 +20,6 @@ def test_generated(case):
     try:
         compiled(model)
     except UnsupportedModelError as error:
-        assert all(finding.fix for finding in error.findings)
+        assert_refusal_is_allowed(error)
     else:
         assert_compiles_exactly(model, runs)

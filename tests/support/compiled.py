@@ -136,3 +136,11 @@ def assert_compiles_exactly(model, runs, *, compiler="cc", flags=SANITIZED, **op
     reference = Interpreter(model, target="fallback", arithmetic=options.get("arithmetic", "tflm"))
     assert_runs_equal(program, reference, runs, results)
     return program
+
+
+def assert_refusal_is_allowed(error):
+    """Only control flow, signal operators, hybrid weights, rare types and run-time shapes go."""
+    for finding in error.findings:
+        is_signal = finding.location.opcode.startswith("Signal")
+        kinds = "control flow", "hybrid", "float16", "float64", "uint64", "computed at run time"
+        assert finding.fix and (is_signal or any(k in finding.message for k in kinds)), finding
