@@ -7,13 +7,20 @@ that make a sum wrap around, to the places that need them.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import count, islice, product
 
 import numpy as np
 
 from microtwin.codegen.source import Source
 from microtwin.codegen.text import c_type, literal, narrowed, plus
-from microtwin.interpreter.core.primitives import FLOAT32, FLOAT64, DType, Expr, Requantization
+from microtwin.interpreter.core.primitives import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    DType,
+    Expr,
+    Requantization,
+)
 
 _SYMBOLS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
@@ -135,7 +142,12 @@ class Printer:
         if self._outer and node not in self._varying:
             return self._outer._named(node)
         if node not in self._values:
-            self._values[node] = value = self._compute(node)
+            lines, known = len(self.lines), len(self._values)
+            value = self._compute(node)
+            if value.low == value.high and self.lines[lines:]:  # Nothing reads those variables.
+                del self.lines[lines:]
+                self._values = dict(islice(self._values.items(), known))
+            self._values[node] = value
             if node.operands and value.low != value.high:
                 self.work[_kind_of_work(node, value)] += 1
             if self._readers[node] > 1 or len(value.text) > _LONGEST_INLINE:
@@ -193,6 +205,15 @@ class Printer:
         return self._logical(node) if node.dtype.kind == "b" else self._arithmetic(node)
 
     def _extremum(self, node: Expr) -> _Value:
+        inner, bound = node.operands
+        if (node.operation, inner.operation, node.dtype) == ("minimum", "maximum", INT32) and (
+            bound.operation == inner.operands[1].operation == "constant"
+        ):
+            a, low, high = self._value(inner.operands[0]), inner.operands[1].value, bound.value
+            if low < high and (a.low < low or a.high > high):  # It may be one instruction.
+                text = f"{self._source.helper('clamp')}({a.text}, {literal(low)}, {literal(high)})"
+                least, most = np.clip([a.low, a.high], low, high).tolist()
+                return _integer(text, least, most, False)
         (a, b), is_min = map(self._value, node.operands), node.operation == "minimum"
         if node.dtype.kind != "f" and (a.high <= b.low or b.high <= a.low):
             return a if (a.high <= b.low) == is_min else b
