@@ -32,6 +32,7 @@ __all__ = [
     "predict_latency",
     "profile",
     "quantize",
+    "quantize_model",
     "record_golden",
     "run_model",
     "stream_recordings",

@@ -27,6 +27,7 @@ from .tools.memory import (
 )
 from .tools.optimize import optimize_model as optimize_model
 from .tools.profiling import profile as profile
+from .tools.quantizing import quantize_model as quantize_model
 from .tools.run import run_model as run_model
 from .tools.stream import stream_recordings as stream_recordings
 

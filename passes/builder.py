@@ -140,7 +140,7 @@ class GraphBuilder:
         self.absorbed: list[Node] = []
         """Other nodes that are replaced along with it. All run where the latest of them did."""
         self._editor = edit.editor.subgraphs[node.subgraph]
-        self._calls: list[OpCall] = []
+        self.calls: list[OpCall] = []
 
     def readers(self, tensor: Tensor) -> list[Node]:
         return self.edit.graph.readers(self.node.subgraph, tensor)
@@ -179,7 +179,7 @@ class GraphBuilder:
         """Add a call, with new tensors that are like its results."""
         operands = tuple(tensor and self.stored(tensor) for tensor in call.operands)
         results = list(map(self._editor.tensor, call.results))
-        self._calls.append(replace(call, operands=operands, results=tuple(results)))
+        self.calls.append(replace(call, operands=operands, results=tuple(results)))
         return results
 
     def emit(
@@ -228,7 +228,7 @@ class GraphBuilder:
 
     def _unreshaped(self, source: Tensor) -> Tensor:
         """Return the input of the reshape that wrote `source`, or else `source` itself."""
-        for call in self._calls[-1:]:
+        for call in self.calls[-1:]:
             if call.opcode == Op.RESHAPE and source is call.result:
                 return call.operands[0] or source
         # With other readers, both tensors would stay in the arena.
@@ -338,7 +338,7 @@ class GraphBuilder:
         nodes, subgraph = [self.node, *self.absorbed], self.node.subgraph
         results = [result] if isinstance(result, Tensor) else result
         renamed: dict[Tensor, Tensor] = {}
-        made = {tensor for call in self._calls for tensor in call.results}
+        made = {tensor for call in self.calls for tensor in call.results}
         for tensor, inferred in zip(results, outputs or nodes[-1].outputs, strict=True):
             stored = self._editor.tensors[inferred.index]
             target = stored if _is_alike(stored.shape, inferred.shape) else inferred
@@ -352,7 +352,7 @@ class GraphBuilder:
         for target in outputs or nodes[-1].outputs:
             self.edit.reshaped_from.pop((subgraph, target.index), None)
         with self._editor.replacing(*(node.operator for node in nodes)):
-            for call in self._calls:
+            for call in self.calls:
                 inputs = [tensor and renamed.get(tensor, tensor) for tensor in call.operands]
                 written = [renamed.get(t, t) for t in call.results]
                 if call.opcode == Op.RESHAPE and inputs[0]:

@@ -16,6 +16,7 @@ COUNTS = {
     "test_reader.py::test_real_models_read_as_the_generated_bindings_read_them": 54,
     "test_writer.py::test_the_wheel_gives_the_same_outputs_from_the_written_file": 44,
     "test_command.py::test_real_models": 54,
+    "test_real_models.py::test_a_shared_model_compiles_exactly": 272,
     "test_real_models.py::test_esphome_is_left_with_no_defect_and_the_same_outputs": 44,
     "test_real_models.py::test_the_wheel_runs_the_repaired_model_as_it_was_meant": 33,
     "test_real_models.py::test_the_wheel_gives_the_same_bits_in_the_reported_head": 44,

@@ -16,7 +16,7 @@ from microtwin.tools.cli.terminal import warn
 
 JOBS = {
     "Will it run": ("check", "fix", "inspect", "devices"),
-    "Make it fit": ("memory", "optimize"),
+    "Make it fit": ("memory", "optimize", "quantize"),
     "Make it fast": ("latency", "calibrate", "profile"),
     "Prove it": ("run", "eval", "stream", "diff", "golden"),
     "Ship it": ("export", "compile"),

@@ -3,12 +3,14 @@ every layer. The third splits each layer's error into its own and what it inheri
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
+from microtwin.passes.quantizing import equalized_tensors
 from microtwin.schema import (
     DEFAULT_LIMITS,
     Array,
@@ -27,7 +29,7 @@ from microtwin.tools.common.pieces import Runs
 from microtwin.tools.common.running import convert, run_watched, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.diff.effects import Effects, Sample
-from microtwin.tools.diff.pairing import Pair, pair_up
+from microtwin.tools.diff.pairing import Pair, Pairing, pair_up
 from microtwin.tools.diff.report import (
     ClippingSum,
     DiffReport,
@@ -98,6 +100,17 @@ def _apart(interpreter: Interpreter) -> Interpreter:
     return interpreter.clone() if interpreter.is_stateful else interpreter
 
 
+def _unequalized(pairing: Pairing, *sides: Interpreter) -> Pairing:
+    """Read the channels that `quantize` scaled up at the values that they stand for."""
+    old, new = (equalized_tensors(side.graph.model) for side in sides)
+
+    def true(pair: Pair) -> Pair:
+        a, b = pair.tensors
+        return replace(pair, tensors=(old.get(a.index, a), new.get(b.index, b)))
+
+    return replace(pairing, pairs=tuple(map(true, pairing.pairs)))
+
+
 def _classifies(interpreter: Interpreter) -> bool:
     if len(interpreter.outputs) != 1 or not class_count(interpreter.outputs[0]):
         return False
@@ -120,7 +133,7 @@ class _Comparison:
     ) -> None:
         self._tolerance = tolerance
         self._feeders = [Feeder(first, feeds)]
-        self.pairing = pair_up(outline_of(first), outline_of(second))
+        self.pairing = _unequalized(pair_up(outline_of(first), outline_of(second)), first, second)
         self._feeders.append(Feeder(second, self._feeders[0].feeds))
         pairs = self.pairing.pairs
         bits = [sum(pair.tensors[side].dtype.itemsize for pair in pairs) for side in (0, 1)]
