@@ -53,7 +53,7 @@ def test_a_file_is_named_for_what_it_is(tmp_path, kind, content):
 
 
 def test_folders_and_missing_files(tmp_path):
-    with pytest.raises(ModelError, match="No such file"):
+    with pytest.raises(ModelError, match=r"absent\.tflite: cannot be read"):
         load_model(tmp_path / "absent.tflite")
     with pytest.raises(ModelError, match=r"not an nnpackage; it holds digits_float\.tflite"):
         load_model(DIGITS)

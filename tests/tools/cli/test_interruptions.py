@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ from support.cli import microtwin
 from support.digits import INT8
 from support.programs import needs_posix
 
-COMMAND = Path(sys.executable).with_name("microtwin")
+COMMAND = Path(sysconfig.get_path("scripts"), "microtwin")
 WRITERS = {
     "run": ["run", INT8, "--random", "200", "-o"],
     "golden": ["golden", "record", INT8, "--random", "9", "--layers", "-o"],
@@ -144,6 +144,7 @@ def test_no_failure_passes_for_a_negative_answer(monkeypatch, fault):
     assert microtwin("check", INT8).status == 2
 
 
+@needs_posix
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_standard_output_on_a_full_disk():
     with Path("/dev/full").open("w") as full:
