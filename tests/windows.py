@@ -4,13 +4,15 @@ FOLDER holds Wine's prefix, which is set up once. The manual's examples run here
 must write the same files; then part of the suite runs there. With arguments, only pytest runs.
 """
 
+import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 PYTHON_VERSION = "3.12"
@@ -92,17 +94,24 @@ class Wine:
         self.run(*install, "--no-index", "--find-links", wheels, wheel, *pins)
 
 
+def content(path):
+    """Return a file's bytes, or for reports and images what does not depend on the system."""
+    if path.suffix == ".png":  # Pillow's builds compress differently.
+        return Image.open(path).tobytes()
+    if path.suffix == ".json":  # A time's last digit depends on the maths library.
+        text = path.read_text("utf-8").replace("\\\\", "/")
+        return json.loads(text, parse_float=lambda number: f"{float(number):.12g}")
+    return path.read_bytes().replace(b"\\", b"/") if path.suffix == ".html" else path.read_bytes()
+
+
 def written_files(folder):
-    """Return what the examples wrote. Redirected text may differ in line ends and separators."""
+    """Return the content of each file that the manual's examples wrote."""
     files = {}
     for path in folder.glob("test_examples*/**/*"):
         parts = path.relative_to(folder).parts
         is_output = "examples" not in parts and not any(part[0] in "._" for part in parts)
         if path.is_file() and is_output and not parts[0].endswith("current"):
-            data = path.read_bytes()
-            if path.suffix in (".json", ".py"):
-                data = re.sub(rb"\\\\", b"/", data.replace(b"\r\n", b"\n"))
-            files["/".join(parts)] = data
+            files["/".join(parts)] = content(path)
     return files
 
 
