@@ -65,7 +65,8 @@ def separate_activation(b: GraphBuilder) -> Result:
         return None
     stage, bounds = output_requantization(node), np.iinfo(node.output.dtype)
     plain = b.clone_op([], fused_activation_function=Activation.NONE)
-    low, high = (None if v in (bounds.min, bounds.max) else v for v in (stage.low, stage.high))
+    low = None if stage.low == bounds.min else stage.low
+    high = None if stage.high == bounds.max else stage.high
     return b.clamped(plain, low, high)
 
 

@@ -7,6 +7,7 @@ from microtwin.devices import load_device
 from microtwin.devices.releases import all_releases
 from microtwin.schema import Op, UsageError
 from support.arena_cases import CASES
+from support.builder import Builder
 from support.cli import microtwin
 from support.digits import INT8
 from support.rank_cases import RANK_CASES
@@ -112,3 +113,13 @@ def test_the_pico_shares_pointwise_convolutions_between_its_cores():
     saved = milliseconds("rp2040") - milliseconds("raspberry-pi-pico")
     assert saved == pytest.approx(516 - 400, rel=0.1)  # The library's own benchmark.
     assert milliseconds("rp2350") == milliseconds("raspberry-pi-pico-2")
+
+
+def test_an_activation_that_clamps_everything_to_the_top_is_repaired():
+    b, shape = Builder(), (1, 2, 2, 1)
+    inputs = [b.constant(shape, "int32"), b.constant([[[[3]]]], "int8", 0.1)]
+    inputs.append(b.input(shape, "int8", 0.1))
+    options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": 1}
+    b.op("TRANSPOSE_CONV", inputs, [b.output(shape, "int8", 0.1, 127)], **options)
+    (repair,) = fix_model(b.build(), "nrf52840").report.repairs  # It verifies the outputs.
+    assert repair.name == "own-activation"
