@@ -98,6 +98,9 @@ def calibrate(
         raise UsageError("there is no log to read")
     chip = _chip(device, models[0])
     found = {known: departures(models, known) for known in known_builds(chip)}
+    for known in [known for known in found if known.build.release and known is not chip]:
+        if any(departure.node is None for departure in found[known]):
+            del found[known]  # A library with other structure sizes is not this one.
     fewest = min(map(len, found.values()))
     nearest = [known for known in found if len(found[known]) == fewest]
     if not fewest and chip not in nearest:
