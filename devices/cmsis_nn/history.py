@@ -14,7 +14,7 @@ from microtwin.devices.defects import SPLIT_GROUPS, WIDE_BIAS, Defect, grouped
 from microtwin.devices.reference.history import until
 from microtwin.devices.rules import WORD, Changes, is_undilated
 from microtwin.interpreter import WITHOUT_ASSERTIONS, Node, has_zero_point
-from microtwin.schema import Op
+from microtwin.schema import Op, Padding
 
 WRAPPED_SINCE: dict[Op, date] = {
     **dict.fromkeys((Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED, Op.SVDF), date.min),
@@ -68,6 +68,17 @@ def _has_shifted_weights(node: Node) -> bool:
     return has_zero_point(node.input(1))
 
 
+def _has_unfitting_input(node: Node) -> bool:
+    """Return whether a convolution of this TRANSPOSE_CONV's output would give another size."""
+    same, strides = (
+        node.options.padding == Padding.SAME,
+        (node.options.stride_h, node.options.stride_w),
+    )
+    axes = zip(node.output.shape[1:3], node.input(1).shape[1:3], strides, strict=True)
+    expected = tuple((size - (1 if same else taps)) // stride + 1 for size, taps, stride in axes)
+    return expected != node.input(2).shape[1:3]
+
+
 def _has_batch_major_sequences(node: Node) -> bool:
     return not node.options.time_major and min(node.input(0).shape[:2]) > 1
 
@@ -95,6 +106,10 @@ LIMITS = (
     until("2024-09-27", Defect("dense-rank", Op.FULLY_CONNECTED,
         "with CMSIS-NN asserts that an int8 dense layer's output has rank 2 to 4", MERGE_AXES,
         types=_INT8, when=_has_unusual_rank, doubt=WITHOUT_ASSERTIONS)),
+    until("2024-11-12", Defect("transposed-shape", Op.TRANSPOSE_CONV,
+        "with CMSIS-NN miscomputes an int8 TRANSPOSE_CONV whose output does not fit its input",
+        "Use VALID padding and crop the result" + OR_REFERENCE, types=_INT8,
+        when=_has_unfitting_input)),
     until("2026-05-21", Defect("conv-grouped", Op.CONV_2D,
         "with CMSIS-NN gives a grouped 1x1 convolution no scratch, and leaves its output unwritten",
         SPLIT_GROUPS + OR_REFERENCE, types=_INT8, when=_is_grouped_pointwise), since="2024-02-09"),
