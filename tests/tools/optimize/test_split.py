@@ -81,7 +81,7 @@ def test_the_report_and_the_page(tmp_path):
     assert output.read_bytes() == split(FLOAT).data
     after = microtwin("memory", output, "--json").json["arena"]["minimum"]
     assert after == split(FLOAT).report.after.minimum
-    assert all(f"<b>{size:,} bytes</b>" in page.read_text("utf-8") for size in (9680, after))
+    assert all(f">{size:,}</td>" in page.read_text("utf-8") for size in (9680, after))
 
 
 def test_nothing_gained_is_the_first_line(tmp_path):
