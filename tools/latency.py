@@ -105,9 +105,9 @@ def _why_slow(node: Node, operator: OperatorLatency, device: Device) -> str | No
     if is_float(node) and converts:
         return "converting floats costs. Give the model int8 inputs and outputs, and int8 layers"
     if is_float(node) and not device.fpu:
-        return "this core has no FPU, so float32 runs in software. Quantise the model to int8"
+        return "with no FPU, float32 runs in software. Make the model int8 with microtwin quantize"
     if is_float(node) and library.operators is not None:
-        return f"{library.name} has no float32 kernels. Quantise the model to int8"
+        return f"{library.name} has no float32 kernels. Make the model int8 with microtwin quantize"
     if library.cycles and operator.flash_bytes > operator.runs * stored_bytes(node):
         return (
             f"the weights outgrow the flash cache of {library.cycles.cache_bytes:,} bytes, so each "

@@ -42,7 +42,7 @@ def cycle_counts(node: Node) -> Counts | None:
 
 def _why_reference(node: Node) -> str | None:
     if {node.input(0).type, node.input(1).type} != {"int8"}:
-        return "ESP-NN has kernels for int8 only. Quantise the model to int8"
+        return "ESP-NN has kernels for int8 only. Make the model int8 with microtwin quantize"
     if max(node.options.get("dilation_h_factor", 1), node.options.get("dilation_w_factor", 1)) > 1:
         return "it is dilated, which sends it to the reference kernel"
     return None

@@ -84,6 +84,7 @@ def _check_types(node: Node, found: Registration) -> None:
     elif outputs[:1] == ("float32",) and "float32" in inputs and _WEIGHTED & set(inputs):
         defect, cause = "hybrid", Cause.HYBRID
         message = f"TFLM has no hybrid (dynamic-range) quantisation: {types}"
+        fix = f"Run `microtwin quantize` with some samples, or convert again. {fix}"
     elif "uint8" in inputs + outputs:
         defect, cause = "legacy-uint8", Cause.UINT8
         message = f"TFLM has no legacy uint8 quantisation: {types}"

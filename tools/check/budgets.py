@@ -22,6 +22,7 @@ NEEDS_PSRAM = "needs-psram"
 
 _ASK_ALONE = "Check this device alone for advice"
 _REFUSES = Verdict.TFLM_REFUSES
+_QUANTIZE = "run microtwin quantize with some samples. Or else:"
 _TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_type to tf.int8"
 
 
@@ -92,7 +93,7 @@ def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
         size, short = measure_arena(narrow, device).minimum, ""
         if size > ram and not ways:
             ways, short = [str(remedy)], ", so it must then be split or made smaller too"
-        ways.append(f"As int8 it needs about {size:,} bytes{short}: {_TO_INT8}")
+        ways.append(f"As int8 it needs about {size:,} bytes{short}: {_QUANTIZE} {_TO_INT8}")
     elif not ways:
         return (
             f"Shrink the input, or the layer that microtwin memory shows at the peak: no plan "
@@ -135,7 +136,9 @@ def _smaller_file(graph: Graph, flash: int) -> str:
     if not narrow or (as_narrow := _stripped_size(narrow)) >= size:
         return f"Use fewer weights: even stripped it takes about {size:,} bytes"
     if as_narrow <= flash:
-        return f"As int8, and stripped, it takes about {as_narrow:,} bytes: {FULL_INTEGER}"
+        return (
+            f"As int8, and stripped, it takes about {as_narrow:,} bytes: {_QUANTIZE} {FULL_INTEGER}"
+        )
     return f"Use fewer weights: even as int8, and stripped, it takes about {as_narrow:,} bytes"
 
 

@@ -147,6 +147,8 @@ def fix_model(
         and "--inexact" in fix_flags(last.graph, target, examine).values()
     ):
         notes = ("--inexact repairs the rest, and reports how far that moves the outputs",)
+    if any(finding.cause in (Cause.HYBRID, Cause.FLOAT16) for finding in stages[0].findings):
+        notes = (*notes, "microtwin quantize makes this model int8, which is smaller than float32")
     differs = checked.passed and any(stage.fidelity != Fidelity.EXACT for stage in stages)
     errors, runs = _errors(stages, inputs) if differs else ((), 0)
     if differs and not runs:

@@ -211,6 +211,7 @@ def test_an_inexact_repair_needs_consent_and_reports_its_error(name):
     fixed = fix_model(model, inexact=True, inputs=runs)
     assert [(r.name, r.fidelity) for r in fixed.report.repairs] == [(name, "inexact")]
     assert check_model(fixed.data).passed
+    assert any("microtwin quantize" in note for note in fixed.report.notes) == (name == "hybrid")
     found, expected = run_tflm(fixed.data, runs).outputs, meant(model, runs)
     for position, error in enumerate(fixed.report.errors):
         a, b = (np.array([run[position] for run in side]) for side in (found, expected))
