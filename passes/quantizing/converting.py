@@ -138,7 +138,7 @@ class _Converter:
         found = CONFIGURE.get(node.operator.opcode)
 
         def types(tensors: Sequence[Tensor | None]) -> tuple[str | None, ...]:
-            kinds = (tensor and tensor.type for tensor in tensors)
+            kinds = (tensor.type if tensor else None for tensor in tensors)
             return tuple(self._recipe.activations if kind == "float32" else kind for kind in kinds)
 
         rows = (*found.types, *found.extra_types) if found else ()

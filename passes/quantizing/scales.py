@@ -153,7 +153,7 @@ class Scales:
             ):
                 return self._integer_side(readers[0].output) or recipe.covering(low, high)
             elif not (writer and self.sharing(writer)) or isinstance(writer.primitive, Lstm):
-                wanted.add(writer and self.fixed_output(writer))
+                wanted.add(self.fixed_output(writer) if writer else None)
         # If all the values come from kernels with one fixed output, it saves a QUANTIZE.
         fixed = wanted.pop() if len(wanted) == 1 and not is_weights else None
         if fixed and recipe.activations == "int16" and max(-low, high) <= 2**15 * fixed[0]:
@@ -173,7 +173,7 @@ class Scales:
         may_cut = self._recipe.is_tuned and self._recipe.activations == "int8"
         if not may_cut or len(opcodes) != 1 or tensor.index in graph.model.main.outputs:
             return low, high
-        limit = _SATURATES_AT.get(*opcodes, np.inf)
+        limit = _SATURATES_AT.get(min(opcodes), np.inf)
         if opcodes == {Op.SOFTMAX}:
             beta = min(float(reader.options.beta) for reader in graph.readers(0, tensor))
             return max(

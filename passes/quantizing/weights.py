@@ -15,7 +15,7 @@ def weight_scales(
     by_bias = np.abs(bias) / (input_scale * 2.0 ** (bias_bits - 2))
     by_multiplier = _SMALLEST_MULTIPLIER * output_scale / input_scale
     by_weights = np.abs(weights).max(1, initial=0) / 127
-    return np.maximum(np.maximum(by_weights, by_bias), by_multiplier).astype(np.float32)
+    return np.asarray(np.maximum(np.maximum(by_weights, by_bias), by_multiplier), np.float32)
 
 
 def round_weights(steps: Array, covariance: Array | None = None) -> Array:

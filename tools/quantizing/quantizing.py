@@ -119,8 +119,10 @@ def quantize_model(
     ports = [graph.model.main.tensors[index] for index in graph.model.main.inputs]
     theirs = [reference.main.tensors[index] for index in reference.main.inputs]
     blamed = [list(map(convert, sample, ports, theirs)) for sample in held[:_BLAMED_ON]]
-    pair = (setup.interpreter(m, expected_runs=_BLAMED_ON) for m in (reference, new))
-    worst = diff_models(*pair, blamed, limits=limits).worst_layer if method in results else None
+    first, second = (setup.interpreter(m, expected_runs=_BLAMED_ON) for m in (reference, new))
+    worst = (
+        diff_models(first, second, blamed, limits=limits).worst_layer if method in results else None
+    )
     before, after = (_on_device(g, setup) for g in (setup.graph(original), last.graph))
     outputs = (new.main.tensors[index] for index in new.main.outputs)
     report = QuantizeReport(
@@ -257,4 +259,4 @@ def _on_device(graph: Graph, setup: Setup) -> tuple[int | None, float | None]:
     if any(f.blocks and f.verdict != Verdict.TFLM_MISBEHAVES for f in findings):
         return None, None
     time = estimate_latency(graph, device).milliseconds
-    return measure_arena(graph, device).minimum, time and time.likely
+    return measure_arena(graph, device).minimum, time.likely if time else None

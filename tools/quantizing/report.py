@@ -52,7 +52,7 @@ class OutputQuality:
         for truth, values in zip(expected, found, strict=True):
             errors.add(truth, truth, values)
         agreement, figures = None, errors.figures()
-        if tensor.size == class_count(tensor) > 1:
+        if tensor.size > 1 and tensor.size == class_count(tensor):
             agreement = float(np.mean(np.argmax(expected, 1) == np.argmax(found, 1)))
         form = port.name, port.type, port.shape, port.scale, port.zero_point
         return cls(*form, figures.snr_db, figures.largest, figures.rms, agreement)
