@@ -12,23 +12,27 @@ nav:
   - README.md
   - docs/tutorial.md
   - docs/glossary.md
-  - Will it work?:
+  - Will it run:
       - docs/check.md
+      - docs/fix.md
       - docs/devices.md
+  - Make it fit:
       - docs/memory.md
+      - docs/quantize.md
+      - docs/optimize.md
+  - Make it fast:
       - docs/latency.md
       - docs/calibrate.md
-  - Mend, shrink and ship:
-      - docs/fix.md
-      - docs/optimize.md
-      - docs/export.md
-  - Run and test:
+  - Prove it:
       - docs/run.md
       - docs/files.md
       - docs/eval.md
       - docs/stream.md
-      - docs/golden.md
       - docs/diff.md
+      - docs/golden.md
+  - Ship it:
+      - docs/compile.md
+      - docs/export.md
   - Python:
       - docs/interpreter.md
       - docs/extending.md
@@ -37,7 +41,7 @@ nav:
       - docs/operators.md
       - docs/arithmetic.md
       - docs/beyond-tflm.md
-      - docs/performance.md
+      - docs/validation.md
   - Inside:
       - docs/architecture.md
       - docs/native.md
