@@ -2,7 +2,7 @@
 
 footprint.json has ten Cortex-M builds, in which each registration was linked alone. What the
 linker kept is grouped into `blocks` of [flash, RAM], and `needs` lists each registration's blocks.
-docs/memory.md gives the method.
+docs/validation.md gives the method.
 """
 
 import json

@@ -15,7 +15,7 @@ from support.shared import SHARED, needs_shared, shared_json
 
 MEASURED = shared_json("cortex_m4/arenas.json").get("models", {})
 RECORDED = json.loads(Path(__file__).with_name("recorded_arenas.json").read_text())
-"""{case: {device: [head, tail, minimum]}}, measured as docs/devices.md describes."""
+"""{case: {device: [head, tail, minimum]}}, measured as docs/validation.md says."""
 
 
 @needs_shared

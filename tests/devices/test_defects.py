@@ -1,6 +1,6 @@
 """Each defect's rule on a layer that meets it and on its nearest neighbour that does not.
 
-The shapes are those that went wrong, and right, on the emulators that docs/devices.md names.
+The shapes are those that went wrong, and right, on the emulators of docs/validation.md.
 """
 
 # ruff: noqa: E501 (the table is easiest to read with one rule to a line)

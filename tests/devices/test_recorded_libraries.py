@@ -1,6 +1,6 @@
 """Arenas and verdicts against runs of the boards' libraries on an emulator.
 
-recorded_libraries.csv has a column for each device, measured as docs/devices.md describes. A cell
+recorded_libraries.csv has a column for each device, measured as docs/validation.md says. A cell
 is "refused" if AllocateTensors failed, and "=" if it equals the cell to its left. Any other has
 `used`, `minimum` and how Invoke went: failed, wrong, right, not run, or the outputs' CRC-32.
 """

@@ -26,7 +26,7 @@ PAGE = """\
 A row of types reads `inputs -> outputs`. `a|b` is either type, `?` marks an optional operand and
 `...` repeats the one before. `T` is one of the listed types, the same in each place.
 
-- **TFLM**: what TFLM's reference kernels accept. Results equal the pinned wheel's.
+- **TFLM**: what TFLM's reference kernels accept. Results equal TFLM's.
 - **microtwin only**: what runs here although TFLM refuses it. See [Beyond TFLM](beyond-tflm.md).
 - **In place**: the output may take over the buffer of an input.
 
