@@ -54,20 +54,37 @@ def work_counts(layer: Layer) -> dict[str, float]:
 
 
 def code_counts(program: Program) -> dict[str, Counter[str]]:
-    """Return what the size of each kernel grows with, and under "" that of all other code."""
+    """Return what the size of each kernel grows with, and likewise that of the "other"
+    functions and of the "library" routines that they call."""
     templates = {call.function: call.template for x in program.layers for call in x.calls}
-    counts, used = {"": Counter(program=1)}, set[str]()
+    counts, used = {"other": Counter(program=1, layer=len(program.layers))}, set[str]()
     for function in (d for d in program.definitions if d.values is None):
-        kind = templates.get(function.name, "other")
-        own = counts.setdefault("" if kind == "other" else function.name, Counter())
+        names = words(function.code)
+        kind = "assembly" if "NAKED" in names else templates.get(function.name, "other")
+        own = counts.setdefault(kind if kind == "other" else function.name, Counter())
         own.update({f"{kind}:function": 1, f"{kind}:token": count_tokens(function.code)})
-        used |= words(function.code)
-    counts[""].update(f"library {word}" for word in used & _LIBRARY)
-    return counts
+        used |= names
+    work = {kind for layer in program.layers for call in layer.calls for kind in call.work}
+    needs = used & _LIBRARY | {
+        kind for kind in work if kind.startswith(("float", "double", "int64"))
+    }
+    return counts | {"library": Counter(f"library {need}" for need in needs)}
 
 
 _LIBRARY = {
-    *("float", "double", "int64_t", "memcpy", "memset", "memmove", "expf", "expm1f", "logf"),
+    *(
+        "rescale_double",
+        "rescale_wide",
+        "float",
+        "double",
+        "int64_t",
+        "memcpy",
+        "memset",
+        "memmove",
+        "expf",
+        "expm1f",
+        "logf",
+    ),
     *("tanhf", "sqrtf", "sinf", "cosf", "powf", "erfcf", "exp", "log", "tanh", "sqrt", "pow"),
 }
 """The words that make a linker add routines of the C library or the compiler's."""

@@ -31,14 +31,17 @@ FITTED = (
     *("keyword_scrambled", "kws_ref_model", "lstm_unrolled_float", "magic_wand", "nano_u"),
     *("micro_speech_quantized", "pretrainedResnet_quant", "rnnoise_int8", "speech_enhance_16x8"),
     *("tenet_on_off", "trained_lstm", "trained_lstm_int8", "transformer_csi", "unet_skips"),
-    *("vad_v2", "vww_96_int8", "vww_96_float", "anomaly_dynamic_batch"),
+    *("vad_v2", "vww_96_int8", "vww_96_float", "anomaly_dynamic_batch", "okay_nabu_v1"),
 )
-KERAS = "cnn_float tcn_16x8 tcn_int8 transformer_batch1_float unet_float unet_int8"
+KERAS = (
+    "cnn_float tcn_16x8 tcn_int8 lstm_unrolled_float unet_float unet_int8 dilated2d_batch1_int8 "
+    "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8"
+)
 SMALL = "kws_ref_model", "pretrainedResnet_quant", "unet_skips"
-STACK_MARGIN = 32
+STACK_MARGIN = 64
 
 
-def measured(model, core, **changes):
+def measured(model, core, /, **changes):
     """Return the program for a core, and its costs there."""
     program = compiled(model, replace(BOARDS[core].target, **changes))
     reference = Interpreter(model, target="fallback")
@@ -46,7 +49,7 @@ def measured(model, core, **changes):
 
 
 def samples(core):
-    models = [*map(model_path, FITTED), *(branching_network(seed)[0] for seed in range(6))]
+    models = [*map(model_path, FITTED), *(branching_network(seed)[0] for seed in range(10))]
     models += [SHARED / "keras" / f"{name}.tflite" for name in KERAS.split()]
     jobs = [(model, {}) for model in models] + [(model_path(n), {"small": True}) for n in SMALL]
     if core == "m4":  # Without a device, `compile` reports portable C on this core.
@@ -96,12 +99,22 @@ def fit_core(core):
         for layer, instructions in zip(program.layers, found.by_layer, strict=True):
             weight = (instructions / found.instructions) ** 0.5 + 0.02
             layers.append((work_counts(layer), instructions, weight))
+        # The traced build pays more for each iteration than the one that users link.
+        whole = sum((Counter(work_counts(layer)) for layer in program.layers), Counter())
+        layers.append((whole, found.instructions, 1))
         sizes = Counter()
         for symbol, size in found.sizes.items():
             sizes[symbol.partition(".")[0]] += size
         counts = code_counts(program)
-        sizes[""] = found.code - sum(sizes[name] for name in counts if name)
-        functions += [(counts[n], sizes[n], (sizes[n] / found.code) ** 0.5) for n in counts]
+        ours = {d.name for d in program.definitions if d.values is None} | {"run_layer"}
+        others = (n for n in sizes if n in ours - counts.keys() or n.startswith("program0_"))
+        sizes["other"] = sum(sizes[name] for name in list(others))
+        sizes["library"] = found.code - sum(sizes[name] for name in counts if name != "library")
+        functions += [
+            (counts[n], sizes[n], (max(sizes[n], 1) / found.code) ** 0.75) for n in counts
+        ]
+        # Fitted one by one, functions come out too small in all.
+        functions.append((sum(counts.values(), Counter()), found.code, 3))
     return {"instructions": fit(layers), "code": fit(functions), "stack": fit_stack(results)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.codegen import nests
 from microtwin.codegen.expressions import typed_literal
-from microtwin.codegen.layer import Argument, Layer, emits
+from microtwin.codegen.layer import Argument, KernelCall, Layer, emits
 from microtwin.codegen.nests import Dimension, Nest
 from microtwin.codegen.text import narrowed
 from microtwin.interpreter.core.primitives import Copy, Gather, Reshape, Take, Transfer, UpdateSlice
@@ -108,6 +108,7 @@ def emit_copy(primitive: Copy, layer: Layer) -> None:
 def copy_whole(layer: Layer, source: Argument, target: Argument, nbytes: int) -> None:
     if nbytes:
         layer.lines.append(f"memcpy({target.text}, {source.text}, {nbytes});")
+        layer.calls.append(KernelCall("memcpy", "memcpy", {"byte": nbytes}))
 
 
 @emits(Reshape)

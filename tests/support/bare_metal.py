@@ -256,7 +256,8 @@ class _Firmware:
         )
 
     def run(self):
-        ended = self._emulate("-icount", f"shift={_ICOUNT_SHIFT}")
+        # RISC-V's counter counts nanoseconds, and would wrap after 134 million instructions.
+        ended = self._emulate("-icount", f"shift={_ICOUNT_SHIFT * self.board.is_arm}")
         assert (self.folder / "records").exists(), ended.stderr
         records, results = memoryview((self.folder / "records").read_bytes()), []
         for number, (program, runs) in enumerate(self.jobs):
