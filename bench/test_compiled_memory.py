@@ -8,7 +8,9 @@ from test_splitting import M4, NAMES, split
 
 from measuring import seconds
 from microtwin import compile_model
+from microtwin.devices import as_graph, load_device, measure_arena
 from microtwin.schema import MicrotwinError
+from microtwin.tools.compiling import Figure
 from support.builder import Builder
 from support.shared import SHARED, model_path, needs_shared
 from support.small_layers import convolution, data
@@ -20,7 +22,9 @@ MLPERF = "ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"
 
 @cache
 def arena(name, input_rows=False):
-    return compile_model(model_path(name), M4, input_rows=input_rows).arena
+    """TFLM's figure is that of `memory`, which gives one for a model that it miscomputes too."""
+    compiled = compile_model(model_path(name), M4, input_rows=input_rows).arena.compiled
+    return Figure(compiled, measure_arena(as_graph(model_path(name)), load_device(M4)).minimum)
 
 
 def test_the_arena_is_about_a_quarter_of_tflms(report):

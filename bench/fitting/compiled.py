@@ -38,7 +38,7 @@ KERAS = (
     "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8"
 )
 SMALL = "kws_ref_model", "pretrainedResnet_quant", "unet_skips"
-STACK_MARGIN = 64
+STACK_MARGIN = 112
 
 
 def measured(model, core, /, **changes):
