@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+# Loaded with the program and not in mid-run, since its import swallows a Ctrl-C.
+from numpy.random import default_rng
+
 from microtwin.schema import Array, Tensor, UsageError
 
 _MOST_BYTES = 2 << 30
@@ -23,7 +26,7 @@ def draw_inputs(tensors: Sequence[Tensor], count: int, seed: int) -> Iterator[li
     needed = count * (_BYTES_PER_ARRAY + sum(t.nbytes + _BYTES_PER_ARRAY for t in tensors))
     if needed > _MOST_BYTES:
         raise UsageError(f"{count:,} random inputs would take {needed:,} bytes", fix="Use fewer")
-    generator = np.random.default_rng(seed)
+    generator = default_rng(seed)
     return ([_draw(generator, tensor) for tensor in tensors] for _ in range(count))
 
 
