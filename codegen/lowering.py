@@ -23,6 +23,7 @@ from microtwin.interpreter import (
 from microtwin.interpreter.core.primitives import (
     AssignVariable,
     CallOnce,
+    CallSubgraph,
     CircularBuffer,
     Deferred,
     If,
@@ -40,6 +41,7 @@ _UNDER_TFLM = "Run the model under TFLM, with `microtwin export`"
 _UNROLL = "Unroll the loop with `microtwin fix`, or convert with `unroll=True`"
 _REFUSALS: dict[type[Primitive], tuple[str, str]] = {
     If: ("control flow is not compiled", _UNDER_TFLM),
+    CallSubgraph: ("control flow is not compiled", "Inline it with `microtwin fix`"),
     While: ("control flow is not compiled", _UNROLL),
     Deferred: ("has a shape or an axis that is computed at run time", "Make that input a constant"),
 }

@@ -1,5 +1,6 @@
 import pytest
 
+from microtwin.tools.inputs import InputOptions
 from support.cli import microtwin
 from support.digits import DIGITS, FLOAT, INT8, LABELS
 
@@ -8,7 +9,8 @@ SAMPLES = "two.png", "three.npy", "four.png", "five.csv", "seven.png"
 
 @pytest.mark.parametrize("model", [INT8, FLOAT], ids=["int8", "float"])
 def test_the_example_is_guarded(microtwin_golden, model):
-    microtwin_golden(model, inputs=[DIGITS / name for name in SAMPLES], max_arena_growth=0)
+    inputs, options = [DIGITS / name for name in SAMPLES], InputOptions(pixel_range=(0, 1))
+    microtwin_golden(model, inputs=inputs, options=options, max_arena_growth=0)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

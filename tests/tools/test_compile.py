@@ -32,9 +32,9 @@ def test_the_report_sets_each_figure_beside_tflms(tmp_path):
     report, name = result.json, "digits_int8"
     assert result.status == 0
     assert report["files"] == [str(tmp_path / f"{name}.{end}") for end in "hc"]
-    for figure in ("arena", "stack", "flash"):
+    for figure in ("arena", "stack", "flash", "instructions"):
         assert 0 < report[figure]["compiled"] < report[figure]["tflm"]
-    assert min(report["instructions"].values()) > 10_000
+    assert report["instructions"]["compiled"] > 25_344  # No fewer than its multiply-adds.
     assert (
         report["arena"]["tflm"]
         == microtwin("memory", INT8, "--device", "nrf52840", "--json").json["arena"]["minimum"]
