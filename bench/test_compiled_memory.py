@@ -1,5 +1,6 @@
 """The arena of compiled models beside TFLM's, and the time that compiling takes."""
 
+from dataclasses import replace
 from functools import cache
 from statistics import geometric_mean
 
@@ -77,6 +78,8 @@ def test_compiling_grows_linearly(report):
             x = convolution(b, x, (1, 1), 16, output=False)
             x = convolution(b, x, (3, 3), 16, depthwise=True, output=False)
             x = convolution(b, x, (1, 1), 4, output=False)
+            b.graph.tensors[x.index].quantization.scale = [0.05]  # Else it grows without end.
+            x = replace(x, scale=0.05)
         convolution(b, x, (1, 1), 1)
         model = b.build()
         return seconds(lambda: compile_model(model, M4))
