@@ -34,13 +34,17 @@ def compile_graph(
     ram: int | None = None,
     input_rows: bool = False,
     drop_channels: bool = True,
+    origins: Sequence[int | None] = (),
 ) -> "Program":
-    """Compile a graph. Its arena is the smallest, or within `ram` if that can be had."""
+    """Compile a graph. Its arena is the smallest, or within `ram` if that can be had.
+
+    If the graph is a rewritten one, `origins` gives each operator's number in the user's file.
+    """
     source = Source()
     lowered = Lowering(graph, source, target, name).run(input_rows, drop_channels)
     loops, storages = [layer.loop for layer in lowered.layers], lowered.storages
     schedule = plan_rows(loops, storages, ram)
-    return Program(graph, name, target, input_rows, lowered, schedule, source)
+    return Program(graph, name, target, input_rows, lowered, schedule, source, origins)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,7 @@ class Program:
     lowered: Lowered
     schedule: Schedule
     source: Source
+    origins: Sequence[int | None]
 
     @property
     def layers(self) -> list[Layer]:
@@ -160,7 +165,7 @@ class Program:
             used.add("arena")  # The macros read it.
         names = [name for name in _PARAMETERS if name in used]
         head, returns = ("LAYER int", True) if "return" in used else ("LAYER void", False)
-        body = f"{_title(layer)}\n{body}" + "\nreturn 0;" * returns
+        body = f"{_title(layer, self.origins)}\n{body}" + "\nreturn 0;" * returns
         parameters = [_PARAMETERS[name] + name for name in names]
         function = self.source.function(f"run_{layer.stem}", head, parameters, body)
         written = [w for w in layer.written if w.rows.operand.tensor.index >= 0 and w.rows.size]
@@ -205,14 +210,15 @@ class Program:
         return self.source.constant(operand.name, np.asarray(operand.values))
 
 
-def _title(layer: Layer) -> str:
+def _title(layer: Layer, origins: Sequence[int | None]) -> str:
     """Return the comment that names a layer."""
     if not layer.node:
         return f"/* Fetches a row of the input {comment(repr(layer.output.tensor.name))}. */"
     inputs = ", ".join(x.tensor.describe() for x in layer.inputs if x and x.storage)
     outputs = ", ".join(x.tensor.describe() for x in layer.outputs)
     name = comment(layer.node.output.name[:80]) if layer.node.outputs else ""
-    title = f"Operator {layer.node.operator.index}, {comment(layer.node.name)}"
+    index = layer.node.operator.index
+    title = f"Operator {origins[index] if origins else index}, {comment(layer.node.name)}"
     title += f', "{name}"' if name else ""
     return f"/* {title}:\n * {inputs or 'constants'} to {outputs}. */"
 

@@ -53,6 +53,15 @@ def test_the_same_input_gives_the_same_files_and_check_finds_stale_ones(tmp_path
     assert microtwin(*arguments, "--check", "--input-rows").status == 1
 
 
+def test_comments_number_the_operators_as_the_file_does():
+    b = Builder()
+    x = b.input((4,))
+    b.op("ABS", [x], [b.tensor((4,))])
+    b.op("NEG", [x], [b.output((4,))])
+    code = compile_model(b.build(), name="net").sources["net.c"]
+    assert re.findall(r"/\* Operator (\d+, \w+)", code) == ["1, NEG"]
+
+
 def test_a_budget_that_cannot_be_met_writes_nothing(tmp_path):
     result = microtwin("compile", INT8, "-o", tmp_path / "out", "--ram", "64", "--json")
     assert (result.status, result.json["fits"], result.json["files"]) == (1, False, [])

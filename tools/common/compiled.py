@@ -95,7 +95,10 @@ def compile_for_device(
     graph = graph_for_compiling(simplified.model, arithmetic, setup.limits)
     target = Target(_CORES.get(core, "portable"), setup.chip.fpu, small)
     try:
-        program = compile_graph(graph, name, target, ram=ram, input_rows=input_rows)
+        origins = simplified.origins.operators[0]
+        program = compile_graph(
+            graph, name, target, ram=ram, input_rows=input_rows, origins=origins
+        )
     except UnsupportedModelError as error:
         found = [replace(f, location=simplified.trace(f.location)) for f in error.findings]
         raise unsupported_model(model.source, found) from None
