@@ -58,11 +58,15 @@ def code_counts(program: Program) -> dict[str, Counter[str]]:
     functions and of the "library" routines that they call."""
     templates = {call.function: call.template for x in program.layers for call in x.calls}
     counts, used = {"other": Counter(program=1, layer=len(program.layers))}, set[str]()
-    for function in (d for d in program.definitions if d.values is None):
+    functions = [d for d in program.definitions if d.values is None]
+    helpers = {d.name for d in functions if "inline" in words(d.code)}
+    for function in functions:
         names = words(function.code)
         kind = "assembly" if "NAKED" in names else templates.get(function.name, "other")
         own = counts.setdefault(kind if kind == "other" else function.name, Counter())
         own.update({f"{kind}:function": 1, f"{kind}:token": count_tokens(function.code)})
+        for helper in helpers & names - {function.name}:
+            own[f"inlined {helper}"] += function.code.count(f"{helper}(")
         used |= names
     work = {kind for layer in program.layers for call in layer.calls for kind in call.work}
     needs = used & _LIBRARY | {

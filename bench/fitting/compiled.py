@@ -38,6 +38,8 @@ KERAS = (
     "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8"
 )
 SMALL = "kws_ref_model", "pretrainedResnet_quant", "unet_skips"
+TRACING = "tracing"
+"""What timing each layer adds to an iteration. It is fitted, and no program counts it."""
 STACK_MARGIN = 112
 
 
@@ -98,8 +100,9 @@ def fit_core(core):
     for program, found in results:
         for layer, instructions in zip(program.layers, found.by_layer, strict=True):
             weight = (instructions / found.instructions) ** 0.5 + 0.02
-            layers.append((work_counts(layer), instructions, weight))
-        # The traced build pays more for each iteration than the one that users link.
+            layers.append(
+                (work_counts(layer) | {TRACING: layer.loop.iterations}, instructions, weight)
+            )
         whole = sum((Counter(work_counts(layer)) for layer in program.layers), Counter())
         layers.append((whole, found.instructions, 1))
         sizes = Counter()
