@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := schema static_alloc interpreter devices passes codegen tools
+FOLDERS := schema static_alloc interpreter devices passes codegen tools examples
 READERS ?= model c_array golden log table truth npy picture clip
 SECONDS ?= 600
 ARM := build/arm

@@ -16,6 +16,7 @@ EXTRAS = ("optimal", "cluster")
 
 # Between them they reach every dependency. They run in order, in a copy of examples/digits.
 COMMANDS = """
+examples
 run digits_int8.tflite seven.png five.csv --resize stretch --labels labels.txt --target native
 run digits_int8.tflite seven.png -o scores.wav
 run digits_int8.tflite test_set.npz --random 2 -o scores.csv --real --json
@@ -33,6 +34,8 @@ golden check digits_int8.tflite golden.npz
 diff digits_float.tflite digits_int8.tflite test_set.npz --min-snr 30
 eval digits_int8.tflite test_set.npz --require auc>=0.9 --workers 2
 export digits_int8.tflite --device cortex-m4 --golden golden.npz -o firmware
+compile digits_int8.tflite --device nrf52840 --golden golden.npz -o compiled
+quantize digits_float.tflite test_set.npz -o quantized.tflite
 calibrate --help
 """
 PREPARATION = """

@@ -41,8 +41,9 @@ def assert_shown(shown, printed):
 
 
 @pytest.fixture
-def run(tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+def run(page, tmp_path):
+    if page.stem != "tutorial":  # It starts in an empty folder.
+        shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = os.pathsep.join(
         [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), os.environ["PATH"]]
     )

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -22,8 +23,8 @@ def call(*command, **options):
     return result.stdout
 
 
-def files(root):
-    paths = (path for folder in FOLDERS for path in (root / folder).rglob("*") if path.is_file())
+def files(root, folders=FOLDERS):
+    paths = (path for folder in folders for path in (root / folder).rglob("*") if path.is_file())
     return {path.relative_to(root) for path in paths if "__pycache__" not in path.parts}
 
 
@@ -59,3 +60,6 @@ def test_installation(package, tmp_path):
     assert call(sys.executable, "-S", "-c", program, cwd=ROOT, env=environment) == "True\n"
     assert (site / "microtwin" / "py.typed").exists()
     assert "seven" in call(*command, "--labels", DIGITS / "labels.txt", cwd=site, env=environment)
+    call(*command[:3], "examples", cwd=tmp_path, env=environment)
+    copied = files(tmp_path, ["examples"]) | {Path("examples/__init__.py")}
+    assert copied == files(ROOT, ["examples"])

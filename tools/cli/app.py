@@ -15,6 +15,7 @@ from microtwin.tools.cli.endings import NO_ANSWER
 from microtwin.tools.cli.terminal import warn
 
 JOBS = {
+    "Try it": ("examples",),
     "Will it run": ("check", "fix", "inspect", "devices"),
     "Make it fit": ("memory", "optimize", "quantize"),
     "Make it fast": ("latency", "calibrate", "profile"),

@@ -96,6 +96,15 @@ def test_help_and_bad_usage(command):
     assert microtwin(*words, "--no-such-flag").status == 2
 
 
+def test_the_examples_never_replace_a_folder(tmp_path):
+    assert microtwin("examples", "-o", tmp_path / "copy").status == 0
+    labels = tmp_path / "copy" / "digits" / "labels.txt"
+    assert labels.read_bytes() == (DIGITS / "labels.txt").read_bytes()
+    labels.write_text("mine")
+    again = microtwin("examples", "-o", tmp_path / "copy")
+    assert (again.status, "-o" in again.err, labels.read_text()) == (2, True, "mine")
+
+
 def test_version():
     assert microtwin("--version").out == f"microtwin {__version__}\n"
 
