@@ -181,7 +181,8 @@ def test_eval_streams(report, tmp_path, form):
     peaks = []
     for count in (100_000, 10_000):
         data = write_dataset(tmp_path / f"{count}_{form}", count)
-        peaks.append(peak_mebibytes("eval", INT8, data, "--workers", "2"))
+        values = ["--values", "quantized"] if form == "folder" else []
+        peaks.append(peak_mebibytes("eval", INT8, data, "--workers", "2", *values))
     row = [*(f"{peak:.0f}" for peak in peaks), f"{peaks[0] / peaks[1]:.2f}"]
     report(f"Peak memory of eval, {form}", ["100,000 samples, MiB", "10,000, MiB", "Ratio"], [row])
     assert peaks[0] <= 1.2 * peaks[1]
