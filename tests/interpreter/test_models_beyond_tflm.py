@@ -8,7 +8,7 @@ import pytest
 from microtwin.interpreter import Interpreter, Kernel, Verdict, register_kernel
 from microtwin.interpreter.backends.numpy.dispatch import prepare
 from microtwin.schema import ModelError, Op
-from microtwin.tools.common.running import run_watched
+from microtwin.tools.common.feeding import Feeder
 from support.compare import CONFIGURATIONS, assert_all_equal, random_runs
 from support.networks import edited
 from support.peers import needs_tflm, run_litert, run_tflm
@@ -44,7 +44,7 @@ def test_each_recurrent_layer_equals_litert_but_for_a_step_in_dense_ones():
     operators, runs = interpreter.model.main.operators, random_runs(interpreter, 3)
     answer = run_litert(interpreter.model.data, runs, [i for op in operators for i in op.outputs])
     for inputs, expected in zip(runs, answer.traces, strict=True):
-        _, found = run_watched(interpreter, inputs, replace=expected)
+        _, found = Feeder(interpreter).trace(inputs, expected)
         for op in operators:
             error = max(np.abs(found[i].astype(float) - expected[i]).max() for i in op.outputs)
             assert error <= (op.opcode == Op.FULLY_CONNECTED), op

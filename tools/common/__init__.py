@@ -1,1 +1,1 @@
-"""What several jobs share: comparing tensors, watching layers and writing files."""
+"""What several jobs share, such as their settings, their inputs and their workers."""

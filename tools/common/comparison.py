@@ -1,5 +1,6 @@
 """Comparing values within a tolerance, and finding which difference came first."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import isfinite
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from microtwin.passes import FLOAT_TOLERANCE, value_scales
 from microtwin.schema import Array, Location, Tensor, UsageError, dequantize
+from microtwin.tools.common.encoding import describe_encoding, same_encoding
 from microtwin.tools.common.layers import LayerTensor
-from microtwin.tools.common.running import describe_encoding, same_encoding
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,35 +114,24 @@ def _in_steps(error: Array, tensor: Tensor) -> Array:
     return np.asarray(np.rint(np.nan_to_num(error / scale).clip(0, 2.0**63)))
 
 
-class Ledger:
-    """Gathers differences by tensor.
+def gather_differences(
+    found: Iterable[Difference | None], resets: Array
+) -> tuple[Difference | None, tuple[Difference, ...]]:
+    """Return the difference that caused the others, and one for each tensor that differs.
 
     State carries an error back to earlier operators, so within a sequence only the first run that
     differs shows the cause. Among sequences, the earliest operator does.
     """
-
-    def __init__(self, resets: Array) -> None:
-        self._sequence_of = np.cumsum(resets)
-        self._tensors: dict[tuple[int, int], Difference] = {}
-        self._causes: dict[int, tuple[int, tuple[int, int]]] = {}
-
-    def add(self, difference: Difference | None) -> None:
-        if difference is None:
-            return
+    sequence_of = np.cumsum(resets)
+    by_place: dict[tuple[int, int], Difference] = {}
+    causes: dict[int, tuple[int, tuple[int, int]]] = {}
+    for difference in filter(None, found):
         place = (-1 if difference.operator is None else difference.operator, difference.tensor)
-        known = self._tensors.get(place)
-        self._tensors[place] = _merge(known, difference) if known else difference
-        sequence, cause = int(self._sequence_of[difference.run]), (difference.run, place)
-        self._causes[sequence] = min(self._causes.get(sequence, cause), cause)
-
-    @property
-    def first(self) -> Difference | None:
-        places = [place for _, place in self._causes.values()]
-        return self._tensors[min(places)] if places else None
-
-    @property
-    def differences(self) -> tuple[Difference, ...]:
-        return tuple(self._tensors[place] for place in sorted(self._tensors))
+        by_place[place] = _merge(by_place[place], difference) if place in by_place else difference
+        sequence, cause = int(sequence_of[difference.run]), (difference.run, place)
+        causes[sequence] = min(causes.get(sequence, cause), cause)
+    first = by_place[min(place for _, place in causes.values())] if causes else None
+    return first, tuple(by_place[place] for place in sorted(by_place))
 
 
 def _merge(a: Difference, b: Difference) -> Difference:

@@ -6,11 +6,10 @@ from itertools import product
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter
-from microtwin.interpreter.core.primitives import every_value
-from microtwin.schema import Array, Location, Tensor, UsageError, is_per_channel, is_quantized
+from microtwin.interpreter import Interpreter, Operands, Step
+from microtwin.schema import Array, Location, Tensor, UsageError, quantize
+from microtwin.tools.common.encoding import carrier
 from microtwin.tools.common.names import describe_ports, positions_called
-from microtwin.tools.common.running import convert, run_watched, same_encoding
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,29 +25,10 @@ class Feed:
 
 Feeds = Iterable[str | Feed] | Mapping[str, str] | str
 """Feeds written as "output_3=input_1", or a dict from outputs to inputs."""
-
-
-def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
-    """Return the function that copies or requantises one tensor's values into another's.
-
-    Integers without a scale are meant for a tensor of their own type, whatever its scale.
-    """
-    plain = not (is_quantized(source) and is_quantized(target))
-    if same_encoding(source, target) or (plain and source.dtype == target.dtype):
-        return lambda values: values
-    if source.dtype.itemsize == 1 and not by_channel(source, target):
-        codes = every_value(source.dtype)
-        table = convert(codes, source, replace(target, shape=codes.shape))
-        return lambda values: table[values.view(np.uint8)]
-    return lambda values: convert(values, source, replace(target, shape=values.shape))
-
-
-def by_channel(*tensors: Tensor) -> bool:
-    return any(is_per_channel(tensor) for tensor in tensors)
-
-
-def real_zeros(tensor: Tensor) -> Array:
-    return convert(np.zeros(tensor.shape), Tensor(0, "", tensor.shape, "float64"), tensor)
+Values = dict[int, Array]
+"""Tensors' values by their index."""
+Visitor = Callable[[int, Array], None]
+"""It is given a tensor's index and values, which it may change in place."""
 
 
 class Feeder:
@@ -60,14 +40,11 @@ class Feeder:
         self.feeds = find_feeds(feeds, interpreter)
         inputs, outputs = interpreter.inputs, interpreter.outputs
         self._carriers = [carrier(outputs[feed.output], inputs[feed.input]) for feed in self.feeds]
-        self._zeros = {feed.input: real_zeros(inputs[feed.input]) for feed in self.feeds}
+        self._zeros = {feed.input: _real_zeros(inputs[feed.input]) for feed in self.feeds}
         self._state = dict(self._zeros)
-        self._count = len(inputs)
-        self.positions = [
-            position for position in range(self._count) if position not in self._state
-        ]
+        self.positions = [i for i in range(len(inputs)) if i not in self._state]
         self.inputs = [inputs[position] for position in self.positions]
-        """Those that the caller supplies."""
+        """The inputs that the caller supplies."""
         if self.feeds:  # In a .npz, they are still numbered as the model numbers them.
             self.inputs = [
                 replace(tensor, signature_name=tensor.signature_name or f"input_{position}")
@@ -85,26 +62,42 @@ class Feeder:
     def arguments(self, given: Sequence[Array]) -> list[Array]:
         """Return all the inputs of the next run."""
         arrays = self._state | dict(zip(self.positions, given, strict=True))
-        return [arrays[position] for position in range(self._count)]
+        return [arrays[position] for position in range(len(arrays))]
 
-    def carry(self, outputs: Sequence[Array]) -> None:
+    def run(self, given: Sequence[Array], visit: Visitor | None = None) -> list[Array]:
+        """Run once. `visit` gets each input, and each tensor as it is written."""
+        arguments = self.arguments(given)
+        outputs = self._observe(arguments, visit) if visit else self.interpreter.run(*arguments)
         for feed, carry in zip(self.feeds, self._carriers, strict=True):
             shape = self._zeros[feed.input].shape
             self._state[feed.input] = carry(outputs[feed.output].reshape(shape))
+        return outputs
 
-    def run(self, given: Sequence[Array]) -> list[Array]:
-        return self.run_on(self.arguments(given), watch=False)[0]
+    def trace(
+        self, given: Sequence[Array], replacements: Values | None = None
+    ) -> tuple[list[Array], Values]:
+        """Return the outputs, and each tensor as it was written. Readers get its replacement."""
+        written = {}
 
-    def run_on(
-        self, arguments: Sequence[Array], *, watch: bool
-    ) -> tuple[list[Array], dict[int, Array]]:
-        """Return the outputs and, with `watch`, what each operator wrote, as from `run_watched`."""
-        if watch:
-            outputs, written = run_watched(self.interpreter, arguments)
-        else:
-            outputs, written = self.interpreter.run(*arguments), {}
-        self.carry(outputs)
-        return outputs, written
+        def record(index: int, values: Array) -> None:
+            written[index] = values.copy()
+            if replacements and index in replacements:
+                values[...] = replacements[index]
+
+        return self.run(given, record), written
+
+    def _observe(self, arguments: Sequence[Array], visit: Visitor) -> list[Array]:
+        def observe(step: Step, io: Operands, execute: Callable[[], None]) -> None:
+            try:
+                execute()
+            finally:  # An operator that ends the run early has written its outputs.
+                for index, values in zip(step.node.operator.outputs, io.outputs, strict=True):
+                    visit(index, values)
+
+        inputs = [array.copy() for array in arguments]
+        for tensor, values in zip(self.interpreter.inputs, inputs, strict=True):
+            visit(tensor.index, values)
+        return self.interpreter.observe(inputs, observe)
 
     def run_batch(
         self, stacks: Sequence[Array], count: int, workers: int | None = None
@@ -120,12 +113,15 @@ class Feeder:
         return results
 
 
+def _real_zeros(tensor: Tensor) -> Array:
+    return quantize(np.zeros(tensor.shape), tensor)
+
+
 def find_feeds(feeds: Feeds, interpreter: Interpreter) -> tuple[Feed, ...]:
     if isinstance(feeds, Mapping):
         feeds = [f"{source}={target}" for source, target in feeds.items()]
-    found = [
-        _find_feed(feed, interpreter) for feed in ([feeds] if isinstance(feeds, str) else feeds)
-    ]
+    feeds = [feeds] if isinstance(feeds, str) else feeds
+    found = [_find_feed(feed, interpreter) for feed in feeds]
     targets = [feed.input for feed in found]
     if twice := {target for target in targets if targets.count(target) > 1}:
         raise UsageError(f"input_{min(twice)} is fed twice", Location(interpreter.model.source))

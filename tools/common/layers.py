@@ -43,7 +43,8 @@ class Outline:
         return self.origins.get(layer.tensor.index) if self.origins else layer.tensor.index
 
 
-def outline(subgraph: Subgraph, origins: Mapping[int, int] | None = None) -> Outline:
+def outline_of_model(model: Model, entry: int = 0) -> Outline:
+    subgraph = model.subgraphs[entry]
     layers = {
         layer.tensor.index: layer
         for operator in subgraph.operators
@@ -55,17 +56,12 @@ def outline(subgraph: Subgraph, origins: Mapping[int, int] | None = None) -> Out
         tuple(LayerTensor(tensors[index]) for index in subgraph.inputs),
         tuple(layers.values()),
         tuple(layers.get(index) or LayerTensor(tensors[index]) for index in subgraph.outputs),
-        origins or {},
+        {} if entry else recorded_origins(model),
     )
 
 
-def outline_of_model(model: Model, entry: int = 0) -> Outline:
-    return outline(model.subgraphs[entry], {} if entry else recorded_origins(model))
-
-
 def outline_of(interpreter: Interpreter) -> Outline:
-    graph = interpreter.graph
-    return outline_of_model(graph.model, graph.entry)
+    return outline_of_model(interpreter.graph.model, interpreter.graph.entry)
 
 
 def _layers_of(subgraph: Subgraph, operator: Operator) -> list[LayerTensor]:
@@ -106,10 +102,7 @@ def match_layers(old: Outline, new: Outline) -> dict[int, LayerTensor]:
 
 
 def _follow_origins(old: Outline, new: Outline) -> dict[int, LayerTensor]:
-    """Pair the layers that a split kept whole.
-
-    Return none unless one model is the other's split.
-    """
+    """Pair the layers that a split kept whole, if one model is the other's split."""
     if not (old.origins or new.origins):
         return {}
     if list(map(old.origin, old.outputs)) != list(map(new.origin, new.outputs)):
@@ -138,10 +131,10 @@ def _follow_wiring(
     """Pair layers that read paired tensors. `namesakes` is given if the graphs differ."""
     ours, theirs = ({} if namesakes is None else _followers(side) for side in (old, new))
     namesakes = namesakes or {}
-    old_origins, new_origins = _origins(old), _origins(new)
+    old_unconverted, new_unconverted = _before_conversions(old), _before_conversions(new)
     readers: dict[object, list[LayerTensor]] = defaultdict(list)
     for layer in new.layers:
-        readers[layer.opcode, layer.position, _wiring(layer, new_origins)].append(layer)
+        readers[layer.opcode, layer.position, _wiring(layer, new_unconverted)].append(layer)
     anchors = {
         number: namesake
         for number, layer in enumerate(old.layers)
@@ -155,7 +148,7 @@ def _follow_wiring(
     for number, layer in enumerate(old.layers):
         match = anchors.get(number)
         if match is None:
-            wiring = tuple(counterparts.get(index) for index in _wiring(layer, old_origins))
+            wiring = tuple(counterparts.get(index) for index in _wiring(layer, old_unconverted))
             namesake = namesakes.get(layer.tensor.name)
             match = _closest(layer, readers.get((layer.opcode, layer.position, wiring), ()), taken)
             if match and ours.get(layer.tensor.index) != theirs.get(match.tensor.index):
@@ -164,8 +157,8 @@ def _follow_wiring(
         if match is not None:
             matches[number] = match
             taken.add(match)
-            if match.tensor.index in new_origins:
-                counterparts[layer.tensor.index] = new_origins[match.tensor.index]
+            if match.tensor.index in new_unconverted:
+                counterparts[layer.tensor.index] = new_unconverted[match.tensor.index]
     return matches
 
 
@@ -194,19 +187,16 @@ def _closest(
     )
 
 
-def _wiring(layer: LayerTensor, origins: dict[int, int]) -> tuple[int, ...]:
-    return tuple(origins[index] for index in layer.sources if index in origins)
+def _wiring(layer: LayerTensor, unconverted: dict[int, int]) -> tuple[int, ...]:
+    return tuple(unconverted[index] for index in layer.sources if index in unconverted)
 
 
-def _origins(model: Outline) -> dict[int, int]:
-    """Return each computed tensor as it was before any conversion.
-
-    Converted constants are left out.
-    """
-    origins = {layer.tensor.index: layer.tensor.index for layer in model.inputs}
+def _before_conversions(model: Outline) -> dict[int, int]:
+    """Return each computed tensor as it was before any conversion, leaving out constants."""
+    unconverted = {layer.tensor.index: layer.tensor.index for layer in model.inputs}
     for layer in model.layers:
         if layer.opcode not in CONVERSIONS:
-            origins[layer.tensor.index] = layer.tensor.index
-        elif wiring := _wiring(layer, origins):
-            origins[layer.tensor.index] = wiring[0]
-    return origins
+            unconverted[layer.tensor.index] = layer.tensor.index
+        elif wiring := _wiring(layer, unconverted):
+            unconverted[layer.tensor.index] = wiring[0]
+    return unconverted

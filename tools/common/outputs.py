@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from microtwin.schema import Array, Location, Tensor, UsageError, dequantize, sq
 from microtwin.tools.inputs.options import USUAL_SAMPLE_RATE
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.inputs.samples import image_layout
-from microtwin.tools.io.files import PathLike, atomic_file, write_arrays, write_files
+from microtwin.tools.io.files import PathLike, atomic_file, write_arrays
 from microtwin.tools.io.sources import C_SOURCES, SUFFIXES
 
 _FORMATS = (".npz", ".npy", ".bin", ".csv", ".png", ".wav")
@@ -66,15 +66,20 @@ def write_outputs(
     if real or (suffix == ".wav" and tensors[0].type != "int16"):
         stacks = [_real_values(*pair) for pair in zip(stacks, tensors, strict=True)]
     arrays = [stack[0] if len(stack) == 1 else stack for stack in stacks]
-    writers: dict[str, Callable[[], None]] = {
-        ".npz": lambda: write_arrays(path, {f"output_{i}": a for i, a in enumerate(arrays)}),
-        ".npy": lambda: _write_array(path, arrays[0]),
-        ".bin": lambda: write_files({str(path): arrays[0].tobytes()}),
-        ".csv": lambda: _write_table(path, stacks),
-        ".png": lambda: _write_image(path, arrays[0], warn),
-        ".wav": lambda: _write_sound(path, stacks[0], tensors[0], sample_rate),
-    }
-    writers[suffix]()
+    if suffix == ".npz":
+        write_arrays(path, {f"output_{i}": array for i, array in enumerate(arrays)})
+        return
+    with atomic_file(path) as file:
+        if suffix == ".npy":
+            np.save(file, arrays[0], allow_pickle=False)
+        elif suffix == ".bin":
+            file.write(arrays[0].tobytes())
+        elif suffix == ".csv":
+            file.writelines(f"{','.join(cells)}\n".encode() for cells in _table(stacks))
+        elif suffix == ".png":
+            file.write(_png(arrays[0], path, warn))
+        else:
+            file.write(_wav(stacks[0].reshape(-1, _sound_channels(tensors[0])), sample_rate))
 
 
 def _real_values(stack: Array, tensor: Tensor) -> Array:
@@ -82,24 +87,17 @@ def _real_values(stack: Array, tensor: Tensor) -> Array:
     return stack if values is stack else values.astype(np.float32)
 
 
-def _write_array(path: PathLike, array: Array) -> None:
-    with atomic_file(path) as file:
-        np.save(file, array, allow_pickle=False)
-
-
-def _write_table(path: PathLike, stacks: Sequence[Array]) -> None:
-    """Write a row for each run. Floats have the fewest digits that read back the same."""
+def _table(stacks: Sequence[Array]) -> Iterator[Iterable[str]]:
+    """Yield a header, and a row for each run. Floats have the fewest digits that read back."""
     flat = [stack.reshape(len(stack), -1) for stack in stacks]
     flat = [rows.view(np.uint8) if rows.dtype == bool else rows for rows in flat]
-    headers = (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
-    with atomic_file(path) as file:
-        file.write(f"{','.join(headers)}\n".encode())
-        for run in zip(*flat, strict=True):
-            file.write(f"{','.join(str(value) for row in run for value in row)}\n".encode())
+    yield (f"output_{i}[{n}]" for i, rows in enumerate(flat) for n in range(rows.shape[1]))
+    for run in zip(*flat, strict=True):
+        yield (str(value) for row in run for value in row)
 
 
-def _write_image(path: PathLike, values: Array, warn: Notify) -> None:
-    """Write int8 as value + 128, other integers as they are, and real values times 255."""
+def _png(values: Array, path: PathLike, warn: Notify) -> bytes:
+    """Encode int8 as value + 128, other integers as they are, and real values times 255."""
     from PIL import Image
 
     layout = image_layout(values.shape)
@@ -117,21 +115,20 @@ def _write_image(path: PathLike, values: Array, warn: Notify) -> None:
         warn(f"{path}: {clipped:,} values lie just beyond black and white, and are clipped: {span}")
     planes = pixels.reshape(-1, *layout[:2]).transpose(1, 2, 0)
     pixels = (planes if layout.channels_first else pixels).reshape(layout[:3]).astype(np.uint8)
-    with atomic_file(path) as file:
-        Image.fromarray(pixels[..., 0] if layout.channels == 1 else pixels).save(file, "PNG")
+    image = Image.fromarray(pixels[..., 0] if layout.channels == 1 else pixels)
+    image.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
 
 
 def _sound_channels(tensor: Tensor) -> int:
     return tensor.size // (squeezed(tensor.shape) or (1,))[0]
 
 
-def _write_sound(path: PathLike, stack: Array, tensor: Tensor, rate: float | None) -> None:
-    """Write the runs one after another."""
+def _wav(sound: Array, rate: float | None) -> bytes:
+    """Encode in memory, as soundfile prints and drops the errors of a Python file."""
     import soundfile
 
-    sound, content = stack.reshape(-1, _sound_channels(tensor)), io.BytesIO()
-    subtype = "PCM_16" if sound.dtype == np.int16 else "FLOAT"
+    subtype, content = "PCM_16" if sound.dtype == np.int16 else "FLOAT", io.BytesIO()
     sound = sound if sound.dtype == np.int16 else sound.astype(np.float32)
-    # Through memory, as soundfile prints and drops the errors of a Python file.
     soundfile.write(content, sound, round(rate or USUAL_SAMPLE_RATE), subtype, format="WAV")
-    write_files({str(path): content.getvalue()})
+    return content.getvalue()

@@ -76,6 +76,21 @@ class Detector:
             rows[:, :4] = rows[:, :4].clip(0, 1)
         return rows
 
+    def describe(
+        self, real_outputs: Sequence[Array], region: ImageRegion | None
+    ) -> list[dict[str, Any]]:
+        """Return the detections as `run --json` prints them."""
+        size = region.size if region else self.size if self.decode else None
+        found = []
+        for *box, score, number in self.detect(real_outputs, region).tolist():
+            label = self.names[round(number)] if self.names else None
+            row = {"class": round(number), "label": label, "score": score, "box": box}
+            if size:
+                top, left, bottom, right = row["box_pixels"] = np.multiply(box, size * 2).tolist()
+                row["center_pixels"] = {"x": (left + right) / 2, "y": (top + bottom) / 2}
+            found.append(row)
+        return found
+
 
 def with_makers_range(options: InputOptions, model: Model) -> InputOptions:
     """Return the options with the makers' pixels of 0 to 1, if no other range is known."""

@@ -3,33 +3,23 @@ every layer. The third splits each layer's error into its own and what it inheri
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
-from microtwin.passes.quantizing import equalized_tensors
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    Limits,
-    Op,
-    Tensor,
-    is_quantized,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Op, is_quantized, names_wrong_arguments
+from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
-from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.layers import LayerTensor, outline_of
+from microtwin.tools.common.encoding import requantize, same_encoding
+from microtwin.tools.common.feeding import Feeder, Feeds, Values
+from microtwin.tools.common.layers import LayerTensor
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import judge_findings, on_device
-from microtwin.tools.common.pieces import Runs
-from microtwin.tools.common.running import convert, run_watched, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.diff.effects import Effects, Sample
-from microtwin.tools.diff.pairing import Pair, Pairing, pair_up
+from microtwin.tools.diff.pairing import Pair, pair_up
 from microtwin.tools.diff.report import (
     ClippingSum,
     DiffReport,
@@ -43,12 +33,9 @@ from microtwin.tools.diff.report import (
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify
-from microtwin.tools.inputs.scores import class_count, class_scores, origin
+from microtwin.tools.inputs.scores import class_count, origin, with_both_classes
 
 _SCORES = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGISTIC)
-
-Values = dict[int, Array]
-"""Values by tensor index."""
 
 
 @names_wrong_arguments
@@ -88,7 +75,7 @@ def diff_models(
         first_difference=None if earliest is None else layers[earliest],
         worst_layer=ranked[0] if ranked and not ranked[0].follows_unmatched else None,
         layers=layers,
-        unmatched=comparison.pairing.unmatched,
+        unmatched=comparison.unmatched,
         agreeing_runs=comparison.agreeing_runs,
         effect_runs=len(comparison.effects.samples),
         on_device=judge_findings(list(dict.fromkeys(findings)), setup.device_name),
@@ -100,17 +87,6 @@ def _apart(interpreter: Interpreter) -> Interpreter:
     return interpreter.clone() if interpreter.is_stateful else interpreter
 
 
-def _unequalized(pairing: Pairing, *sides: Interpreter) -> Pairing:
-    """Read the channels that `quantize` scaled up at the values that they stand for."""
-    old, new = (equalized_tensors(side.graph.model) for side in sides)
-
-    def true(pair: Pair) -> Pair:
-        a, b = pair.tensors
-        return replace(pair, tensors=(old.get(a.index, a), new.get(b.index, b)))
-
-    return replace(pairing, pairs=tuple(map(true, pairing.pairs)))
-
-
 def _classifies(interpreter: Interpreter) -> bool:
     if len(interpreter.outputs) != 1 or not class_count(interpreter.outputs[0]):
         return False
@@ -118,13 +94,15 @@ def _classifies(interpreter: Interpreter) -> bool:
     return last is not None and last.opcode in _SCORES
 
 
-class _Row:
-    def __init__(self, pair: Pair, coarse: Tensor) -> None:
-        self.pair = pair
+class _PairSums:
+    """What the runs so far show of one pair of layers."""
+
+    def __init__(self, pair: Pair, fine: int) -> None:
+        self.pair, self.fine, self.coarse = pair, pair.tensors[fine], pair.tensors[1 - fine]
         self.differs_from: int | None = None
         """The first run in which it is outside the tolerance."""
         self.total, self.own, self.inherited = ErrorSum(), ErrorSum(), ErrorSum()
-        self.clipped = ClippingSum(coarse)
+        self.clipped = ClippingSum(self.coarse)
 
 
 class _Comparison:
@@ -133,15 +111,14 @@ class _Comparison:
     ) -> None:
         self._tolerance = tolerance
         self._feeders = [Feeder(first, feeds)]
-        self.pairing = _unequalized(pair_up(outline_of(first), outline_of(second)), first, second)
+        pairs, self.unmatched = pair_up(first, second)
         self._feeders.append(Feeder(second, self._feeders[0].feeds))
-        pairs = self.pairing.pairs
-        bits = [sum(pair.tensors[side].dtype.itemsize for pair in pairs) for side in (0, 1)]
-        self._fine, self._coarse = (1, 0) if bits[1] > bits[0] else (0, 1)
+        widths = [sum(pair.tensors[side].dtype.itemsize for pair in pairs) for side in (0, 1)]
+        self._fine, self._coarse = (1, 0) if widths[1] > widths[0] else (0, 1)
         fine = self._feeders[self._fine]
         self._guided = Feeder(_apart(fine.interpreter), fine.feeds)
-        self._rows = [_Row(pair, pair.tensors[self._coarse]) for pair in pairs]
-        self.effects = Effects(self._guided, [pair.tensors[self._fine] for pair in pairs])
+        self._rows = [_PairSums(pair, self._fine) for pair in pairs]
+        self.effects = Effects(self._guided, [row.fine for row in self._rows])
         self.runs = 0
         self.agreeing_runs = 0 if _classifies(first) and _classifies(second) else None
 
@@ -150,37 +127,27 @@ class _Comparison:
         wanted, theirs = (feeder.inputs for feeder in self._feeders)
         drawn = not isinstance(runs.inputs, np.ndarray) and not runs.inputs
         tensors = theirs if drawn and not any(map(is_quantized, wanted)) else wanted
-        for piece in runs.pieces(tensors, self._feeders[0].interpreter.model):
-            for run in range(piece.runs):
-                yield list(map(convert, (s[run, ...] for s in piece.stacks), tensors, wanted))
+        for given in runs.each(tensors, self._feeders[0].interpreter.model):
+            yield list(map(requantize, given, tensors, wanted))
 
     def add(self, given: list[Array]) -> None:
         first, second = self._feeders
-        inputs = given, list(map(convert, given, first.inputs, second.inputs))
-        values = [
-            _run(feeder, arrays) for feeder, arrays in zip(self._feeders, inputs, strict=True)
-        ]
-        guidance = {}
-        for pair in self.pairing.pairs:
-            fine, coarse = pair.tensors[self._fine], pair.tensors[self._coarse]
-            if (found := values[self._coarse].get(coarse.index)) is not None:
-                alike = same_encoding(coarse, fine)
-                guidance[fine.index] = (
-                    found.reshape(fine.shape) if alike else stored(reals(found, coarse), fine)
-                )
-        guided = _run(self._guided, inputs[self._fine], guidance)
-        errors = self._add_layers(values, guided)
+        inputs = given, list(map(requantize, given, first.inputs, second.inputs))
+        values, guidance = list(map(_trace, self._feeders, inputs)), {}
+        for row in self._rows:
+            if (found := values[self._coarse].get(row.coarse.index)) is None:
+                continue
+            if not same_encoding(row.coarse, row.fine):
+                found = stored(reals(found, row.coarse), row.fine)
+            guidance[row.fine.index] = found.reshape(row.fine.shape)
+        errors = self._add_layers(values, _trace(self._guided, inputs[self._fine], guidance))
         outputs = [
             [reals(found[tensor.index], tensor) for tensor in feeder.interpreter.outputs]
             for feeder, found in zip(self._feeders, values, strict=True)
         ]
         if self.agreeing_runs is not None:
-            ports = (feeder.interpreter.outputs[0] for feeder in self._feeders)
-            choices = (
-                class_scores(found[port.index][np.newaxis], port).argmax()
-                for port, found in zip(ports, values, strict=True)
-            )
-            self.agreeing_runs += len(set(choices)) == 1
+            ours, theirs = (with_both_classes(scores[np.newaxis]).argmax() for (scores,) in outputs)
+            self.agreeing_runs += bool(ours == theirs)
         if self.effects.wants(self.runs):
             kept = [array.copy() for array in inputs[self._fine]]
             sample = Sample(kept, outputs[self._fine], outputs[self._coarse], errors)
@@ -192,15 +159,13 @@ class _Comparison:
         errors = {}
         converted: Values = {}
         for number, row in enumerate(self._rows):
-            old, new = tensors = row.pair.tensors
-            fine = tensors[self._fine]
+            (old, new), fine = row.pair.tensors, row.fine
             if not (old.index in values[0] and new.index in values[1] and fine.index in guided):
                 continue  # The run ended early.
             expected, found = values[0][old.index], values[1][new.index]
-            if row.differs_from is None and compare(
-                old, expected, LayerTensor(new), found, 0, self._tolerance
-            ):
-                row.differs_from = self.runs
+            if row.differs_from is None:
+                differs = compare(old, expected, LayerTensor(new), found, 0, self._tolerance)
+                row.differs_from = self.runs if differs else None
             sides = reals(expected, old), reals(found, new)
             # A conversion that only the coarser model has starts from that model's values.
             between = converted.get(fine.index)
@@ -210,9 +175,8 @@ class _Comparison:
                 coarse = coarse.astype(fine.dtype).astype(np.float64)
             converted[fine.index] = coarse
             # Where rounded inputs leave a function's domain, the rounding is to blame.
-            between = np.where(
-                np.isfinite(between) >= np.isfinite(sides[self._fine]), between, coarse
-            )
+            in_domain = np.isfinite(between) >= np.isfinite(sides[self._fine])
+            between = np.where(in_domain, between, coarse)
             row.total.add(sides[0], *sides)
             row.own.add(sides[0], between, coarse)
             row.inherited.add(sides[0], between, sides[self._fine])
@@ -234,8 +198,8 @@ class _Comparison:
         effects = self.effects.measure(sorted(erring, key=lambda number: own[number].snr_db))
         return tuple(self._result(row, effects.get(i)) for i, row in enumerate(self._rows))
 
-    def _result(self, row: _Row, effect: ErrorFigures | None) -> LayerDiff:
-        layer, interpreter = row.pair.new, self._feeders[1].interpreter
+    def _result(self, row: _PairSums, effect: ErrorFigures | None) -> LayerDiff:
+        layer, interpreter = row.pair.layer, self._feeders[1].interpreter
         operator, graph = layer.operator, interpreter.graph
         return LayerDiff(
             operator=operator,
@@ -255,12 +219,7 @@ class _Comparison:
         )
 
 
-def _run(feeder: Feeder, given: Sequence[Array], guidance: Values | None = None) -> Values:
-    """Return each tensor as it was written. Its readers get the values of `guidance` instead."""
-    interpreter, inputs = feeder.interpreter, feeder.arguments(given)
-    pairs = zip(interpreter.inputs, inputs, strict=True)
-    arguments = [(guidance or {}).get(tensor.index, values) for tensor, values in pairs]
-    outputs, written = run_watched(interpreter, arguments, guidance)
-    feeder.carry(outputs)
-    ports = zip((*interpreter.outputs, *interpreter.inputs), (*outputs, *inputs), strict=True)
-    return {tensor.index: values for tensor, values in ports} | written
+def _trace(feeder: Feeder, given: Sequence[Array], guidance: Values | None = None) -> Values:
+    """Return each tensor as it was written, and the outputs even of a run that ended early."""
+    outputs, written = feeder.trace(given, guidance)
+    return {t.index: x for t, x in zip(feeder.interpreter.outputs, outputs, strict=True)} | written

@@ -1,11 +1,11 @@
 """What each layer's own error does to the outputs: it is added to the finer model, alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter, Operands, Step
+from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, ExecutionError, Tensor
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.diff.report import ErrorFigures, ErrorSum, reals, stored
@@ -35,7 +35,7 @@ class Effects:
 
     def __init__(self, feeder: Feeder, tensors: Sequence[Tensor]) -> None:
         self._feeder, self._tensors = feeder, tensors
-        self._replays = int(_SECONDS / _cost(feeder.interpreter))
+        self._replays = int(_SECONDS / _seconds_per_run(feeder.interpreter))
         room = _MOST_KEPT_VALUES // max(sum(tensor.size for tensor in tensors), 1)
         affordable = min(self._replays // max(len(tensors), 1), room, _MOST_SAMPLES)
         self._most = max(affordable, _FEWEST_SAMPLES)
@@ -64,35 +64,22 @@ class Effects:
                 found: Sequence[Array] = list(map(reals, outputs, tensors))
             except ExecutionError:
                 found = sample.other_outputs
-            for total, truth, moved, other in zip(
-                sums, sample.outputs, found, sample.other_outputs, strict=True
-            ):
+            by_output = zip(sums, sample.outputs, found, sample.other_outputs, strict=True)
+            for total, truth, moved, other in by_output:
                 # Out of a function's domain, the error can count for no more than all of them do.
                 total.add(truth, truth, np.where(np.isfinite(moved), moved, other))
         return min((total.figures() for total in sums), key=lambda figures: figures.snr_db)
 
     def _run(self, given: Sequence[Array], tensor: Tensor, error: Array | None) -> list[Array]:
-        interpreter, arguments = self._feeder.interpreter, self._feeder.arguments(given)
+        def disturb(index: int, values: Array) -> None:
+            if index == tensor.index and error is not None:
+                values[...] = stored(reals(values, tensor) + error, tensor)
 
-        def disturbed(values: Array) -> Array:
-            return values if error is None else stored(reals(values, tensor) + error, tensor)
-
-        def disturb(step: Step, io: Operands, execute: Callable[[], None]) -> None:
-            execute()
-            if tensor.index in (indices := step.node.operator.outputs):
-                values = io.outputs[indices.index(tensor.index)]
-                values[...] = disturbed(values)
-
-        ports = zip(interpreter.inputs, arguments, strict=True)
-        arguments = [disturbed(x) if port.index == tensor.index else x for port, x in ports]
-        outputs = interpreter.observe(arguments, disturb)
-        self._feeder.carry(outputs)
-        return outputs
+        return self._feeder.run(given, disturb)
 
 
-def _cost(interpreter: Interpreter) -> float:
+def _seconds_per_run(interpreter: Interpreter) -> float:
     nodes, compiled = interpreter.graph.all_nodes, interpreter.is_compiled
     work = sum(node.multiply_adds + sum(t.size for t in node.outputs) for node in nodes)
-    return (len(nodes) + 10) * _SECONDS_PER_OPERATOR[compiled] + (
-        work * _SECONDS_PER_MULTIPLY_ADD[compiled]
-    )
+    overhead = (len(nodes) + 10) * _SECONDS_PER_OPERATOR[compiled]
+    return overhead + work * _SECONDS_PER_MULTIPLY_ADD[compiled]

@@ -1,11 +1,11 @@
 """The report of `diff`, and the sums over runs that give its figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import numpy as np
 
-from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, stored_range
+from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, real_range
 from microtwin.tools.common.comparison import real_error
 from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.common.records import Report
@@ -22,7 +22,7 @@ def stored(real: Array, tensor: Tensor) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class ErrorFigures:
-    """In real units."""
+    """The size of an error, in real units."""
 
     differing: int
     largest: float
@@ -53,9 +53,8 @@ class ErrorSum:
 
     def figures(self) -> ErrorFigures:
         snr = float(10 * np.log10(self.signal / self.noise)) if self.noise else inf
-        return ErrorFigures(
-            self.differing, self.largest, (self.noise / (self.count or 1)) ** 0.5, snr
-        )
+        rms = (self.noise / (self.count or 1)) ** 0.5
+        return ErrorFigures(self.differing, self.largest, rms, snr)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,23 +68,18 @@ class Clipping:
 
 class ClippingSum:
     def __init__(self, tensor: Tensor) -> None:
-        self._holds, self._step = (-inf, inf), 0.0
-        if is_quantized(tensor) and (found := tensor.quantization) and not found.per_channel:
-            low, high = ((end - found.zero_point) * found.scale for end in stored_range(tensor))
-            self._holds, self._step = (low, high), found.scale
+        found = tensor.quantization
+        self._step = found.scale if found and is_quantized(tensor) and not found.per_channel else 0
+        self._holds = real_range(replace(tensor, shape=())) if self._step else (-inf, inf)
         self._count, self._lowest, self._highest = 0, inf, -inf
 
     def add(self, values: Array) -> None:
-        if not self._step:
-            return
-        lowest, highest = (
-            float(np.fmin.reduce(values, initial=inf)),
-            float(np.fmax.reduce(values, initial=-inf)),
-        )
-        self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
-        low, high = self._holds[0] - self._step, self._holds[1] + self._step
-        if lowest < low or highest > high:
-            self._count += int(np.count_nonzero((values < low) | (values > high)))
+        if self._step:
+            self._lowest = float(np.fmin.reduce(values, initial=self._lowest))
+            self._highest = float(np.fmax.reduce(values, initial=self._highest))
+            low, high = self._holds[0] - self._step, self._holds[1] + self._step
+            if self._lowest < low or self._highest > high:
+                self._count += int(np.count_nonzero((values < low) | (values > high)))
 
     def figures(self) -> Clipping | None:
         needs = self._lowest, self._highest
@@ -113,10 +107,7 @@ class LayerDiff:
     """What its own error alone does to the output that suffers most. None if not tried."""
     clipped: Clipping | None = None
     follows_unmatched: bool = False
-    """Whether it reads unmatched layers.
-
-    Then `own` and `effect` cover them, and it is not blamed.
-    """
+    """Whether it reads unmatched layers. Then `own` and `effect` cover them; it is not blamed."""
     layer: str | None = None
     """The Keras layer, if a tensor's name shows it."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, InputError, Location, Model, Tensor, UsageError
-from microtwin.tools.common.running import same_encoding
+from microtwin.tools.common.encoding import same_encoding
 from microtwin.tools.common.workers import WorkerModels
 from microtwin.tools.detection.detector import Detector
 from microtwin.tools.detection.metrics import ImageBoxes

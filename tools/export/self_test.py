@@ -5,10 +5,9 @@ import numpy as np
 from microtwin.codegen import byte_list, comment
 from microtwin.interpreter.core.primitives import every_value
 from microtwin.passes import channel_scales
-from microtwin.schema import Array, Model
-from microtwin.tools.common.feeding import by_channel, carrier
+from microtwin.schema import Array, Model, is_per_channel
+from microtwin.tools.common.encoding import carrier, same_encoding
 from microtwin.tools.common.layers import match_layers, outline_of_model
-from microtwin.tools.common.running import same_encoding
 from microtwin.tools.golden import Golden, Tolerance
 from microtwin.tools.golden.checking import require_same_ports
 from microtwin.tools.golden.device_log import checksum, is_judged, sum_allowance
@@ -60,7 +59,8 @@ def _input(golden: Golden, position: int) -> dict[str, object]:
     fed = _port(stack[:1]) | {"fed_by": feed.output, "table": None}
     if same_encoding(source, target):
         return fed
-    if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel(source, target):
+    by_channel = is_per_channel(source) or is_per_channel(target)
+    if source.dtype.itemsize == target.dtype.itemsize == 1 and not by_channel:
         table = carrier(source, target)(every_value(source.dtype))
         is_copy = table.tobytes() == bytes(range(256))
         return fed | {"table": None if is_copy else byte_list(table.tobytes())}

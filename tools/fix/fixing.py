@@ -29,9 +29,9 @@ from microtwin.schema import (
 from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
 from microtwin.tools.check.checking import Budgets, judge
 from microtwin.tools.check.needs import Measurements
+from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
-from microtwin.tools.common.running import match_runs
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.fix.accounting import (
     AppliedRepair,
@@ -210,7 +210,7 @@ def _errors(
         )
         for graph in graphs
     )
-    runs = match_runs(old, inputs) if inputs else random_inputs(old.inputs, RANDOM_RUNS)
+    runs = list(Runs(inputs or (), 0 if inputs else RANDOM_RUNS).each(old.inputs, old.model))
     return measure_errors(old, new, runs)
 
 

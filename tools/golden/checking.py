@@ -1,7 +1,7 @@
 """Checking a model against a golden, and the report for the terminal and for pytest."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from microtwin.devices import DeviceSource, measure_arena
@@ -17,16 +17,16 @@ from microtwin.schema import (
 from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,
-    Ledger,
     Tolerance,
     compare,
     difference_at,
+    gather_differences,
 )
-from microtwin.tools.common.feeding import Feeder
+from microtwin.tools.common.encoding import describe_encoding, requantize, same_encoding
+from microtwin.tools.common.feeding import Feeder, Values
 from microtwin.tools.common.layers import LayerTensor, Outline, match_layers, outline_of
 from microtwin.tools.common.on_device import OnDevice, on_device
 from microtwin.tools.common.records import Report
-from microtwin.tools.common.running import convert, describe_encoding, same_encoding
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.recording import ARENA_DEVICE
 from microtwin.tools.golden.storage import Golden, GoldenSource, load_golden
@@ -113,22 +113,19 @@ def check_golden(
     outline, graph = outline_of(interpreter), interpreter.graph
     require_same_ports(golden, outline)
     matches = match_layers(golden._outline, outline)
-    ledger, feeder = Ledger(golden.resets), Feeder(interpreter, golden.feeds)
-    for run in range(golden.runs):
-        outputs, written = replay(feeder, golden, run, watch=bool(golden.layers))
-        for found in _differences(golden, run, outline, matches, outputs, written, tolerance):
-            ledger.add(found)
+    found = _differences(Feeder(interpreter, golden.feeds), golden, outline, matches, tolerance)
+    first, differences = gather_differences(found, golden.resets)
 
     current = measure_arena(graph, ARENA_DEVICE).minimum
     growth = current - golden.arena_minimum
     fits = max_arena_growth is None or growth <= max_arena_growth
-    notes = list(_notes(golden, outline, matches, ledger.first))
+    notes = list(_notes(golden, outline, matches, first))
     if graph.arithmetic.name != golden.arithmetic:
         notes.append(f"recorded with {golden.arithmetic}, but run with {graph.arithmetic.name}")
     return GoldenReport(
-        passed=ledger.first is None and fits,
-        first_difference=ledger.first,
-        differences=ledger.differences,
+        passed=first is None and fits,
+        first_difference=first,
+        differences=differences,
         runs=golden.runs,
         layers_compared=len(matches),
         tolerance=tolerance,
@@ -155,44 +152,42 @@ def require_same_ports(golden: Golden, outline: Outline) -> None:
         raise InputError(message, Location(golden.source), "Record a golden for this model")
 
 
-def replay(
-    feeder: Feeder, golden: Golden, run: int, *, watch: bool
-) -> tuple[list[Array], dict[int, Array]]:
+def replay(feeder: Feeder, golden: Golden, run: int, *, watch: bool) -> tuple[list[Array], Values]:
     """Run a golden's next inputs. Return the outputs and, with `watch`, every tensor written."""
     if golden.resets[run]:
         feeder.reset()
-    inputs = feeder.arguments(given_inputs(golden, run, feeder))
-    return feeder.run_on(inputs, watch=watch)
+    given = given_inputs(golden, run, feeder)
+    return feeder.trace(given) if watch else (feeder.run(given), {})
 
 
 def given_inputs(golden: Golden, run: int, feeder: Feeder) -> list[Array]:
     """Return a recorded run's inputs that are not fed, quantised as the model now takes them."""
     return [
-        convert(golden.inputs[position][run, ...], golden._outline.inputs[position].tensor, new)
-        for position, new in zip(feeder.positions, feeder.inputs, strict=True)
+        requantize(golden.inputs[i][run, ...], golden._outline.inputs[i].tensor, new)
+        for i, new in zip(feeder.positions, feeder.inputs, strict=True)
     ]
 
 
 def _differences(
+    feeder: Feeder,
     golden: Golden,
-    run: int,
     outline: Outline,
     matches: Mapping[int, LayerTensor],
-    outputs: Sequence[Array],
-    written: Mapping[int, Array],
     tolerance: Tolerance,
 ) -> Iterator[Difference | None]:
-    compared = set()
-    ports = zip(golden._outline.outputs, golden.outputs, outline.outputs, outputs, strict=True)
-    for old, expected, new, actual in ports:
-        compared.add((old.tensor.index, new.tensor.index))
-        yield compare(old.tensor, expected[run, ...], new, actual, run, tolerance)
-    for number, new in matches.items():
-        old, values = golden._outline.layers[number], written.get(new.tensor.index)
-        if (values is not None) != (number < golden.layers_reached[run]):
-            yield reach_difference(new, run, reached=values is not None)
-        elif values is not None and (old.tensor.index, new.tensor.index) not in compared:
-            yield compare(old.tensor, golden.layers[number][run, ...], new, values, run, tolerance)
+    ports = list(zip(golden._outline.outputs, outline.outputs, strict=True))
+    compared = {(old.tensor.index, new.tensor.index) for old, new in ports}
+    for run in range(golden.runs):
+        outputs, written = replay(feeder, golden, run, watch=bool(golden.layers))
+        for (old, new), stack, actual in zip(ports, golden.outputs, outputs, strict=True):
+            yield compare(old.tensor, stack[run, ...], new, actual, run, tolerance)
+        for number, new in matches.items():
+            old, stack = golden._outline.layers[number], golden.layers[number]
+            values = written.get(new.tensor.index)
+            if (values is not None) != (number < golden.layers_reached[run]):
+                yield reach_difference(new, run, reached=values is not None)
+            elif values is not None and (old.tensor.index, new.tensor.index) not in compared:
+                yield compare(old.tensor, stack[run, ...], new, values, run, tolerance)
 
 
 def reach_difference(layer: LayerTensor, run: int, reached: bool) -> Difference:

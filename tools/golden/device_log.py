@@ -21,11 +21,11 @@ from microtwin.schema import (
 from microtwin.tools.common.comparison import (
     DEFAULT_TOLERANCE,
     Difference,
-    Ledger,
     Tolerance,
     compare,
     difference_at,
     float_allowance,
+    gather_differences,
 )
 from microtwin.tools.common.layers import match_layers, outline_of_model
 from microtwin.tools.golden.checking import (
@@ -48,11 +48,8 @@ _FAILED_STEPS = {
 
 
 def checksum(values: Array) -> int:
-    """Return the CRC-32 of the bytes.
-
-    Floats differ between machines in their last bits, so theirs is a weighted sum, as the bits of a
-    float32.
-    """
+    """Return the CRC-32 of the bytes, or for floats the bits of a weighted sum, as their last bits
+    differ between machines."""
     if values.dtype != np.float32:
         return zlib.crc32(values.tobytes())
     mixed = np.arange(1, values.size + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
@@ -68,15 +65,6 @@ def sum_allowance(values: Array, tolerance: Tolerance) -> float:
     if not isfinite(expected := _as_float(checksum(values))):
         return 0.0
     return float(np.linalg.norm(float_allowance(values, tolerance))) + abs(expected) * 2**-22
-
-
-def checksum_passes(values: Array, found: int, tolerance: Tolerance) -> bool:
-    if values.dtype != np.float32:
-        return found == checksum(values)
-    expected, actual = _as_float(checksum(values)), _as_float(found)
-    if not isfinite(expected):
-        return not isfinite(actual)
-    return abs(actual - expected) <= sum_allowance(values, tolerance)
 
 
 def is_judged(values: Array, tolerance: Tolerance) -> bool:
@@ -113,14 +101,10 @@ def check_log(
         judge.layers |= match_layers(golden._outline, current)
 
     sessions = _sessions_of(data, golden_id(golden), where)
-    first, judged = None, sessions[-1]
-    differences: tuple[Difference, ...] = ()
-    for session in sessions:
-        ledger = Ledger(golden.resets)
-        for difference in judge.differences(session):
-            ledger.add(difference)
-        if ledger.first:
-            first, differences, judged = ledger.first, ledger.differences, session
+    for number, judged in enumerate(sessions, 1):  # The first that differs counts, or the last.
+        first, differences = gather_differences(judge.differences(judged), golden.resets)
+        notes = [f"this is self-test {number} of {len(sessions)} in the log"] * (len(sessions) > 1)
+        if first:
             break
     fault = judge.fault(judged)
     if fault and first is None:
@@ -128,11 +112,8 @@ def check_log(
 
     reported = {line.index for line in judged if line.kind == "layer"}
     compared = sum(is_judged(golden.layers[number], tolerance) for number in reported)
-    notes = [f"the log {fault}"] if fault else []
-    if len(sessions) > 1:
-        notes.append(
-            f"this is self-test {sessions.index(judged) + 1} of {len(sessions)} in the log"
-        )
+    if fault:
+        notes.insert(0, f"the log {fault}")
     if first and not golden.layers:
         notes.append(NO_LAYERS)
     if len(reported) < len(golden.layers):
@@ -167,9 +148,7 @@ class _Judge:
     """Reads sessions. The device's own verdict counts for nothing: only its numbers do."""
 
     def __init__(self, golden: Golden, tolerance: Tolerance, where: Location) -> None:
-        self._golden = golden
-        self._tolerance = tolerance
-        self._where = where
+        self._golden, self._tolerance, self._where = golden, tolerance, where
         self.outputs = golden._outline.outputs
         self.layers = dict(enumerate(golden._outline.layers))
         """What to call each of the golden's layers."""
@@ -244,9 +223,14 @@ class _Judge:
             return reach_difference(layer, line.run, reached=True)
         if not is_judged(expected, self._tolerance):
             return None
-        if checksum_passes(expected, int(line.value, 16), self._tolerance):
-            return None
-        return difference_at(layer, line.run, "its checksum differs")
+        recorded, found = checksum(expected), int(line.value, 16)
+        if expected.dtype != np.float32:
+            passes = found == recorded
+        elif isfinite(total := _as_float(recorded)):
+            passes = abs(_as_float(found) - total) <= sum_allowance(expected, self._tolerance)
+        else:
+            passes = not isfinite(_as_float(found))
+        return None if passes else difference_at(layer, line.run, "its checksum differs")
 
     def _validate(self, line: LogLine) -> None:
         counts = {"layer": len(self.layers), "output": len(self.outputs), "data": len(self.outputs)}

@@ -8,17 +8,17 @@ from typing import Any
 from microtwin.devices import DeviceSource
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, MicrotwinError, load_model
+from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.feeding import Feeder, Feeds, find_feeds
 from microtwin.tools.common.on_device import OnDevice
-from microtwin.tools.common.pieces import Runs, is_file
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.checking import check_golden, given_inputs
 from microtwin.tools.golden.recording import portable_target, record_golden
 from microtwin.tools.golden.storage import Golden, load_golden, save_golden
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
-from microtwin.tools.io.files import refuse_overwrite
+from microtwin.tools.io.files import is_path, refuse_overwrite
 
 _HOW_TO_UPDATE = "If that is intended, run pytest --microtwin-update"
 _DEFAULT_RUNS = 4
@@ -44,21 +44,20 @@ def guard_model(
     """Return why the test fails, if it does. What it leaves out comes from the stored golden."""
     if not (update or path.exists()):
         return f"the golden {path} is missing. Record it with pytest --microtwin-update"
-    given: list[Any] = [inputs] if is_file(inputs) else [] if inputs is None else list(inputs)
-    given = [folder / item if is_file(item) else item for item in given]
-    device = folder / device if is_file(device) and (folder / device).is_file() else device
+    given: list[Any] = [inputs] if is_path(inputs) else [] if inputs is None else list(inputs)
+    given = [folder / item if is_path(item) else item for item in given]
+    device = folder / device if is_path(device) and (folder / device).is_file() else device
     try:
         old = load_golden(path) if path.exists() and not (update and given) else None
         arithmetic = Setup.of(device).arithmetic or (old.arithmetic if old else "tflm")
         if not isinstance(model, Interpreter):
-            model = load_model(folder / model if is_file(model) else model)
+            model = load_model(folder / model if is_path(model) else model)
             target, expected = portable_target(model), old.runs if old else len(given)
             model = Interpreter(model, target=target, arithmetic=arithmetic, expected_runs=expected)
         if update:
-            refuse_overwrite(path, [model.model.source, *filter(is_file, given)])
-            if old and [x.tensor.size for x in old._outline.inputs] == [
-                t.size for t in model.inputs
-            ]:
+            refuse_overwrite(path, [model.model.source, *filter(is_path, given)])
+            sizes = [tensor.size for tensor in model.inputs]
+            if old and [layer.tensor.size for layer in old._outline.inputs] == sizes:
                 feeds = old.feeds if feeds is None else feeds
                 given, reset_every = _runs(old, Feeder(model, feeds)), reset_every or _period(old)
             new = record_golden(
@@ -106,20 +105,13 @@ def _changes(
     if feeds is not None and find_feeds(feeds, model) != old.feeds:
         yield "feeds"
     feeder = Feeder(model, old.feeds)
-    if (
-        reset_every
-        and feeder.is_stateful
-        and min(reset_every, old.runs) != (_period(old) or old.runs)
-    ):
+    period = _period(old) or old.runs
+    if reset_every and feeder.is_stateful and min(reset_every, old.runs) != period:
         yield "resets"
     if given:
-        batches = Runs(given, options=options).pieces(feeder.inputs, model.model)
-        runs = [
-            [x[run].tobytes() for x in stacks]
-            for count, stacks, *_ in batches
-            for run in range(count)
-        ]
-        if runs != [[x.tobytes() for x in run] for run in _runs(old, feeder)]:
+        runs = Runs(given, options=options).each(feeder.inputs, model.model)
+        recorded = [[array.tobytes() for array in run] for run in _runs(old, feeder)]
+        if [[array.tobytes() for array in run] for run in runs] != recorded:
             yield "inputs"
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from microtwin.interpreter import Interpreter, TargetChoice
 from microtwin.schema import (
     ABSENT,
     DEFAULT_LIMITS,
-    Array,
     Limits,
     Location,
     Model,
@@ -22,10 +21,10 @@ from microtwin.schema import (
     load_model,
     names_wrong_arguments,
 )
-from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.layers import CONVERSIONS, Outline, outline_of
+from microtwin.tools.common.batches import Runs, Stacks
+from microtwin.tools.common.feeding import Feeds
+from microtwin.tools.common.layers import CONVERSIONS, outline_of
 from microtwin.tools.common.on_device import loses_state, on_device
-from microtwin.tools.common.pieces import Runs, Stacks
 from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.golden.storage import Golden
 from microtwin.tools.inputs import InputOptions
@@ -64,35 +63,37 @@ def record_golden(
     if not isinstance(model, Interpreter):
         model = load_model(model, limits=limits)
         target = portable_target(model, target)
-    feeder, batches = Runs(runs, random, seed, options, note, warn).start(
-        model, feeds, target=target, arithmetic=setup.arithmetic or "tflm", limits=limits
-    )
+    given = Runs(runs, random, seed, options, note, warn)
+    feeder, batches = given.start(model, feeds, setup, target=target)
     outline, graph = outline_of(feeder.interpreter), feeder.interpreter.graph
     outline = outline if layers else replace(outline, layers=())
     groups = outline.inputs, outline.layers, outline.outputs
-    stacks = inputs, values, outputs = [Stacks(layer.tensor for layer in group) for group in groups]
+    inputs, values, outputs = (Stacks(layer.tensor for layer in group) for group in groups)
     run_bytes = sum(layer.tensor.nbytes for group in groups for layer in group)
     if reset_every is None and loses_state(graph, setup.device):
         reset_every = 1
         if note:
             note(f"every run starts from a reset, as {setup.device.name} keeps no LSTM state")
     period = reset_every if feeder.is_stateful else 1
-    reached = array("i")
+    reached, where = array("i"), Location(graph.model.source)
     for batch in batches:
         size = max(len(reached) + batch.runs, random or 0) * run_bytes
-        limits.enforce(
-            "file_bytes", size, "its golden's size in bytes", Location(graph.model.source)
-        )
+        limits.enforce("file_bytes", size, "its golden's size in bytes", where)
         if not (feeder.is_stateful or outline.layers):
             inputs.add(batch.stacks)
             outputs.add(feeder.run_batch(batch.stacks, batch.runs))
             reached.extend([0] * batch.runs)
             continue
-        for run in range(batch.runs):
+        for run in batch.each_run():
             if not reached or (period and len(reached) % period == 0):
                 feeder.reset()
-            given = [stack[run, ...] for stack in batch.stacks]
-            reached.append(_record_run(feeder, given, outline, stacks))
+            inputs.add(feeder.arguments(run))
+            results, written = feeder.trace(run) if outline.layers else (feeder.run(run), {})
+            outputs.add(results)
+            # The layers that a run does not reach are stored as zeros.
+            found = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]
+            values.add(found + [np.zeros(x.tensor.shape) for x in outline.layers[len(found) :]])
+            reached.append(len(found))
 
     count, arena = len(reached), measure_arena(graph, ARENA_DEVICE)
     resets = np.zeros(count, bool)
@@ -126,16 +127,3 @@ def portable_target(model: Model, chosen: TargetChoice = None) -> TargetChoice:
     if computes_floats and isinstance(chosen, Mapping | None):
         return {"*": "fallback", **(chosen or {})}
     return chosen
-
-
-def _record_run(
-    feeder: Feeder, given: Sequence[Array], outline: Outline, stacks: Sequence[Stacks]
-) -> int:
-    """Record one run, and return how many layers it reached. The others are stored as zeros."""
-    arguments = feeder.arguments(given)
-    outputs, written = feeder.run_on(arguments, watch=bool(outline.layers))
-    values = [written[x.tensor.index] for x in outline.layers if x.tensor.index in written]
-    zeros = [np.zeros(x.tensor.shape, x.tensor.dtype) for x in outline.layers[len(values) :]]
-    for group, arrays in zip(stacks, (arguments, values + zeros, outputs), strict=True):
-        group.add(arrays)
-    return len(values)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from math import prod
 from typing import Any, Literal
@@ -172,13 +173,15 @@ def _read(archive: zipfile.ZipFile, where: Location) -> Golden:
         raise InputError(message, where, "Upgrade microtwin")
     manifest = parse_record(text, _GoldenManifest)
     outline = Outline(**{g: tuple(map(_layer, getattr(manifest, g))) for g in _GROUPS}, origins={})
-    inputs, layers, outputs = (
-        tuple(
-            _array(archive, f"{group[:-1]}_{n}", x.tensor.dtype, (manifest.runs, *x.tensor.shape))
-            for n, x in enumerate(getattr(outline, group))
+
+    def stacks(name: str, layers: Sequence[LayerTensor]) -> tuple[Array, ...]:
+        return tuple(
+            _array(archive, f"{name}_{n}", x.tensor.dtype, (manifest.runs, *x.tensor.shape))
+            for n, x in enumerate(layers)
         )
-        for group in _GROUPS
-    )
+
+    inputs, layers = stacks("input", outline.inputs), stacks("layer", outline.layers)
+    outputs = stacks("output", outline.outputs)
     resets = _array(archive, "resets", np.dtype(bool), (manifest.runs,))
     reached = _array(archive, "layers_reached", np.dtype(np.int32), (manifest.runs,))
     if not resets[:1].any():
@@ -222,6 +225,5 @@ def _layer(entry: _LayerEntry) -> LayerTensor:
     tensor = Tensor(entry.tensor, entry.name, entry.shape, entry.type, quantization)
     if not tensor.is_numeric:
         raise ValueError(f"its manifest has the unknown type {tensor.type[:20]!r}")
-    return LayerTensor(
-        tensor, entry.operator, entry.opcode, entry.position, entry.sources, entry.constants
-    )
+    writer = entry.operator, entry.opcode, entry.position, entry.sources, entry.constants
+    return LayerTensor(tensor, *writer)

@@ -27,6 +27,9 @@ class Batch(NamedTuple):
     region: ImageRegion | None = None
     """These two are of the first input's file."""
 
+    def each_run(self) -> Iterator[list[Array]]:
+        return ([stack[run, ...] for stack in self.stacks] for run in range(self.runs))
+
 
 def read_inputs(
     paths: Sequence[PathLike],
@@ -43,7 +46,7 @@ def read_inputs(
     hold. The `model` supplies its metadata, and the scale to which it quantises a float input.
     """
     batches = read_batches(paths, tensors, options, note, warn, model)
-    return [[x[run, ...] for x in batch.stacks] for batch in batches for run in range(batch.runs)]
+    return [run for batch in batches for run in batch.each_run()]
 
 
 def read_batches(

@@ -55,7 +55,11 @@ def class_count(tensor: Tensor) -> int | None:
     return max(tensor.size, 2)
 
 
-def class_scores(stack: Array, tensor: Tensor, threshold: float = 0.5) -> Array:
-    """Return a row of real scores for each sample. A single one is mirrored at the threshold."""
-    scores = dequantize(stack, tensor).astype(np.float64).reshape(len(stack), -1)
-    return np.hstack([2 * threshold - scores, scores]) if tensor.size == 1 else scores
+def real_rows(stack: Array, tensor: Tensor) -> Array:
+    """Return a flat row of real values for each sample."""
+    return np.asarray(dequantize(stack, tensor), np.float64).reshape(len(stack), -1)
+
+
+def with_both_classes(scores: Array, threshold: float = 0.5) -> Array:
+    """Return rows of scores by class. A single one is class 1's, and is mirrored for class 0."""
+    return np.hstack([2 * threshold - scores, scores]) if scores.shape[1] == 1 else scores

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from microtwin.schema import (
 )
 
 PathLike = str | os.PathLike[str]
+
+
+def is_path(item: object) -> TypeGuard[PathLike]:
+    return isinstance(item, str | os.PathLike)
 
 
 def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:

@@ -29,9 +29,9 @@ from microtwin.schema import (
     names_wrong_arguments,
     write_model,
 )
+from microtwin.tools.common.batches import Runs
+from microtwin.tools.common.encoding import requantize
 from microtwin.tools.common.on_device import gather_findings
-from microtwin.tools.common.pieces import Runs
-from microtwin.tools.common.running import convert
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.diff import diff_models
 from microtwin.tools.diff.report import reals
@@ -118,7 +118,7 @@ def quantize_model(
     new = as_tflite(last.graph.stored_model, limits)
     ports = [graph.model.main.tensors[index] for index in graph.model.main.inputs]
     theirs = [reference.main.tensors[index] for index in reference.main.inputs]
-    blamed = [list(map(convert, sample, ports, theirs)) for sample in held[:_BLAMED_ON]]
+    blamed = [list(map(requantize, sample, ports, theirs)) for sample in held[:_BLAMED_ON]]
     first, second = (setup.interpreter(m, expected_runs=_BLAMED_ON) for m in (reference, new))
     worst = (
         diff_models(first, second, blamed, limits=limits).worst_layer if method in results else None
@@ -165,9 +165,8 @@ def _with_folders_listed(samples: Iterable[Any]) -> Iterable[Any]:
 def _each_sample(runs: Runs, original: Model, graph: Graph) -> Iterator[Sample]:
     """Yield the inputs of the prepared graph, read as the original takes them."""
     theirs, ours = ([m.main.tensors[i] for i in m.main.inputs] for m in (original, graph.model))
-    for piece in runs.pieces(theirs, original):
-        for run in range(piece.runs):
-            yield list(map(convert, (stack[run, ...] for stack in piece.stacks), theirs, ours))
+    for given in runs.each(theirs, original):
+        yield list(map(requantize, given, theirs, ours))
 
 
 def _calibrate(statistics: Statistics, samples: Iterable[Sample]) -> tuple[list[Sample], int]:
@@ -215,7 +214,7 @@ def _outputs(
     for sample in samples:
         if interpreter.graph.variables:
             interpreter.reset()
-        outputs = interpreter.run(*map(convert, sample, ports, interpreter.inputs))
+        outputs = interpreter.run(*map(requantize, sample, ports, interpreter.inputs))
         runs.append(list(map(reals, outputs, interpreter.outputs)))
     return list(map(list, zip(*runs, strict=True)))
 

@@ -16,7 +16,8 @@ from microtwin.schema import (
     is_quantized,
     quantize_counting,
 )
-from microtwin.tools.common.feeding import Feeder, carrier, likely_feeds
+from microtwin.tools.common.encoding import carrier
+from microtwin.tools.common.feeding import Feeder, likely_feeds
 from microtwin.tools.common.names import describe_ports
 from microtwin.tools.inputs import dequantize
 from microtwin.tools.inputs.reading import batch_length

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from microtwin.schema import Array, InputError, Location, Tensor, UsageError
+from microtwin.tools.common.batches import Stacks
 from microtwin.tools.common.feeding import Feed, Feeder
-from microtwin.tools.common.pieces import Stacks
 from microtwin.tools.common.workers import WorkerModels
 from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
 from microtwin.tools.inputs.options import InputOptions

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.schema import Array, Location, Tensor, UsageError
+from microtwin.schema import Array, Location, UsageError
 from microtwin.tools.common.feeding import Feeder
 from microtwin.tools.common.names import describe_ports, positions_called
-from microtwin.tools.inputs import dequantize
 from microtwin.tools.inputs.labels import Classes, Labels, class_names, foreground_names
-from microtwin.tools.inputs.scores import class_count, default_threshold
+from microtwin.tools.inputs.scores import class_count, default_threshold, real_rows
 
 RECONSTRUCTION = "reconstruction"
 
@@ -41,15 +40,11 @@ class Scoring:
         return default_threshold(model.interpreter.model, tensor) if tensor.size == 1 else 0.5
 
     def scores(self, model: Feeder, windows: Array, outputs: Sequence[Array]) -> Array:
-        real = _rows(outputs[self.output], model.interpreter.outputs[self.output])
+        real = real_rows(outputs[self.output], model.interpreter.outputs[self.output])
         if self.reconstructs:
-            errors = np.square(real - _rows(windows, model.inputs[0]))
+            errors = np.square(real - real_rows(windows, model.inputs[0]))
             return np.asarray(errors.mean(axis=1, keepdims=True))
         return real[:, list(self.columns)]
-
-
-def _rows(stack: Array, tensor: Tensor) -> Array:
-    return np.asarray(dequantize(stack, tensor), np.float64).reshape(len(stack), -1)
 
 
 def choose_scoring(

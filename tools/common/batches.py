@@ -1,23 +1,22 @@
-"""A job's runs from files, arrays and a seed, some at a time."""
+"""The inputs of a job's runs, in batches, from files, arrays and a seed."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter import Interpreter, match_inputs
+from microtwin.interpreter import match_inputs
 from microtwin.schema import Array, Location, Model, Tensor, UsageError
 from microtwin.tools.common.feeding import Feeder, Feeds
-from microtwin.tools.common.setup import Subject
+from microtwin.tools.common.setup import Setup, Subject
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.generation import draw_inputs
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Batch, Notify, batch_length, common_count, read_batches
-from microtwin.tools.io.files import PathLike
+from microtwin.tools.io.files import is_path
 
 _BATCHES_AHEAD = 32
 
@@ -35,7 +34,7 @@ class Runs:
     note: Notify | None = None
     warn: Notify = warnings.warn
 
-    def pieces(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
+    def batches(self, tensors: Sequence[Tensor], model: Model) -> Iterator[Batch]:
         given = False
         for batch in self._given(tensors, model):
             given = True
@@ -47,24 +46,27 @@ class Runs:
             self.note(f"no input was given, so it is random (seed {self.seed})")
         yield from _stacked(draw_inputs(tensors, count, self.seed), tensors)
 
+    def each(self, tensors: Sequence[Tensor], model: Model) -> Iterator[list[Array]]:
+        """Yield each run's arrays."""
+        return (run for batch in self.batches(tensors, model) for run in batch.each_run())
+
     def start(
-        self, model: Subject, feeds: Feeds, **settings: Any
+        self, model: Subject, feeds: Feeds, setup: Setup, **options: Any
     ) -> tuple[Feeder, Iterator[Batch]]:
         """Return the model, ready to run, and its inputs, whose number decides if `native` pays.
 
         The model's errors come before those of the inputs. An interpreter keeps its own settings.
         """
-        if isinstance(model, Interpreter):
-            feeder = Feeder(model, feeds)
-            return feeder, self.pieces(feeder.inputs, model.model)
         expected = self.random or 1
-        first = Interpreter(model, expected_runs=expected, **settings)
+        first = setup.interpreter(model, expected_runs=expected, **options)
         feeder = Feeder(first, feeds)
-        batches = self.pieces(feeder.inputs, first.model)
+        batches = self.batches(feeder.inputs, first.model)
+        if first is model:
+            return feeder, batches
         ahead = list(islice(batches, _BATCHES_AHEAD))
         runs = sum(batch.runs for batch in ahead) if len(ahead) < _BATCHES_AHEAD else None
         if runs != expected and not first.is_compiled:
-            second = Interpreter(first.graph.stored_model, expected_runs=runs, **settings)
+            second = setup.interpreter(first.graph.stored_model, expected_runs=runs, **options)
             feeder = Feeder(second, feeder.feeds)
         return feeder, chain(ahead, batches)
 
@@ -74,24 +76,14 @@ class Runs:
             count = common_count([len(stack) for stack in stacks], "inputs")
             yield from [Batch(count, stacks)] if count else []
             return
-        items = [self.inputs] if is_file(self.inputs) else self.inputs
-        for are_files, alike in groupby(items, is_file):
+        items = [self.inputs] if is_path(self.inputs) else self.inputs
+        for are_files, alike in groupby(items, is_path):
             if are_files:
                 context = self.options, self.note, self.warn, model
                 yield from read_batches(list(alike), tensors, *context)
             else:
                 runs = (match_inputs([run], tensors, model.source) for run in alike)
                 yield from _stacked(runs, tensors)
-
-
-def is_file(item: object) -> TypeGuard[PathLike]:
-    return isinstance(item, str | os.PathLike)
-
-
-def source_of(subject: Subject) -> object:
-    """Return the model's path, if it has one."""
-    model = subject.model if isinstance(subject, Interpreter) else subject
-    return model.source if isinstance(model, Model) else model
 
 
 def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Batch]:
