@@ -1,6 +1,6 @@
 """Making a new Model from an old one. No bytes are written, so an edit is cheap and linear."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,11 +14,7 @@ from microtwin.schema.model import ABSENT, Model, Operator, Signature, Subgraph
 from microtwin.schema.options import make_options
 from microtwin.schema.tensor import Quantization, Tensor
 
-OPERATOR_METADATA = (
-    "model_control_dependencies",
-    "ONE_op_table",
-    "ONE_execution_plan_table",
-)
+OPERATOR_METADATA = ("model_control_dependencies", "ONE_op_table", "ONE_execution_plan_table")
 """Entries that name operators by their place."""
 _PLAN_METADATA = ("OfflineMemoryAllocation", "MicrotwinPlanAssumptions")
 
@@ -54,9 +50,8 @@ class Origins:
                 for old, new in zip(first, second, strict=False)
             )
 
-        return Origins(
-            through(self.operators, later.operators), through(self.tensors, later.tensors)
-        )
+        operators = through(self.operators, later.operators)
+        return Origins(operators, through(self.tensors, later.tensors))
 
     def surviving(self, subgraph: int = 0) -> dict[int, int]:
         """Return {old index: new index} of the tensors that both models have."""
@@ -89,13 +84,9 @@ class SubgraphEditor:
         """Add a constant, or return an equal one. Python's integers become int32."""
         array = values if isinstance(values, np.ndarray) else np.array(values, np.int32)
         content, kind = array.tobytes(), array.dtype.name
-        q = quantization
-        key = (
-            content,
-            kind,
-            array.shape,
-            q and (q.scales.tobytes(), q.zero_points.tobytes(), q.axis),
-        )
+        found = quantization
+        scaling = found and (found.scales.tobytes(), found.zero_points.tobytes(), found.axis)
+        key = content, kind, array.shape, scaling
         if key not in self._constants:
             like = Tensor(0, "", array.shape, kind, quantization)
             self._constants[key] = self.tensor(like, data=memoryview(content))
@@ -150,10 +141,8 @@ class SubgraphEditor:
     ) -> None:
         """Add a builtin operator. Its origin is by default the one in whose place it runs."""
         assert self._place is not None, "operators are added within replacing()"
-        index = origin.index if origin else self._place
-        op = Operator(
-            index, opcode, _indices(inputs), _indices(outputs), make_options(opcode, options)
-        )
+        index, chosen = origin.index if origin else self._place, make_options(opcode, options)
+        op = Operator(index, opcode, _indices(inputs), _indices(outputs), chosen)
         self._steps[self._place].append(op)
 
     def copy(
@@ -184,9 +173,8 @@ class SubgraphEditor:
         for step in self._steps if self._substitutes else ():
             for at, op in enumerate(step):
                 if not self._substitutes.keys().isdisjoint((*op.inputs, *op.outputs)):
-                    inputs, outputs = (
-                        tuple(map(self._resolved, t)) for t in (op.inputs, op.outputs)
-                    )
+                    inputs = tuple(map(self._resolved, op.inputs))
+                    outputs = tuple(map(self._resolved, op.outputs))
                     step[at] = replace(op, inputs=inputs, outputs=outputs)
         return [op for place in self._order for op in self._steps[place]]
 
@@ -216,7 +204,7 @@ class Editor:
         old = self.old
         self._drop_uncalled()
         self.signatures = [
-            _with_substitutes(s, self.subgraphs[s.subgraph]) for s in self.signatures
+            _mapped(s, self.subgraphs[s.subgraph]._resolved) for s in self.signatures
         ]
         operators = [editor.operators for editor in self.subgraphs]
         kept = [self._kept(e, ops, prune) for e, ops in zip(self.subgraphs, operators, strict=True)]
@@ -228,17 +216,13 @@ class Editor:
         metadata = self._metadata(subgraphs)
         released = _used_buffers(old.subgraphs, old.metadata.values(), old)
         released -= _used_buffers(subgraphs, metadata.values(), old)
+        buffers = (memoryview(b"") if n in released else data for n, data in enumerate(old.buffers))
         model = replace(
             old,
             subgraphs=subgraphs,
             metadata=MappingProxyType(metadata),
-            signatures=tuple(
-                _renumbered_signature(s, numbers[s.subgraph]) for s in self.signatures
-            ),
-            buffers=tuple(
-                memoryview(b"") if n in released else content
-                for n, content in enumerate(old.buffers)
-            ),
+            signatures=tuple(_mapped(s, numbers[s.subgraph].__getitem__) for s in self.signatures),
+            buffers=tuple(buffers),
             outside=frozenset(self.outside - released),
             data=b"",
             base=old.data or old.base,
@@ -347,12 +331,10 @@ def _renumbered(
         return tuple(map(numbers.__getitem__, indices))
 
     def moved(index: int, op: Operator) -> Operator:
-        fields = index, renumber(op.inputs), renumber(op.outputs), renumber(op.intermediates)
-        if fields == (op.index, op.inputs, op.outputs, op.intermediates):
+        inputs, outputs, inner = map(renumber, (op.inputs, op.outputs, op.intermediates))
+        if (index, inputs, outputs, inner) == (op.index, op.inputs, op.outputs, op.intermediates):
             return op
-        return replace(
-            op, index=index, inputs=fields[1], outputs=fields[2], intermediates=fields[3]
-        )
+        return replace(op, index=index, inputs=inputs, outputs=outputs, intermediates=inner)
 
     tensors = (tensor for tensor in editor.tensors if tensor.index in numbers)
     return replace(
@@ -365,16 +347,9 @@ def _renumbered(
     )
 
 
-def _with_substitutes(signature: Signature, editor: SubgraphEditor) -> Signature:
-    indices = *signature.inputs.values(), *signature.outputs.values()
-    return _renumbered_signature(
-        signature, {i: editor.current(editor.tensors[i]).index for i in indices}
-    )
-
-
-def _renumbered_signature(signature: Signature, numbers: dict[int, int]) -> Signature:
+def _mapped(signature: Signature, new_index: Callable[[int], int]) -> Signature:
     inputs, outputs = (
-        MappingProxyType({name: numbers[index] for name, index in tensors.items()})
+        MappingProxyType({name: new_index(index) for name, index in tensors.items()})
         for tensors in (signature.inputs, signature.outputs)
     )
     return replace(signature, inputs=inputs, outputs=outputs)

@@ -93,12 +93,12 @@ class StoredTable:
 
     @property
     def size(self) -> int:
-        """Its own bytes, without what it refers to."""
+        """The table's own bytes, without what it refers to."""
         return int(self.file.read("H", self.vtable + 2))
 
     @property
     def slots(self) -> list[int]:
-        """Those of the fields that are present."""
+        """The slots of the fields that are present."""
         return [slot for slot, offset in enumerate(self.offsets) if offset]
 
     def field(self, slot: int) -> int | None:

@@ -8,7 +8,7 @@ from microtwin.schema.choice import split_choice
 from microtwin.schema.errors import Location, ModelError, UsageError
 from microtwin.schema.limits import DEFAULT_LIMITS, Limits
 from microtwin.schema.model import Model
-from microtwin.schema.reader import FORMATS, read_model
+from microtwin.schema.reader import read_model
 from microtwin.schema.text import UTF_16_MARKS
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
@@ -31,15 +31,14 @@ def load_model(source: ModelSource, *, limits: Limits = DEFAULT_LIMITS) -> Model
         raise UsageError(message, fix="Pass a path, the file's bytes or a Model")
     path, choice = split_choice(source)
     if "\0" in str(path):
-        raise ModelError(
-            "a path cannot hold a NUL character", fix="Pass a model's content as bytes"
-        )
+        fix = "Pass a model's content as bytes"
+        raise ModelError("a path cannot hold a NUL character", fix=fix)
     try:
         if path.is_dir():
             from microtwin.schema.nnpackage import read_folder  # Each form loads its own reader.
 
             data, path = read_folder(path, choice, limits)
-            return _from_flatbuffer(data, str(path), limits)
+            return read_model(data, str(path), limits)
         data = _read_file(path, limits)
     except OSError as error:
         raise ModelError(f"cannot be read: {error.strerror}", Location(str(path))) from None
@@ -67,12 +66,4 @@ def _from_bytes(data: bytes, source: str | None, choice: str | None, limits: Lim
         data, declaration = read_c_array(data, choice, where) or (data, None)
     elif choice is not None:
         raise ModelError(f"holds at most one model, so there is no {choice!r} to choose", where)
-    return replace(_from_flatbuffer(data, source, limits), declaration=declaration)
-
-
-def _from_flatbuffer(data: bytes, source: str | None, limits: Limits) -> Model:
-    if data[4:8] not in FORMATS:
-        from microtwin.schema.foreign import foreign_file
-
-        raise foreign_file(data, Location(source))
-    return read_model(data, source, limits)
+    return replace(read_model(data, source, limits), declaration=declaration)

@@ -74,12 +74,8 @@ def _read_package(
 ) -> tuple[bytes, str]:
     names = _listed_models(read(_MANIFEST, _LARGEST_MANIFEST), where)
     stems = {posixpath.splitext(posixpath.basename(name))[0]: name for name in reversed(names)}
-    chosen = 0
-    if choice is not None:
-        chosen = choose_model(
-            names, choice if choice in names else stems.get(choice, choice), where
-        )
-    name = names[chosen]
+    wanted = choice if choice is None or choice in names else stems.get(choice, choice)
+    name = names[0 if wanted is None else choose_model(names, wanted, where)]
     if name.endswith(".tvn"):
         fix = "Use the model as it was before the NPU's compiler"
         raise ModelError(f"{name} is a program compiled for an NPU", where, fix)

@@ -159,10 +159,7 @@ def make_options(opcode: int, values: Mapping[str, Any]) -> Options:
 
 
 def read_options(opcode: int, tag: int, table: StoredTable | None) -> Options:
-    """Read an operator's options.
-
-    Absent ones, or another operator's, give the defaults, as in TFLM.
-    """
+    """Read an operator's options. As in TFLM, absent ones or another's give the defaults."""
     expected_tag, fields = option_layout(opcode)
     if tag != expected_tag or table is None:
         return make_options(opcode, _WITHOUT_A_TABLE.get(opcode, {}))

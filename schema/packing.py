@@ -84,10 +84,7 @@ class Packer:
         return self._shared[key]
 
     def _write_table(
-        self,
-        fields: Mapping[str, Field],
-        values: Mapping[str, Any],
-        newer: Mapping[int, int | bytes],
+        self, fields: Mapping[str, Field], values: dict[str, Any], newer: dict[int, int | bytes]
     ) -> int:
         builder = self._builder
         builder.StartObject(1 + max([*newer, *(f.slot for f in fields.values())], default=-1))

@@ -20,10 +20,7 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def _channel_axis(tensor: Tensor) -> int:
-    """Return the quantised axis.
-
-    A vector's is ignored, as converters give a bias its weights' axis.
-    """
+    """Return the quantised axis. A vector's is 0, as converters give a bias its weights' axis."""
     return tensor.quantization.axis if tensor.quantization and len(tensor.shape) > 1 else 0
 
 

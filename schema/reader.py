@@ -39,10 +39,9 @@ def read_model(data: bytes, source: str | None = None, limits: Limits = DEFAULT_
     """Read a TFLite or Circle flatbuffer, told apart by its identifier."""
     limits.enforce("file_bytes", len(data), "the file's size in bytes", Location(source))
     if data[4:8] not in FORMATS:
-        raise ModelError(
-            f"not a TFLite or Circle model: bytes 4 to 7 are {data[4:8]!r}, not TFL3 or CIR0",
-            Location(source),
-        )
+        from microtwin.schema.foreign import foreign_file
+
+        raise foreign_file(data, Location(source))
     with collector_paused():
         model = _Reader(data, source, limits).model()
         validate(model, limits)
@@ -69,66 +68,46 @@ def read_operator_code(table: StoredTable) -> OperatorCode:
 class _Reader:
     def __init__(self, data: bytes, source: str | None, limits: Limits) -> None:
         self.file = Flatbuffer(data, source)
-        self.source = source
+        self.source, self.where = source, Location(source)
         self.format = FORMATS[data[4:8]]
-        self.root = self.file.root()
+        root = self.root = self.file.root()
         self.enforce_counts(limits)
-        self.codes = [
-            read_operator_code(table) for table in self.root.tables(ModelSlot.OPERATOR_CODES)
-        ]
-        buffers = self.root.tables(ModelSlot.BUFFERS)
-        self.buffers = tuple(
-            self.payload(table, BufferSlot.DATA, BufferSlot.OFFSET) for table in buffers
-        )
-        self.outside = frozenset(
-            n for n, table in enumerate(buffers) if _is_outside(table, BufferSlot.OFFSET)
-        )
-        self.signatures = tuple(
-            _signature(table) for table in self.root.tables(ModelSlot.SIGNATURE_DEFS)
-        )
+        self.codes = list(map(read_operator_code, root.tables(ModelSlot.OPERATOR_CODES)))
+        buffers = root.tables(ModelSlot.BUFFERS)
+        self.buffers = tuple(self.payload(t, BufferSlot.DATA, BufferSlot.OFFSET) for t in buffers)
+        self.outside = [n for n, t in enumerate(buffers) if _is_outside(t, BufferSlot.OFFSET)]
+        self.signatures = tuple(map(_signature, root.tables(ModelSlot.SIGNATURE_DEFS)))
         self.signature_names: dict[tuple[int, int], str] = {}
         for signature in self.signatures:
             for name, index in (*signature.inputs.items(), *signature.outputs.items()):
                 self.signature_names.setdefault((signature.subgraph, index), name)
-        where = Location(source)
-        self.metadata = {
-            table.string(MetadataSlot.NAME): self.buffer(
-                table.scalar(MetadataSlot.BUFFER, "I"), where
-            )
-            for table in self.root.tables(ModelSlot.METADATA)
-        }
+        self.metadata = {name: self.buffer(n, self.where) for name, n in read_metadata(root)}
 
     def enforce_counts(self, limits: Limits) -> None:
-        where = Location(self.source)
-        count = self.root.extent(ModelSlot.SUBGRAPHS, 4)[1]
-        limits.enforce("operators", count, "the number of subgraphs", where)
+        def enforce(limit: str, what: str, tables: list[StoredTable], slot: int) -> None:
+            count = sum(table.extent(slot, 4)[1] for table in tables)
+            limits.enforce(limit, count, f"the number of {what}", self.where)
+
+        enforce("operators", "subgraphs", [self.root], ModelSlot.SUBGRAPHS)
         subgraphs = self.root.tables(ModelSlot.SUBGRAPHS)
-        for limit, slot in (
-            ("tensors", SubGraphSlot.TENSORS),
-            ("operators", SubGraphSlot.OPERATORS),
-        ):
-            count = sum(table.extent(slot, 4)[1] for table in subgraphs)
-            limits.enforce(limit, count, f"the number of {limit}", where)
-        for what, slot in (
-            ("operator codes", ModelSlot.OPERATOR_CODES),
-            ("buffers", ModelSlot.BUFFERS),
-            ("metadata entries", ModelSlot.METADATA),
-        ):
-            limits.enforce("tensors", self.root.extent(slot, 4)[1], f"the number of {what}", where)
+        enforce("tensors", "tensors", subgraphs, SubGraphSlot.TENSORS)
+        enforce("operators", "operators", subgraphs, SubGraphSlot.OPERATORS)
+        enforce("tensors", "operator codes", [self.root], ModelSlot.OPERATOR_CODES)
+        enforce("tensors", "buffers", [self.root], ModelSlot.BUFFERS)
+        enforce("tensors", "metadata entries", [self.root], ModelSlot.METADATA)
 
     def model(self) -> Model:
+        subgraphs = enumerate(self.root.tables(ModelSlot.SUBGRAPHS))
         return Model(
             format=self.format,
-            subgraphs=tuple(
-                starmap(self.subgraph, enumerate(self.root.tables(ModelSlot.SUBGRAPHS)))
-            ),
+            subgraphs=tuple(starmap(self.subgraph, subgraphs)),
             metadata=MappingProxyType(self.metadata),
             signatures=self.signatures,
             description=self.root.string(ModelSlot.DESCRIPTION),
             data=self.file.data,
             source=self.source,
             buffers=self.buffers,
-            outside=self.outside,
+            outside=frozenset(self.outside),
             stored_at=self.root.position,
         )
 
@@ -152,25 +131,18 @@ class _Reader:
         inputs = table.integers(SubGraphSlot.INPUTS)
         # Some writers store placeholder bytes for tensors that get their values at run time.
         written = {*inputs, *(output for op in operators for output in op.outputs)}
-        tensors = (
-            self.tensor(index, *pair) for pair in enumerate(table.tables(SubGraphSlot.TENSORS))
-        )
+        stored = table.tables(SubGraphSlot.TENSORS)
         return Subgraph(
             index=index,
             name=table.string(SubGraphSlot.NAME),
-            tensors=tuple(
-                replace(tensor, data=None)
-                if tensor.data is not None and (tensor.is_variable or tensor.index in written)
-                else tensor
-                for tensor in tensors
-            ),
+            tensors=tuple(self.tensor(index, i, t, i in written) for i, t in enumerate(stored)),
             operators=operators,
             inputs=inputs,
             outputs=table.integers(SubGraphSlot.OUTPUTS),
             stored_at=table.position,
         )
 
-    def tensor(self, subgraph: int, index: int, table: StoredTable) -> Tensor:
+    def tensor(self, subgraph: int, index: int, table: StoredTable, is_written: bool) -> Tensor:
         name, shape = table.string(TensorSlot.NAME), table.integers(TensorSlot.SHAPE)
         code = table.scalar(TensorSlot.TYPE, "b")
         where = Location(self.source, subgraph, tensor=index, tensor_name=name)
@@ -180,20 +152,19 @@ class _Reader:
             raise ModelError(str(shape_fault(shape)), where)
         buffer = table.scalar(TensorSlot.BUFFER, "I")
         data = self.buffer(buffer, where)
-        quantization = table.table(TensorSlot.QUANTIZATION)
+        scales = table.table(TensorSlot.QUANTIZATION)
+        is_variable = table.scalar(TensorSlot.IS_VARIABLE, "?", False)
         tensor = Tensor(
             index=index,
             name=name,
             shape=shape,
             type=TYPE_NAMES[code],
-            quantization=read_quantization(quantization, len(shape), where)
-            if quantization
-            else None,
-            data=data if len(data) else None,
+            quantization=read_quantization(scales, len(shape), where) if scales else None,
+            data=data if len(data) and not (is_written or is_variable) else None,
             buffer=buffer,
-            is_variable=table.scalar(TensorSlot.IS_VARIABLE, "?", False),
+            is_variable=is_variable,
             shape_signature=table.integers(TensorSlot.SHAPE_SIGNATURE) or None,
-            encoding=self.encoding(table, quantization),
+            encoding=self.encoding(table, scales),
             signature_name=self.signature_names.get((subgraph, index)),
             stored_at=table.position,
         )
@@ -215,18 +186,14 @@ class _Reader:
     def operator(self, subgraph: int, index: int, table: StoredTable) -> Operator:
         code_index = table.scalar(OperatorSlot.OPCODE_INDEX, "I")
         if code_index >= len(self.codes):
-            raise ModelError(
-                f"refers to operator code {code_index}, but there are {len(self.codes)}",
-                Location(self.source, subgraph, index),
-            )
+            message = f"refers to operator code {code_index}, but there are {len(self.codes)}"
+            raise ModelError(message, Location(self.source, subgraph, index))
         code = self.codes[code_index]
         offset_slot = OperatorSlot.LARGE_CUSTOM_OPTIONS_OFFSET
         custom_options = self.payload(table, OperatorSlot.CUSTOM_OPTIONS, offset_slot)
         self.file.spend(len(custom_options))
-        tag, slot = (
-            table.scalar(OperatorSlot.BUILTIN_OPTIONS_TYPE, "B"),
-            OperatorSlot.BUILTIN_OPTIONS,
-        )
+        tag = table.scalar(OperatorSlot.BUILTIN_OPTIONS_TYPE, "B")
+        slot = OperatorSlot.BUILTIN_OPTIONS
         if code.opcode == Op.STABLEHLO_COMPOSITE:
             tag, slot = 0, OperatorSlot.BUILTIN_OPTIONS2
         return Operator(
@@ -246,6 +213,12 @@ class _Reader:
 
 def _is_outside(table: StoredTable, offset_slot: int) -> bool:
     return bool(table.scalar(offset_slot, "Q") > 1)  # 1 is the converter's placeholder.
+
+
+def read_metadata(root: StoredTable) -> list[tuple[str, int]]:
+    """Return the name and the buffer of each entry."""
+    tables = root.tables(ModelSlot.METADATA)
+    return [(t.string(MetadataSlot.NAME), t.scalar(MetadataSlot.BUFFER, "I")) for t in tables]
 
 
 def read_quantization(table: StoredTable, rank: int, where: Location) -> Quantization | None:

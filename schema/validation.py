@@ -27,12 +27,9 @@ def validate(model: Model, limits: Limits) -> None:
         _check_data_flow(model, subgraph)
     _check_calls(model, limits)
     for signature in model.signatures:
-        if signature.subgraph >= len(model.subgraphs):
-            raise ModelError(
-                f"signature {signature.key!r} names subgraph {signature.subgraph}, "
-                f"but there are {len(model.subgraphs)}",
-                Location(model.source),
-            )
+        if signature.subgraph >= (count := len(model.subgraphs)):
+            message = f"signature {signature.key!r} names subgraph {signature.subgraph}"
+            raise ModelError(f"{message}, but there are {count}", Location(model.source))
         tensors = (*signature.inputs.values(), *signature.outputs.values())
         _check_indices(model, model.subgraphs[signature.subgraph], tensors)
 
@@ -52,17 +49,13 @@ def shape_fault(shape: tuple[int, ...]) -> str | None:
 def _tensor_fault(tensor: Tensor) -> str | None:
     if tensor.shape.count(-1) == 1 and tensor.data is None:
         # TFLM lets RESHAPE fill in one axis of its output. _check_data_flow sees to the rest.
-        return shape_fault(
-            tuple(abs(extent) if extent == -1 else extent for extent in tensor.shape)
-        )
+        return shape_fault(tuple(1 if extent == -1 else extent for extent in tensor.shape))
     if fault := shape_fault(tensor.shape):
         return fault
     plain = tensor.is_numeric and not tensor.encoding
     if plain and tensor.data is not None and len(tensor.data) < tensor.stored_bytes:
-        return (
-            f"is {tensor.describe()}, which takes {tensor.stored_bytes:,} bytes, "
-            f"but its buffer has {len(tensor.data):,}"
-        )
+        needed = f"is {tensor.describe()}, which takes {tensor.stored_bytes:,} bytes"
+        return f"{needed}, but its buffer has {len(tensor.data):,}"
     return None
 
 
@@ -71,10 +64,8 @@ def _check_indices(
 ) -> None:
     for index in indices:
         if not 0 <= index < len(subgraph.tensors):
-            raise ModelError(
-                f"refers to tensor {index}, but there are {len(subgraph.tensors)}",
-                model.locate(subgraph.index, op),
-            )
+            message = f"refers to tensor {index}, but there are {len(subgraph.tensors)}"
+            raise ModelError(message, model.locate(subgraph.index, op))
 
 
 def _check_data_flow(model: Model, subgraph: Subgraph) -> None:
@@ -90,12 +81,8 @@ def _check_data_flow(model: Model, subgraph: Subgraph) -> None:
     for op in subgraph.operators:
         for index in op.inputs:
             if producers.get(index, -1) >= op.index and not subgraph.tensors[index].is_variable:
-                raise fail(
-                    f"is read before operator {producers[index]} writes it: "
-                    "the graph has a cycle or is out of order",
-                    op,
-                    index,
-                )
+                message = f"is read before operator {producers[index]} writes it"
+                raise fail(f"{message}: the graph has a cycle or is out of order", op, index)
     for tensor in subgraph.tensors:
         if -1 in tensor.shape and producers.get(tensor.index, -1) < 0:
             raise fail(f"has the negative shape {list(tensor.shape)}", None, tensor.index)

@@ -25,17 +25,11 @@ from microtwin.schema.reader import (
     FORMATS,
     WIDE_OPCODE,
     OperatorCode,
+    read_metadata,
     read_operator_code,
     read_quantization,
 )
-from microtwin.schema.slots import (
-    BufferSlot,
-    MetadataSlot,
-    ModelSlot,
-    OperatorSlot,
-    SubGraphSlot,
-    TensorSlot,
-)
+from microtwin.schema.slots import BufferSlot, ModelSlot, OperatorSlot, SubGraphSlot, TensorSlot
 from microtwin.schema.tensor import TYPE_NAMES, Quantization, Tensor
 
 _SCHEMA_VERSION = 3
@@ -118,8 +112,7 @@ class _Writer:
         """Write the metadata. A name may have several entries, of which a Model shows the last."""
         model, packer = self.model, self.packer
         numbers = {name: self.buffers.number(content) for name, content in model.metadata.items()}
-        stored = self.root.tables(ModelSlot.METADATA) if self.root else []
-        old = [(t.string(MetadataSlot.NAME), t.scalar(MetadataSlot.BUFFER, "I")) for t in stored]
+        old = read_metadata(self.root) if self.root else []
         unchanged = dict(dict(old).items() & numbers.items())
         entries = [entry for entry in old if entry[0] in unchanged]
         entries += [entry for entry in numbers.items() if entry[0] not in unchanged]
