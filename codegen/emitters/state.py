@@ -1,7 +1,5 @@
 """Emitters for what lies outside the model's arithmetic: history, and the firmware's functions."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from microtwin.codegen.emitters.copies import copy_whole
@@ -13,14 +11,12 @@ ENDS_EARLY = "ENDS_EARLY"
 """The status with which a layer ends a run that has succeeded."""
 
 
-@dataclass(frozen=True, eq=False)
 class InputRows(Primitive):
     """Asks the firmware for each row of one of the model's inputs."""
 
     position: int
 
 
-@dataclass(frozen=True, eq=False)
 class CustomCall(Primitive):
     """Calls the firmware's own kernel for a custom operator."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -48,7 +47,6 @@ CUSTOM_OPS: dict[str, type[Kernel]] = {}
 """The custom operators that users registered for the whole process, by name."""
 
 
-@dataclass(frozen=True, eq=False)
 class UserKernel(Primitive):
     """A user's custom operator: the one primitive that holds code."""
 
@@ -66,10 +64,8 @@ def kernel_class(source: KernelSource) -> type[Kernel]:
     if isinstance(source, type) and issubclass(source, Kernel):
         return source
     if isinstance(source, type) or not callable(source):
-        raise UsageError(
-            f"invalid kernel {source!r}",
-            fix="Pass a function fn(inputs, outputs, userdata) or a subclass of Kernel",
-        )
+        fix = "Pass a function fn(inputs, outputs, userdata) or a subclass of Kernel"
+        raise UsageError(f"invalid kernel {source!r}", fix=fix)
 
     function: KernelFunction = source
 

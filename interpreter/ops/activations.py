@@ -6,47 +6,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import LIVE_RANGE
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Cause, Node, Trait, advice, configures, each
 from microtwin.interpreter.core.fixed_point import Arithmetic, round_half_away
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    FLOAT32,
-    FLOAT64,
-    INT64,
-    Expr,
-    InputScaling,
-    Map,
-    every_value,
-    lookup,
-    operand,
-    where,
-)
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.core.traits import ALL_DATA, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common import fixed_math
+from microtwin.interpreter.core.primitives import Expr, Map, every_value, lookup, operand, where
+from microtwin.interpreter.core.traits import ALL_DATA
+from microtwin.interpreter.ops.common import fixed_math, formulas, quirks
 from microtwin.interpreter.ops.common.fixed_math import SIGMOID_UNIT
-from microtwin.interpreter.ops.common.formulas import (
-    Unary,
-    broadcast_inputs,
-    elements,
-    elementwise,
-    integer_map,
-    make_map,
-    offset_and_clamp,
-    real_input,
-    real_map,
-    real_output,
-    scaled_elements,
-)
-from microtwin.interpreter.ops.common.quirks import (
-    checked_multiplier,
-    largest_steps,
-    report_assumed_scale,
-    report_first_scale,
-    require_symmetric_int16,
-)
+from microtwin.interpreter.ops.common.formulas import elementwise, integer_map, make_map, real_map
 from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.schema import Activation, Op, integer_range, is_per_channel
 
@@ -60,6 +26,7 @@ _PRELU_FLOAT_RANK = 4
 _HARD_SWISH_SHIFT = 7
 _LOGISTIC_IS_EXP_BELOW = -9
 _LOG2_TOLERANCE = 1e-3
+_CLAMP = "Clamp the values before this layer"
 
 
 def _scales(node: Node) -> list[np.floating]:
@@ -79,11 +46,11 @@ def configure_relu(node: Node) -> Map:
         scaling = node.quantization(data)
         stage = output_requantization(node, None, Activation.RELU6, data)
         ends = int(stage.low), int(stage.high)
-        report_assumed_scale(node, scaling, ends, defect="relu6-rescales")
-        return make_map(node, elements(node)[0].clamp(*ends))
-    require_symmetric_int16(node)
+        quirks.report_assumed_scale(node, scaling, ends, defect="relu6-rescales")
+        return make_map(node, formulas.elements(node)[0].clamp(*ends))
+    quirks.require_symmetric_int16(node)
     scale, output_scale = _scales(node)
-    multiplier = checked_multiplier(node, scale / output_scale, largest_steps(data))
+    multiplier = quirks.checked_multiplier(node, scale / output_scale, quirks.largest_steps(data))
     ends_in_steps = np.array(bounds, np.float32) / np.float32(output_scale)
     low, high = round_half_away(ends_in_steps.clip(-(2**20), 2**20))
     return integer_map(node, lambda steps: steps.rescale(multiplier).clamp(low, high))
@@ -96,10 +63,10 @@ def configure_leaky_relu(node: Node) -> Map:
     if node.output.type == "float32":
         return real_map(node, lambda x: where(x > 0, x, x * alpha))
     scale, output_scale = _scales(node)
-    largest = largest_steps(node.input(0))
-    above = checked_multiplier(node, scale / output_scale, largest)
+    largest = quirks.largest_steps(node.input(0))
+    above = quirks.checked_multiplier(node, scale / output_scale, largest)
     # A negative slope is applied as a positive one and then negated, which moves the ties.
-    below = checked_multiplier(node, scale * abs(alpha) / output_scale, largest)
+    below = quirks.checked_multiplier(node, scale * abs(alpha) / output_scale, largest)
     sign = -1 if alpha < 0 else 1
     return integer_map(node, lambda x: where(x < 0, sign * x.rescale(below), x.rescale(above)))
 
@@ -113,30 +80,32 @@ def configure_leaky_relu(node: Node) -> Map:
     roles=ALL_DATA,
 )
 def configure_prelu(node: Node) -> Map:
-    broadcast_inputs(node)
+    formulas.broadcast_inputs(node)
     data, alpha = node.inputs
     if data.type == "float32":
         if len(node.output.shape) > _PRELU_FLOAT_RANK:
-            node.tflm_refuses(
-                "rank-limit", "TFLM aborts on a float32 PRELU above rank 4", cause=Cause.SHAPE
-            )
-        return make_map(node, _prelu(*elements(node)))
-    report_first_scale(node, alpha, "Quantise the slopes with one scale")
+            message = "TFLM aborts on a float32 PRELU above rank 4"
+            node.tflm_refuses("rank-limit", message, cause=Cause.SHAPE)
+        return make_map(node, _prelu(*formulas.elements(node)))
+    quirks.report_first_scale(node, alpha, "Quantise the slopes with one scale")
     if is_per_channel(alpha) or alpha.type == "int16":
-        return make_map(node, real_output(node, _prelu(real_input(node), real_input(node, 1))))
-    (scale, zero_point), (alpha_scale, alpha_zero_point) = map(node.quantization, node.inputs)
+        return make_map(
+            node,
+            formulas.real_output(
+                node, _prelu(formulas.real_input(node), formulas.real_input(node, 1))
+            ),
+        )
+    (scale, _), (alpha_scale, _) = map(node.quantization, node.inputs)
     output_scale, output_zero_point = node.quantization(node.output)
     precision = np.float32 if data.type == "uint8" else np.float64
-    largest = largest_steps(data)
-    above = checked_multiplier(node, precision(scale) / output_scale, largest)
-    below = checked_multiplier(
-        node, precision(scale) * alpha_scale / output_scale, largest * largest_steps(alpha)
-    )
-    steps, slopes = scaled_elements(
-        node, [InputScaling(zero_point), InputScaling(alpha_zero_point)]
-    )
+    largest = quirks.largest_steps(data)
+    above = quirks.checked_multiplier(node, precision(scale) / output_scale, largest)
+    factor = precision(scale) * alpha_scale / output_scale
+    below = quirks.checked_multiplier(node, factor, largest * quirks.largest_steps(alpha))
+    steps, slopes = formulas.centred_elements(node)
     sloped = where(steps < 0, (steps * slopes).rescale(below), steps.rescale(above))
-    return make_map(node, offset_and_clamp(sloped, output_zero_point, *integer_range(data.dtype)))
+    low, high = integer_range(data.dtype)
+    return make_map(node, formulas.offset_and_clamp(sloped, output_zero_point, low, high))
 
 
 def _prelu(x: Expr, slope: Expr) -> Expr:
@@ -150,7 +119,7 @@ def configure_elu(node: Node) -> Map:
     (scale, zero_point), output_scale = node.quantization(node.input(0)), _scales(node)[1]
     if node.output.type == "int8" and (127 - zero_point) * scale / output_scale >= 2**31:
         message = f"has the scale {output_scale:g}, at which TFLM's table overflows"
-        node.tflm_misbehaves("elu-table-overflow", message, node.output, LIVE_RANGE)
+        node.tflm_misbehaves("elu-table-overflow", message, node.output, advice.LIVE_RANGE)
     return real_map(node, lambda x: where(x < 0, x.apply("exp") - 1, x))
 
 
@@ -164,15 +133,19 @@ def configure_hard_swish(node: Node) -> Map:
     rescale = node.arithmetic.multiplier(fine / output_scale)
     if rescale.shift > 0:
         message = "has a scale under 1/128 of the input's, TFLM's limit"
-        node.tflm_refuses("hard-swish-scale", message, node.output, LIVE_RANGE)
+        node.tflm_refuses("hard-swish-scale", message, node.output, advice.LIVE_RANGE)
         return real_map(node, _hard_swish)
     if min(gate.shift, rescale.shift) < -fixed_math.INT16_SHIFT_LIMIT:
         message = "at these scales TFLM shifts by more than 16 bits hold, and rounds the wrong way"
         node.tflm_misbehaves(
-            "hard-swish-shift", message, fix=LIVE_RANGE, doubt="it is one step off", reproduced=True
+            "hard-swish-shift",
+            message,
+            fix=advice.LIVE_RANGE,
+            doubt="it is one step off",
+            reproduced=True,
         )
     return integer_map(
-        node, lambda x: fixed_math.hard_swish(x.to(INT64) << _HARD_SWISH_SHIFT, gate, rescale)
+        node, lambda x: fixed_math.hard_swish(x.to(np.int64) << _HARD_SWISH_SHIFT, gate, rescale)
     )
 
 
@@ -186,21 +159,21 @@ def configure_gelu(node: Node) -> Map:
 
 
 def _gelu(x: Expr) -> Expr:
-    x = x.to(FLOAT64)
-    return (x * (x * -math.sqrt(0.5)).apply("erfc") / 2).to(FLOAT32)
+    x = x.to(np.float64)
+    return (x * (x * -math.sqrt(0.5)).apply("erfc") / 2).to(np.float32)
 
 
 def _tanh_gelu(x: Expr) -> Expr:
-    x = x.to(FLOAT64)
+    x = x.to(np.float64)
     argument = math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)
-    return (x * (1 + argument.apply("tanh")) / 2).to(FLOAT32)
+    return (x * (1 + argument.apply("tanh")) / 2).to(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
 class _Sigmoid:
-    real: Unary
-    q31: Unary
-    q15: Unary
+    real: formulas.Unary
+    q31: formulas.Unary
+    q15: formulas.Unary
     int8_bits: int
     """The int8 output has this many fractional bits."""
     int8_zero_point: int
@@ -214,11 +187,13 @@ def _logistic(x: Expr) -> Expr:
     return where(far, power, 1 / (1 + power))
 
 
+def _tanh(x: Expr) -> Expr:
+    return x.apply("tanh")
+
+
 _SIGMOIDS: dict[int, _Sigmoid] = {
     Op.LOGISTIC: _Sigmoid(_logistic, fixed_math.logistic, fixed_math.logistic_int16, 8, -128, (0,)),
-    Op.TANH: _Sigmoid(
-        lambda x: x.apply("tanh"), fixed_math.tanh, fixed_math.tanh_int16, 7, 0, (0, 1)
-    ),
+    Op.TANH: _Sigmoid(_tanh, fixed_math.tanh, fixed_math.tanh_int16, 7, 0, (0, 1)),
 }
 
 
@@ -229,17 +204,15 @@ def configure_sigmoid(node: Node) -> Map:
         zero_point = node.quantization(output)[1]
         if node.operator.opcode == Op.TANH or zero_point == sigmoid.int8_zero_point:
             return _int8_map(node, sigmoid)
-        node.tflm_refuses(
-            "sigmoid-zero-point", f"has the zero point {zero_point}, but TFLM needs -128", output
-        )
+        message = f"has the zero point {zero_point}, but TFLM needs -128"
+        node.tflm_refuses("sigmoid-zero-point", message, output)
     elif output.type == "int16":
-        require_symmetric_int16(node)
+        quirks.require_symmetric_int16(node)
         scale = node.quantization(output)[0]
         if _is_near_power(scale, -15):
             return _int16_map(node, sigmoid)
-        node.tflm_refuses(
-            "sigmoid-output-scale", f"has the scale {scale:g}, but TFLM needs 1/32768", output
-        )
+        message = f"has the scale {scale:g}, but TFLM needs 1/32768"
+        node.tflm_refuses("sigmoid-output-scale", message, output)
     return real_map(node, sigmoid.real)
 
 
@@ -249,12 +222,12 @@ def _is_near_power(scale: float, exponent: int) -> bool:
 
 def _report_dead_range(node: Node) -> None:
     message = "has a dead calibration range: its scale is too small for TFLM's fixed point"
-    node.tflm_misbehaves("sigmoid-small-scale", message, node.input(0), LIVE_RANGE)
+    node.tflm_misbehaves("sigmoid-small-scale", message, node.input(0), advice.LIVE_RANGE)
 
 
 def _int8_map(node: Node, sigmoid: _Sigmoid) -> Map:
     """Return the int8 kernel. TFLM assumes the output's scale, and for TANH its zero point too."""
-    report_assumed_scale(node, (2.0**-sigmoid.int8_bits, sigmoid.int8_zero_point))
+    quirks.report_assumed_scale(node, (2.0**-sigmoid.int8_bits, sigmoid.int8_zero_point))
     scale, zero_point = node.quantization(node.input(0))
     factor = scale * 2**27
     to_q4 = node.arithmetic.multiplier(factor)
@@ -263,9 +236,9 @@ def _int8_map(node: Node, sigmoid: _Sigmoid) -> Map:
         _report_dead_range(node)
     elif not radius:
         message = "has a scale so large that TFLM gives its lowest output for an input of 0"
-        fix, doubt = "Clamp the values before this layer", "no input may be exactly 0"
+        doubt = "no input may be exactly 0"
         node.tflm_misbehaves(
-            "sigmoid-large-scale", message, node.input(0), fix, doubt=doubt, reproduced=True
+            "sigmoid-large-scale", message, node.input(0), _CLAMP, doubt=doubt, reproduced=True
         )
     return make_map(node, _int8_lookup(sigmoid, node.arithmetic, factor, radius, zero_point))
 
@@ -297,12 +270,6 @@ def _int16_map(node: Node, sigmoid: _Sigmoid) -> Map:
     elif factor >= 2**16:
         message = f"has the scale {scale:g}, at which large values overflow in TFLM"
         doubt = None if factor >= 2**17 else "only those in the outer half of its range do"
-        node.tflm_misbehaves(
-            "sigmoid-overflow",
-            message,
-            node.input(0),
-            "Clamp the values before this layer",
-            doubt=doubt,
-        )
+        node.tflm_misbehaves("sigmoid-overflow", message, node.input(0), _CLAMP, doubt=doubt)
     mantissa, half = int(factor), (1 << bits) >> 1
-    return integer_map(node, lambda x: sigmoid.q15((x.to(INT64) * mantissa + half) >> bits))
+    return integer_map(node, lambda x: sigmoid.q15((x.to(np.int64) * mantissa + half) >> bits))

@@ -2,65 +2,24 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Literal
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import OWN_LAYER
-from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    FLOAT64,
-    INT32,
-    INT64,
-    Expr,
-    Failure,
-    InputScaling,
-    Map,
-    Multiplier,
-    QuantizedBinary,
-    Requantization,
-    constant,
-    where,
-)
-from microtwin.interpreter.core.registry import Configure, configures
-from microtwin.interpreter.core.traits import ALL_DATA, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common import fixed_math
-from microtwin.interpreter.ops.common.formulas import (
-    QUANTIZED_TYPES,
-    broadcast_inputs,
-    broadcast_shape,
-    elements,
-    elementwise,
-    input_scaling,
-    is_scaled,
-    make_map,
-    offset_and_clamp,
-    real_input,
-    real_output,
-    requantize_wide,
-    scaled_elements,
-)
-from microtwin.interpreter.ops.common.quirks import (
-    checked_multiplier,
-    has_zero_point,
-    largest_steps,
-    report_copied_scale,
-    require_symmetric_int16,
-)
-from microtwin.interpreter.ops.common.requantization import (
-    fused_activation,
-    output_requantization,
-    sum_requantization,
-)
+from microtwin.interpreter.core import Cause, Node, Trait, advice, configures, each, primitives
+from microtwin.interpreter.core.primitives import Expr, Failure, InputScaling, Map, where
+from microtwin.interpreter.core.traits import ALL_DATA
+from microtwin.interpreter.ops.common import fixed_math, formulas, quirks
+from microtwin.interpreter.ops.common.formulas import elements, elementwise, is_scaled, make_map
+from microtwin.interpreter.ops.common.requantization import fused_activation, output_requantization
 from microtwin.schema import Op
 
 _ORDINARY_DIVIDEND_BITS = 5
 _DIVIDEND_HEADROOM = 23
 """The bits that the largest int8 dividend leaves free of 31."""
-_OPERATIONS: dict[int, Callable[[Expr, Expr], Expr]] = {
+_COMPARISONS: dict[int, Callable[[Expr, Expr], Expr]] = {
     Op.EQUAL: Expr.equals,
     Op.NOT_EQUAL: Expr.differs,
     Op.GREATER: operator.gt,
@@ -73,24 +32,25 @@ _ALL_ALIKE = 2**-14
 """A scale at which the whole of int8 spans four of TFLM's steps."""
 _ORDERED = "float32 int8 int32 int64"
 
+_binary = partial(elementwise, row="T, T -> T")
+_compares = partial(elementwise, row="T, T -> bool")
+
 
 def _is_plain(node: Node) -> bool:
     """Set the output's shape, and return whether the operands are plain numbers."""
-    broadcast_inputs(node)
+    formulas.broadcast_inputs(node)
     tensors = *node.inputs, node.output
     if any(map(is_scaled, tensors)):
         return False
-    if node.output.type in QUANTIZED_TYPES:
+    if node.output.type in formulas.QUANTIZED_TYPES:
         message = "has no scale, without which TFLM cannot compute in 8 or 16 bits"
-        node.tflm_misbehaves(
-            "missing-scale", message, node.output, "Cast to int32 for plain arithmetic"
-        )
+        fix = "Cast to int32 for plain arithmetic"
+        node.tflm_misbehaves("missing-scale", message, node.output, fix)
     elif node.output.type == "int32" and node.operator.opcode in (Op.ADD, Op.SUB, Op.DIV):
         for tensor in tensors if node.operator.opcode == Op.SUB else node.inputs:
             if tensor.quantization:
-                node.tflm_refuses(
-                    "int32-scale", "has a scale, which TFLM does not allow for int32", tensor
-                )
+                message = "has a scale, which TFLM does not allow for int32"
+                node.tflm_refuses("int32-scale", message, tensor)
     return True
 
 
@@ -106,20 +66,12 @@ def _aligned_inputs(
     common = precision(2 * max(scales))
     for tensor in node.inputs:
         if tensor.quantization and not tensor.quantization.scale:
-            node.tflm_refuses(
-                "zero-scale",
-                "has the scale 0, on which TFLM aborts here",
-                tensor,
-                "Give it any other",
-            )
+            message = "has the scale 0, on which TFLM aborts here"
+            node.tflm_refuses("zero-scale", message, tensor, "Give it any other")
     return [
-        input_scaling(node, tensor, left_shift, float(precision(scale) / common))
+        formulas.input_scaling(node, tensor, left_shift, float(precision(scale) / common))
         for tensor, scale in zip(node.inputs, scales, strict=True)
     ]
-
-
-def _centred_inputs(node: Node) -> list[InputScaling]:
-    return [InputScaling(node.quantization(tensor)[1]) for tensor in node.inputs]
 
 
 def _clamped(node: Node, values: Expr, failure: Failure | None = None) -> Map:
@@ -132,9 +84,9 @@ def _quantized_binary(
     operation: Literal["add", "subtract", "multiply"],
     scalings: list[InputScaling],
     total: Expr,
-    stage: Requantization,
-) -> QuantizedBinary:
-    return QuantizedBinary(
+    stage: primitives.Requantization,
+) -> primitives.QuantizedBinary:
+    return primitives.QuantizedBinary(
         total.requantize(stage, node.output.dtype),
         tuple(tensor.shape for tensor in node.inputs),
         operation=operation,
@@ -145,10 +97,10 @@ def _quantized_binary(
 
 def _overflows_int32(node: Node) -> bool:
     """Return whether a product may: for int16 with a zero point, which TFLM refuses."""
-    return node.output.type == "int16" and any(map(has_zero_point, node.inputs))
+    return node.output.type == "int16" and any(map(quirks.has_zero_point, node.inputs))
 
 
-@elementwise(Op.ADD, Op.SUB, types="float32 int8 int16 int32", extra="uint8 int64", arity=2)
+@_binary(Op.ADD, Op.SUB, types="float32 int8 int16 int32", extra="uint8 int64")
 def configure_add(node: Node) -> Map:
     adds = node.operator.opcode == Op.ADD
     operation = operator.add if adds else operator.sub
@@ -157,51 +109,53 @@ def configure_add(node: Node) -> Map:
             return _clamped(node, operation(*elements(node)))
         if fused_activation(node):
             message = "has a fused activation, which TFLM, like microtwin, ignores for int32"
-            fix = f"{OWN_LAYER}, as MAXIMUM and MINIMUM"
+            fix = f"{advice.OWN_LAYER}, as MAXIMUM and MINIMUM"
             node.tflm_misbehaves("add-activation", message, fix=fix, reproduced=True)
         return make_map(node, operation(*elements(node)))
     left_shift = 15 if node.output.type == "int16" else 20
     precision = np.float64 if adds else node.arithmetic.precision
     *scales, output_scale = _scales(node)
     factor = float(precision(2 * max(scales)) / precision(output_scale * 2**left_shift))
-    stage, limit = sum_requantization(node, factor)
+    stage, limit = formulas.sum_requantization(node, factor)
     scalings = _aligned_inputs(node, left_shift, precision)
-    total = operation(*scaled_elements(node, scalings))
+    total = operation(*formulas.scaled_elements(node, scalings))
     if limit:
         return make_map(node, total.clamp(-limit, limit).requantize(stage, node.output.dtype))
     return _quantized_binary(node, "add" if adds else "subtract", scalings, total, stage)
 
 
-@elementwise(Op.MUL, types="float32 int8 int16 int32", extra="uint8 int64", arity=2)
+@_binary(Op.MUL, types="float32 int8 int16 int32", extra="uint8 int64")
 def configure_mul(node: Node) -> Map:
     if _is_plain(node):
         return _clamped(node, operator.mul(*elements(node)))
-    require_symmetric_int16(node)
+    quirks.require_symmetric_int16(node)
     # LiteRT, the reference for uint8, combines the scales in float32.
     precision: type[np.floating] = np.float32 if node.output.type == "uint8" else np.float64
     left, right, output = map(precision, _scales(node))
-    largest = prod(map(largest_steps, node.inputs))
-    stage = output_requantization(node, checked_multiplier(node, left * right / output, largest))
-    a, b = scaled_elements(node, scalings := _centred_inputs(node))
+    largest = prod(map(quirks.largest_steps, node.inputs))
+    multiplier = quirks.checked_multiplier(node, left * right / output, largest)
+    stage = output_requantization(node, multiplier)
+    scalings = [InputScaling(node.quantization(tensor)[1]) for tensor in node.inputs]
+    a, b = formulas.scaled_elements(node, scalings)
     if _overflows_int32(node):
-        return make_map(node, requantize_wide(a.to(INT64) * b.to(INT64), stage))
+        return make_map(node, formulas.requantize_wide(a.to(np.int64) * b.to(np.int64), stage))
     return _quantized_binary(node, "multiply", scalings, a * b, stage)
 
 
-@elementwise(Op.SQUARED_DIFFERENCE, types="float32 int8 int16 int32", extra="uint8", arity=2)
+@_binary(Op.SQUARED_DIFFERENCE, types="float32 int8 int16 int32", extra="uint8")
 def configure_squared_difference(node: Node) -> Map:
     if _is_plain(node):
         difference = operator.sub(*elements(node))
         return make_map(node, difference * difference)
-    require_symmetric_int16(node)
+    quirks.require_symmetric_int16(node)
     left_shift = 0 if node.output.type == "int16" else 7
     *scales, output_scale = _scales(node)
     factor = (2 * max(scales)) ** 2 / (output_scale * 4**left_shift)
-    stage = output_requantization(node, checked_multiplier(node, factor, 2**30))
-    difference = operator.sub(*scaled_elements(node, _aligned_inputs(node, left_shift)))
+    stage = output_requantization(node, quirks.checked_multiplier(node, factor, 2**30))
+    difference = operator.sub(*formulas.scaled_elements(node, _aligned_inputs(node, left_shift)))
     if _overflows_int32(node):
-        wide = difference.to(INT64)
-        return make_map(node, requantize_wide(wide * wide, stage))
+        wide = difference.to(np.int64)
+        return make_map(node, formulas.requantize_wide(wide * wide, stage))
     return make_map(node, (difference * difference).requantize(stage, node.output.dtype))
 
 
@@ -212,7 +166,7 @@ def _zero_divisor(node: Node) -> Failure | None:
     return Failure(elements(node)[1].equals(0), "a divisor is zero")
 
 
-@elementwise(Op.DIV, types="float32 int8 int32", extra="uint8 int16 int64", arity=2)
+@_binary(Op.DIV, types="float32 int8 int32", extra="uint8 int16 int64")
 def configure_div(node: Node) -> Map:
     if _is_plain(node):
         failure = None if node.output.type == "float32" else _zero_divisor(node)
@@ -222,12 +176,12 @@ def configure_div(node: Node) -> Map:
     factor = node.arithmetic.multiplier(left / (right * output))
     _check_quotients(node, factor)
     stage = output_requantization(node)
-    dividends, divisors = (x.to(INT64) for x in scaled_elements(node, _centred_inputs(node)))
-    quotients = fixed_math.divide(dividends, divisors, factor)
-    return make_map(node, offset_and_clamp(quotients, stage.zero_point, stage.low, stage.high))
+    dividends, divisors = formulas.centred_elements(node, np.int64)
+    steps = fixed_math.divide(dividends, divisors, factor)
+    return make_map(node, formulas.offset_and_clamp(steps, stage.zero_point, stage.low, stage.high))
 
 
-def _check_quotients(node: Node, factor: Multiplier) -> None:
+def _check_quotients(node: Node, factor: primitives.Multiplier) -> None:
     """Report where TFLM's last shift, up to 31 + log2(divisor) - factor.shift, exceeds 31."""
     divisors, fix = node.known(1), "Multiply by a reciprocal, or keep this layer in float32"
     if node.output.type != "int8":
@@ -255,98 +209,88 @@ def _rounds_up(a: Expr, b: Expr) -> Expr:
     return remainder.differs(0) & (remainder < 0).differs(b < 0)
 
 
-@elementwise(Op.FLOOR_DIV, types="float32", extra="int32 int64", arity=2)
+@_binary(Op.FLOOR_DIV, types="float32", extra="int32 int64")
 def configure_floor_div(node: Node) -> Map:
     a, b = elements(node)
     if node.output.type != "float32":
         return make_map(node, a / b - _rounds_up(a, b).to(a.dtype), _zero_divisor(node))
     # In float32 a quotient just under a whole number could round up to it.
-    return make_map(node, (a.to(FLOAT64) / b.to(FLOAT64)).apply("floor"), _zero_divisor(node))
+    return make_map(node, (a.to(np.float64) / b.to(np.float64)).apply("floor"), _zero_divisor(node))
 
 
-@elementwise(Op.FLOOR_MOD, types="float32", extra="int32 int64", arity=2)
+@_binary(Op.FLOOR_MOD, types="float32", extra="int32 int64")
 def configure_floor_mod(node: Node) -> Map:
     a, b = elements(node)
     failure = None if node.output.type == "float32" else _zero_divisor(node)
     return make_map(node, where(_rounds_up(a, b), a % b + b, a % b), failure)
 
 
-@elementwise(
+@_binary(
     Op.MAXIMUM,
     Op.MINIMUM,
     types="float32 int8 int16 int32 int64",
     extra="uint8",
-    arity=2,
     traits=Trait.KEEPS_SCALE,
 )
 def configure_extremum(node: Node) -> Map:
     """Compare the stored values, whatever their scales. If either is NaN, take the second."""
-    report_copied_scale(node)
+    quirks.report_copied_scale(node)
     a, b = elements(node)
     return make_map(node, b.maximum(a) if node.operator.opcode == Op.MAXIMUM else b.minimum(a))
 
 
-@elementwise(Op.POW, extra="float32 int32 uint8 int16", arity=2)
+@_binary(Op.POW, extra="float32 int32 uint8 int16")
 def configure_pow(node: Node) -> Map:
-    broadcast_inputs(node)
+    formulas.broadcast_inputs(node)
     if node.output.type != "int32":
-        return make_map(node, real_output(node, real_input(node) ** real_input(node, 1)))
-    (base, exponent), power = elements(node), constant(1, INT32)
+        power = formulas.real_input(node) ** formulas.real_input(node, 1)
+        return make_map(node, formulas.real_output(node, power))
+    (base, exponent), power = elements(node), primitives.constant(1, np.int32)
     for bit in range(31):
         power, base = where((exponent & 1 << bit) > 0, power * base, power), base * base
     fix = "Cast the operands to float32"
     return make_map(node, power, Failure(exponent < 0, "an int32 exponent is negative", fix))
 
 
-def _compares(*opcodes: int, types: str, extra: str) -> Callable[[Configure], Configure]:
-    tflm, ours = (each("T, T -> bool", names) for names in (types, extra))
-    return configures(
-        *opcodes, types=tflm, extra_types=ours, traits=Trait.ELEMENTWISE, roles=ALL_DATA
-    )
-
-
 @_compares(Op.EQUAL, Op.NOT_EQUAL, types=f"{_ORDERED} bool", extra="uint8 int16")
 @_compares(Op.GREATER, types=f"{_ORDERED} int16", extra="uint8")
 @_compares(Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL, types=_ORDERED, extra="uint8 int16")
 def configure_comparison(node: Node) -> Map:
-    broadcast_inputs(node)
-    operation, tensors = _OPERATIONS[node.operator.opcode], node.inputs
+    formulas.broadcast_inputs(node)
+    operation, tensors = _COMPARISONS[node.operator.opcode], node.inputs
     kind = tensors[0].type
     if kind == "int16" and node.operator.opcode == Op.GREATER:
         message = "TFLM never sets up the scales of an int16 comparison, and returns garbage"
-        node.tflm_misbehaves(
-            "comparison-int16", message, fix="Dequantise before comparing", cause=Cause.TYPES
-        )
+        fix = "Dequantise before comparing"
+        node.tflm_misbehaves("comparison-int16", message, fix=fix, cause=Cause.TYPES)
     if not any(map(is_scaled, tensors)):
         if kind == "int8":
-            node.tflm_refuses(
-                "missing-scale", "has no scale, on which TFLM aborts", tensors[0], "Cast to int32"
-            )
+            message = "has no scale, on which TFLM aborts"
+            node.tflm_refuses("missing-scale", message, tensors[0], "Cast to int32")
         return make_map(node, operation(*elements(node)))
-    (left, left_zero), (right, right_zero) = map(node.quantization, tensors)
-    if kind != "int16" and max(left, right) < 1:
-        if kind == "int8" and (finest := min(left, right)) < 2**-_LEFT_SHIFT:
+    (left, _), (right, _) = map(node.quantization, tensors)
+    finest, coarsest = sorted((left, right))
+    if kind != "int16" and coarsest < 1:
+        if kind == "int8" and finest < 2**-_LEFT_SHIFT:
             node.tflm_misbehaves(
                 "comparison-small-scale",
                 f"has an input with the scale {finest:g}, but TFLM compares in steps of 1/256",
                 fix="Scale both inputs up before comparing them",
-                doubt=None
-                if max(left, right) < _ALL_ALIKE
-                else "only close values compare wrongly",
+                doubt=None if coarsest < _ALL_ALIKE else "only close values compare wrongly",
                 reproduced=True,
             )
-        scalings = [input_scaling(node, t, _LEFT_SHIFT, node.quantization(t)[0]) for t in tensors]
-        return make_map(node, operation(*scaled_elements(node, scalings)))
+        pairs = zip(tensors, (left, right), strict=True)
+        scalings = [formulas.input_scaling(node, t, _LEFT_SHIFT, scale) for t, scale in pairs]
+        return make_map(node, operation(*formulas.scaled_elements(node, scalings)))
     if kind == "int8":
-        message = f"has an input with the scale {max(left, right):g}; TFLM aborts from 1 upward"
-        node.tflm_refuses(
-            "comparison-large-scale", message, fix="Scale both inputs down before comparing them"
-        )
-    a, b = scaled_elements(node, [InputScaling(left_zero), InputScaling(right_zero)])
-    return make_map(node, operation(a.to(FLOAT64) * left, b.to(FLOAT64) * right))
+        message = f"has an input with the scale {coarsest:g}; TFLM aborts from 1 upward"
+        fix = "Scale both inputs down before comparing them"
+        node.tflm_refuses("comparison-large-scale", message, fix=fix)
+    a, b = formulas.centred_elements(node, np.float64)
+    return make_map(node, operation(a * left, b * right))
 
 
-@elementwise(Op.LOGICAL_AND, Op.LOGICAL_OR, types="bool", arity=2)
+@_binary(Op.LOGICAL_AND, Op.LOGICAL_OR, types="bool")
 def configure_logical(node: Node) -> Map:
     a, b = elements(node)
     return make_map(node, a & b if node.operator.opcode == Op.LOGICAL_AND else a | b)
@@ -357,17 +301,16 @@ def configure_logical_not(node: Node) -> Map:
     return make_map(node, ~elements(node)[0])
 
 
-@configures(
+@elementwise(
     Op.SELECT_V2,
-    types=each("bool, T, T -> T", "float32 int8 int16"),
-    extra_types=each("bool, T, T -> T", "uint8 int32 int64 bool"),
-    inplace=[1, 2],
-    traits=Trait.ELEMENTWISE | Trait.KEEPS_SCALE,
-    roles=ALL_DATA,
+    row="bool, T, T -> T",
+    types="float32 int8 int16",
+    extra="uint8 int32 int64 bool",
+    traits=Trait.KEEPS_SCALE,
 )
 def configure_select_v2(node: Node) -> Map:
     """Copy the chosen stored values, whatever their scales."""
-    report_copied_scale(node)
+    quirks.report_copied_scale(node)
     return make_map(node, where(*elements(node)))
 
 
@@ -381,7 +324,7 @@ def configure_select_v2(node: Node) -> Map:
 def configure_select(node: Node) -> Map:
     """Unlike in SELECT_V2, a condition of rank 1 runs along the first axis."""
     condition, *choices = node.inputs
-    shape = broadcast_shape(node, choices)
+    shape = formulas.broadcast_shape(node, choices)
     if len(shape) > 1 and condition.shape == shape[:1]:
         node.set_output_shape(shape)
         rows = shape[:1] + (1,) * (len(shape) - 1)

@@ -5,24 +5,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    AssignVariable,
-    CallOnce,
-    CallSubgraph,
-    CircularBuffer,
-    Constant,
-    If,
-    ReadVariable,
-    While,
-)
-from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.core import Cause, Node, advice, configures, primitives
 from microtwin.interpreter.core.traits import ALL_DATA, NO_DATA, Roles
+from microtwin.interpreter.ops.common import checks
 from microtwin.interpreter.ops.common.movement import with_extent
 from microtwin.interpreter.ops.common.settings import Settings
-from microtwin.schema import Op, Tensor
+from microtwin.schema import Op, Tensor, affine
 
 _CONDITION = Tensor(0, "condition", (), "bool")
 _guesses_in_a_row: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -32,7 +20,7 @@ def _check_alike(node: Node, what: str, ours: Sequence[Tensor], theirs: Sequence
     if [(t.type, t.size) for t in ours] != [(t.type, t.size) for t in theirs]:
         found, expected = (", ".join(t.describe() for t in side) for side in (theirs, ours))
         message = f"{what} ({found}), but ({expected}) is needed"
-        raise node.error(message, fix=FIXED_SHAPES, cause=Cause.SHAPE)
+        raise node.error(message, fix=advice.FIXED_SHAPES, cause=Cause.SHAPE)
 
 
 def _check_call(
@@ -45,41 +33,41 @@ def _check_call(
 
 
 @configures(Op.IF, types=["bool, any?... -> any?..."], pure=False, roles=ALL_DATA)
-def configure_if(node: Node) -> If:
+def configure_if(node: Node) -> primitives.If:
     condition, *arguments = node.inputs
-    node.require(condition.size == 1, "must have one element", condition)
+    checks.expect_one_element(node, condition)
     for branch in node.operator.callees:
         _check_call(node, branch, arguments, node.outputs)
-    return If(*node.operator.callees)
+    return primitives.If(*node.operator.callees)
 
 
 @configures(Op.WHILE, types=["any?... -> any?..."], pure=False, roles=ALL_DATA)
-def configure_while(node: Node) -> While:
+def configure_while(node: Node) -> primitives.While:
     condition, body = node.operator.callees
     _check_alike(node, "its outputs are", node.inputs, node.outputs)
     _check_call(node, condition, node.inputs, [_CONDITION])
     _check_call(node, body, node.inputs, node.outputs)
-    return While(condition, body)
+    return primitives.While(condition, body)
 
 
 @configures(Op.STABLEHLO_COMPOSITE, extra_types=["any?... -> any?..."], pure=False, roles=ALL_DATA)
-def configure_composite(node: Node) -> CallSubgraph:
+def configure_composite(node: Node) -> primitives.CallSubgraph:
     _check_call(node, node.operator.callees[0], node.inputs, node.outputs)
-    return CallSubgraph(node.operator.callees[0])
+    return primitives.CallSubgraph(node.operator.callees[0])
 
 
 @configures(Op.CALL_ONCE, types=["->"], pure=False, roles=ALL_DATA)
-def configure_call_once(node: Node) -> CallOnce:
+def configure_call_once(node: Node) -> primitives.CallOnce:
     _check_call(node, node.options.init_subgraph_index, [], [])
     # A reset re-arms the call. TFLM's does not, and so loses the variables' initial values.
-    return CallOnce(node.options.init_subgraph_index, node.state((), bool, initial=False))
+    return primitives.CallOnce(node.options.init_subgraph_index, called=node.state((), bool))
 
 
 @configures(Op.VAR_HANDLE, types=["-> resource"], pure=False, roles=NO_DATA)
-def configure_var_handle(node: Node) -> Constant:
+def configure_var_handle(node: Node) -> primitives.Constant:
     ids = node.graph.state.resource_ids
     handle = ids.setdefault((node.options.container, node.options.shared_name), len(ids))
-    node.require(node.output.size == 1, "must have one element", node.output)
+    checks.expect_one_element(node, node.output)
     if not node.options.shared_name:
         message = "has no shared_name, by which TFLM finds the variable"
         node.tflm_misbehaves("variable-name", message, fix="Name the variable")
@@ -88,7 +76,7 @@ def configure_var_handle(node: Node) -> Constant:
 
 def _variable(node: Node, value: Tensor) -> int | None:
     """Return the handle, or None if it is a subgraph's argument. The first use sets the size."""
-    node.require(node.input(0).size == 1, "must have one element", node.input(0))
+    checks.expect_one_element(node, node.input(0))
     if (known := node.known(0)) is None:
         return None
     handle, resources = int(known.item()), node.graph.state.resources
@@ -100,23 +88,22 @@ def _variable(node: Node, value: Tensor) -> int | None:
 
 
 @configures(Op.READ_VARIABLE, types=["resource|int32 -> any"], pure=False, roles=NO_DATA)
-def configure_read_variable(node: Node) -> ReadVariable:
+def configure_read_variable(node: Node) -> primitives.ReadVariable:
     node.require(-1 not in node.output.shape, "has an open shape", node.output)
-    return ReadVariable(_variable(node, node.output))
+    return primitives.ReadVariable(_variable(node, node.output))
 
 
 @configures(
     Op.ASSIGN_VARIABLE, types=["resource|int32, any ->"], pure=False, roles=Roles(data=(1,))
 )
-def configure_assign_variable(node: Node) -> AssignVariable:
+def configure_assign_variable(node: Node) -> primitives.AssignVariable:
     value, state = node.input(1), node.graph.state
     handle = _variable(node, value)
     if handle is not None and handle not in state.assigned_resources:
         state.assigned_resources.add(handle)
         # The first assignment that TFLM prepares makes its zero point every byte's initial value.
-        zero_point = value.quantization.zero_point if value.quantization else 0
-        state.set_initial(state.resources[handle], zero_point % 256)
-    return AssignVariable(handle)
+        state.set_initial(state.resources[handle], affine(value)[1] % 256)
+    return primitives.AssignVariable(handle)
 
 
 def _guess_period(node: Node) -> int:
@@ -129,31 +116,23 @@ def _guess_period(node: Node) -> int:
 
 
 @configures("CIRCULAR_BUFFER", types=["int8 -> int8"], pure=False)
-def configure_circular_buffer(node: Node) -> CircularBuffer:
+def configure_circular_buffer(node: Node) -> primitives.CircularBuffer:
     """Streaming convolutions with a stride in time are built from it."""
     source, output = node.input(0, rank=4), node.output
-    message = (
-        f"is {output.describe()}, but needs one slot along axis 1 for each {source.describe()}"
-    )
     fits = with_extent(output.shape, 1, 1) == source.shape and output.size > 0
-    node.require(fits, message, output)
+    fault = f"but needs one slot along axis 1 for each {source.describe()}"
+    checks.expect(node, output, fits, fault)
     period = int(Settings(node, "cycles_max").real("cycles_max", default=0))
     period = period if period > 0 else _guess_period(node)
     if period > 1:
         node.graph.may_end_early = True
     if source.shape[0] > 1:
-        node.tflm_misbehaves(
-            "circular-buffer-batch", "TFLM buffers only the first batch", source, cause=Cause.SHAPE
-        )
+        message = "TFLM buffers only the first batch"
+        node.tflm_misbehaves("circular-buffer-batch", message, source, cause=Cause.SHAPE)
     alone = len(node.graph.model.subgraphs[node.subgraph].operators) == 1
     if not (output.is_variable or alone):
         message = "holds the history, but TFLM's planner may lend its bytes to other tensors"
-        node.tflm_misbehaves(
-            "circular-buffer-history",
-            message,
-            output,
-            "Mark it as a variable",
-            doubt="it depends on the plan",
-        )
+        fix, doubt = "Mark it as a variable", "it depends on the plan"
+        node.tflm_misbehaves("circular-buffer-history", message, output, fix, doubt=doubt)
     history = None if output.is_variable else node.state(output.shape, output.dtype)
-    return CircularBuffer(period, history, node.state((), np.int64))
+    return primitives.CircularBuffer(period, history, node.state((), np.int64))

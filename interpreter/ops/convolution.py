@@ -6,34 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.findings import Cause, Refusal
+from microtwin.interpreter.core import Cause, Node, Trait, advice, configures, each, primitives
+from microtwin.interpreter.core.findings import Refusal
 from microtwin.interpreter.core.fixed_point import INT16_MAX
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    Axis,
-    Convolution,
-    DepthwiseConvolution,
-    InputQuantizer,
-    Pool,
-    TransposedConvolution,
-    WeightedSum,
-    Window,
-)
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.core.traits import WEIGHTED, Roles, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common import quirks
-from microtwin.interpreter.ops.common.quirks import WITHOUT_ASSERTIONS, report_copied_scale
+from microtwin.interpreter.core.primitives import Axis, InputQuantizer, WeightedSum, Window
+from microtwin.interpreter.core.traits import Roles
+from microtwin.interpreter.ops.common import checks, quirks, weighted
 from microtwin.interpreter.ops.common.requantization import fused_activation, output_requantization
-from microtwin.interpreter.ops.common.weights import (
-    EXTRA_TYPES,
-    TYPES,
-    SumOperands,
-    configure_sum,
-    has_wide_accumulator,
-    read_sum_operands,
-)
+from microtwin.interpreter.ops.common.weighted import SumOperands, configure_sum, read_sum_operands
 from microtwin.schema import Op, Padding, Tensor
 
 _IMAGE = (1, 2, 3)
@@ -44,7 +24,7 @@ _POOLS: dict[int, Literal["average", "max", "l2"]] = {
 }
 _SCALE_TOLERANCE = 1e-6
 _STEP_COST = 10
-"""In multiply-adds, which run in far faster kernels."""
+"""What one step of a pool costs in multiply-adds, which run in far faster kernels."""
 
 
 def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -> Axis:
@@ -61,10 +41,8 @@ def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -
     if max(before, stride, dilation) > INT16_MAX:
         message = "has a stride, dilation or padding that overflows TFLM's 16 bits"
         taken = max(before, stride * (output > 1), dilation * (kernel > 1)) > INT16_MAX
-        doubt = None if taken else "that step is never taken"
-        node.tflm_misbehaves(
-            "window-overflow", message, fix="Use a window that fits the input", doubt=doubt
-        )
+        fix, doubt = "Use a window that fits the input", "that step is never taken"
+        node.tflm_misbehaves("window-overflow", message, fix=fix, doubt=None if taken else doubt)
     return Axis(size, output, kernel, stride, dilation, before)
 
 
@@ -76,7 +54,9 @@ def _no_fit(node: Node, message: str) -> Refusal:
                 f": the model's input was left open, as {list(tensor.shape_signature or ())}, "
                 f"and TFLM takes the stored {list(tensor.shape)}"
             )
-            fix = f"Run `microtwin fix --input-shape` with its sizes. Or else: {FIXED_SHAPES}"
+            fix = (
+                "Run `microtwin fix --input-shape` with its sizes. Or else: " + advice.FIXED_SHAPES
+            )
             return node.error(message, fix=fix, cause=Cause.SHAPE)
     return node.error(message)
 
@@ -92,14 +72,13 @@ def _configure_window(
     if not weighted:
         rows, columns = rows.trimmed(), columns.trimmed()
     padded = batches * rows.span * columns.span * depth
-    node.graph.limits.enforce("arena_bytes", padded, "its padded input's size", node.location())
+    checks.enforce(node, "arena_bytes", padded, "its padded input's size")
     node.set_output_shape((batches, rows.output, columns.output, channels))
     return Window(rows, columns)
 
 
 def _require_fit(node: Node, fits: object, weights: Tensor, depth: int) -> None:
-    message = f"is {weights.describe()}, which does not fit an input with {depth} channels"
-    node.require(fits, message, weights)
+    checks.expect(node, weights, fits, f"which does not fit an input with {depth} channels")
 
 
 def _configure_sum(
@@ -108,17 +87,16 @@ def _configure_sum(
     """Return the sum as TFLM has it, with no zero point of the weights or of int16 tensors."""
     if not operands.runs_in_tflm:
         return configure_sum(node, operands, quantizer, wide=wide)
-    operands = replace(operands, weights=quirks.ignore_zero_point(node, operands.weights))
+    operands.weights = quirks.ignore_zero_point(node, operands.weights)
     if operands.data.type == "int8":
         return configure_sum(node, operands, quantizer)
-    operands = replace(operands, data=quirks.ignore_zero_point(node, operands.data))
+    operands.data = quirks.ignore_zero_point(node, operands.data)
     quirks.ignore_zero_point(node, operands.output)  # It still moves the activation's bounds.
-    total = configure_sum(node, operands, quantizer, wide=wide)
-    return replace(total, requantization=replace(total.requantization, zero_point=0))
+    return weighted.without_output_zero_point(configure_sum(node, operands, quantizer, wide=wide))
 
 
-@configures(Op.CONV_2D, types=TYPES, extra_types=EXTRA_TYPES, traits=Trait.WINDOWED, roles=WEIGHTED)
-def configure_conv_2d(node: Node) -> Convolution:
+@weighted.layer(Op.CONV_2D, traits=Trait.WINDOWED)
+def configure_conv_2d(node: Node) -> primitives.Convolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
     operands = read_sum_operands(node, channel_axis=0)
     channels, height, width, group_depth = weights.shape
@@ -129,18 +107,12 @@ def configure_conv_2d(node: Node) -> Convolution:
     # LiteRT has one hybrid kernel for a single scale, and another for all the rest.
     general = groups > 1 or bool(weights.quantization and np.ptp(weights.quantization.scales))
     quantizer = InputQuantizer(_IMAGE, asymmetric=general, channel_scale_first=general)
-    wide = has_wide_accumulator(node, operands)
-    return Convolution(window, _configure_sum(node, operands, quantizer, wide), groups)
+    wide = weighted.has_wide_accumulator(node, operands)
+    return primitives.Convolution(window, _configure_sum(node, operands, quantizer, wide), groups)
 
 
-@configures(
-    Op.DEPTHWISE_CONV_2D,
-    types=TYPES,
-    extra_types=EXTRA_TYPES,
-    traits=Trait.WINDOWED,
-    roles=WEIGHTED,
-)
-def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
+@weighted.layer(Op.DEPTHWISE_CONV_2D, traits=Trait.WINDOWED)
+def configure_depthwise_conv_2d(node: Node) -> primitives.DepthwiseConvolution:
     weights, depth = node.input(1, rank=4), node.input(0, rank=4).shape[3]
     operands = read_sum_operands(node, channel_axis=3)
     one, height, width, channels = weights.shape
@@ -158,16 +130,13 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
         message = "lists its bias as absent (-1), on which TFLM crashes"
         node.tflm_misbehaves("absent-bias", message, fix=quirks.ZERO_BIAS)
     elif operands.bias is None and channels > 1:
-        node.tflm_misbehaves(
-            "depthwise-no-bias",
-            "has no bias, which fails one of TFLM's assertions",
-            fix=quirks.ZERO_BIAS,
-            doubt=WITHOUT_ASSERTIONS,
-        )
+        message = "has no bias, which fails one of TFLM's assertions"
+        fix, doubt = quirks.ZERO_BIAS, quirks.WITHOUT_ASSERTIONS
+        node.tflm_misbehaves("depthwise-no-bias", message, fix=fix, doubt=doubt)
     quirks.report_narrow_bias(node, operands.data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True)
     total = _configure_sum(node, operands, quantizer, wide=operands.data.type == "int16")
-    return DepthwiseConvolution(window, total, groups=depth)
+    return primitives.DepthwiseConvolution(window, total, groups=depth)
 
 
 @configures(
@@ -184,23 +153,23 @@ def configure_depthwise_conv_2d(node: Node) -> DepthwiseConvolution:
     ],
     roles=Roles(data=(2,), weights=1, bias=3),
 )
-def configure_transpose_conv(node: Node) -> TransposedConvolution:
+def configure_transpose_conv(node: Node) -> primitives.TransposedConvolution:
     weights, data = node.input(1, rank=4), node.input(2, rank=4)
     operands = read_sum_operands(node, channel_axis=0, data=2, weights=1, bias=3)
     _require_fit(node, weights.shape[3] == data.shape[3], weights, data.shape[3])
     height, width = _transposed_size(node)
     node.set_output_shape((data.shape[0], height, width, operands.channels))
-    window = Window(
-        _transposed_axis(node, data.shape[1], height, weights.shape[1], node.options.stride_h),
-        _transposed_axis(node, data.shape[2], width, weights.shape[2], node.options.stride_w),
-    )
+    # The padding follows from the output's size alone.
+    rows = _slide(node, height, weights.shape[1], node.options.stride_h)
+    columns = _slide(node, width, weights.shape[2], node.options.stride_w)
+    window = Window(replace(rows, output=data.shape[1]), replace(columns, output=data.shape[2]))
     kernel = prod(weights.shape[1:3])
-    node.graph.limits.enforce("iterations", kernel, "its kernel's size", node.location())
+    checks.enforce(node, "iterations", kernel, "its kernel's size")
     node.multiply_adds = data.size * kernel * operands.channels
     wide = data.type == "int16"
     quirks.report_narrow_bias(node, data, operands.bias)
     quantizer = InputQuantizer(_IMAGE, asymmetric=True, channel_scale_first=True)
-    return TransposedConvolution(window, _configure_sum(node, operands, quantizer, wide))
+    return primitives.TransposedConvolution(window, _configure_sum(node, operands, quantizer, wide))
 
 
 def _transposed_size(node: Node) -> tuple[int, int]:
@@ -212,11 +181,6 @@ def _transposed_size(node: Node) -> tuple[int, int]:
     return shape[1], shape[2]
 
 
-def _transposed_axis(node: Node, size: int, output: int, kernel: int, stride: int) -> Axis:
-    """Return one axis. Its padding follows from the output's size alone."""
-    return replace(_slide(node, output, kernel, stride), output=size)
-
-
 @configures(Op.L2_POOL_2D, types=["float32 -> float32"], traits=Trait.WINDOWED)
 @configures(
     Op.AVERAGE_POOL_2D,
@@ -225,17 +189,15 @@ def _transposed_axis(node: Node, size: int, output: int, kernel: int, stride: in
     extra_types=["uint8 -> uint8"],
     traits=Trait.WINDOWED | Trait.KEEPS_SCALE,
 )
-def configure_pool(node: Node) -> Pool:
+def configure_pool(node: Node) -> primitives.Pool:
     data, options = node.input(0, rank=4), node.options
     kernel = options.filter_height, options.filter_width
     window = _configure_window(node, kernel, data.shape[3], weighted=False)
     rows, columns = window.rows, window.columns
-    steps = node.output.size * (
-        rows.kernel_size * columns.span // columns.output + columns.kernel_size
-    )
-    node.graph.limits.enforce("multiply_adds", _STEP_COST * steps, "its cost", node.location())
+    per_output = rows.kernel_size * columns.span // columns.output + columns.kernel_size
+    checks.enforce(node, "multiply_adds", _STEP_COST * node.output.size * per_output, "its cost")
     _check_same_quantization(node)
-    return Pool(window, _POOLS[node.operator.opcode], output_requantization(node))
+    return primitives.Pool(window, _POOLS[node.operator.opcode], output_requantization(node))
 
 
 def _check_same_quantization(node: Node) -> None:
@@ -247,7 +209,7 @@ def _check_same_quantization(node: Node) -> None:
     )
     difference = float(abs(np.float32(scale) - np.float32(output_scale)))
     if difference <= _SCALE_TOLERANCE and zero_point == output_zero_point:
-        report_copied_scale(node)
+        quirks.report_copied_scale(node)
         if fused_activation(node) and not output_scale:
             message = "has no scale, without which TFLM's activation gives garbage"
             node.tflm_misbehaves("missing-scale", message, node.output, "Quantise it")

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Node, configures
 from microtwin.interpreter.core.primitives import Constant
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.ops.common.movement import limit_working_memory
+from microtwin.interpreter.ops.common import checks
 from microtwin.schema import Array, Tensor
 
 _HEADER_BYTES = 16
@@ -45,9 +44,8 @@ class _Compressed:
             return np.zeros((), int)
         if not found.per_channel:
             if found.axis:
-                self.node.tflm_refuses(
-                    "decode-axis", "TFLM needs a quantized_dimension of 0 here", self.output
-                )
+                message = "TFLM needs a quantized_dimension of 0 here"
+                self.node.tflm_refuses("decode-axis", message, self.output)
             return np.zeros((), int)
         self.require(
             shape and found.axis in (0, len(shape) - 1) and shape[found.axis] == len(found.scales),
@@ -125,7 +123,7 @@ def configure_decode(node: Node) -> Constant:
     outputs = node.outputs
     node.require(len(node.inputs) == 2 * len(outputs), "needs two inputs for each output")
     node.require(all(-1 not in t.shape for t in outputs), "has an output with an open shape")
-    limit_working_memory(node, sum(8 * output.size for output in outputs))
+    checks.limit_working_memory(node, sum(8 * output.size for output in outputs))
     return node.fold(*(_expand(node, *pair) for pair in enumerate(outputs)))
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Node, configures
 from microtwin.interpreter.core.primitives import DetectionPostProcess
-from microtwin.interpreter.core.registry import configures
+from microtwin.interpreter.ops.common import checks
 from microtwin.interpreter.ops.common.settings import Settings
 
 _RESULTS = "float32, float32, float32, float32"
@@ -26,15 +26,12 @@ def configure_detection(node: Node) -> DetectionPostProcess:
         "needs encodings [1, boxes, 4 or more], scores [1, boxes, classes] and anchors "
         f"[boxes, 4], but has {', '.join(t.describe() for t in node.inputs)}",
     )
-    quantizations = tuple(
-        None if t.type == "float32" else node.quantization(t) for t in node.inputs
-    )
+    scalings = tuple(None if t.type == "float32" else node.quantization(t) for t in node.inputs)
     settings = Settings(node)
     # One column more than there are classes is the background, which comes first.
     classes = settings.integer("num_classes", max(columns - 1, 1), columns)
     detections = settings.integer("max_detections", low=1)
-    limits = node.graph.limits
-    limits.enforce("iterations", detections, "max_detections", node.location())
+    checks.enforce(node, "iterations", detections, "max_detections")
     by_class = settings.flag("use_regular_nms")
     slots_per_box = max(settings.integer("max_classes_per_detection", default=1), 1)
     per_class = detections
@@ -55,4 +52,4 @@ def configure_detection(node: Node) -> DetectionPostProcess:
         message = "TFLM writes past its outputs when a box has several classes"
         node.tflm_misbehaves("detection-classes", message, fix="Set max_classes_per_detection to 1")
     counts = classes, detections, by_class, slots_per_box, per_class
-    return DetectionPostProcess(quantizations, *counts, lowest_score, highest_overlap, scales)
+    return DetectionPostProcess(scalings, *counts, lowest_score, highest_overlap, scales)

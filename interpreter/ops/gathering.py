@@ -5,21 +5,12 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Cause, Node, Trait, configures, each
 from microtwin.interpreter.core.fixed_point import round_half_away
-from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.primitives import FRACTION_BITS, Bilinear, Gather, Neighbours, Take
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.core.traits import Roles, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.movement import (
-    constant_integers,
-    copying_scales,
-    limit_working_memory,
-    moves,
-    resolve_axis,
-)
-from microtwin.interpreter.ops.common.quirks import report_copied_scale, report_first_scale
+from microtwin.interpreter.core.traits import Roles
+from microtwin.interpreter.ops.common import checks, movement, quirks
+from microtwin.interpreter.ops.common.movement import moves, resolve_axis
 from microtwin.schema import Array, Op
 
 _ONE = 1 << FRACTION_BITS
@@ -39,11 +30,9 @@ def configure_gather(node: Node) -> Gather:
     axis = resolve_axis(node, node.options.axis, len(shape))
     shared = node.options.batch_dims
     shared += len(indices.shape) if shared < 0 else 0
-    node.require(
-        0 <= shared <= axis and shape[:shared] == indices.shape[:shared],
-        f"is {indices.describe()}, which does not share {shared} batch axes with {list(shape)}",
-        indices,
-    )
+    fits = 0 <= shared <= axis and shape[:shared] == indices.shape[:shared]
+    fault = f"which does not share {shared} batch axes with {list(shape)}"
+    checks.expect(node, indices, fits, fault)
     node.set_output_shape(shape[:axis] + indices.shape[shared:] + shape[axis + 1 :])
     inner = prod(shape[axis + 1 :])
     batches, outer = prod(shape[:shared]), prod(shape[shared:axis])
@@ -53,13 +42,12 @@ def configure_gather(node: Node) -> Gather:
 @moves(Op.GATHER_ND, row="T, int32 -> T", types="float32 int8", wider_row="T, int32|int64 -> T")
 def configure_gather_nd(node: Node) -> Gather:
     shape, indices = node.input(0).shape, node.input(1)
-    message = f"is {indices.describe()}, whose last axis must count axes of {list(shape)}"
-    node.require(shape and indices.shape and indices.shape[-1] <= len(shape), message, indices)
+    fault = f"whose last axis must count axes of {list(shape)}"
+    checks.expect(node, indices, shape and indices.shape and indices.shape[-1] <= len(shape), fault)
     depth = indices.shape[-1]
     if depth > 5:
-        node.tflm_refuses(
-            "gather-nd-axes", "TFLM indexes at most 5 axes at once", indices, cause=Cause.SHAPE
-        )
+        message = "TFLM indexes at most 5 axes at once"
+        node.tflm_refuses("gather-nd-axes", message, indices, cause=Cause.SHAPE)
     node.set_output_shape(indices.shape[:-1] + shape[depth:])
     return _checked(node, Gather(0, 1, 1, 1, shape[:depth], prod(shape[depth:])))
 
@@ -72,11 +60,11 @@ def configure_gather_nd(node: Node) -> Gather:
 )
 def configure_embedding_lookup(node: Node) -> Gather:
     indices, table = node.input(0, rank=1), node.input(1)
-    node.require(len(table.shape) >= 2, f"is {table.describe()}, but needs rank 2 or more", table)
+    checks.expect(node, table, len(table.shape) >= 2, "but needs rank 2 or more")
     node.set_output_shape(indices.shape + table.shape[1:])
     gather = _checked(node, Gather(1, 0, 1, 1, table.shape[:1], prod(table.shape[1:])))
     if table.type == node.output.type:
-        report_copied_scale(node)
+        quirks.report_copied_scale(node)
         return gather
     found = table.quantization
     if found is None or found.zero_points.any():
@@ -84,18 +72,18 @@ def configure_embedding_lookup(node: Node) -> Gather:
     if found.per_channel:
         by_row = found.axis == 0 and len(found.scales) == table.shape[0]
         node.require(by_row, "needs one scale, or one for each row", table)
-        report_first_scale(node, table, "Quantise the table per tensor")
+        quirks.report_first_scale(node, table, "Quantise the table per tensor")
     return replace(gather, scales=np.broadcast_to(found.scales, table.shape[:1]))
 
 
 def _extents(node: Node) -> list[tuple[int, int]]:
     """Return the height and the width, each before and after."""
-    source, size = node.input(0, rank=4), constant_integers(node, 1, 2)
+    source, size = node.input(0, rank=4), movement.constant_integers(node, 1, 2)
     batches, height, width, depth = source.shape
     node.require(min(height, width, *size) > 0, f"cannot resize {source.describe()} to {size}")
     node.set_output_shape((batches, *size, depth))
     between = batches * size[0] * width * depth  # Rows are resized first.
-    limit_working_memory(node, 8 * max(node.output.size, between, 4 * sum(size)))
+    checks.limit_working_memory(node, 8 * max(node.output.size, between, 4 * sum(size)))
     return [(height, size[0]), (width, size[1])]
 
 
@@ -124,9 +112,8 @@ def configure_resize_nearest_neighbor(node: Node) -> Take:
 def _float_neighbours(node: Node, before: int, after: int) -> Neighbours:
     position = _centres(node, before, after) - np.float32(0.5 * node.options.half_pixel_centers)
     low, high = (np.clip(snap(position), 0, before - 1) for snap in (np.floor, np.ceil))
-    return Neighbours(
-        (low.astype(np.intp), high.astype(np.intp)), (1 - (position - low), position - low)
-    )
+    fraction = position - low
+    return Neighbours((low.astype(np.intp), high.astype(np.intp)), (1 - fraction, fraction))
 
 
 def _integer_neighbours(node: Node, before: int, after: int) -> Neighbours:
@@ -137,9 +124,8 @@ def _integer_neighbours(node: Node, before: int, after: int) -> Neighbours:
         position += step // 2 - _ONE // 2
     if position[-1] // _ONE >= before:
         message = f"TFLM's rounded step reads past the input when it resizes {before} to {after}"
-        node.tflm_misbehaves(
-            "resize-overrun", message, fix="Enlarge by a power of two, or in smaller steps"
-        )
+        fix = "Enlarge by a power of two, or in smaller steps"
+        node.tflm_misbehaves("resize-overrun", message, fix=fix)
     low, high = (np.clip((position + up) // _ONE, 0, before - 1) for up in (0, _ONE - 1))
     fraction = position - _ONE * low
     return Neighbours((low, high), (_ONE - fraction, fraction))
@@ -151,7 +137,7 @@ def _integer_neighbours(node: Node, before: int, after: int) -> Neighbours:
     extra_types=each(_ROW, "uint8 int16"),
     traits=Trait.KEEPS_SCALE,
 )
-@copying_scales
+@movement.copying_scales
 def configure_resize_bilinear(node: Node) -> Bilinear:
     both = node.options.align_corners and node.options.half_pixel_centers
     node.require(not both, "has both align_corners and half_pixel_centers")

@@ -4,26 +4,15 @@ import operator
 from collections.abc import Iterator, Sequence
 from itertools import chain, product
 from math import prod
+from typing import Literal
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Node, advice
 from microtwin.interpreter.core.primitives import Copy, Pad, Primitive, Take, View
 from microtwin.interpreter.core.traits import Roles
-from microtwin.interpreter.ops.common.movement import (
-    box,
-    integers,
-    layout,
-    limit_working_memory,
-    moves,
-    note_rank_limit,
-    paddings,
-    set_checked_shape,
-    strided_copy,
-    strides_of,
-    transfer,
-)
+from microtwin.interpreter.ops.common import checks, movement
+from microtwin.interpreter.ops.common.movement import box, moves, strides_of, transfer
 from microtwin.schema import Array, Op, Shape, affine
 
 _REFLECT, _SYMMETRIC = 0, 1
@@ -42,7 +31,7 @@ def _padding_value(node: Node) -> int:
 
 def _padded(node: Node, values: Array) -> tuple[list[tuple[int, int]], Shape]:
     shape = node.input(0).shape
-    pairs = paddings(node, 1, values, len(shape))
+    pairs = movement.paddings(node, 1, values, len(shape))
     return pairs, tuple(extent + sum(pair) for extent, pair in zip(shape, pairs, strict=True))
 
 
@@ -56,21 +45,21 @@ def _padded(node: Node, values: Array) -> tuple[list[tuple[int, int]], Shape]:
 )
 def configure_pad(node: Node) -> Pad:
     source, value = node.input(0), node.optional_input(2)
-    note_rank_limit(node, source, 5)
+    checks.report_rank_limit(node, source, 5)
     pairs, shape = _padded(node, node.constant(1))
-    set_checked_shape(node, shape)
+    checks.set_checked_shape(node, shape)
     starts = [before for before, _ in pairs]
     inside = transfer(source.shape, box(0, source.shape), box(0, shape, starts))
     if value is None:
         return Pad(inside, _padding_value(node), padding=tuple(pairs))
-    node.require(value.size == 1, "must have one element", value)
+    checks.expect_one_element(node, value)
     if value.type == "int8" and affine(value) != affine(node.output):
-        node.tflm_refuses(
-            "unequal-scales", "TFLM needs the output's scale and zero point here", value
-        )
+        message = "TFLM needs the output's scale and zero point here"
+        node.tflm_refuses("unequal-scales", message, value)
     if (known := node.known(2)) is not None:
         return Pad(inside, known.item(), padding=tuple(pairs))
-    return Pad(strided_copy([node.output.size], [0], 2).transfers + inside, padding=tuple(pairs))
+    spread = movement.strided_copy([node.output.size], [0], position=2)
+    return Pad(spread.transfers + inside, padding=tuple(pairs))
 
 
 def _mirrored(node: Node, values: Array) -> tuple[Take, Shape]:
@@ -79,13 +68,10 @@ def _mirrored(node: Node, values: Array) -> tuple[Take, Shape]:
     for extent, pair in zip(node.input(0).shape, pairs, strict=True):
         message = f"pads by {max(pair)}, more than an axis of {extent} can mirror"
         node.require(max(pair) <= max(extent - skipped, 0), message, node.input(1))
-    limit_working_memory(node, 8 * sum(shape))
-    indices = (
-        np.pad(np.arange(extent), pair, "reflect" if skipped else "symmetric")
-        if any(pair)
-        else None
-        for extent, pair in zip(node.input(0).shape, pairs, strict=True)
-    )
+    checks.limit_working_memory(node, 8 * sum(shape))
+    mode: Literal["reflect", "symmetric"] = "reflect" if skipped else "symmetric"
+    axes = zip(node.input(0).shape, pairs, strict=True)
+    indices = (np.pad(np.arange(n), pair, mode) if any(pair) else None for n, pair in axes)
     return Take(tuple(indices)), shape
 
 
@@ -94,7 +80,7 @@ def configure_mirror_pad(node: Node) -> Primitive:
     mode, rank = node.options.mode, len(node.input(0).shape)
     node.require(mode in (_REFLECT, _SYMMETRIC), f"has the unknown mode {mode}")
     node.require(rank, "is a scalar, which has no sides", node.input(0))
-    return layout(node, [1], _mirrored)
+    return movement.layout(node, [1], _mirrored)
 
 
 def _block_size(node: Node) -> int:
@@ -106,15 +92,15 @@ def _block_size(node: Node) -> int:
 def _exchange(*shape: int) -> Copy:
     """Return the copy of the input, viewed in this shape, with axes 2 and 3 swapped."""
     order, strides = (0, 1, 3, 2, 4, 5), strides_of(shape)
-    return strided_copy([shape[axis] for axis in order], (strides[axis] for axis in order))
+    return movement.strided_copy([shape[axis] for axis in order], (strides[axis] for axis in order))
 
 
 @moves(Op.SPACE_TO_DEPTH, row="T -> T", types="float32 int8")
 def configure_space_to_depth(node: Node) -> Copy:
     source, block = node.input(0, rank=4), _block_size(node)
     batches, height, width, depth = source.shape
-    message = f"is {source.describe()}, which blocks of {block} do not tile"
-    node.require(height % block == width % block == 0, message, source)
+    fault = f"which blocks of {block} do not tile"
+    checks.expect(node, source, height % block == width % block == 0, fault)
     node.set_output_shape((batches, height // block, width // block, depth * block * block))
     return _exchange(batches, height // block, block, width // block, block, depth)
 
@@ -123,8 +109,8 @@ def configure_space_to_depth(node: Node) -> Copy:
 def configure_depth_to_space(node: Node) -> Copy:
     source, block = node.input(0, rank=4), _block_size(node)
     batches, height, width, depth = source.shape
-    message = f"is {source.describe()}, whose depth does not fill blocks of {block} by {block}"
-    node.require(depth % block**2 == 0, message, source)
+    fault = f"whose depth does not fill blocks of {block} by {block}"
+    checks.expect(node, source, depth % block**2 == 0, fault)
     node.set_output_shape((batches, height * block, width * block, depth // block**2))
     return _exchange(batches, height, width, block, block, depth // block**2)
 
@@ -133,9 +119,9 @@ def _block_and_paddings(
     node: Node, block: Array, sides: Array
 ) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
     axes = len(node.input(0).shape) - 2
-    extents = integers(node, 1, block, axes)
+    extents = movement.integers(node, 1, block, axes)
     node.require(min(extents) > 0, f"has the block {extents}, but needs a positive one")
-    return tuple(extents), paddings(node, 2, sides, axes)
+    return tuple(extents), movement.paddings(node, 2, sides, axes)
 
 
 def _block_views(
@@ -168,8 +154,7 @@ def _block_views(
 
 def _check_rank(node: Node) -> None:
     source = node.input(0)
-    message = f"is {source.describe()}, but must have rank 3 or 4"
-    node.require(len(source.shape) in (3, 4), message, source)
+    checks.expect(node, source, len(source.shape) in (3, 4), "but must have rank 3 or 4")
 
 
 def _to_batches(node: Node, block_values: Array, sides: Array) -> tuple[Copy, Shape]:
@@ -187,20 +172,16 @@ def _to_batches(node: Node, block_values: Array, sides: Array) -> tuple[Copy, Sh
 @moves(Op.SPACE_TO_BATCH_ND, row="T, int32, int32 -> T", types="float32 int8")
 def configure_space_to_batch(node: Node) -> Primitive:
     _check_rank(node)
-    blocks = layout(node, [1, 2], _to_batches)
-    fill = _padding_value(node)
+    blocks = movement.layout(node, [1, 2], _to_batches)
+    doubt = _padding_doubt(node)
     if node.output.size > node.input(0).size:
-        node.tflm_misbehaves(
-            "batch-padding",
-            "TFLM pads with whatever byte its arena held before, not with the zero point",
-            fix=FIXED_SHAPES,
-            doubt=_padding_doubt(node, fill),
-        )
+        message = "TFLM pads with whatever byte its arena held before, not with the zero point"
+        node.tflm_misbehaves("batch-padding", message, fix=advice.FIXED_SHAPES, doubt=doubt)
     return blocks
 
 
-def _padding_doubt(node: Node, fill: int) -> str | None:
-    if not fill:
+def _padding_doubt(node: Node) -> str | None:
+    if not _padding_value(node):
         return "an arena that starts as zeros pads rightly"
     sides = node.known(2)
     only_at_ends = sides is not None and not sides.reshape(-1)[::2].any()
@@ -226,4 +207,4 @@ def _to_space(node: Node, block_values: Array, crops: Array) -> tuple[Copy, Shap
 @moves(Op.BATCH_TO_SPACE_ND, row="T, int32, int32 -> T", types="float32 int8")
 def configure_batch_to_space(node: Node) -> Primitive:
     _check_rank(node)
-    return layout(node, [1, 2], _to_space)
+    return movement.layout(node, [1, 2], _to_space)

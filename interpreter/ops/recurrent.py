@@ -5,43 +5,20 @@ LiteRT, for float data.
 """
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import inf, prod
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import FULL_INTEGER, OWN_LAYER
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Cause, Node, advice, configures, primitives
 from microtwin.interpreter.core.fixed_point import INT16_MAX, INT16_MIN, round_half_away
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    FLOAT32,
-    INT16,
-    INT32,
-    INT64,
-    Expr,
-    FloatCell,
-    Gru,
-    IntegerCell,
-    Lstm,
-    Svdf,
-    WeightedSum,
-    operand,
-)
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.ops.common import fixed_math, quirks
-from microtwin.interpreter.ops.common.quirks import checked_multiplier, report_assumed_scale
+from microtwin.interpreter.core.primitives import Expr, Lstm, Svdf, WeightedSum, operand
+from microtwin.interpreter.ops.common import checks, fixed_math, quirks, weighted
 from microtwin.interpreter.ops.common.requantization import fused_activation, output_requantization
-from microtwin.interpreter.ops.common.weights import (
-    SumOperands,
-    channel_quantization,
-    configure_sum,
-    read_sum_operands,
-    row_quantizer,
-)
+from microtwin.interpreter.ops.common.weighted import SumOperands, configure_sum, read_sum_operands
 from microtwin.schema import Activation, Array, Op, Quantization, Shape, Tensor, is_per_channel
 
-_X = operand(0, FLOAT32)
+_X = operand(0, np.float32)
 _LOGISTIC = 1 / (1 + (-_X).apply("exp"))
 _ACTIVATIONS: dict[int, Expr] = {
     Activation.NONE: _X,
@@ -49,7 +26,7 @@ _ACTIVATIONS: dict[int, Expr] = {
     Activation.RELU_N1_TO_1: _X.clamp(-1, 1),
     Activation.RELU6: _X.clamp(0, 6),
     Activation.TANH: _X.apply("tanh"),
-    Activation.SIGN_BIT: ((_X < 0) | (1 / _X < 0)).to(FLOAT32),
+    Activation.SIGN_BIT: ((_X < 0) | (1 / _X < 0)).to(np.float32),
 }
 _TFLM_INPUTS = 24
 _GATE_POWER = -12
@@ -58,6 +35,10 @@ _ACTIVATED_SCALE = 2.0**-15
 _CELL_POWERS = range(-30, 3)
 _CELL_SCALE_TOLERANCE = 0.01
 _BIAS_SCALE_TOLERANCE = 1e-5
+_CORRECT = "Correct the shape"
+
+_inner_sum = partial(configure_sum, activation=Activation.NONE)
+"""Configures a sum within a layer, to which the layer's activation does not apply."""
 
 
 def _float_activation(node: Node) -> Expr:
@@ -69,13 +50,8 @@ def _float_activation(node: Node) -> Expr:
 def _state_variable(node: Node, position: int, shape: Shape) -> Tensor:
     state = node.input(position)
     node.require(state.is_variable, "holds state, so it must be a variable", state)
-    message = f"is {state.describe()}, but the state must be {list(shape)}"
-    node.require(state.size == prod(shape), message, state)
+    checks.expect(node, state, state.size == prod(shape), f"but the state must be {list(shape)}")
     return state
-
-
-def _limit_steps(node: Node, steps: int) -> None:
-    node.graph.limits.enforce("iterations", steps, "its number of time steps", node.location())
 
 
 def _row(data: str, weights: str, bias: str, cell: str) -> str:
@@ -104,44 +80,28 @@ def configure_lstm(node: Node) -> Lstm:
     cell = _state_variable(node, Lstm.CELL, (batches, cells))
     if hidden.shape[1:2] != (units,):
         message = f"is {hidden.describe()}, but TFLM takes its second axis for the {units} units"
-        node.tflm_misbehaves(
-            "lstm-state-shape", message, hidden, "Correct the shape", cause=Cause.SHAPE
-        )
-    gates = range(
-        Lstm.INPUT_GATE if node.optional_input(Lstm.INPUT_WEIGHTS[0]) else Lstm.FORGET_GATE, 4
-    )
+        node.tflm_misbehaves("lstm-state-shape", message, hidden, _CORRECT, cause=Cause.SHAPE)
+    first_gate = Lstm.INPUT_GATE if node.optional_input(Lstm.INPUT_WEIGHTS[0]) else Lstm.FORGET_GATE
+    gates = range(first_gate, 4)
     _check_operands(node, gates, cells, units)
-    _limit_steps(node, steps)
+    checks.enforce(node, "iterations", steps, "its number of time steps")
     node.set_output_shape((*data.shape[:2], units))
     sums = steps * batches * len(gates) * cells
-    node.graph.limits.enforce("arena_bytes", sums, "its number of gate values", node.location())
+    checks.enforce(node, "arena_bytes", sums, "its number of gate values")
     node.multiply_adds = sums * (data.shape[2] + units)
 
     # With layer normalisation, the biases are added after it.
     biases = None if node.optional_input(Lstm.NORMS[Lstm.FORGET_GATE]) else Lstm.BIASES
     quirks.report_narrow_bias(node, data, node.input(Lstm.BIASES[Lstm.FORGET_GATE]))
-    from_input, from_hidden = (
-        configure_sum(
-            node,
-            operands,
-            row_quantizer(node),
-            wide=data.type == "int16",
-            scaling="versioned product",
-            activation=Activation.NONE,
-        )
-        for operands in (
-            _stacked(node, gates, 0, Lstm.INPUT_WEIGHTS, biases),
-            _stacked(node, gates, Lstm.HIDDEN, Lstm.RECURRENT_WEIGHTS, None),
-        )
-    )
+    from_input = _stacked(node, gates, 0, Lstm.INPUT_WEIGHTS, biases)
+    from_hidden = _stacked(node, gates, Lstm.HIDDEN, Lstm.RECURRENT_WEIGHTS, None)
     if fused_activation(node) != Activation.TANH:
+        message = "has an activation other than tanh, which TFLM lacks"
         fix = "Convert the layer with unroll=True, or train it again with tanh"
-        node.tflm_misbehaves(
-            "lstm-activation", "has an activation other than tanh, which TFLM lacks", fix=fix
-        )
+        node.tflm_misbehaves("lstm-activation", message, fix=fix)
     if data.type == "float32" and node.input(Lstm.INPUT_WEIGHTS[-1]).type != "float32":
         message = "is hybrid (dynamic-range), and TFLM reads its 8-bit weights as float32"
-        node.tflm_misbehaves("lstm-hybrid", message, fix=FULL_INTEGER, cause=Cause.HYBRID)
+        node.tflm_misbehaves("lstm-hybrid", message, fix=advice.FULL_INTEGER, cause=Cause.HYBRID)
     if data.type == "float32":
         return Lstm(from_input, from_hidden, _configure_float_cell(node, gates), time_major)
     return Lstm(from_input, from_hidden, _configure_integer_cell(node, hidden, cell), time_major)
@@ -164,9 +124,7 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
     for name in used:
         shapes |= variants[name]
     for position, shape in shapes.items():
-        tensor = node.input(position)
-        message = f"is {tensor.describe()}, but must be {list(shape)}"
-        node.require(tensor.shape == shape, message, tensor)
+        checks.expect_shape(node, node.input(position), shape)
     node.require(has(Lstm.PROJECTION) or cells == units, f"has {cells} cells for {units} outputs")
     used += ["no input gate"] * gates.start
     if used:
@@ -182,28 +140,24 @@ def _check_operands(node: Node, gates: range, cells: int, units: int) -> None:
 
 def _stacked(
     node: Node, gates: range, data: int, weights: tuple[int, ...], biases: tuple[int, ...] | None
-) -> SumOperands:
+) -> WeightedSum:
+    """Return one sum for all gates, from the inputs at these positions."""
     parts = [
         read_sum_operands(node, 0, data, weights[g], biases[g] if biases else None) for g in gates
     ]
     first = parts[0]
     alike = all(part.weights.type == first.weights.type for part in parts)
     node.require(alike, "has gates whose weights differ in type")
-    rows = len(parts) * first.channels
-    stacked = replace(first.weights, shape=(rows, first.weights.shape[1]))
-    if stacked.type != "float32":
-        stacked = replace(stacked, quantization=_stacked_quantization(node, parts))
-    output = first.output
+    found = None if first.weights.type == "float32" else _stacked_quantization(node, parts)
+    shape = len(parts) * first.channels, first.weights.shape[1]
+    stacked = replace(first, weights=replace(first.weights, shape=shape, quantization=found))
+    stacked.weight_values = _joined([part.weight_values for part in parts])
+    stacked.bias_values = _joined([part.bias_values for part in parts])
     if first.is_integer:
         gate_scale = Quantization(np.array([2.0**_GATE_POWER], np.float32), np.zeros(1, np.int64))
-        output = replace(output, type="int16", quantization=gate_scale)
-    return replace(
-        first,
-        weights=stacked,
-        output=output,
-        weight_values=_joined([part.weight_values for part in parts]),
-        bias_values=_joined([part.bias_values for part in parts]),
-    )
+        stacked.output = replace(first.output, type="int16", quantization=gate_scale)
+    wide, quantizer = node.input(0).type == "int16", weighted.row_quantizer(node)
+    return _inner_sum(node, stacked, quantizer, wide=wide, scaling="versioned product")
 
 
 def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
@@ -214,7 +168,7 @@ def _stacked_quantization(node: Node, parts: list[SumOperands]) -> Quantization:
             if is_per_channel(part.weights):
                 message = "has a scale per channel, for which TFLM's LSTM computes garbage"
                 node.tflm_misbehaves("lstm-per-channel", message, part.weights, quirks.PER_TENSOR)
-        scale, zero_point = channel_quantization(node, part.weights, 0)
+        scale, zero_point = weighted.channel_quantization(node, part.weights, 0)
         scales.append(np.broadcast_to(scale, part.channels))
         zero_points.append(np.broadcast_to(zero_point, part.channels))
     return Quantization(np.concatenate(scales), np.concatenate(zero_points))
@@ -227,31 +181,29 @@ def _joined(parts: list[Array | None]) -> Array | None:
 
 @cache
 def _int16_logistic() -> Expr:
-    return fixed_math.logistic_int16(operand(0, INT16).to(INT32) * 3).to(INT16)
+    return fixed_math.logistic_int16(operand(0, np.int16).to(np.int32) * 3).to(np.int16)
 
 
 @cache
 def _int16_tanh(power: int) -> Expr:
     """Return the tanh of units of 2^power. Bits below Q3.12 are rounded off, ties upward."""
     left, right = max(power - _GATE_POWER, 0), max(_GATE_POWER - power, 0)
-    arguments = (operand(0, INT16).to(INT64) * (3 << left) + (1 << right >> 1)) >> right
-    return fixed_math.tanh_int16(arguments).to(INT16)
+    arguments = (operand(0, np.int16).to(np.int64) * (3 << left) + (1 << right >> 1)) >> right
+    return fixed_math.tanh_int16(arguments).to(np.int16)
 
 
-def _configure_float_cell(node: Node, gates: range) -> FloatCell:
-    peepholes = {}
-    for gate, position in zip(
-        (Lstm.INPUT_GATE, Lstm.FORGET_GATE, Lstm.OUTPUT_GATE), Lstm.PEEPHOLES, strict=True
-    ):
+def _configure_float_cell(node: Node, gates: range) -> primitives.FloatCell:
+    peepholes, peeping = {}, (Lstm.INPUT_GATE, Lstm.FORGET_GATE, Lstm.OUTPUT_GATE)
+    for gate, position in zip(peeping, Lstm.PEEPHOLES, strict=True):
         if gate in gates and (weights := node.optional_input(position)):
             scale = 1.0 if weights.type == "float32" else node.quantization(weights)[0]
             peepholes[gate] = position, scale
     projection = None
     if node.optional_input(Lstm.PROJECTION):
         operands = read_sum_operands(node, 0, Lstm.CELL, Lstm.PROJECTION, Lstm.PROJECTION_BIAS)
-        projection = configure_sum(node, operands, row_quantizer(node), activation=Activation.NONE)
+        projection = _inner_sum(node, operands, weighted.row_quantizer(node))
         node.multiply_adds += node.output.size * operands.weights.shape[1]
-    return FloatCell(
+    return primitives.FloatCell(
         gate=_LOGISTIC,
         activation=_float_activation(node),
         clip=node.options.cell_clip if node.options.cell_clip > 0 else inf,
@@ -263,7 +215,7 @@ def _configure_float_cell(node: Node, gates: range) -> FloatCell:
     )
 
 
-def _configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> IntegerCell:
+def _configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> primitives.IntegerCell:
     """Return the cell. The output gets the hidden state's integers, whatever its own scale."""
     scale, clip = node.quantization(cell)[0], node.options.cell_clip
     power = int(round_half_away(np.log(np.float32(scale)) * (1 / np.log(np.float32(2)))))
@@ -272,10 +224,11 @@ def _configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> Integer
         message = f"has the scale {scale:g}, which TFLM's last tanh takes for {2.0**power:g}"
         fix = "Give the cell a power of two as its scale"
         node.tflm_misbehaves("lstm-cell-scale", message, cell, fix, reproduced=True)
-    report_assumed_scale(node, node.quantization(hidden))
+    quirks.report_assumed_scale(node, node.quantization(hidden))
     high = int(min(clip / scale, INT16_MAX)) if clip > 0 else INT16_MAX
-    to_hidden = checked_multiplier(node, _ACTIVATED_SCALE**2 / node.quantization(hidden)[0], 2**30)
-    return IntegerCell(
+    factor = _ACTIVATED_SCALE**2 / node.quantization(hidden)[0]
+    to_hidden = quirks.checked_multiplier(node, factor, 2**30)
+    return primitives.IntegerCell(
         gate=_int16_logistic(),
         candidate=_int16_tanh(_GATE_POWER),
         squash=_int16_tanh(power),
@@ -298,20 +251,17 @@ def _configure_integer_cell(node: Node, hidden: Tensor, cell: Tensor) -> Integer
     pure=False,
 )
 def configure_svdf(node: Node) -> Svdf:
-    data, feature, time = (
-        node.input(position, rank=2) for position in (0, Svdf.FEATURE, Svdf.TIME)
-    )
+    data, feature, time = (node.input(at, rank=2) for at in (0, Svdf.FEATURE, Svdf.TIME))
     (batches, depth), (filters, memory), rank = data.shape, time.shape, node.options.rank
     message = f"has the rank {rank}, which must divide its {filters} filters"
     node.require(rank > 0 and filters % rank == 0 and time.size, message)
-    message = f"is {feature.describe()}, but must be [{filters}, {depth}]"
-    node.require(feature.shape == (filters, depth), message, feature)
+    checks.expect_shape(node, feature, (filters, depth))
     state = _state_variable(node, Svdf.STATE, (batches, filters * memory))
     units = filters // rank
     for tensor, shape in ((state, (batches, filters * memory)), (node.output, (batches, units))):
         if tensor.shape != shape:
             message = f"is {tensor.describe()}, but TFLM needs {list(shape)}"
-            node.tflm_refuses("svdf-shape", message, tensor, "Correct the shape", cause=Cause.SHAPE)
+            node.tflm_refuses("svdf-shape", message, tensor, _CORRECT, cause=Cause.SHAPE)
     node.set_output_shape((batches, units))
     node.multiply_adds = batches * (feature.size + time.size)
 
@@ -320,31 +270,22 @@ def configure_svdf(node: Node) -> Svdf:
     if second.bias is None:
         message = "has no bias, on which TFLM crashes"
         node.tflm_misbehaves("svdf-no-bias", message, fix=quirks.ZERO_BIAS)
-    if first.is_integer:
-        first, second = (_as_tflm_reads(node, operands) for operands in (first, second))
+    for part in (first, second) if first.is_integer else ():
+        part.weights = quirks.ignore_zero_point(node, quirks.first_scale_only(node, part.weights))
+    quantizer = weighted.row_quantizer(node)
+    feature_sum = _inner_sum(node, first, quantizer, scaling="versioned quotient")
     # The state is never quantised on the fly: a hybrid model's time weights become floats.
-    feature_sum, time_sum = (
-        configure_sum(
-            node, operands, quantizer, scaling="versioned quotient", activation=Activation.NONE
-        )
-        for operands, quantizer in ((first, row_quantizer(node)), (second, None))
-    )
-    if not first.is_integer:
-        activation = _float_activation(node)
-        return Svdf(
-            feature_sum, time_sum, units, memory, activation if activation.operands else None
-        )
-    _check_integer_form(node, second, time_sum)
-    feature_sum = replace(
-        feature_sum, requantization=replace(feature_sum.requantization, zero_point=0)
-    )
-    return Svdf(feature_sum, time_sum, units, memory, None)
+    time_sum = _inner_sum(node, second, None, scaling="versioned quotient")
+    if first.is_integer:
+        _check_integer_form(node, second, time_sum)
+        return Svdf(weighted.without_output_zero_point(feature_sum), time_sum, units, memory, None)
+    activation = _float_activation(node)
+    return Svdf(feature_sum, time_sum, units, memory, None if activation is _X else activation)
 
 
 def _time_operands(node: Node, state: Tensor, units: int) -> SumOperands:
     """Return the time sum's operands. A unit's filters are adjacent, and make one row."""
-    weights = node.input(Svdf.TIME)
-    values = node.known(Svdf.TIME)
+    weights, values = node.input(Svdf.TIME), node.known(Svdf.TIME)
     bias = node.optional_input(Svdf.BIAS)
     if bias is not None:
         node.require(bias.size == units, f"has {bias.size} values for {units} units", bias)
@@ -354,16 +295,11 @@ def _time_operands(node: Node, state: Tensor, units: int) -> SumOperands:
     return SumOperands(state, weights, bias, node.output, 0, values, node.known(Svdf.BIAS))
 
 
-def _as_tflm_reads(node: Node, operands: SumOperands) -> SumOperands:
-    weights = quirks.ignore_zero_point(node, quirks.first_scale_only(node, operands.weights))
-    return replace(operands, weights=weights)
-
-
 def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -> None:
     wanted = output_requantization(node)
     if (wanted.low, wanted.high) != (total.requantization.low, total.requantization.high):
         message = "has a fused activation, which TFLM's int8 kernel, like microtwin, ignores"
-        node.tflm_misbehaves("svdf-activation", message, fix=OWN_LAYER, reproduced=True)
+        node.tflm_misbehaves("svdf-activation", message, fix=advice.OWN_LAYER, reproduced=True)
     if quirks.has_zero_point(operands.data):
         node.tflm_misbehaves(
             "svdf-state-zero-point",
@@ -374,43 +310,30 @@ def _check_integer_form(node: Node, operands: SumOperands, total: WeightedSum) -
             reproduced=True,
         )
     if operands.bias is not None and operands.weights.quantization is not None:
-        found = quirks.bias_scale(operands.bias)
-        expected = node.quantization(operands.data)[0] * operands.weights.quantization.scale
-        if not abs(found - expected) < _BIAS_SCALE_TOLERANCE:
-            message = f"has the scale {found:g}, but TFLM needs state times weights, {expected:g}"
-            node.tflm_refuses(
-                "bias-scale", message, operands.bias, "Quantise the bias with that scale"
-            )
+        product = node.quantization(operands.data)[0] * operands.weights.quantization.scale
+        quirks.report_bias_scale(node, operands.bias, "state", product, _BIAS_SCALE_TOLERANCE)
 
 
 @configures(
     Op.GRU, extra_types=["float32, float32, float32?, float32, float32?, float32 -> float32"]
 )
-def configure_gru(node: Node) -> Gru:
+def configure_gru(node: Node) -> primitives.Gru:
     data, initial = node.input(0, rank=3), node.input(5)
     units, depth = node.input(3, rank=2).shape[1], data.shape[2]
     node.require(data.size and units, "is empty")
-    for position, shape in ((1, (3 * units, depth)), (3, (3 * units, units))):
-        weights = node.input(position)
-        message = f"is {weights.describe()}, but must be {list(shape)}"
-        node.require(weights.shape == shape, message, weights)
+    checks.expect_shape(node, node.input(1), (3 * units, depth))
+    checks.expect_shape(node, node.input(3), (3 * units, units))
     # onert-micro ignores the options, so files exist whose options contradict their shapes.
     fitting = [axis for axis in (1, 0) if data.shape[axis] * units == initial.size]
-    message = f"is {initial.describe()}, which does not fit {units} units and {data.describe()}"
-    node.require(fitting, message, initial)
+    checks.expect(node, initial, fitting, f"which does not fit {units} units and {data.describe()}")
     time_major = fitting == [1] or (len(fitting) == 2 and bool(node.options.time_major))
     steps, batches = data.shape[:2] if time_major else data.shape[1::-1]
-    _limit_steps(node, steps)
+    checks.enforce(node, "iterations", steps, "its number of time steps")
     sequences = bool(node.options.return_sequences) and node.output.size != initial.size
     last = node.output.shape if node.output.size == initial.size else (batches, units)
     node.set_output_shape((*data.shape[:2], units) if sequences else last)
     node.multiply_adds = steps * batches * 3 * units * (depth + units)
-    from_input, from_hidden = (
-        configure_sum(
-            node, read_sum_operands(node, 0, *positions), None, activation=Activation.NONE
-        )
-        for positions in ((0, 1, 2), (5, 3, 4))
-    )
-    return Gru(
-        from_input, from_hidden, _LOGISTIC, _ACTIVATIONS[Activation.TANH], time_major, sequences
-    )
+    from_input = _inner_sum(node, read_sum_operands(node, 0, data=0, weights=1, bias=2), None)
+    from_hidden = _inner_sum(node, read_sum_operands(node, 0, data=5, weights=3, bias=4), None)
+    tanh = _ACTIVATIONS[Activation.TANH]
+    return primitives.Gru(from_input, from_hidden, _LOGISTIC, tanh, time_major, sequences)

@@ -7,40 +7,14 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.core import Node, Trait, configures, each, primitives
 from microtwin.interpreter.core.fixed_point import INT32_MAX
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    FLOAT32,
-    INT32,
-    INT64,
-    CumulativeSum,
-    Expr,
-    Map,
-    Primitive,
-    Reduce,
-    Reduction,
-    operand,
-)
-from microtwin.interpreter.core.registry import Configure, configures
-from microtwin.interpreter.core.traits import ALL_DATA, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.formulas import (
-    QUANTIZED_TYPES,
-    Unary,
-    elements,
-    input_scaling,
-    is_scaled,
-    make_map,
-    real_input,
-    real_output,
-    requantize_wide,
-    round_and_saturate,
-)
-from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
-from microtwin.interpreter.ops.common.requantization import (
-    output_requantization,
-    sum_requantization,
-)
+from microtwin.interpreter.core.primitives import Expr, Primitive, Reduction, operand
+from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.traits import ALL_DATA
+from microtwin.interpreter.ops.common import checks, formulas, quirks
+from microtwin.interpreter.ops.common.formulas import Unary, elements, is_scaled, make_map
+from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.schema import Array, Op, affine
 
 _FLOAT_MEAN_AXES = 4
@@ -89,17 +63,20 @@ def _configure_reducer(node: Node) -> Expr:
 def _reduce(
     node: Node, operation: Reduction, initial: float, term: Expr, result: Expr
 ) -> Primitive:
-    """Return the primitive. TFLM reads the axes afresh on each run, so they may be data."""
-
-    def along(listed: Array) -> Reduce:
+    def along(listed: Array) -> primitives.Reduce:
         axes, shape, output = _axes(node, listed), node.input(0).shape, node.output
         node.require(
             prod(extent for axis, extent in enumerate(shape) if axis not in axes) == output.size,
             f"reducing the axes {list(axes)} of {list(shape)} "
             f"does not give the output's shape {list(output.shape)}",
         )
-        return Reduce(operation, axes, initial, term, result.to(output.dtype))
+        return primitives.Reduce(operation, axes, initial, term, result.to(output.dtype))
 
+    return _with_axes(node, along)
+
+
+def _with_axes(node: Node, along: Callable[[Array], Primitive]) -> Primitive:
+    """Configure along the listed axes. TFLM reads them afresh on each run, so they may be data."""
     listed = node.known(1)
     return node.defer([1], along) if listed is None else along(listed)
 
@@ -118,43 +95,42 @@ def configure_mean(node: Node) -> Primitive:
                 "Average in two steps",
                 doubt="it depends on what the compiler put there",
             )
-        return _reduce(node, "sum", 0, element, operand(0, FLOAT32) / count)
-    total = operand(0, INT64)
+        return _reduce(node, "sum", 0, element, operand(0, np.float32) / count)
+    total = operand(0, np.int64)
     if data.type in ("int32", "int64"):
-        return _reduce(node, "sum", 0, element.to(INT64), total / count)
+        return _reduce(node, "sum", 0, element.to(np.int64), total / count)
     if not (is_scaled(data) or is_scaled(node.output)):
         message = "has no scale, without which TFLM gives only zeros"
         node.tflm_misbehaves("missing-scale", message, data, "Cast to float32 for plain arithmetic")
-        return _reduce(node, "sum", 0, element.to(INT64), (total / count).saturate(data.dtype))
+        return _reduce(node, "sum", 0, element.to(np.int64), (total / count).saturate(data.dtype))
     scale, zero_point = node.quantization(data)
     if node.arithmetic.reduces_in_float and data.type != "uint8":
-        return _reduce(node, "sum", 0, element.to(INT32), _rescaled_in_float(node, terms))
-    factor, largest = scale / node.quantization(node.output)[0], largest_steps(data) * terms
-    multiplier = checked_multiplier(node, factor, largest / count).divided(count)
+        return _reduce(node, "sum", 0, element.to(np.int32), _rescaled_in_float(node, terms))
+    factor, largest = scale / node.quantization(node.output)[0], quirks.largest_steps(data) * terms
+    multiplier = quirks.checked_multiplier(node, factor, largest / count).divided(count)
     stage, initial = output_requantization(node, multiplier), -zero_point * terms
     if largest > INT32_MAX:
-        return _reduce(node, "sum", initial, element.to(INT64), requantize_wide(total, stage))
-    result = operand(0, INT32).requantize(stage, data.dtype)
-    return _reduce(node, "sum", initial, element.to(INT32), result)
+        result = formulas.requantize_wide(total, stage)
+        return _reduce(node, "sum", initial, element.to(np.int64), result)
+    result = operand(0, np.int32).requantize(stage, data.dtype)
+    return _reduce(node, "sum", initial, element.to(np.int32), result)
 
 
 def _rescaled_in_float(node: Node, terms: int) -> Expr:
     """Return a MEAN's or SUM's result from its total, as TFLM computed it before March 2023."""
-    data, output, total = node.input(0), node.output, operand(0, INT32)
+    data, output, total = node.input(0), node.output, operand(0, np.int32)
     (scale, zero_point), (output_scale, output_zero) = map(node.quantization, (data, output))
     averages, count = node.operator.opcode == Op.MEAN, max(terms, 1)
     if averages and (scale, zero_point) == (output_scale, output_zero):
         return (total / count).to(output.dtype)
     factor = np.float32(scale) / np.float32(output_scale)
-    value, bias = total.to(FLOAT32), np.float32(-zero_point) * factor
+    value, bias = total.to(np.float32), np.float32(-zero_point) * factor
     value, bias = (value / count, bias) if averages else (value, bias * np.float32(terms))
     # GCC fuses this multiplication and addition on a core with an FPU, and so rounds once.
-    steps = (value.to(np.float64) * float(factor) + float(bias)).to(FLOAT32)
+    steps = (value.to(np.float64) * float(factor) + float(bias)).to(np.float32)
     if averages:
-        return round_and_saturate(steps, output_zero, output.dtype)
-    steps = steps.clamp(-(2**30), 2**30)
-    whole = steps.to(INT32)
-    return (whole + ((steps - whole.to(FLOAT32)) * 2).to(INT32) + output_zero).to(output.dtype)
+        return formulas.round_and_saturate(steps, output_zero, output.dtype)
+    return (formulas.round_to_int32(steps.clamp(-(2**30), 2**30)) + output_zero).to(output.dtype)
 
 
 @_reducer(
@@ -168,11 +144,11 @@ def configure_extremum(node: Node) -> Primitive:
     """As in TFLM, the search starts from the type's finite bound."""
     term, data, output = _configure_reducer(node), node.input(0), node.output
     result = term
-    if data.type in QUANTIZED_TYPES and affine(data) != affine(output):
+    if data.type in formulas.QUANTIZED_TYPES and affine(data) != affine(output):
         fix = "Give the output the quantisation of the input"
         message = "has another scale or zero point than the input"
         node.tflm_refuses("unequal-scales", message, output, fix)
-        term, result = real_input(node), real_output(node, operand(0, FLOAT32))
+        term, result = formulas.real_input(node), formulas.real_output(node, operand(0, np.float32))
     bounds = np.finfo(term.dtype) if term.dtype.kind == "f" else np.iinfo(term.dtype)
     number = float if term.dtype.kind == "f" else int
     if node.operator.opcode == Op.REDUCE_MAX:
@@ -185,7 +161,13 @@ def configure_product(node: Node) -> Primitive:
     """Quantised values go through float32, as in onert-micro."""
     element = _configure_reducer(node)
     if is_scaled(node.input(0)) or is_scaled(node.output):
-        return _reduce(node, "product", 1, real_input(node), real_output(node, operand(0, FLOAT32)))
+        return _reduce(
+            node,
+            "product",
+            1,
+            formulas.real_input(node),
+            formulas.real_output(node, operand(0, np.float32)),
+        )
     return _reduce(node, "product", 1, element, element)
 
 
@@ -207,10 +189,10 @@ def configure_position(node: Node) -> Primitive:
     """The output tensor's type decides; real files have options that contradict it."""
     data, axis = node.inputs
     node.require(axis.size == 1, f"lists {axis.size} axes, but needs one", axis)
-    node.require(data.size and data.shape, f"is {data.describe()}, with no axis to search", data)
+    checks.expect(node, data, data.size and data.shape, "with no axis to search")
     _set_shape(node)
     operation: Reduction = "argmax" if node.operator.opcode == Op.ARG_MAX else "argmin"
-    return _reduce(node, operation, 0, elements(node)[0], operand(0, INT64))
+    return _reduce(node, operation, 0, elements(node)[0], operand(0, np.int64))
 
 
 def _accumulation(node: Node) -> tuple[Unary, Unary]:
@@ -229,8 +211,8 @@ def _accumulation(node: Node) -> tuple[Unary, Unary]:
             doubt=None if steps > 1 else "it is one step off",
             reproduced=True,
         )
-    scaling = input_scaling(node, data, _LEFT_SHIFT, 0.5)
-    stage, limit = sum_requantization(node, 2 * scale / (output_scale * 2**_LEFT_SHIFT))
+    scaling = formulas.input_scaling(node, data, _LEFT_SHIFT, 0.5)
+    stage, limit = formulas.sum_requantization(node, 2 * scale / (output_scale * 2**_LEFT_SHIFT))
 
     def result(total: Expr) -> Expr:
         # TFLM starts from the stored value 0, not the real one, so each sum is off by a zero point.
@@ -247,11 +229,11 @@ def _accumulation(node: Node) -> tuple[Unary, Unary]:
     traits=Trait.ELEMENTWISE,
     roles=ALL_DATA,
 )
-def configure_add_n(node: Node) -> Map:
+def configure_add_n(node: Node) -> primitives.Map:
     first, *others = node.inputs
     for tensor in others:
-        message = f"is {tensor.describe()}, but the first input is {first.describe()}"
-        node.require(tensor.shape == first.shape, message, tensor)
+        fault = f"but the first input is {first.describe()}"
+        checks.expect(node, tensor, tensor.shape == first.shape, fault)
         same = first.type != "int8" or node.quantization(tensor) == node.quantization(first)
         node.require(same, "has another scale or zero point than the first input", tensor)
     term, result = _accumulation(node)
@@ -270,15 +252,6 @@ def configure_cumsum(node: Node) -> Primitive:
     node.require(axis.size == 1, f"lists {axis.size} axes, but needs one", axis)
     to_term, to_result = _accumulation(node)
     term = to_term(elements(node)[0])
-    settings = (
-        bool(options.exclusive),
-        bool(options.reverse),
-        term,
-        to_result(operand(0, term.dtype)),
-    )
-
-    def along(listed: Array) -> CumulativeSum:
-        return CumulativeSum(_axes(node, listed)[0], *settings)
-
-    listed = node.known(1)
-    return node.defer([1], along) if listed is None else along(listed)
+    result = to_result(operand(0, term.dtype))
+    settings = bool(options.exclusive), bool(options.reverse), term, result
+    return _with_axes(node, lambda axes: primitives.CumulativeSum(_axes(node, axes)[0], *settings))

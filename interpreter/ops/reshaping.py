@@ -6,38 +6,12 @@ from math import ceil, isfinite, prod
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    Constant,
-    Copy,
-    Map,
-    Primitive,
-    Reshape,
-    Slice,
-    constant,
-)
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.core.traits import NO_DATA, Roles, Trait
-from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.core import Cause, Node, Trait, advice, configures, each, primitives
+from microtwin.interpreter.core.primitives import Constant, Copy, Primitive, Reshape
+from microtwin.interpreter.core.traits import NO_DATA, Roles
+from microtwin.interpreter.ops.common import checks, movement, quirks
 from microtwin.interpreter.ops.common.formulas import elementwise
-from microtwin.interpreter.ops.common.movement import (
-    COMMON_TYPES,
-    FIXED_SIZE_TYPES,
-    constant_integers,
-    integers,
-    layout,
-    limit_working_memory,
-    make_slice,
-    moves,
-    note_rank_limit,
-    resolve_axis,
-    set_checked_shape,
-    strided_copy,
-    strides_of,
-)
-from microtwin.interpreter.ops.common.quirks import report_assumed_scale
+from microtwin.interpreter.ops.common.movement import moves, resolve_axis, strided_copy, strides_of
 from microtwin.schema import Array, Op, Shape
 
 _WITH_SHAPE = "T, int32|int64 -> T"
@@ -50,33 +24,32 @@ def _holding(shape: Sequence[int], size: int) -> Shape | None:
     return filled if prod(filled) == size and shape.count(-1) <= 1 else None
 
 
-@moves(Op.RESHAPE, row="T, any? -> T", types=FIXED_SIZE_TYPES, traits=Trait.RESHAPES, inplace=[0])
+@moves(Op.RESHAPE, row="T, any? -> T", types=movement.FIXED_SIZE_TYPES, traits=Trait.RESHAPES)
 def configure_reshape(node: Node) -> Reshape:
     source, stored = node.input(0), node.output
     # As in TFLM, the stored shape rules. The requested one counts only where that cannot be right.
     shape = _holding(stored.shape, source.size)
     if shape is None:
         if node.optional_input(1):
-            requested = integers(node, 1, node.constant(1, tflm_needs_stored=False))
+            requested = movement.integers(node, 1, node.constant(1, tflm_needs_stored=False))
         else:
             requested = list(node.options.new_shape[:64])
         shape = _holding(requested, source.size)
         message = f"is {stored.describe()}, which cannot hold the input {source.describe()}"
         if shape is None:
             raise node.error(message, stored, cause=Cause.SHAPE)
-        node.tflm_refuses("stale-shape", message, stored, FIXED_SHAPES, cause=Cause.SHAPE)
+        node.tflm_refuses("stale-shape", message, stored, advice.FIXED_SHAPES, cause=Cause.SHAPE)
     node.set_output_shape(shape)
     return Reshape()
 
 
-@moves(Op.SQUEEZE, row="T -> T", types=FIXED_SIZE_TYPES, traits=Trait.RESHAPES, inplace=[0])
+@moves(Op.SQUEEZE, row="T -> T", types=movement.FIXED_SIZE_TYPES, traits=Trait.RESHAPES)
 def configure_squeeze(node: Node) -> Reshape:
     source = node.input(0)
-    note_rank_limit(node, source, 8)
+    checks.report_rank_limit(node, source, 8)
     ones = {axis for axis, extent in enumerate(source.shape) if extent == 1}
     axes = {resolve_axis(node, axis, len(source.shape)) for axis in node.options.squeeze_dims}
-    message = f"is {source.describe()}, so it cannot lose the axes {sorted(axes)}"
-    node.require(axes <= ones, message, source)
+    checks.expect(node, source, axes <= ones, f"so it cannot lose the axes {sorted(axes)}")
     node.set_output_shape(n for axis, n in enumerate(source.shape) if axis not in (axes or ones))
     return Reshape()
 
@@ -85,69 +58,58 @@ def configure_squeeze(node: Node) -> Reshape:
     Op.EXPAND_DIMS,
     row="T, int32 -> T",
     types="float32 int8 int16",
-    wider_row="T, int32|int64 -> T",
+    wider_row=_WITH_SHAPE,
     traits=Trait.RESHAPES,
-    inplace=[0],
 )
 def configure_expand_dims(node: Node) -> Reshape:
     shape = node.input(0).shape
-    axis = resolve_axis(node, constant_integers(node, 1, 1)[0], len(shape) + 1)
-    set_checked_shape(node, (*shape[:axis], 1, *shape[axis:]))
+    axis = resolve_axis(node, movement.constant_integers(node, 1, 1)[0], len(shape) + 1)
+    checks.set_checked_shape(node, (*shape[:axis], 1, *shape[axis:]))
     return Reshape()
 
 
 @moves(Op.TRANSPOSE, row="T, int32 -> T", types="float32 int8 int16")
 def configure_transpose(node: Node) -> Copy:
     source = node.input(0)
-    note_rank_limit(node, source, 5)
+    checks.report_rank_limit(node, source, 5)
     rank = len(source.shape)
-    stored = constant_integers(node, 1, rank)
+    stored = movement.constant_integers(node, 1, rank)
     order = tuple(resolve_axis(node, axis, rank) for axis in stored)
     node.require(len(set(order)) == rank, f"is {stored}, which repeats an axis", node.input(1))
     if min(stored, default=0) < 0:
-        node.tflm_refuses(
-            "transpose-negative-axis",
-            "TFLM allows no negative axis here",
-            node.input(1),
-            "Count axes from 0",
-        )
+        message = "TFLM allows no negative axis here"
+        node.tflm_refuses("transpose-negative-axis", message, node.input(1), "Count axes from 0")
     node.set_output_shape(source.shape[axis] for axis in order)
     strides = strides_of(source.shape)
     return strided_copy(node.output.shape, (strides[axis] for axis in order))
 
 
 def _reversed_axes(node: Node, values: Array) -> list[int]:
-    shape = node.input(0).shape
-    axes = sorted(resolve_axis(node, axis, len(shape)) for axis in integers(node, 1, values))
+    rank = len(node.input(0).shape)
+    axes = sorted(resolve_axis(node, axis, rank) for axis in movement.integers(node, 1, values))
     node.require(len(set(axes)) == len(axes), f"repeats an axis: {axes}", node.input(1))
     return axes
 
 
-def _reversal(node: Node, values: Array) -> tuple[Slice, Shape]:
+def _reversal(node: Node, values: Array) -> tuple[primitives.Slice, Shape]:
     axes, shape = _reversed_axes(node, values), node.input(0).shape
     ranges = [range(extent)[:: -1 if axis in axes else 1] for axis, extent in enumerate(shape)]
-    return make_slice(node, ranges), shape
+    return movement.make_slice(node, ranges), shape
 
 
-@moves(Op.REVERSE_V2, row="T, int32 -> T", types=COMMON_TYPES)
+@moves(Op.REVERSE_V2, row="T, int32 -> T", types=movement.COMMON_TYPES)
 def configure_reverse(node: Node) -> Primitive:
-    note_rank_limit(node, node.input(0), 6)
+    checks.report_rank_limit(node, node.input(0), 6)
     node.set_output_shape(node.input(0).shape)
     if (values := node.known(1)) is not None:
         axes = _reversed_axes(node, values)
         if not axes:
-            node.tflm_misbehaves(
-                "reverse-empty",
-                "is empty, which TFLM reads past",
-                node.input(1),
-                "Leave the layer out",
-            )
+            message = "is empty, which TFLM reads past"
+            node.tflm_misbehaves("reverse-empty", message, node.input(1), "Leave the layer out")
         elif axes[-1] - axes[0] >= len(axes):
-            fix = "Reverse one axis at a time"
-            node.tflm_refuses(
-                "reverse-axes", "TFLM reverses only neighbouring axes", node.input(1), fix
-            )
-    return layout(node, [1], _reversal)
+            message = "TFLM reverses only neighbouring axes"
+            node.tflm_refuses("reverse-axes", message, node.input(1), "Reverse one axis at a time")
+    return movement.layout(node, [1], _reversal)
 
 
 @moves(
@@ -157,13 +119,8 @@ def configure_reverse(node: Node) -> Primitive:
     roles=Roles(data=(1,)),
 )
 def configure_fill(node: Node) -> Copy:
-    value = node.input(1)
-    node.require(value.size == 1, "must have one element", value)
-    if value.shape:
-        node.tflm_refuses(
-            "scalar-rank", "TFLM needs a scalar of rank 0 here", value, cause=Cause.SHAPE
-        )
-    set_checked_shape(node, constant_integers(node, 0))
+    checks.expect_scalar(node, node.input(1))
+    checks.set_checked_shape(node, movement.constant_integers(node, 0))
     return strided_copy([node.output.size], [0], position=1)
 
 
@@ -171,32 +128,29 @@ def configure_fill(node: Node) -> Copy:
 def configure_zeros_like(node: Node) -> Constant:
     node.set_output_shape(node.input(0).shape)
     if (found := node.output.quantization) is not None:
-        report_assumed_scale(node, (found.scale, 0), (0, 0), doubt="LiteRT writes the same zeros")
+        doubt = "LiteRT writes the same zeros"
+        quirks.report_assumed_scale(node, (found.scale, 0), written=(0, 0), doubt=doubt)
     return node.fold(0)  # Not the zero point, in TFLM and LiteRT alike.
 
 
+@moves(Op.BROADCAST_TO, row=_WITH_SHAPE, types=movement.FIXED_SIZE_TYPES)
 @moves("BroadcastTo", row=_WITH_SHAPE, types="")  # ONE's, from before it was a builtin.
-@moves(Op.BROADCAST_TO, row=_WITH_SHAPE, types=FIXED_SIZE_TYPES)
 def configure_broadcast_to(node: Node) -> Copy:
-    source, shape = node.input(0), constant_integers(node, 1)
+    source, shape = node.input(0), movement.constant_integers(node, 1)
     pairs = zip(reversed(source.shape), reversed(shape), strict=False)
-    node.require(
-        len(source.shape) <= len(shape) and all(extent in (1, wanted) for extent, wanted in pairs),
-        f"is {source.describe()}, which does not broadcast to {shape}",
-        source,
-    )
-    set_checked_shape(node, shape)
-    note_rank_limit(node, node.output, 5)
+    fits = len(source.shape) <= len(shape) and all(extent in (1, goal) for extent, goal in pairs)
+    checks.expect(node, source, fits, f"which does not broadcast to {shape}")
+    checks.set_checked_shape(node, shape)
+    checks.report_rank_limit(node, node.output, 5)
     extents = (1,) * (len(shape) - len(source.shape)) + source.shape
-    return strided_copy(
-        shape, (s * (n > 1) for s, n in zip(strides_of(extents), extents, strict=True))
-    )
+    strides = zip(strides_of(extents), extents, strict=True)
+    return strided_copy(shape, (stride if extent > 1 else 0 for stride, extent in strides))
 
 
 @moves(Op.TILE, row=_WITH_SHAPE, types="")
 def configure_tile(node: Node) -> Copy:
     shape = node.input(0).shape
-    copies = constant_integers(node, 1, len(shape))
+    copies = movement.constant_integers(node, 1, len(shape))
     node.require(min(copies, default=0) >= 0, f"has negative values: {copies}", node.input(1))
     node.set_output_shape(count * extent for count, extent in zip(copies, shape, strict=True))
     extents = chain.from_iterable(zip(copies, shape, strict=True))
@@ -221,7 +175,7 @@ def configure_rank(node: Node) -> Constant:
 @configures(Op.RANGE, extra_types=each("T, T, T -> T", "float32 int32 int64"), roles=NO_DATA)
 def configure_range(node: Node) -> Constant:
     for tensor in node.inputs:
-        node.require(tensor.size == 1, "must have one element", tensor)
+        checks.expect_one_element(node, tensor)
     start, limit, delta = (node.constant(i, tflm_needs_stored=False).item() for i in range(3))
     number = node.output.dtype.type
     if node.output.dtype.kind == "f":
@@ -230,7 +184,7 @@ def configure_range(node: Node) -> Constant:
         steps = -((start - limit) // delta) if delta else -1
     leads_there = isfinite(steps) and steps >= 0 and (limit - start) * delta >= 0
     node.require(leads_there, f"cannot count from {start} to {limit} by {delta}")
-    limit_working_memory(node, ceil(steps) * node.output.dtype.itemsize)
+    checks.limit_working_memory(node, ceil(steps) * node.output.dtype.itemsize)
     increments = np.full(ceil(steps), delta, number)
     increments[:1] = start
     return _fold(node, np.cumsum(increments, dtype=number))  # LiteRT adds step by step.
@@ -239,13 +193,13 @@ def configure_range(node: Node) -> Constant:
 @configures(Op.BROADCAST_ARGS, types=each("T, T -> T", "int32 int64"), roles=NO_DATA)
 def configure_broadcast_args(node: Node) -> Primitive:
     node.set_output_shape([max(node.input(position, rank=1).size for position in (0, 1))])
-    return layout(node, [0, 1], _common_shape)
+    return movement.layout(node, [0, 1], _common_shape)
 
 
-def _common_shape(node: Node, first: Array, second: Array) -> tuple[Map, Shape]:
-    left, right = integers(node, 0, first), integers(node, 1, second)
+def _common_shape(node: Node, first: Array, second: Array) -> tuple[primitives.Map, Shape]:
+    left, right = movement.integers(node, 0, first), movement.integers(node, 1, second)
     pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
     message = f"the shapes {left} and {right} do not broadcast"
     node.require(all(a == b or 1 in (a, b) for a, b in pairs), message)
     common = np.array([b if a == 1 else a for a, b in reversed(pairs)])
-    return Map(constant(common, node.output.dtype), ()), common.shape
+    return primitives.Map(primitives.constant(common, node.output.dtype), ()), common.shape

@@ -7,27 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Node, configures, each, primitives
 from microtwin.interpreter.core.fixed_point import INT16_MAX
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    FLOAT64,
-    INT16,
-    INT32,
-    INT64,
-    Expr,
-    Failure,
-    Map,
-    Primitive,
-    lookup,
-    operand,
-    signal,
-    where,
-)
-from microtwin.interpreter.core.registry import configures
-from microtwin.interpreter.core.type_rules import each
+from microtwin.interpreter.core.primitives import Expr, Map, lookup, operand, signal, where
+from microtwin.interpreter.ops.common import checks
 from microtwin.interpreter.ops.common.formulas import elements, make_map
-from microtwin.interpreter.ops.common.movement import layout, limit_working_memory
+from microtwin.interpreter.ops.common.movement import layout
 from microtwin.interpreter.ops.common.settings import Settings
 from microtwin.schema import Array, Shape
 
@@ -35,17 +20,15 @@ _KNOTS = np.arange(129) / 128
 _LOG2_EXCESS = np.rint((np.log2(1 + _KNOTS) - _KNOTS) * 2**16).astype(np.int32)
 _LN_2 = round(np.log(2) * 2**16)
 _FULL_GAIN_TABLE = 125
-"""Enough for a noise of any size."""
-_UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
-
+"""A table of this many gains covers a noise of any size."""
 _TYPE_CODES = {"float32": 0, "int32": 2, "int16": 7}
 
 
 def _frames_shape(node: Node, lowest_rank: int = 1) -> Shape:
     """Return the first input's shape, whose last axis is time or frequency."""
     source = node.input(0)
-    message = f"is {source.describe()}, but needs samples, and rank {lowest_rank} or more"
-    node.require(source.size and len(source.shape) >= lowest_rank, message, source)
+    fault = f"but needs samples, and rank {lowest_rank} or more"
+    checks.expect(node, source, source.size and len(source.shape) >= lowest_rank, fault)
     return source.shape
 
 
@@ -58,17 +41,15 @@ def _channel_count(node: Node) -> int:
 def _check_type_option(node: Node, settings: Settings) -> None:
     code = _TYPE_CODES[node.output.type]
     if settings.real("T", default=0) != code:
-        node.tflm_refuses(
-            "signal-type-option", f"TFLM needs the option T = {code} for {node.output.type}"
-        )
+        message = f"TFLM needs the option T = {code} for {node.output.type}"
+        node.tflm_refuses("signal-type-option", message)
 
 
 @configures("SignalDelay", types=["int16 -> int16"], pure=False)
 def configure_delay(node: Node) -> signal.Delay:
     delay, shape = Settings(node, "delay_length").integer("delay_length"), _frames_shape(node)
     node.set_output_shape(shape)
-    history = node.state((*shape[:-1], delay), np.int16)
-    return signal.Delay(history)
+    return signal.Delay(history=node.state((*shape[:-1], delay), np.int16))
 
 
 @configures("SignalFramer", types=["int16 -> int16, bool"], pure=False)
@@ -96,7 +77,7 @@ def configure_overlap_add(node: Node) -> signal.OverlapAdd:
     *outer, frames, size = _frames_shape(node, lowest_rank=2)
     step = settings.integer("frame_step", 1, size)
     node.set_output_shape([*outer, frames * step])
-    limit_working_memory(node, 8 * node.input(0).size)
+    checks.limit_working_memory(node, 8 * node.input(0).size)
     pieces = -(-size // step)
     pending = node.state((pieces - 1, *outer, step), node.output.dtype)
     return signal.OverlapAdd(step, pieces, pending)
@@ -114,10 +95,8 @@ def configure_stacker(node: Node) -> signal.Stacker:
     step = settings.integer("stacker_step", 1, frames)
     node.set_output_shape([frames * channels])
     node.set_output_shape([], 1)
-    stack = node.state((frames, channels), np.int16)
-    started = node.state((), bool)
-    frames_to_wait = node.state((), np.int64, right)
-    return signal.Stacker(step, stack, started, frames_to_wait)
+    stack, started = node.state((frames, channels), np.int16), node.state((), bool)
+    return signal.Stacker(step, stack, started, frames_to_wait=node.state((), np.int64, right))
 
 
 @configures("SignalWindow", types=["int16, int16 -> int16"])
@@ -127,10 +106,9 @@ def configure_window(node: Node) -> Map:
     message = f"has {weights.size} weights, which do not tile {source.describe()}"
     node.require(weights.size and source.size % weights.size == 0, message, weights)
     node.set_output_shape(_frames_shape(node))
-    products = operand(0, INT16).to(INT32) * operand(1, INT16).to(INT32) >> shift
-    return Map(
-        products.saturate(INT16), ((source.size // weights.size, weights.size), weights.shape)
-    )
+    products = operand(0, np.int16).to(np.int32) * operand(1, np.int16).to(np.int32) >> shift
+    frames = source.size // weights.size, weights.size
+    return Map(products.saturate(np.int16), (frames, weights.shape))
 
 
 @configures("SignalFftAutoScale", types=["int16 -> int16, int32"])
@@ -156,12 +134,11 @@ def _fft(node: Node, inverse: bool) -> signal.Fft:
     length = settings.integer("fft_length", low=2)
     node.require(length % 2 == 0, f"has the odd fft_length {length}")
     rows = node.input(0).size // _frames_shape(node)[-1]
-    limit_working_memory(node, 32 * rows * length)
+    checks.limit_working_memory(node, 32 * rows * length)
     if not (stages := _radices(length)):
         message = f"TFLM crashes on an fft_length of {length}"
-        node.tflm_misbehaves(
-            "fft-length", message, fix="Use 4 or more, with no prime factor over 5"
-        )
+        fix = "Use 4 or more, with no prime factor over 5"
+        node.tflm_misbehaves("fft-length", message, fix=fix)
     return signal.Fft(length, rows, inverse, stages)
 
 
@@ -197,7 +174,7 @@ def configure_energy(node: Node) -> signal.Energy:
 
 
 @configures("SignalFilterBank", types=["uint32, int16, int16, int16, int16, int16 -> uint64"])
-def configure_filter_bank(node: Node) -> Primitive:
+def configure_filter_bank(node: Node) -> primitives.Primitive:
     """Its filters are triangular: a channel rises over one band of bins and falls over the next."""
     channels = Settings(node, "num_channels").integer("num_channels", low=1)
     for position in range(6):
@@ -219,7 +196,7 @@ def _filter_bank(
     ):
         inside = (width == 0) | ((first >= 0) & (first + width <= size))
         node.require(inside.all(), "has a band that reaches outside its energies or weights")
-    limit_working_memory(node, 64 * int(width.sum()))
+    checks.limit_working_memory(node, 64 * int(width.sum()))
     # Two runs of terms for each channel: band c rising, then band c + 1 falling.
     band = (np.arange(2 * channels) + 1) // 2
     starts = np.append(0, np.cumsum(width[band]))
@@ -233,26 +210,25 @@ def _filter_bank(
 @configures("SignalFilterBankSquareRoot", types=["uint64, int32 -> uint32"])
 def configure_filter_bank_square_root(node: Node) -> Map:
     """The root is rounded to the nearest integer, then shifted right to undo FftAutoScale."""
-    node.require(node.input(1).size == 1, "must have one element", node.input(1))
-    if node.input(1).shape:
-        node.tflm_refuses(
-            "scalar-rank", "TFLM needs a scalar of rank 0 here", node.input(1), cause=Cause.SHAPE
-        )
+    checks.expect_scalar(node, node.input(1))
     node.set_output_shape([_channel_count(node)])
     values, shift = elements(node)
     # float64 is wrong only next to a perfect square, and then by one.
-    root = values.to(FLOAT64).apply("sqrt").minimum(2**32 - 1).to(_UINT64)
-    root -= (root * root > values).to(_UINT64)
-    root += (values - root * root > root).to(_UINT64)
+    root = values.to(np.float64).apply("sqrt").minimum(2**32 - 1).to(np.uint64)
+    root -= (root * root > values).to(np.uint64)
+    root += (values - root * root > root).to(np.uint64)
     # TFLM keeps the root of a 32-bit value within 16 bits.
-    root = where(values < 2**32, root.minimum(2**16 - 1), root.minimum(2**32 - 1)).to(_UINT32)
+    root = where(values < 2**32, root.minimum(2**16 - 1), root.minimum(2**32 - 1)).to(np.uint32)
     known = node.known(1)
     writer = node.graph.stored_model.subgraphs[node.subgraph].writer(node.input(1).index)
-    safe = (
-        writer and writer.name == "SignalFftAutoScale" if known is None else 0 <= known.item() < 32
+    is_auto_scaled = writer and writer.custom_code == "SignalFftAutoScale"
+    safe = is_auto_scaled if known is None else 0 <= known.item() < 32
+    failure = (
+        None
+        if safe
+        else primitives.Failure((shift < 0) | (shift > 31), "the shift must be 0 to 31")
     )
-    failure = None if safe else Failure((shift < 0) | (shift > 31), "the shift must be 0 to 31")
-    return Map(root >> shift.to(_UINT32), (node.output.shape, ()), failure)
+    return Map(root >> shift.to(np.uint32), (node.output.shape, ()), failure)
 
 
 @configures("SignalFilterBankSpectralSubtraction", types=["uint32 -> uint32, uint32"], pure=False)
@@ -284,11 +260,11 @@ def configure_filter_bank_spectral_subtraction(node: Node) -> signal.SpectralSub
 def _normalized(values: Expr, bits: int) -> tuple[Expr, Expr]:
     """Return the bit length of a positive uint32, and the `bits` bits that follow its highest."""
     length = values.apply("bit_length")
-    return length.to(INT32), (values << 32 - length << 1 >> 32 - bits).to(INT32)
+    return length.to(np.int32), (values << 32 - length << 1 >> 32 - bits).to(np.int32)
 
 
 @configures("SignalPCAN", types=["uint32, uint32, int16 -> uint32"])
-def configure_pcan(node: Node) -> Primitive:
+def configure_pcan(node: Node) -> primitives.Primitive:
     """Per-channel amplitude normalisation: a gain that falls with the noise, then a soft knee."""
     shift = Settings(node, "snr_shift").integer("snr_shift", high=63)
     channels, noise = _channel_count(node), node.input(1, rank=1)
@@ -302,16 +278,17 @@ def _pcan(shift: int, node: Node, table: Array) -> tuple[Map, Shape]:
     """Return the map. The table has the gains of 0, 1 and 2, and a parabola for each bit length."""
     values, noise, _ = elements(node)
     length, fraction = _normalized(noise.maximum(1), 10)
-    at, position = where(noise > 2, 4 * length - 6, noise.to(INT32)), where(noise > 2, fraction, 0)
-    whole = np.append(table, np.zeros(_FULL_GAIN_TABLE, INT16))[:_FULL_GAIN_TABLE]
-    base, linear, square = (lookup(whole, at + i).to(INT32) for i in range(3))
+    at = where(noise > 2, 4 * length - 6, noise.to(np.int32))
+    position = where(noise > 2, fraction, 0)
+    whole = np.append(table, np.zeros(_FULL_GAIN_TABLE, np.int16))[:_FULL_GAIN_TABLE]
+    base, linear, square = (lookup(whole, at + i).to(np.int32) for i in range(3))
     slope = (square * position >> 5) + (linear << 5)
-    gain = (base + ((slope * position + (1 << 14)) >> 15)).to(INT16).to(_UINT32)
-    ratio = (values.to(_UINT64) * gain.to(_UINT64) >> shift).to(_UINT32)
+    gain = (base + ((slope * position + (1 << 14)) >> 15)).to(np.int16).to(np.uint32)
+    ratio = (values.to(np.uint64) * gain.to(np.uint64) >> shift).to(np.uint32)
     # The ratio has 12 fraction bits and the output 6: x * x / 4 below 2, then x - 1.
     result = where(ratio < 2 << 12, ratio * ratio >> 20, (ratio >> 6) - (1 << 6))
     beyond = where(noise > 2, at + 2, at) >= min(len(table), _FULL_GAIN_TABLE)
-    failure = Failure(beyond, "the noise lies beyond the table of gains")
+    failure = primitives.Failure(beyond, "the noise lies beyond the table of gains")
     shape = node.output.shape
     return Map(result, (shape, shape), failure if len(table) < _FULL_GAIN_TABLE else None), shape
 
@@ -323,10 +300,10 @@ def configure_filter_bank_log(node: Node) -> Map:
     shift = settings.shift("input_correction_bits")
     scale = settings.integer("output_scale")
     node.set_output_shape([_channel_count(node)])
-    length, fraction = _normalized((operand(0, _UINT32) << shift).maximum(1), 16)
+    length, fraction = _normalized((operand(0, np.uint32) << shift).maximum(1), 16)
     below, above = (lookup(_LOG2_EXCESS, (fraction >> 9) + i) for i in (0, 1))
     # Shifting by 9 would interpolate. TFLM shifts by 16, which nearly drops the term.
     log2 = (length - 1 << 16) + fraction + below + ((above - below) * (fraction & 511) >> 16)
-    natural = ((log2.to(INT64) * _LN_2 + (1 << 15)) >> 16).to(_UINT32)
+    natural = ((log2.to(np.int64) * _LN_2 + (1 << 15)) >> 16).to(np.uint32)
     scaled = (natural * scale + (1 << 15)) >> 16
     return make_map(node, scaled.minimum(INT16_MAX))

@@ -7,36 +7,13 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import OWN_LAYER
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Cause, Node, advice, primitives
 from microtwin.interpreter.core.fixed_point import round_half_away
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    Concatenation,
-    Copy,
-    Deferred,
-    DynamicSlice,
-    Primitive,
-    Slice,
-    Transfer,
-    UpdateSlice,
-    View,
-    every_value,
-)
+from microtwin.interpreter.core.primitives import Concatenation, Primitive, Slice, View
 from microtwin.interpreter.core.traits import ALL_DATA, Roles
-from microtwin.interpreter.ops.common.movement import (
-    constant_integers,
-    integers,
-    layout,
-    make_slice,
-    moves,
-    note_rank_limit,
-    resolve_axis,
-    set_checked_shape,
-    transfer,
-    with_extent,
-)
-from microtwin.schema import Activation, Array, Op, Shape, Tensor, affine
+from microtwin.interpreter.ops.common import checks, movement
+from microtwin.interpreter.ops.common.movement import integers, moves, resolve_axis, with_extent
+from microtwin.schema import Activation, Array, Op, Shape, Tensor, affine, integer_range
 
 _SLICED_TYPES = "float32 int8 int16 int32 bool"
 MOST_CONCATENATED = 10
@@ -53,24 +30,20 @@ def _box(node: Node, begin: Array, size: Array) -> tuple[Slice, Shape]:
         if not 0 <= start <= stop <= extent:
             raise node.error(f"begin {starts} and size {sizes} reach outside {source.describe()}")
         ranges.append(range(start, stop))
-    return make_slice(node, ranges), tuple(map(len, ranges))
+    return movement.make_slice(node, ranges), tuple(map(len, ranges))
 
 
 @moves(Op.SLICE, row="T, int32|int64, int32|int64 -> T", types=_SLICED_TYPES)
 def configure_slice(node: Node) -> Primitive:
-    note_rank_limit(node, node.input(0), 5)
+    checks.report_rank_limit(node, node.input(0), 5)
     if node.input(1).type != node.input(2).type:
-        node.tflm_refuses(
-            "slice-index-types",
-            "TFLM needs begin and size of one type",
-            node.input(2),
-            cause=Cause.TYPES,
-        )
-    primitive, size, shape = layout(node, [1, 2], _box), node.known(2), node.output.shape
+        message = "TFLM needs begin and size of one type"
+        node.tflm_refuses("slice-index-types", message, node.input(2), cause=Cause.TYPES)
+    primitive, size, shape = movement.layout(node, [1, 2], _box), node.known(2), node.output.shape
     is_fixed = size is not None and size.tolist() == list(shape)
     fits = node.input(1).size == len(node.data.shape) == len(shape) > 0
-    slides = isinstance(primitive, Deferred) and is_fixed and fits
-    return DynamicSlice((1, 2)) if slides else primitive
+    slides = isinstance(primitive, primitives.Deferred) and is_fixed and fits
+    return primitives.DynamicSlice((1, 2)) if slides else primitive
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +114,7 @@ def _subscript(node: Node, entries: Sequence[_Entry]) -> tuple[list[range], Shap
 
 def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Slice, Shape]:
     taken, shape = _subscript(node, _entries(node, begin, end, strides))
-    return make_slice(node, taken), shape
+    return movement.make_slice(node, taken), shape
 
 
 def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
@@ -177,20 +150,19 @@ def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
 
 @moves(Op.STRIDED_SLICE, row="T, int32, int32, int32 -> T", types=_SLICED_TYPES)
 def configure_strided_slice(node: Node) -> Primitive:
-    note_rank_limit(node, node.input(0), 4)
+    checks.report_rank_limit(node, node.input(0), 4)
     strides = node.constant(3)
     pattern = _entries(node, strides, strides, strides)
-    moves = node.known(1) is None or node.known(2) is None
-    if moves and all(_has_fixed_extent(node, entry) for entry in pattern):
+    is_computed = node.known(1) is None or node.known(2) is None
+    if is_computed and all(_has_fixed_extent(node, entry) for entry in pattern):
         message = "TFLM needs stored constants for begin and end"
-        node.tflm_refuses(
-            "computed-operand", message, fix="Use tf.slice or tf.gather", cause=Cause.SHAPE
-        )
+        fix = "Use tf.slice or tf.gather"
+        node.tflm_refuses("computed-operand", message, fix=fix, cause=Cause.SHAPE)
     else:
         entries = _entries(node, node.constant(1), node.constant(2), strides)
-        set_checked_shape(node, _subscript(node, entries)[1])
+        checks.set_checked_shape(node, _subscript(node, entries)[1])
         _compare_with_tflm(node, entries)
-    return layout(node, [1, 2, 3], _strided)
+    return movement.layout(node, [1, 2, 3], _strided)
 
 
 @moves(
@@ -200,25 +172,25 @@ def configure_strided_slice(node: Node) -> Primitive:
     inplace=[0],
     roles=Roles(data=(0, 1)),
 )
-def configure_dynamic_update_slice(node: Node) -> UpdateSlice:
+def configure_dynamic_update_slice(node: Node) -> primitives.UpdateSlice:
     source = node.input(0)
     rank = len(source.shape)
     update, starts = node.input(1, rank), node.input(2, 1)
-    note_rank_limit(node, source, 6)
+    checks.report_rank_limit(node, source, 6)
     node.require(starts.size == rank, f"has {starts.size} values, but needs {rank}", starts)
     room = np.subtract(source.shape, update.shape)
-    message = f"is {update.describe()}, which does not fit into {source.describe()}"
-    node.require((room >= 0).all(), message, update)
+    checks.expect(node, update, (room >= 0).all(), f"which does not fit into {source.describe()}")
     node.set_output_shape(source.shape)
-    return UpdateSlice()
+    return primitives.UpdateSlice()
 
 
 def _join(shapes: list[Shape], axis: int, tables: Sequence[Array | None] = ()) -> Concatenation:
     outer, lengths = prod(shapes[0][:axis]), [prod(shape[axis:]) for shape in shapes]
-    transfers, row, start = list[Transfer](), sum(lengths), 0
+    transfers, row, start = list[primitives.Transfer](), sum(lengths), 0
     for position, length in enumerate(lengths):
         source, target = View(position, 0, (length, 1)), View(0, start, (row, 1))
-        transfers += transfer((outer, length), source, target, tables[position] if tables else None)
+        table = tables[position] if tables else None
+        transfers += movement.transfer((outer, length), source, target, table)
         start += length
     return Concatenation(tuple(transfers), axis=axis, tables=tuple(tables))
 
@@ -230,9 +202,9 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
     scale, zero_point = node.quantization(source)
     output_scale, output_zero_point = node.quantization(node.output)
     ratio = np.float32(scale) * (np.float32(1) / np.float32(output_scale))
-    steps = round_half_away(every_value(source.dtype) * ratio + np.float32(-zero_point) * ratio)
-    bounds = np.iinfo(source.dtype)
-    return np.asarray(np.clip(steps + output_zero_point, bounds.min, bounds.max), source.dtype)
+    values = primitives.every_value(source.dtype)
+    steps = round_half_away(values * ratio + np.float32(-zero_point) * ratio)
+    return np.asarray((steps + output_zero_point).clip(*integer_range(source.dtype)), source.dtype)
 
 
 @moves(
@@ -241,29 +213,26 @@ def _rescaling_table(node: Node, source: Tensor) -> Array | None:
 def configure_concatenation(node: Node) -> Concatenation:
     sources, first = node.inputs, node.input(0)
     if node.options.fused_activation_function != Activation.NONE:
-        raise node.error("has a fused activation, which no runtime applies", None, OWN_LAYER)
+        raise node.error("has a fused activation, which no runtime applies", None, advice.OWN_LAYER)
     axis = resolve_axis(node, node.options.axis, len(first.shape))
+    fault = f"which cannot join {first.describe()} on axis {axis}"
     for source in sources:
         alike = with_extent(source.shape, axis, 0) == with_extent(first.shape, axis, 0)
-        if not alike or len(source.shape) != len(first.shape):
-            message = f"is {source.describe()}, which cannot join {first.describe()} on axis {axis}"
-            raise node.error(message, source)
+        checks.expect(node, source, alike and len(source.shape) == len(first.shape), fault)
     node.set_output_shape(with_extent(first.shape, axis, sum(t.shape[axis] for t in sources)))
-    note_rank_limit(node, first, 6)
+    checks.report_rank_limit(node, first, 6)
     if len(sources) > MOST_CONCATENATED:
         message = f"has {len(sources)} inputs, but TFLM allows at most {MOST_CONCATENATED}"
         node.tflm_refuses("concatenation-inputs", message, fix="Concatenate in several steps")
     if first.type == "int16" and any(affine(t)[1] for t in (*sources, node.output)):
         node.tflm_refuses("int16-zero-point", "TFLM needs zero points of 0 for int16")
-    if first.type not in ("int8", "uint8") or all(
-        affine(t) == affine(node.output) for t in sources
-    ):
+    rescales = any(affine(source) != affine(node.output) for source in sources)
+    if first.type not in ("int8", "uint8") or not rescales:
         return _join([t.shape for t in sources], axis)
     if first.type == "int8":
+        message = "TFLM needs the output's scale and zero point on every input"
         fix = "Put a QUANTIZE before each input that differs"
-        node.tflm_refuses(
-            "unequal-scales", "TFLM needs the output's scale and zero point on every input", fix=fix
-        )
+        node.tflm_refuses("unequal-scales", message, fix=fix)
     distinct = {source.index: source for source in sources}
     tables = {index: _rescaling_table(node, source) for index, source in distinct.items()}
     return _join([t.shape for t in sources], axis, [tables[t.index] for t in sources])
@@ -275,24 +244,21 @@ def _check_count(node: Node, option: str, found: int) -> None:
 
 
 @moves(Op.PACK, row="T... -> T", types="float32 int8 int16 int32 int64", roles=ALL_DATA)
-def configure_pack(node: Node) -> Copy:
+def configure_pack(node: Node) -> primitives.Copy:
     sources, first = node.inputs, node.input(0)
     _check_count(node, "values_count", len(sources))
+    fault = f"but the first is {first.describe()}"
     for source in sources:
-        if source.shape != first.shape:
-            raise node.error(f"is {source.describe()}, but the first is {first.describe()}", source)
+        checks.expect(node, source, source.shape == first.shape, fault)
     axis = resolve_axis(node, node.options.axis, len(first.shape) + 1)
     node.set_output_shape((*first.shape[:axis], len(sources), *first.shape[axis:]))
-    return Copy(_join([first.shape] * len(sources), axis).transfers)
+    return primitives.Copy(_join([first.shape] * len(sources), axis).transfers)
 
 
 def _split(node: Node, axis: int, sizes: Sequence[int]) -> Slice:
     source = node.data
-    node.require(
-        min(sizes) >= 0 and sum(sizes) == source.shape[axis],
-        f"is {source.describe()}, whose axis {axis} cannot be split into {list(sizes[:16])}",
-        source,
-    )
+    fault = f"whose axis {axis} cannot be split into {list(sizes[:16])}"
+    checks.expect(node, source, min(sizes) >= 0 and sum(sizes) == source.shape[axis], fault)
     for output, size in enumerate(sizes):
         node.set_output_shape(with_extent(source.shape, axis, size), output)
     return _parts(node, axis, sizes)
@@ -300,20 +266,21 @@ def _split(node: Node, axis: int, sizes: Sequence[int]) -> Slice:
 
 def _parts(node: Node, axis: int, sizes: Sequence[int]) -> Slice:
     whole, edges = [*map(range, node.data.shape)], pairwise(accumulate(sizes, initial=0))
-    return make_slice(node, *([*whole[:axis], range(*edge), *whole[axis + 1 :]] for edge in edges))
+    boxes = ([*whole[:axis], range(*edge), *whole[axis + 1 :]] for edge in edges)
+    return movement.make_slice(node, *boxes)
 
 
 @moves(Op.SPLIT, row="int32, T -> T...", types=_SPLIT_TYPES, roles=Roles(data=(1,)))
 def configure_split(node: Node) -> Slice:
     shape, count = node.input(1).shape, len(node.outputs)
-    axis = resolve_axis(node, constant_integers(node, 0, 1)[0], len(shape))
+    axis = resolve_axis(node, movement.constant_integers(node, 0, 1)[0], len(shape))
     return _split(node, axis, [shape[axis] // count] * count)
 
 
 @moves(Op.SPLIT_V, row="T, int32|int64, int32 -> T...", types=_SPLIT_TYPES)
 def configure_split_v(node: Node) -> Slice:
     shape, outputs = node.input(0).shape, node.outputs
-    axis = resolve_axis(node, constant_integers(node, 2, 1)[0], len(shape))
+    axis = resolve_axis(node, movement.constant_integers(node, 2, 1)[0], len(shape))
     # TFLM never reads the sizes: the outputs' stored shapes rule.
     sizes = [t.shape[axis] if len(t.shape) == len(shape) else -1 for t in outputs]
     if min(sizes) < 0 or sum(sizes) != shape[axis]:
@@ -328,8 +295,8 @@ def configure_unpack(node: Node) -> Slice:
     source, count = node.input(0), len(node.outputs)
     _check_count(node, "num", count)
     axis = resolve_axis(node, node.options.axis, len(source.shape))
-    message = f"is {source.describe()}, whose axis {axis} does not give {count} outputs"
-    node.require(source.shape[axis] == count, message, source)
+    fault = f"whose axis {axis} does not give {count} outputs"
+    checks.expect(node, source, source.shape[axis] == count, fault)
     for output in range(count):
         node.set_output_shape(source.shape[:axis] + source.shape[axis + 1 :], output)
     return _parts(node, axis, [1] * count)

@@ -40,7 +40,6 @@ class OutputRow:
     """C for whether the row exists in this iteration, or nothing if it always does."""
 
 
-@dataclass(frozen=True, eq=False)
 class VectorProduct(MatrixProduct):
     """One step within another layer's iteration, such as the sums of an LSTM's gates."""
 

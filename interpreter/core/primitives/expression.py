@@ -114,9 +114,9 @@ class Expr:
     def clamp(self, low: Like, high: Like) -> Expr:
         return self.maximum(low).minimum(high)
 
-    def saturate(self, dtype: DType) -> Expr:
+    def saturate(self, dtype: DTypeLike) -> Expr:
         """Clamp to the range of a narrower integer type, and convert to it."""
-        return self.clamp(*integer_range(dtype)).to(dtype)
+        return self.clamp(*integer_range(np.dtype(dtype))).to(dtype)
 
     def requantize(self, requantization: Requantization, dtype: DType) -> Expr:
         if requantization.multiplier is None:
@@ -154,14 +154,15 @@ def operand(position: int, dtype: DTypeLike) -> Expr:
     return Expr("input", np.dtype(dtype), value=position)
 
 
-def constant(value: Like | Array, dtype: DType) -> Expr:
+def constant(value: Like | Array, dtype: DTypeLike) -> Expr:
     """Return a number or an array as an Expr of this type. An Expr must have the type already."""
     if isinstance(value, Expr):
         assert value.dtype == dtype, f"{value.dtype} meets {dtype}"
         return value
+    kind: DType = np.dtype(dtype)
     if isinstance(value, np.ndarray) and value.ndim:
-        return Expr("array", dtype, value=value.astype(dtype))
-    return Expr("constant", dtype, value=dtype.type(value))
+        return Expr("array", kind, value=value.astype(kind))
+    return Expr("constant", kind, value=kind.type(value))
 
 
 def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 import numpy as np
 
@@ -13,21 +13,24 @@ from microtwin.schema import Array, Shape
 Reduction = Literal["sum", "product", "max", "min", "argmax", "argmin"]
 
 
+@dataclass_transform(frozen_default=True, eq_default=False)
 @dataclass(frozen=True, eq=False)
 class Primitive:
     """What configuring makes of an operator: plain data, from which a back end executes it.
 
-    The shapes and types of the operands are the node's. A subclass of a concrete primitive only
-    adds facts for faster kernels, so a back end may treat it as its base.
+    Every subclass is a frozen dataclass. The shapes and types of the operands are the node's. A
+    subclass of a concrete primitive only adds facts for faster kernels, so a back end may treat it
+    as its base.
     """
 
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(frozen=True, eq=False, kw_only=kw_only)(cls)
 
-@dataclass(frozen=True, eq=False)
+
 class Constant(Primitive):
     """The outputs were computed while configuring, and the graph holds their values."""
 
 
-@dataclass(frozen=True, eq=False)
 class Deferred(Primitive):
     """Inputs that are computed at run time, such as a slice's start, decide the primitive.
 
@@ -46,7 +49,6 @@ class Failure:
     fix: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Map(Primitive):
     """Each output element is the expression, of the output's type, of the inputs' elements."""
 
@@ -96,8 +98,7 @@ class InputScaling:
         return (centred << self.left_shift).rescale(self.multiplier)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class QuantizedBinary(Map):
+class QuantizedBinary(Map, kw_only=True):
     """A quantised ADD, SUB or MUL: the operation on two scaled inputs, requantised."""
 
     operation: Literal["add", "subtract", "multiply"]
@@ -105,8 +106,7 @@ class QuantizedBinary(Map):
     requantization: Requantization
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Quantize(Map):
+class Quantize(Map, kw_only=True):
     """Floats over one scale, rounded with ties away from zero, plus the zero point, saturated.
 
     NaN and quotients beyond int32 all give what infinity does.
@@ -116,7 +116,6 @@ class Quantize(Map):
     zero_point: int
 
 
-@dataclass(frozen=True, eq=False)
 class Normalize(Primitive):
     """A map whose expression also takes `sum` and `largest` along one axis of the first input.
 
@@ -127,18 +126,16 @@ class Normalize(Primitive):
     shapes: tuple[Shape, ...]
     """The shape that each input, or just its start, is viewed in. All broadcast to the first."""
     axis: int = -1
-    """Of that first shape."""
+    """An axis of that first shape."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ByteSoftmax(Normalize):
+class ByteSoftmax(Normalize, kw_only=True):
     """A SOFTMAX or LOG_SOFTMAX of 8-bit logits, in fixed point."""
 
     radius: int
     """A logit further than this below the largest of its row counts as minus infinity."""
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(Primitive):
     """Collapses axes of the first input: total = initial; total = operation(total, term)..."""
 
@@ -146,7 +143,7 @@ class Reduce(Primitive):
     """Terms come in the order of the elements, and integers wrap. The extremes pass over NaN. The
     arg forms make the total the int64 index of the first extreme, or 0 if all terms are NaN."""
     axes: tuple[int, ...]
-    """Ascending and distinct."""
+    """The axes that it collapses, ascending and distinct."""
     initial: float
     term: Expr
     """A function of an element as input 0, of the total's type."""
@@ -154,7 +151,6 @@ class Reduce(Primitive):
     """A function of the total as input 0, of the output's type."""
 
 
-@dataclass(frozen=True, eq=False)
 class CumulativeSum(Primitive):
     """Running sums along one axis. `term` and `result` are as in `Reduce`, and sums start at 0."""
 

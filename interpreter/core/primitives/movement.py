@@ -6,7 +6,6 @@ from microtwin.interpreter.core.primitives.formulas import Deferred, Primitive
 from microtwin.schema import Array, Shape
 
 
-@dataclass(frozen=True, eq=False)
 class Reshape(Primitive):
     """The output has the bytes of the first input, so it may be an alias of it."""
 
@@ -16,7 +15,7 @@ class View:
     """Elements of a flat tensor: index i is at offset + sum(i * strides). Strides may be <= 0."""
 
     position: int
-    """Of the tensor, among the inputs or among the outputs."""
+    """The tensor's position among the inputs or among the outputs."""
     offset: int
     strides: tuple[int, ...]
 
@@ -32,7 +31,6 @@ class Transfer:
     """If 8-bit values are requantised on the way: the new value of each byte, read as uint8."""
 
 
-@dataclass(frozen=True, eq=False)
 class Copy(Primitive):
     """Strided copies from inputs to outputs, in order: slices, transposes, splits and the like."""
 
@@ -41,24 +39,21 @@ class Copy(Primitive):
     """The value of the output elements that no transfer writes."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Slice(Copy):
+class Slice(Copy, kw_only=True):
     """Each output is a box of the data input, as in a slice, a split or a reversal."""
 
     ranges: tuple[tuple[range, ...], ...]
     """For each output, the indices that it takes along each axis of the input."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pad(Copy):
+class Pad(Copy, kw_only=True):
     """If the value is computed at run time, `fill` is None and a first transfer spreads it."""
 
     padding: tuple[tuple[int, int], ...]
-    """Before and after each axis."""
+    """The padding before and after each axis."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Concatenation(Copy):
+class Concatenation(Copy, kw_only=True):
     axis: int
     tables: tuple[Array | None, ...] = ()
     """If any input is requantised: for each input, the table of its transfer."""
@@ -68,15 +63,13 @@ class Concatenation(Copy):
         return bool(self.tables)
 
 
-@dataclass(frozen=True, eq=False)
 class Take(Primitive):
     """output[i, j, ...] = input[indices[0][i], indices[1][j], ...]: a resize or a mirror pad."""
 
     indices: tuple[Array | None, ...]
-    """For each axis of the first input. None stands for all of it, in order."""
+    """The indices along each axis of the first input. None stands for all of them, in order."""
 
 
-@dataclass(frozen=True, eq=False)
 class Gather(Primitive):
     """output[b, o, n, i] = data[b, o, *indices[b, n], i]. An index outside fails the run."""
 
@@ -102,7 +95,6 @@ class Gather(Primitive):
         return None
 
 
-@dataclass(frozen=True, eq=False)
 class DynamicSlice(Deferred):
     """The box of input 0 that has the output's shape and starts at the indices in input 1.
 
@@ -110,13 +102,12 @@ class DynamicSlice(Deferred):
     """
 
 
-@dataclass(frozen=True, eq=False)
 class UpdateSlice(Primitive):
     """Input 0, with input 1 written from the indices in input 2 on, clamped so that it fits."""
 
 
 FRACTION_BITS = 10
-"""Of a weight in integer interpolation."""
+"""The fractional bits of a weight in integer interpolation."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -128,7 +119,6 @@ class Neighbours:
     """Integers with FRACTION_BITS for a signed integer tensor, and otherwise float32."""
 
 
-@dataclass(frozen=True, eq=False)
 class Bilinear(Primitive):
     """Sums x * row weight * column weight over the first column's two rows, then the second's.
 
@@ -138,4 +128,4 @@ class Bilinear(Primitive):
     rows: Neighbours
     columns: Neighbours
     ties_upward: bool
-    """In integer interpolation. Otherwise ties go away from zero."""
+    """Whether integer interpolation rounds ties upward, and not away from zero."""

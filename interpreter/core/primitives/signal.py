@@ -3,18 +3,14 @@
 Where TFLM has no frame yet, it leaves the output as it was and clears a flag. Here that frame is 0.
 """
 
-from dataclasses import dataclass
-
 from microtwin.interpreter.core.primitives.formulas import Primitive
 from microtwin.schema import Array
 
 
-@dataclass(frozen=True, eq=False)
 class Delay(Primitive):
     history: Array
 
 
-@dataclass(frozen=True, eq=False)
 class Framer(Primitive):
     """Cuts a stream into overlapping frames, one for each step of input."""
 
@@ -24,7 +20,6 @@ class Framer(Primitive):
     steps_to_wait: Array
 
 
-@dataclass(frozen=True, eq=False)
 class OverlapAdd(Primitive):
     """The inverse of framing: adds up frames that start one step apart, the oldest first."""
 
@@ -34,7 +29,6 @@ class OverlapAdd(Primitive):
     pending: Array
 
 
-@dataclass(frozen=True, eq=False)
 class Stacker(Primitive):
     """Lays a frame beside its neighbours in time. The first frame stands in for earlier ones."""
 
@@ -44,12 +38,10 @@ class Stacker(Primitive):
     frames_to_wait: Array
 
 
-@dataclass(frozen=True, eq=False)
 class FftAutoScale(Primitive):
     """Shifts a frame left as far as it fits, and gives the shift too."""
 
 
-@dataclass(frozen=True, eq=False)
 class Fft(Primitive):
     """A real FFT of each row. All but the forward float one divide by the length."""
 
@@ -60,7 +52,6 @@ class Fft(Primitive):
     """The stages of TFLM's transform, or none if it cannot take this length."""
 
 
-@dataclass(frozen=True, eq=False)
 class Energy(Primitive):
     """The squared magnitudes of a range of bins. The others, which TFLM never writes, are 0."""
 
@@ -68,7 +59,6 @@ class Energy(Primitive):
     end: int
 
 
-@dataclass(frozen=True, eq=False)
 class FilterBank(Primitive):
     """Channel c is the sum of energy[bins] * weights from edges[c] to edges[c + 1]."""
 
@@ -77,7 +67,6 @@ class FilterBank(Primitive):
     edges: Array
 
 
-@dataclass(frozen=True, eq=False)
 class SpectralSubtraction(Primitive):
     """Subtracts a running estimate of the noise, which is also the second output."""
 

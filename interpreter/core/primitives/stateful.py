@@ -12,7 +12,6 @@ from microtwin.interpreter.core.primitives.windows import WeightedSum
 from microtwin.schema import Array
 
 
-@dataclass(frozen=True, eq=False)
 class ReadVariable(Primitive):
     """Copies a resource variable to the output."""
 
@@ -20,38 +19,32 @@ class ReadVariable(Primitive):
     """A key of `State.resources`, or None if the first input gives it at run time."""
 
 
-@dataclass(frozen=True, eq=False)
 class AssignVariable(Primitive):
     """Copies the second input to a resource variable."""
 
     handle: int | None
 
 
-@dataclass(frozen=True, eq=False)
 class CallSubgraph(Primitive):
     subgraph: int
 
 
-@dataclass(frozen=True, eq=False)
 class CallOnce(Primitive):
     subgraph: int
     called: Array
     """State: whether the subgraph has run since the last reset."""
 
 
-@dataclass(frozen=True, eq=False)
 class If(Primitive):
     then_subgraph: int
     else_subgraph: int
 
 
-@dataclass(frozen=True, eq=False)
 class While(Primitive):
     condition: int
     body: int
 
 
-@dataclass(frozen=True, eq=False)
 class CircularBuffer(Primitive):
     """Gives its latest inputs along axis 1, oldest first.
 
@@ -93,7 +86,7 @@ class FloatCell:
     gate: Expr
     """The logistic."""
     activation: Expr
-    """Of the cell gate and of the cell."""
+    """The activation of the cell gate and of the cell."""
     clip: float
     """The bound of the cell's magnitude, or infinity."""
     coupled: bool
@@ -109,7 +102,6 @@ class FloatCell:
         return not (self.coupled or self.peepholes or self.normalized or self.projection)
 
 
-@dataclass(frozen=True, eq=False)
 class Lstm(Primitive):
     """The gates are stacked, so that a step is one sum of the input and one of the hidden state."""
 
@@ -127,7 +119,6 @@ class Lstm(Primitive):
     time_major: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Gru(Primitive):
     """Circle's float GRU. It keeps no state: each run starts from its last input.
 
@@ -143,7 +134,6 @@ class Gru(Primitive):
     return_sequences: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Svdf(Primitive):
     """Each filter keeps its latest responses to the input, and each unit weighs them over time."""
 
@@ -159,7 +149,6 @@ class Svdf(Primitive):
     """What follows a float32 sum."""
 
 
-@dataclass(frozen=True, eq=False)
 class DetectionPostProcess(Primitive):
     """An SSD's box decoding and non-maximum suppression, from encodings, scores and anchors.
 
@@ -180,4 +169,4 @@ class DetectionPostProcess(Primitive):
     lowest_score: float
     highest_overlap: float
     divisors: Array
-    """Of the encoded y, x, height and width, as float64."""
+    """The float64 divisors of the encoded y, x, height and width."""

@@ -95,18 +95,14 @@ class Window:
         batch, row, column, channel = padded.strides
         shape = len(image), rows.output, columns.output, rows.kernel_size, columns.kernel_size
         strides = batch, row * rows.stride, column * columns.stride
-        strides_within = row * rows.dilation, column * columns.dilation, channel
-        return np.ndarray(
-            (*shape, image.shape[3]), image.dtype, padded, 0, strides + strides_within
-        )
+        within = row * rows.dilation, column * columns.dilation, channel
+        return np.ndarray((*shape, image.shape[3]), image.dtype, padded, 0, strides + within)
 
 
-@dataclass(frozen=True, eq=False)
 class Windowed(Primitive):
     window: Window
 
 
-@dataclass(frozen=True, eq=False)
 class Pool(Windowed):
     """Padding counts in no operation. An integer average sums in int32, with ties away from 0."""
 
@@ -138,7 +134,7 @@ class WeightedSum:
     """
 
     weights: Array | None
-    """In the type and shape that the file declares. None if they are computed at run time."""
+    """The weights in the file's type and shape, or None if they are computed at run time."""
     channel_axis: int
     """The weights' axis of output channels."""
     weight_zero_points: Array
@@ -185,7 +181,7 @@ class InputQuantizer:
     """How a LiteRT kernel turns each row or image of its input into int8, on every run."""
 
     axes: tuple[int, ...]
-    """Those that share a scale."""
+    """The axes whose elements share a scale."""
     asymmetric: bool
     channel_scale_first: bool = False
     """Whether a sum meets the two scales in turn, not their product. It moves the last bit."""
@@ -203,14 +199,12 @@ class HybridSum(WeightedSum):
         return weights.view(np.int8)
 
 
-@dataclass(frozen=True, eq=False)
 class Weighted(Primitive):
     """The node's roles say which inputs are the data, the weights and the bias."""
 
     sum: WeightedSum
 
 
-@dataclass(frozen=True, eq=False)
 class Convolution(Weighted, Windowed):
     """Weights are [output channels, rows, columns, input channels of one group].
 
@@ -227,12 +221,10 @@ class Convolution(Weighted, Windowed):
         return self.sum.centred(self.sum.weights).swapaxes(0, self.sum.channel_axis)
 
 
-@dataclass(frozen=True, eq=False)
 class DepthwiseConvolution(Convolution):
     """Each input channel is a group, and the file has [1, rows, columns, output channels]."""
 
 
-@dataclass(frozen=True, eq=False)
 class TransposedConvolution(Weighted, Windowed):
     """Each input pixel adds a patch to the output. Weights are laid out as a convolution's.
 
@@ -240,7 +232,6 @@ class TransposedConvolution(Weighted, Windowed):
     """
 
 
-@dataclass(frozen=True, eq=False)
 class MatrixProduct(Weighted):
     """Data [..., rows, depth] times weights [..., depth, channels]; the leading axes broadcast."""
 

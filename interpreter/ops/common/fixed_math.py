@@ -38,7 +38,7 @@ INT16_SHIFT_LIMIT = 15
 
 
 @cache
-def on_arrays(function: Callable[..., Expr], *settings: int) -> Evaluator:
+def on_arrays(function: Callable[..., Expr], *settings: int | str) -> Evaluator:
     """Return one of these functions as a function of an int64 array, to make tables with."""
     return Evaluator(function(operand(0, INT64), *settings))
 
@@ -170,9 +170,8 @@ def log_of_sum(values: Expr) -> Expr:
     """
     root_half, root = _fixed(0.5**0.5), 2**0.25
     bits, bits_over_root = (x.apply("bit_length") for x in (values, product(values, root_half)))
-    reduced = saturating_shift_left(product(_shift(values, 31 - bits), root_half), 1).minimum(
-        saturating_shift_left(values, (31 - bits_over_root).maximum(0))
-    )
+    over_root = saturating_shift_left(product(_shift(values, 31 - bits), root_half), 1)
+    reduced = over_root.minimum(saturating_shift_left(values, (31 - bits_over_root).maximum(0)))
     twos = (4 * (bits - 20) + 1).maximum(4 * (bits_over_root - 19) - 1) << 23  # Q6.25
     mean, gap = (reduced + _fixed(1 / root) + 1) >> 1, 2 * (reduced - _fixed(1 / root))
     square = product(gap, gap)

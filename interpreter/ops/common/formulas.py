@@ -4,13 +4,10 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Node, Trait, advice, configures, each
 from microtwin.interpreter.core.primitives import (
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    INT64,
     DType,
     Expr,
     Failure,
@@ -22,12 +19,11 @@ from microtwin.interpreter.core.primitives import (
     operand,
     where,
 )
-from microtwin.interpreter.core.registry import Configure, configures
-from microtwin.interpreter.core.traits import ALL_DATA, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common import fixed_math
+from microtwin.interpreter.core.registry import ConfigureT
+from microtwin.interpreter.core.traits import ALL_DATA
+from microtwin.interpreter.ops.common import checks, fixed_math
 from microtwin.interpreter.ops.common.fixed_math import interpolate_int16, sample_int16
-from microtwin.interpreter.ops.common.movement import limit_working_memory
+from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.schema import Array, Shape, Tensor, integer_range, scales_and_zero_points, scales_fit
 
 Unary = Callable[[Expr], Expr]
@@ -37,18 +33,22 @@ _BEYOND_INT16 = 2.0**17
 
 
 def elementwise(
-    *opcodes: int, types: str = "", extra: str = "", arity: int = 1, traits: Trait = Trait.NONE
-) -> Callable[[Configure], Configure]:
-    """Register an element-wise operator whose operands all have one type, and that works in place.
+    *opcodes: int,
+    types: str = "",
+    extra: str = "",
+    row: str = "T -> T",
+    traits: Trait = Trait.NONE,
+) -> Callable[[ConfigureT], ConfigureT]:
+    """Register an element-wise operator. An output of type `T` may overwrite any such input.
 
-    `types` lists those that TFLM accepts, and `extra` those that only we do.
+    `types` lists those that TFLM accepts for the `T` in `row`, and `extra` those that only we do.
     """
-    row = ", ".join("T" * arity) + " -> T"
+    *inputs, output = row.replace(" ->", ",").split(", ")
     return configures(
         *opcodes,
         types=each(row, types),
         extra_types=each(row, extra),
-        inplace=range(arity),
+        inplace=[position for position, name in enumerate(inputs) if name == output],
         traits=Trait.ELEMENTWISE | traits,
         roles=ALL_DATA,
     )
@@ -93,7 +93,7 @@ def requantize_wide(values: Expr, stage: Requantization) -> Expr:
     """Requantise int64 values that may not fit the int32 which `Expr.requantize` takes."""
     assert stage.multiplier
     (mantissa, shift), rounding = stage.multiplier.numbers(), stage.multiplier.rounding
-    steps = fixed_math.multiply(values, mantissa, constant(shift, INT64), rounding)
+    steps = fixed_math.multiply(values, mantissa, constant(shift, np.int64), rounding)
     return offset_and_clamp(steps, stage.zero_point, stage.low, stage.high)
 
 
@@ -102,10 +102,10 @@ def integer_map(node: Node, function: Unary) -> Map:
 
     The results saturate.
     """
-    steps = elements(node)[0].to(INT32) - node.quantization(node.input(0))[1]
+    steps = elements(node)[0].to(np.int32) - node.quantization(node.input(0))[1]
     offset = node.quantization(node.output)[1]
     results = function(steps)
-    results = results.to(INT64) if node.output.dtype == INT32 else results
+    results = results.to(np.int64) if node.output.type == "int32" else results
     return make_map(node, offset_and_clamp(results, offset, *integer_range(node.output.dtype)))
 
 
@@ -133,13 +133,13 @@ def parameters(node: Node, tensor: Tensor, view: Shape | None = None) -> tuple[A
     if found is None or not found.per_channel:
         scale, zero_point = node.quantization(tensor)
         return np.array(scale, np.float32), np.array(zero_point, np.int64)
-    message = f"is {tensor.describe()}, but has {len(found.scales)} scales along axis {found.axis}"
-    node.require(scales_fit(tensor), message, tensor)
+    fault = f"but has {len(found.scales)} scales along axis {found.axis}"
+    checks.expect(node, tensor, scales_fit(tensor), fault)
     usable = np.isfinite(found.scales) & (found.scales >= 0)
     node.require(usable.all(), "has a scale that is negative or not finite", tensor)
     if view is None:
         return scales_and_zero_points(tensor)
-    limit_working_memory(node, 8 * tensor.size)
+    checks.limit_working_memory(node, 8 * tensor.size)
     whole = (np.broadcast_to(values, tensor.shape) for values in scales_and_zero_points(tensor))
     scales, zero_points = (values.flat[: prod(view)].reshape(view) for values in whole)
     return scales, zero_points
@@ -150,16 +150,16 @@ def dequantized(node: Node, position: int = 0, view: Shape | None = None) -> Exp
     tensor = node.input(position)
     scales, zero_points = parameters(node, tensor, view)
     # A difference of 17 bits is exact in float32, so its product is rounded only once.
-    whole, real = (INT32, FLOAT32) if tensor.dtype.itemsize < 4 else (INT64, FLOAT64)
+    whole, real = (np.int32, np.float32) if tensor.dtype.itemsize < 4 else (np.int64, np.float64)
     steps = operand(position, tensor.dtype).to(whole) - constant(zero_points, whole)
-    return (steps.to(real) * constant(scales, real)).to(FLOAT32)
+    return (steps.to(real) * constant(scales, real)).to(np.float32)
 
 
 def real_input(node: Node, position: int = 0, view: Shape | None = None) -> Expr:
     """Return an input's element as float32, for operands that no integer kernel takes."""
     if is_scaled(tensor := node.input(position)):
         return dequantized(node, position, view)
-    return operand(position, tensor.dtype).to(FLOAT32)
+    return operand(position, tensor.dtype).to(np.float32)
 
 
 def real_output(node: Node, reals: Expr, view: Shape | None = None) -> Expr:
@@ -168,7 +168,7 @@ def real_output(node: Node, reals: Expr, view: Shape | None = None) -> Expr:
         return convert(reals, node.output.dtype)
     scales, zero_points = parameters(node, node.output, view)
     steps = reals / constant(scales, reals.dtype)
-    return round_and_saturate(steps, constant(zero_points, INT32), node.output.dtype)
+    return round_and_saturate(steps, constant(zero_points, np.int32), node.output.dtype)
 
 
 def round_and_saturate(steps: Expr, zero_point: Like, dtype: DType) -> Expr:
@@ -177,15 +177,20 @@ def round_and_saturate(steps: Expr, zero_point: Like, dtype: DType) -> Expr:
     NaN counts as 0.
     """
     steps = where(steps.equals(steps), steps, 0).clamp(-_BEYOND_INT16, _BEYOND_INT16)
-    whole = steps.to(INT32)
-    return (whole + ((steps - whole.to(steps.dtype)) * 2).to(INT32) + zero_point).saturate(dtype)
+    return (round_to_int32(steps) + zero_point).saturate(dtype)
+
+
+def round_to_int32(reals: Expr) -> Expr:
+    """Round floats that fit, with ties away from zero."""
+    whole = reals.to(np.int32)
+    return whole + ((reals - whole.to(reals.dtype)) * 2).to(np.int32)
 
 
 def convert(values: Expr, dtype: DType) -> Expr:
     """Convert any value. From floats to integers this truncates and saturates, and NaN gives 0."""
     if values.dtype.kind != "f" or dtype.kind not in "iu":
         return values.to(dtype)
-    reals, (low, high) = values.to(max(values.dtype, FLOAT32)), integer_range(dtype)
+    reals, (low, high) = values.to(np.promote_types(values.dtype, "f4")), integer_range(dtype)
     inside = where((reals > low) & (reals < float(high + 1)), reals, 0).to(dtype)
     return where(reals >= float(high + 1), high, where(reals <= low, low, inside))
 
@@ -195,5 +200,22 @@ def input_scaling(node: Node, tensor: Tensor, left_shift: int, factor: float) ->
     return InputScaling(zero_point, left_shift, node.arithmetic.multiplier(factor))
 
 
+def centred_elements(node: Node, dtype: DTypeLike = np.int32) -> list[Expr]:
+    """Return an element of each input, less its zero point."""
+    scalings = [InputScaling(node.quantization(tensor)[1]) for tensor in node.inputs]
+    return [steps.to(dtype) for steps in scaled_elements(node, scalings)]
+
+
 def scaled_elements(node: Node, scalings: Sequence[InputScaling]) -> list[Expr]:
     return [scaling.apply(x) for scaling, x in zip(scalings, elements(node), strict=True)]
+
+
+def sum_requantization(node: Node, factor: float) -> tuple[Requantization, int | None]:
+    """Return a sum's requantisation, and a bound to clamp the sums to if they overflow in it."""
+    multiplier = node.arithmetic.multiplier(min(factor, _BEYOND_INT16))
+    stage = output_requantization(node, multiplier)
+    if int(multiplier.shift) <= 0:
+        return stage, None
+    message = "has a scale so far below the inputs' that TFLM aborts"
+    node.tflm_refuses("sum-output-scale", message, node.output, advice.LIVE_RANGE)
+    return stage, 1 << (30 - int(multiplier.shift))

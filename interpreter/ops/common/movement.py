@@ -4,14 +4,11 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
-from microtwin.interpreter.core.advice import FIXED_SHAPES
-from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Cause, Node, Trait, advice, configures, each
 from microtwin.interpreter.core.primitives import Copy, Primitive, Slice, Transfer, View
-from microtwin.interpreter.core.registry import Configure, configures
-from microtwin.interpreter.core.traits import FIRST_IS_DATA, Roles, Trait
-from microtwin.interpreter.core.type_rules import each
-from microtwin.interpreter.ops.common.quirks import report_copied_scale
+from microtwin.interpreter.core.registry import Configure
+from microtwin.interpreter.core.traits import FIRST_IS_DATA, Roles
+from microtwin.interpreter.ops.common import quirks
 from microtwin.schema import MAX_RANK, Array, Shape, Tensor
 
 COMMON_TYPES = "float32 int8 int16 int32 int64 uint8 bool"
@@ -33,18 +30,15 @@ def moves(
     """
     others = " ".join(name for name in COMMON_TYPES.split() if name not in types.split())
 
-    def register(configure: Configure) -> Configure:
-        configures(
-            *operators,
-            types=each(row, types),
-            extra_types=each(wider_row, COMMON_TYPES) if wider_row else each(row, others),
-            inplace=inplace,
-            traits=Trait.MOVES_DATA | Trait.KEEPS_SCALE | traits,
-            roles=roles,
-        )(copying_scales(configure) if types else configure)
-        return configure
-
-    return register
+    register = configures(
+        *operators,
+        types=each(row, types),
+        extra_types=each(wider_row, COMMON_TYPES) if wider_row else each(row, others),
+        inplace=[0] if Trait.RESHAPES in traits else inplace,
+        traits=Trait.MOVES_DATA | Trait.KEEPS_SCALE | traits,
+        roles=roles,
+    )
+    return lambda configure: register(copying_scales(configure) if types else configure)
 
 
 def copying_scales(configure: Configure) -> Configure:
@@ -54,7 +48,7 @@ def copying_scales(configure: Configure) -> Configure:
         earlier = len(node.graph.findings)
         primitive = configure(node)
         if len(node.graph.findings) == earlier:
-            report_copied_scale(node)
+            quirks.report_copied_scale(node)
         return primitive
 
     return checked
@@ -129,28 +123,6 @@ def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def set_checked_shape(node: Node, shape: Iterable[int]) -> None:
-    """Set the output's shape, for a kernel whose TFLM version compares it with the file's."""
-    stored = node.output
-    node.set_output_shape(shape)
-    if node.output.shape != stored.shape:
-        message = f"has the shape {list(stored.shape)}, but TFLM needs {list(node.output.shape)}"
-        node.tflm_refuses("stale-shape", message, stored, FIXED_SHAPES, cause=Cause.SHAPE)
-
-
-def note_rank_limit(node: Node, tensor: Tensor, highest: int) -> None:
-    if len(tensor.shape) > highest:
-        message = f"has rank {len(tensor.shape)}, but TFLM allows at most {highest}"
-        node.tflm_refuses(
-            "rank-limit", message, tensor, "Merge neighbouring axes first", cause=Cause.SHAPE
-        )
-
-
-def limit_working_memory(node: Node, nbytes: int) -> None:
-    """Bound the temporaries of a kernel that needs far more than its tensors take."""
-    node.graph.limits.enforce("arena_bytes", nbytes, "its working memory in bytes", node.location())
-
-
 def layout(
     node: Node, positions: Sequence[int], derive: Callable[..., tuple[Primitive, Shape]]
 ) -> Primitive:
@@ -166,13 +138,13 @@ def layout(
         return primitive
     if _open_axes(node.output) > _open_axes(node.input(0)):
         message = "has a shape that depends on the data, but the arena needs fixed shapes"
-        raise node.error(message, node.output, FIXED_SHAPES, cause=Cause.SHAPE)
+        raise node.error(message, node.output, advice.FIXED_SHAPES, cause=Cause.SHAPE)
 
     def derive_now(*values: Array) -> Primitive:
         primitive, shape = derive(node, *values)
         if shape != node.output.shape:
             message = f"the data give the shape {list(shape)}, not {list(node.output.shape)}"
-            raise node.error(message, fix=FIXED_SHAPES)
+            raise node.error(message, fix=advice.FIXED_SHAPES)
         return primitive
 
     return node.defer(positions, derive_now)

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter.core.advice import LIVE_RANGE
-from microtwin.interpreter.core.findings import Cause
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Cause, Node, advice
 from microtwin.interpreter.core.primitives import Multiplier
-from microtwin.schema import Tensor, integer_range
+from microtwin.schema import Tensor, affine, integer_range
 
 _LARGEST_SHIFT = {"double": 30, "single": 30, "wide": 14}
 _LARGEST_ASSERTED_WIDE_SHIFT = 7
@@ -35,29 +33,22 @@ def report_overflow(node: Node, multiplier: Multiplier, largest: float) -> None:
     shift, wide = max(multiplier.shift.ravel().tolist()), multiplier.rounding == "wide"
     if shift <= 0:
         return
-    enlarges = f"its scales multiply by about {2.0**shift:g}"
+    enlarges, fix = f"its scales multiply by about {2.0**shift:g}", advice.LIVE_RANGE
     if shift > _LARGEST_SHIFT[multiplier.rounding]:
         message = f"{enlarges}, more than TFLM's fixed point holds"
-        node.tflm_misbehaves("multiplier-overflow", message, fix=LIVE_RANGE)
+        node.tflm_misbehaves("multiplier-overflow", message, fix=fix)
     elif wide and shift > _LARGEST_ASSERTED_WIDE_SHIFT:
         message = f"{enlarges}, which fails one of TFLM's assertions"
-        node.tflm_misbehaves(
-            "multiplier-assertion", message, fix=LIVE_RANGE, doubt=WITHOUT_ASSERTIONS
-        )
+        node.tflm_misbehaves("multiplier-assertion", message, fix=fix, doubt=WITHOUT_ASSERTIONS)
     elif not wide and largest * 2.0**shift > 2**31:
-        node.tflm_misbehaves(
-            "multiplier-wraps",
-            f"{enlarges}, so that large values wrap in TFLM",
-            fix=LIVE_RANGE,
-            doubt="only values far beyond the output's range do",
-            reproduced=True,
-        )
+        message = f"{enlarges}, so that large values wrap in TFLM"
+        doubt = "only values far beyond the output's range do"
+        node.tflm_misbehaves("multiplier-wraps", message, fix=fix, doubt=doubt, reproduced=True)
 
 
 def largest_steps(tensor: Tensor) -> int:
     """Return the furthest that a stored value can lie from the zero point."""
-    (least, most), found = integer_range(tensor.dtype), tensor.quantization
-    zero_point = found.zero_point if found else 0
+    (least, most), (_, zero_point) = integer_range(tensor.dtype), affine(tensor)
     return max(most - zero_point, zero_point - least)
 
 
@@ -79,10 +70,10 @@ def report_assumed_scale(
         return
     if (found.scale, found.zero_point) == assumed:
         return
-    bounds = np.iinfo(output.dtype)
-    stored = np.linspace(*(written or (bounds.min, bounds.max)), 256).round()
+    bounds = integer_range(output.dtype)
+    stored = np.linspace(*(written or bounds), 256).round()
     meant = np.rint((stored - zero_point) * scale / found.scale) + found.zero_point
-    steps = np.abs(meant.clip(bounds.min, bounds.max) - stored).max()
+    steps = np.abs(meant.clip(*bounds) - stored).max()
     if steps > 1:
         node.tflm_misbehaves(
             defect,
@@ -113,9 +104,8 @@ def ignore_zero_point(node: Node, tensor: Tensor) -> Tensor:
         return tensor
     message = "has a zero point, which TFLM, like microtwin, ignores"
     node.tflm_misbehaves("weight-zero-point", message, tensor, SYMMETRIC, reproduced=True)
-    return replace(
-        tensor, quantization=replace(found, zero_points=np.zeros_like(found.zero_points))
-    )
+    symmetric = replace(found, zero_points=np.zeros_like(found.zero_points))
+    return replace(tensor, quantization=symmetric)
 
 
 def first_scale_only(node: Node, tensor: Tensor) -> Tensor:
@@ -154,16 +144,19 @@ def report_narrow_bias(node: Node, data: Tensor, bias: Tensor | None) -> None:
     node.tflm_misbehaves("narrow-bias", message, bias, fix, cause=Cause.TYPES)
 
 
-def bias_scale(bias: Tensor) -> float:
-    found = bias.quantization
-    return found.scale if found is not None and found.has_zero_points else 0.0
+def report_bias_scale(node: Node, bias: Tensor, data: str, product: float, slack: float) -> None:
+    """Report a bias whose scale lies further than `slack` from the product of the other two."""
+    stored = bias.quantization
+    found = stored.scale if stored is not None and stored.has_zero_points else 0.0
+    if not abs(found - product) <= slack:
+        message = f"has the scale {found:g}, but TFLM needs {data} times weights, {product:g}"
+        node.tflm_refuses("bias-scale", message, bias, "Quantise the bias with that scale")
 
 
 def require_symmetric_int16(node: Node) -> None:
     """Report int16 operands with a zero point, for the kernels of TFLM that refuse them."""
     for tensor in (*node.inputs, node.output):
-        if tensor.type == "int16" and tensor.quantization and tensor.quantization.zero_point:
-            message = f"has the zero point {tensor.quantization.zero_point}, but TFLM needs 0"
-            node.tflm_refuses(
-                "int16-zero-point", message, tensor, "Quantise int16 tensors symmetrically"
-            )
+        if tensor.type == "int16" and (zero_point := affine(tensor)[1]):
+            message = f"has the zero point {zero_point}, but TFLM needs 0"
+            fix = "Quantise int16 tensors symmetrically"
+            node.tflm_refuses("int16-zero-point", message, tensor, fix)

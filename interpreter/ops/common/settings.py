@@ -2,9 +2,8 @@
 
 from math import isfinite
 
-from microtwin.interpreter.core.findings import Cause
+from microtwin.interpreter.core import Cause, Node
 from microtwin.interpreter.core.fixed_point import INT32_MAX
-from microtwin.interpreter.core.node import Node
 
 
 class Settings:

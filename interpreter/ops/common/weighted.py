@@ -1,20 +1,16 @@
 """Configuring a weighted sum: its tensors checked, and its kind and multipliers chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Any, Literal
 
 import numpy as np
 
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.primitives import (
-    DequantizedSum,
-    HybridSum,
-    InputQuantizer,
-    RealScaledSum,
-    WeightedSum,
-)
-from microtwin.interpreter.ops.common.quirks import checked_multiplier, largest_steps
+from microtwin.interpreter.core import Node, configures, primitives
+from microtwin.interpreter.core.primitives import InputQuantizer, WeightedSum
+from microtwin.interpreter.core.traits import WEIGHTED
+from microtwin.interpreter.ops.common import quirks
 from microtwin.interpreter.ops.common.requantization import output_requantization
 from microtwin.schema import Array, Tensor, integer_range
 
@@ -24,16 +20,21 @@ of it, in the precision of the TFLM version; or in float64 and never made fixed 
 
 _INT32_TYPE_CODE = 2
 
-TYPES = (
-    "float32, float32, float32? -> float32",
-    "int8, int8|int4, int32? -> int8",
-    "int16, int8, int32|int64? -> int16",
+layer = partial(
+    configures,
+    types=[
+        "float32, float32, float32? -> float32",
+        "int8, int8|int4, int32? -> int8",
+        "int16, int8, int32|int64? -> int16",
+    ],
+    extra_types=[
+        "uint8, uint8, int32? -> uint8",
+        "int16, int16|int4, int32|int64? -> int16",
+        "float32, int8|int4|uint8|int16, float32? -> float32",
+    ],
+    roles=WEIGHTED,
 )
-EXTRA_TYPES = (
-    "uint8, uint8, int32? -> uint8",
-    "int16, int16|int4, int32|int64? -> int16",
-    "float32, int8|int4|uint8|int16, float32? -> float32",
-)
+"""Registers an operator whose inputs are data, weights and a bias."""
 
 
 @dataclass(slots=True, eq=False)
@@ -132,12 +133,9 @@ def configure_sum(
 
     `quantizer` is how LiteRT quantises float data that meets integer weights, if it does.
     """
-    bias = (
-        np.zeros(operands.channels, operands.data.dtype)
-        if operands.bias is None
-        else operands.bias_values
-    )
-    along = [1] * len(operands.weights.shape)
+    data, weights, output = operands.data, operands.weights, operands.output
+    bias = operands.bias_values if operands.bias else np.zeros(operands.channels, data.dtype)
+    along = [1] * len(weights.shape)
     along[operands.channel_axis] = -1
     fields: dict[str, Any] = {
         "input_zero_point": 0,
@@ -146,34 +144,40 @@ def configure_sum(
         "wide": wide,
         "weights": operands.weight_values,
         "bias": None if bias is None else bias.reshape(-1),
-        "input_type": operands.data.dtype,
+        "input_type": data.dtype,
     }
-    if "float32" in (operands.data.type, operands.weights.type) or scaling == "real":
-        fields["requantization"] = output_requantization(node, None, activation, operands.output)
-    if operands.weights.type == "float32":
+    if "float32" in (data.type, weights.type) or scaling == "real":
+        fields["requantization"] = output_requantization(node, None, activation, output)
+    if weights.type == "float32":
         return WeightedSum(**fields)
-    scales, zero_points = channel_quantization(node, operands.weights, operands.channel_axis)
+    scales, zero_points = channel_quantization(node, weights, operands.channel_axis)
     signed = not operands.is_integer and node.graph.model.format == "tflite"
     if signed:
         message = "is int16, which only Circle models may pair with float data"
-        node.require(operands.weights.type != "int16", message, operands.weights)
+        node.require(weights.type != "int16", message, weights)
     else:
         fields["weight_zero_points"] = zero_points.astype(np.int32).reshape(along)
     if signed and quantizer is not None:
-        return HybridSum(**fields, scales=scales, quantizer=quantizer)
+        return primitives.HybridSum(**fields, scales=scales, quantizer=quantizer)
     if not operands.is_integer:
-        return DequantizedSum(**fields, scales=scales.reshape(along), signed=signed)
-    input_scale, fields["input_zero_point"] = node.quantization(operands.data)
-    factors = _factors(node, scaling, input_scale, scales, node.quantization(operands.output)[0])
-    _report_bias_scale(node, operands, factors)
+        return primitives.DequantizedSum(**fields, scales=scales.reshape(along), signed=signed)
+    input_scale, fields["input_zero_point"] = node.quantization(data)
+    factors = _factors(node, scaling, input_scale, scales, node.quantization(output)[0])
+    _report_ignored_bias_scale(node, operands, factors)
     if scaling == "real":
-        return RealScaledSum(**fields, factors=factors)
-    multiplier = checked_multiplier(node, factors, _largest_sum(operands), wide=wide)
-    fields["requantization"] = output_requantization(node, multiplier, activation, operands.output)
+        return primitives.RealScaledSum(**fields, factors=factors)
+    largest_sum = (
+        weights.size
+        // operands.channels
+        * quirks.largest_steps(data)
+        * quirks.largest_steps(weights)
+    )
+    multiplier = quirks.checked_multiplier(node, factors, largest_sum, wide=wide)
+    fields["requantization"] = output_requantization(node, multiplier, activation, output)
     return WeightedSum(**fields)
 
 
-def _report_bias_scale(node: Node, operands: SumOperands, factors: Array) -> None:
+def _report_ignored_bias_scale(node: Node, operands: SumOperands, factors: Array) -> None:
     bias, values, output = operands.bias, operands.bias_values, operands.output.quantization
     if bias is None or values is None or bias.quantization is None or output is None:
         return
@@ -194,17 +198,16 @@ def _report_bias_scale(node: Node, operands: SumOperands, factors: Array) -> Non
         )
 
 
-def _largest_sum(operands: SumOperands) -> int:
-    products = operands.weights.size // operands.channels
-    return products * largest_steps(operands.data) * largest_steps(operands.weights)
-
-
 def _factors(node: Node, scaling: Scaling, data: float, weights: Array, output: float) -> Array:
     precision = node.arithmetic.precision if scaling.startswith("versioned") else np.float64
     product = precision(data) * weights.astype(precision)
     if scaling != "versioned quotient":
         product = product.astype(np.float64)
     return np.asarray(product / np.float32(output), np.float64)
+
+
+def without_output_zero_point(total: WeightedSum) -> WeightedSum:
+    return replace(total, requantization=replace(total.requantization, zero_point=0))
 
 
 def row_quantizer(node: Node) -> InputQuantizer:
