@@ -48,7 +48,7 @@ class Session:
             kept.update(index for op in self.subgraph.operators for index in op.outputs)
         tensors = list(self.subgraph.tensors)
         self._values = {i: np.zeros((repeats, *tensors[i].shape), tensors[i].dtype) for i in kept}
-        """By run."""
+        """The values of the kept tensors, by index, with a first axis for the runs."""
         for index in kept if repeats > 1 else ():
             first, *rest = tensors[index].shape or (1,)
             tensors[index] = replace(tensors[index], shape=(repeats * first, *rest))
@@ -111,7 +111,7 @@ def with_batch(tensor: Tensor, batch: int) -> Tensor:
     return replace(tensor, shape=(batch, *tensor.shape[1:]))
 
 
-def batched_session(
+def open_session(
     model: Model, entry: int, signature: str | None, batches: Batches, preserve_all: bool
 ) -> Session:
     """Return a session for these batches. A fixed batch size makes it run once for each sample."""
@@ -120,10 +120,8 @@ def batched_session(
         return Session(plain, preserve_all)
     with suppress(RuntimeFailure):
         # An offline plan holds only for the stored sizes.
-        resized = Interpreter(
-            _opened(model, entry, batches), signature=signature, planner=plan_greedy
-        )
-        return Session(resized, preserve_all)
+        opened = _opened(model, entry, batches)
+        return Session(Interpreter(opened, signature=signature, planner=plan_greedy), preserve_all)
     multiple, *others = {
         batches[tensor.index] / max(tensor.shape[0], 1) if tensor.index in batches else 1.0
         for tensor in plain.inputs

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from microtwin.interpreter.core.custom import Kernel, KernelSource, add_custom_op
 from microtwin.interpreter.core.findings import Finding, Verdict, unsupported_model
-from microtwin.interpreter.core.graph import Graph, check_arithmetic
+from microtwin.interpreter.core.fixed_point import find_arithmetic
+from microtwin.interpreter.core.graph import Graph
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import FALLBACK, NATIVE
 from microtwin.interpreter.extensions.targets import Step, TargetChoice, TargetSelector
@@ -42,7 +43,7 @@ _NATIVE_START_SECONDS = 0.15
 _FALLBACK_SECONDS_PER_OPERATOR = 40e-6
 _FALLBACK_SECONDS_PER_ELEMENT = 25e-9
 _FALLBACK_SECONDS_PER_WEIGHT = 15e-9
-"""Once, to make floats of them, which also takes over ten bytes for each."""
+"""The time to make a float of a weight, once. That also takes over ten bytes for each."""
 
 
 class Interpreter:
@@ -81,18 +82,23 @@ class Interpreter:
         ):
             if not fits:
                 raise UsageError(f"{name} cannot be {value!r}", fix=f"Pass {expected}")
-        check_arithmetic(arithmetic)
+        find_arithmetic(arithmetic)
         self._model = load_model(model, limits=limits)
-        self._allocator = allocator
-        self._inplace = inplace
         self._targets = TargetSelector(target)
-        self._arithmetic = arithmetic
-        self._operators = operators
-        self._signature = signature
         self._entry = _entry_subgraph(self._model, signature)
-        self._planner = planner
-        self._limits = limits
-        self._expected_runs = expected_runs
+        self._settings: dict[str, Any] = {
+            "model": self._model,
+            "allocator": allocator,
+            "inplace": inplace,
+            "target": self._targets.choices,
+            "arithmetic": arithmetic,
+            "operators": operators,
+            "signature": signature,
+            "planner": planner,
+            "limits": limits,
+            "expected_runs": expected_runs,
+        }
+        """The arguments that make an equal interpreter."""
         self._custom_ops: dict[str, type[Kernel]] = {}
         self._prepared: Runtime | None = None
         self._batcher: Batcher | None = None
@@ -108,12 +114,8 @@ class Interpreter:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle or copy the model, the settings and the state, but not the arena."""
         with self._turn:
-            stateful = self._prepared and self.is_stateful
-            return _revive, (
-                type(self),
-                self._settings(),
-                self.graph.state.save() if stateful else [],
-            )
+            state = self.graph.state.save() if self._prepared and self.is_stateful else []
+            return _revive, (type(self), self._settings, self._kernels(), state)
 
     @property
     def model(self) -> Model:
@@ -163,9 +165,8 @@ class Interpreter:
         """Register `fn(inputs, outputs, userdata)` or a Kernel for this interpreter alone."""
         if self._prepared:
             message = f"the custom operator {name!r} comes too late: the model is already prepared"
-            raise UsageError(
-                message, Location(self._model.source), "Register it before prepare or run"
-            )
+            fix = "Register it before prepare or run"
+            raise UsageError(message, Location(self._model.source), fix)
         add_custom_op(self._custom_ops, name, kernel)
 
     def prepare(self) -> None:
@@ -188,10 +189,9 @@ class Interpreter:
                 ready = [(array.shape, array.dtype) for array in inputs] == forms
         except AttributeError:
             ready = False
+        arrays = inputs if ready else match_inputs(inputs, self._inputs, self._model.source)
         with self._turn:
-            return runtime.run(
-                inputs if ready else match_inputs(inputs, self._inputs, self._model.source)
-            )
+            return runtime.run(arrays)
 
     def run_batch(self, *stacks: Any, workers: int | None = None) -> list[Array]:
         """Run a sample for each index of the inputs' first axis, and stack the outputs likewise.
@@ -202,9 +202,8 @@ class Interpreter:
         arrays = match_inputs(stacks, self._inputs, source, batched=True)
         counts = sorted({len(array) for array in arrays})
         if len(counts) != 1:
-            raise InputError(
-                f"each input needs the same number of samples: {counts}", Location(source)
-            )
+            message = f"each input needs the same number of samples: {counts}"
+            raise InputError(message, Location(source))
         if workers is not None and workers < 1:
             raise UsageError(f"workers is {workers}, but must be at least 1")
         runtime = self._runtime
@@ -235,27 +234,16 @@ class Interpreter:
 
     def clone(self) -> "Interpreter":
         """Return another interpreter with the same model and settings, and state of its own."""
-        return _revive(type(self), self._settings(), [])
+        return _revive(type(self), self._settings, self._kernels(), [])
 
     def observe(self, inputs: list[Array], observer: Observer) -> list[Array]:
         """Run one inference in which `observer(step, io, execute)` runs each operator."""
         with self._turn:
             return self._runtime.run(inputs, observer)
 
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "model": self.graph.stored_model if self._prepared else self._model,
-            "allocator": self._allocator,
-            "inplace": self._inplace,
-            "target": self._targets.choices,
-            "arithmetic": self._arithmetic,
-            "operators": self._operators,
-            "signature": self._signature,
-            "planner": self._planner,
-            "limits": self._limits,
-            "expected_runs": self._expected_runs,
-            "custom_ops": {name: getattr(k, "wrapped", k) for name, k in self._custom_ops.items()},
-        }
+    def _kernels(self) -> dict[str, KernelSource]:
+        """Return the custom operators in the form in which they were registered."""
+        return {name: getattr(k, "wrapped", k) for name, k in self._custom_ops.items()}
 
     @property
     def _runtime(self) -> Runtime:
@@ -266,31 +254,30 @@ class Interpreter:
 
     @collector_paused()
     def _build(self) -> Runtime:
-        graph = Graph(
-            self._model,
-            arithmetic=self._arithmetic,
-            custom_ops=self._custom_ops,
-            operators=self._operators,
-            limits=self._limits,
-            entry=self._entry,
-        )
+        settings = self._settings
+        options = {name: settings[name] for name in ("arithmetic", "operators", "limits")}
+        graph = Graph(self._model, custom_ops=self._custom_ops, entry=self._entry, **options)
         if unsupported := graph.findings_of(Verdict.UNSUPPORTED):
             raise unsupported_model(self._model.source, unsupported)
-        default = NATIVE if _repays_native(graph, self._expected_runs) else FALLBACK
+        default = NATIVE if _repays_native(graph, settings["expected_runs"]) else FALLBACK
         steps = [[self._targets.step(node, default) for node in nodes] for nodes in graph.nodes]
-        aliases = graph.inplace_aliases() if self._inplace else {}
-        if self._allocator == "dynamic":
+        aliases = graph.inplace_aliases() if settings["inplace"] else {}
+        if settings["allocator"] == "dynamic":
             return DynamicRuntime(graph, steps, aliases)
-        buffers = graph.buffers(offline=self._planner is None)
-        return StaticRuntime(
-            graph, steps, plan_shared(buffers, aliases, self._planner or plan_greedy)
-        )
+        planner: Planner | None = settings["planner"]
+        plan = plan_shared(graph.buffers(offline=planner is None), aliases, planner or plan_greedy)
+        return StaticRuntime(graph, steps, plan)
 
 
-def _revive(kind: type[Interpreter], settings: dict[str, Any], state: list[Array]) -> Interpreter:
+def _revive(
+    kind: type[Interpreter],
+    settings: dict[str, Any],
+    kernels: dict[str, KernelSource],
+    state: list[Array],
+) -> Interpreter:
     interpreter = kind.__new__(kind)
-    Interpreter.__init__(interpreter, **{k: v for k, v in settings.items() if k != "custom_ops"})
-    for name, kernel in settings["custom_ops"].items():
+    Interpreter.__init__(interpreter, **settings)
+    for name, kernel in kernels.items():
         interpreter.register_custom_op(name, kernel)
     if state:
         interpreter.graph.state.restore(state)
@@ -315,9 +302,7 @@ def _repays_native(graph: Graph, runs: int | None) -> bool:
     if runs is None or "microtwin.interpreter.backends.llvm" in sys.modules:
         return True
     elements = sum(tensor.size for node in graph.all_nodes for tensor in node.outputs)
-    seconds = (
-        len(graph.all_nodes) * _FALLBACK_SECONDS_PER_OPERATOR
-        + elements * _FALLBACK_SECONDS_PER_ELEMENT
-    )
+    seconds = len(graph.all_nodes) * _FALLBACK_SECONDS_PER_OPERATOR
+    seconds += elements * _FALLBACK_SECONDS_PER_ELEMENT
     weights = sum(tensor.size for tensor in graph.model.main.tensors if tensor.data is not None)
     return runs * seconds + weights * _FALLBACK_SECONDS_PER_WEIGHT > _NATIVE_START_SECONDS

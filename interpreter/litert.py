@@ -9,15 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter.drop_in import (
-    BadValue,
-    RuntimeFailure,
-    Session,
-    batched_session,
-    quantization_parameters,
-    raising,
-    with_batch,
-)
+from microtwin.interpreter import drop_in
+from microtwin.interpreter.drop_in import BadValue, RuntimeFailure, Session, raising
 from microtwin.schema import Array, Location, Shape, Signature, Subgraph, Tensor, load_model
 
 __all__ = ["Interpreter", "OpResolverType", "SignatureRunner"]
@@ -44,7 +37,7 @@ def _details(tensor: Tensor) -> Details:
         "shape_signature": np.array(tensor.shape_signature or tensor.shape, np.int32),
         "dtype": np.object_ if tensor.type == "resource" else tensor.dtype.type,
         "quantization": per_tensor,
-        "quantization_parameters": quantization_parameters(tensor) | {"block_size": 0},
+        "quantization_parameters": drop_in.quantization_parameters(tensor) | {"block_size": 0},
         "sparsity_parameters": {},
     }
 
@@ -53,13 +46,10 @@ class SignatureRunner:
     """Calls a signature with its inputs by name. They may have another batch size."""
 
     def __init__(
-        self,
-        session: Session,
-        signature: Signature,
-        session_for: Callable[[Mapping[int, Shape]], Session] | None = None,
+        self, signature: Signature, session_for: Callable[[Mapping[int, Shape]], Session]
     ) -> None:
         self._signature = signature
-        self._session_for = session_for or (lambda shapes: session)
+        self._session_for = session_for
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
         signature = self._signature
@@ -69,9 +59,8 @@ class SignatureRunner:
         for name, value in inputs.items():
             session.set(signature.inputs[name], value)
         session.invoke()
-        return {
-            name: session.view(index).copy() for name, index in sorted(signature.outputs.items())
-        }
+        outputs = sorted(signature.outputs.items())
+        return {name: session.view(index).copy() for name, index in outputs}
 
     def get_input_details(self) -> dict[str, Details]:
         return self._details(self._signature.inputs)
@@ -155,12 +144,9 @@ class Interpreter:
             session.graph.state.reset_arrays(session.graph.variables.values())
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        signatures = self._model.signatures
         return {
-            signature.key: {
-                "inputs": sorted(signature.inputs),
-                "outputs": sorted(signature.outputs),
-            }
-            for signature in self._model.signatures
+            s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in signatures
         }
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
@@ -176,7 +162,8 @@ class Interpreter:
                 self._resize(signature.subgraph, index, shape, strict=False)
             return self._session(signature)
 
-        return SignatureRunner(self._session(signature), signature, session_for)
+        self._session(signature)  # A model that cannot run fails now, not at the first call.
+        return SignatureRunner(signature, session_for)
 
     def _subgraph(self, index: int) -> Subgraph:
         if not 0 <= index < self.num_subgraphs():
@@ -193,7 +180,7 @@ class Interpreter:
             shape = self._sessions[subgraph].tensor(index).shape
             return replace(stored, shape=shape)
         batch = self._batches[subgraph].get(index)
-        return with_batch(stored, batch) if batch else stored
+        return drop_in.with_batch(stored, batch) if batch else stored
 
     def _view(self, subgraph: int, index: int) -> Array:
         constant = self._tensor(subgraph, index).values()
@@ -203,11 +190,9 @@ class Interpreter:
         if shape == self._tensor(subgraph, index).shape:
             return
         stored = self._subgraph(subgraph).tensors[index]
-        is_batch = (
-            len(shape) == len(stored.shape) and shape[1:] == stored.shape[1:] and shape[0] > 0
-        )
+        is_batch = len(shape) == len(stored.shape) and shape[1:] == stored.shape[1:]
         is_fixed = strict and (stored.shape_signature or stored.shape)[:1] != (-1,)
-        if not is_batch or is_fixed or index not in self._subgraph(subgraph).inputs:
+        if not is_batch or shape[0] < 1 or is_fixed or index not in self._subgraph(subgraph).inputs:
             raise (RuntimeFailure if is_fixed else BadValue)(
                 f"is {stored.describe()}, and microtwin cannot resize it to {list(shape)}",
                 self._model.locate(subgraph, tensor=stored),
@@ -222,7 +207,7 @@ class Interpreter:
         subgraph = signature.subgraph if signature else 0
         if subgraph not in self._sessions:
             key, batches = signature.key if signature else None, self._batches[subgraph]
-            session = batched_session(self._model, subgraph, key, batches, self._preserve_all)
+            session = drop_in.open_session(self._model, subgraph, key, batches, self._preserve_all)
             if self._sessions and session.graph.state.resources:
                 raise RuntimeFailure(
                     "its signatures share resource variables, which needs one interpreter for all",

@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from microtwin.interpreter import drop_in
 from microtwin.interpreter.core.findings import Cause, Verdict
 from microtwin.interpreter.core.primitives import CallOnce
-from microtwin.interpreter.drop_in import (
-    BadValue,
-    RuntimeFailure,
-    Session,
-    quantization_parameters,
-    raising,
-)
+from microtwin.interpreter.drop_in import BadValue, RuntimeFailure, raising
 from microtwin.interpreter.interpreter import Interpreter as _Interpreter
 from microtwin.schema import Array, Location, ModelSource, Tensor, load_model
 
@@ -34,7 +29,7 @@ def _details(tensor: Tensor) -> dict[str, Any]:
     return {
         "dtype": tensor.dtype.type,
         "shape": np.array(tensor.shape, np.int32),
-        "quantization_parameters": quantization_parameters(tensor),
+        "quantization_parameters": drop_in.quantization_parameters(tensor),
     }
 
 
@@ -57,7 +52,7 @@ class Interpreter:
         with raising(BadValue):
             self._interpreter = _Interpreter(load_model(model_data))
         self._preserve_all = intrepreter_config.value == InterpreterConfig.kPreserveAllTensors.value
-        self._session = Session(self._interpreter, self._preserve_all)
+        self._session = drop_in.Session(self._interpreter, self._preserve_all)
         for finding in self._session.graph.findings_of(Verdict.TFLM_REFUSES):
             if finding.cause != Cause.CUSTOM:
                 raise RuntimeFailure(finding.message, finding.location, finding.fix)

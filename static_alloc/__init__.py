@@ -1,4 +1,4 @@
-"""Lifetimes, planners, the plan validator and the allocators."""
+"""Lifetimes, planners, the plan validator and the arena."""
 
 import lazy_loader
 

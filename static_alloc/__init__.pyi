@@ -1,4 +1,4 @@
-from .arena import Arena as Arena, Heap as Heap
+from .arena import CACHE_LINE as CACHE_LINE, Arena as Arena, aligned_bytes as aligned_bytes
 from .buffers import (
     ALIGNMENT as ALIGNMENT,
     Buffer as Buffer,

@@ -10,7 +10,7 @@ from microtwin.static_alloc.buffers import ALIGNMENT
 from microtwin.static_alloc.problem import Offsets, Problem, Separation
 
 _WORK = 600_000
-"""Separations looked at while promoting buffers. Counting work, not time, keeps it repeatable."""
+"""The most separations to look at. Counting work, not time, keeps the result repeatable."""
 _ROUNDS = 150
 
 

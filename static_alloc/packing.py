@@ -58,7 +58,6 @@ class ArenaPacker:
         self._height = self._problem.height(self._offsets)
         self.stopped_by_clock = False
         """Whether the time limit ended the exact search, so that another run may differ."""
-        self._has_copies = bool(contents)
 
     @property
     def plan(self) -> Plan:
@@ -100,7 +99,7 @@ class ArenaPacker:
                 return
 
     def _search_tied(self, effort: float) -> None:
-        if self._has_copies:
+        if self._problem.contents:
             tied = TiedProblem(self._problem)
             for offsets in first_fit_plans(tied, self._bound, 0):
                 self._offer(tied.loosened(offsets))

@@ -110,15 +110,13 @@ class Problem:
         contents: Contents | None = None,
     ) -> None:
         self.buffers = buffers
-        self._contents = contents or {}
+        self.contents = contents or {}
         self.sizes = [units(buffer.size) for buffer in buffers]
         position = {buffer.key: i for i, buffer in enumerate(buffers)}
         self.guarded = {position[key] for key in guarded if key in position}
         self._unreachable = sum(self.sizes) + 1
         self._safe_offsets = {
-            (position[o.source], position[o.output]): None
-            if o.safe_offset is None
-            else units(o.safe_offset)
+            (position[o.source], position[o.output]): o.safe_offset and units(o.safe_offset)
             for o in overlaps
             if o.source in position and o.output in position
         }
@@ -130,7 +128,7 @@ class Problem:
     def loads(self) -> list[int]:
         """The least room that the live buffers can take, at each step."""
         spans = [(size, b.first, b.last) for b, size in zip(self.buffers, self.sizes, strict=True)]
-        spans += _duplicates(self.buffers, self._contents)
+        spans += _duplicates(self.buffers, self.contents)
         unshared = list(self.sizes)
         for (source, output), safe_offset in self._safe_offsets.items():
             if self._alias_offset(source, output) is not None:
@@ -184,7 +182,7 @@ class Problem:
             live.append(later)
 
     def _alias_offset(self, a: int, b: int) -> int | None:
-        first, second = (self._contents.get(self.buffers[i].key) for i in (a, b))
+        first, second = (self.contents.get(self.buffers[i].key) for i in (a, b))
         return _alias_offset(first, second) if first and second else None
 
     def _separate(self, a: int, b: int) -> Iterator[Separation]:

@@ -4,7 +4,7 @@ The constants are for TensorFlow's, and work as written with TensorFlow 2.22 and
 other converters' options were not tried.
 """
 
-from microtwin.schema import Model
+from microtwin.schema import Model, Op
 
 FULL_INTEGER = (
     "Convert with optimizations = [tf.lite.Optimize.DEFAULT], a representative_dataset and "
@@ -29,12 +29,12 @@ LIVE_RANGE = (
 )
 OWN_LAYER = "Make the activation a layer of its own"
 REPLACE_LAYER = "Replace the layer that needs it and convert again"
-REPLACEMENTS = {
-    "STABLEHLO_COMPOSITE": "Run `microtwin fix`, which replaces it by its decomposition",
-    "TILE": 'If it comes from UpSampling2D, use Resizing(height, width, interpolation="nearest")',
-    "GELU": 'Use the activation "silu" in place of "gelu", and train again',
+REPLACEMENTS: dict[int, str] = {
+    Op.STABLEHLO_COMPOSITE: "Run `microtwin fix`, which replaces it by its decomposition",
+    Op.TILE: 'If it comes from UpSampling2D, use Resizing(height, width, interpolation="nearest")',
+    Op.GELU: 'Use the activation "silu" in place of "gelu", and train again',
 }
-"""By an operator that TFLM lacks."""
+"""What to use in place of each operator that TFLM lacks."""
 
 _FULL_INTEGER_WITH = {
     "litert-torch": "Quantise with a static int8 recipe of ai-edge-quantizer",
@@ -66,17 +66,14 @@ def converter_of(model: Model) -> str | None:
 def fitted(fix: str, model: Model, subgraph: int | None = None) -> str:
     """Return advice for TensorFlow's converter as it applies to this model and its subgraph."""
     inputs = (model.main.tensors[index] for index in model.main.inputs)
-    if (
-        fix == FIXED_SHAPES
-        and subgraph
-        and not any(-1 in (t.shape_signature or ()) for t in inputs)
-    ):
+    is_open = any(-1 in (tensor.shape_signature or ()) for tensor in inputs)
+    if fix == FIXED_SHAPES and subgraph and not is_open:
         return _UNROLL
     if (converter := converter_of(model)) is None:
         return fix
     if fix == NO_FLOAT16:
         return f"Take the float32 model. For int8: {_FULL_INTEGER_WITH[converter]}"
-    if fix in (NO_FLEX, REPLACEMENTS["TILE"]):
+    if fix in (NO_FLEX, REPLACEMENTS[Op.TILE]):
         return REPLACE_LAYER
     fix = fix.replace(FULL_INTEGER, _FULL_INTEGER_WITH[converter])
     return fix.replace(FIXED_SHAPES, _FIXED_SHAPES_WITH[converter])

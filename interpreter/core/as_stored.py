@@ -1,6 +1,7 @@
 """Where TFLM goes wrong by trusting the file. It infers no shape, and reads only the flatbuffer."""
 
 from collections.abc import Iterator, Set
+from functools import partial
 
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.findings import Cause, Finding, Verdict
@@ -45,11 +46,12 @@ _MOST_INPUTS: dict[int, int] = {
     Op.TRANSPOSE_CONV: 4,
     Op.UNIDIRECTIONAL_SEQUENCE_LSTM: 24,
 }
-"""For the operators whose last input may be absent."""
+"""How many inputs TFLM allows the operators whose last input may be absent."""
 
 _TFLM_CUSTOM = ("Signal", "TFLite_", "TFLM_", "CIRCULAR_BUFFER")
 
 _ONLY_RANK = "only the rank differs, which an assertion or another kernel library may mind"
+_OUTSIDE = "after the flatbuffer, where TFLM does not look"
 _STORE_INSIDE = "Save the model with its buffers inside the flatbuffer"
 
 
@@ -60,35 +62,30 @@ def _is_in(node: Node, operators: Set[object]) -> bool:
 def report_storage(node: Node) -> None:
     """Report bytes that are not where TFLM looks, or that are where it expects none."""
     model = node.graph.stored_model
+    corrupts = partial(node.tflm_misbehaves, cause=Cause.ENCODING)
     if node.operator.outside:
-        message = "has its options after the flatbuffer, where TFLM does not look"
-        _report_corruption(node, message, None, _STORE_INSIDE, "outside-bytes")
+        corrupts("outside-bytes", f"has its options {_OUTSIDE}", fix=_STORE_INSIDE)
     for tensor in node.inputs if model.outside else ():
         if tensor.buffer in model.outside and tensor.data is not None:
-            message = "has its values after the flatbuffer, where TFLM does not look"
-            _report_corruption(node, message, tensor, _STORE_INSIDE, "outside-bytes")
+            corrupts("outside-bytes", f"has its values {_OUTSIDE}", tensor, _STORE_INSIDE)
     for tensor in (*node.inputs, *node.outputs):
         if tensor.data is None and tensor.buffer and not tensor.is_variable:
             fed = tensor.index in model.subgraphs[node.subgraph].inputs
             if (fed or tensor.index in node.operator.outputs) and len(model.buffers[tensor.buffer]):
                 message = "is written in each run but has stored bytes, so TFLM writes into flash"
-                _report_corruption(
-                    node, message, tensor, "Store no data for it", "placeholder-bytes"
-                )
+                corrupts("placeholder-bytes", message, tensor, "Store no data for it")
         found = tensor.quantization
         if found and not found.has_zero_points and _is_scaled(node, tensor):
             message = "has scales but no zero points, so TFLM takes it to have neither"
             fix = "Store a zero point beside each scale"
             unread = Trait.MOVES_DATA in node.traits or _is_in(node, _IGNORES_SCALES)
             doubt = "this kernel does not read them, but the firmware may" if unread else None
-            node.tflm_misbehaves(
-                "missing-zero-points", message, tensor, fix, cause=Cause.ENCODING, doubt=doubt
-            )
+            corrupts("missing-zero-points", message, tensor, fix, doubt=doubt)
     inputs = node.operator.inputs
     spare = inputs[-1:] == (ABSENT,) and len(inputs) > _MOST_INPUTS.get(node.operator.opcode, 0)
     if spare and node.operator.opcode not in _IGNORES_SPARE_INPUTS and not _is_users(node):
         message = f"lists {len(inputs)} inputs, of which the last is absent and one too many"
-        _report_corruption(node, message, None, "Leave it out of the list", "spare-input")
+        corrupts("spare-input", message, fix="Leave it out of the list")
 
 
 def _is_scaled(node: Node, tensor: Tensor) -> bool:
@@ -99,12 +96,6 @@ def _is_scaled(node: Node, tensor: Tensor) -> bool:
 def _is_users(node: Node) -> bool:
     """Return whether it is a user's custom operator, of whose kernel nothing is known."""
     return node.operator.opcode == Op.CUSTOM and not node.name.startswith(_TFLM_CUSTOM)
-
-
-def _report_corruption(
-    node: Node, message: str, tensor: Tensor | None, fix: str, defect: str
-) -> None:
-    node.tflm_misbehaves(defect, message, tensor, fix, cause=Cause.ENCODING)
 
 
 def report_shapes(node: Node, already_reported: set[int | None]) -> None:
@@ -150,14 +141,10 @@ def find_unplannable(model: Model, subgraph: Subgraph) -> Iterator[Finding]:
     used = {i for op in subgraph.operators for i in (*op.inputs, *op.outputs)} if odd else set()
     for tensor in odd:
         if tensor.index not in used:
-            yield Finding(
-                Verdict.TFLM_REFUSES,
-                Cause.TYPES,
-                model.locate(subgraph.index, tensor=tensor),
-                f"is unused, but TFLM cannot size its type {tensor.type}",
-                "Remove it from the model",
-                defect="unused-tensor",
-            )
+            where, fix = model.locate(subgraph.index, tensor=tensor), "Remove it from the model"
+            message = f"is unused, but TFLM cannot size its type {tensor.type}"
+            verdict = Verdict.TFLM_REFUSES
+            yield Finding(verdict, Cause.TYPES, where, message, fix, defect="unused-tensor")
 
 
 def _ignores_unit_axes(node: Node, stored: Shape, inferred: Shape, writes: bool) -> bool:

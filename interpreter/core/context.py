@@ -1,6 +1,7 @@
 """What the nodes of one graph share: the model, its constants, its state and its findings."""
 
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ class State:
     def allocate(
         self, shape: Shape, dtype: DTypeLike, initial: ArrayLike, where: Location
     ) -> Array:
-        self.nbytes += int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
+        self.nbytes += prod(shape) * np.dtype(dtype).itemsize
         self._limits.enforce("arena_bytes", self.nbytes, "the model's state in bytes", where)
         array = np.empty(shape, dtype)
         self.set_initial(array, initial)
@@ -72,7 +73,7 @@ class GraphContext(Generic[NodeT]):
     def __init__(self, model: Model, arithmetic: Arithmetic, limits: Limits, entry: int) -> None:
         self.stored_model = model
         self.model = model
-        """Once all nodes are configured, with the shapes that they inferred."""
+        """The model, which has the inferred shapes once all nodes are configured."""
         self.arithmetic = arithmetic
         self.limits = limits
         self.entry = entry

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from microtwin.schema import Array, Op
+from microtwin.schema import Array, Op, UsageError
 
 Rounding = Literal["double", "single", "wide"]
 
@@ -184,3 +184,10 @@ ARITHMETICS = {
         Arithmetic("single-rounding", "single", np.float64),
     )
 }
+
+
+def find_arithmetic(name: str) -> Arithmetic:
+    if name not in ARITHMETICS:
+        fix = f"Use one of: {', '.join(ARITHMETICS)}"
+        raise UsageError(f"unknown arithmetic {name!r}", fix=fix)
+    return ARITHMETICS[name]

@@ -10,7 +10,7 @@ from microtwin.interpreter.core.as_stored import find_unplannable, report_shapes
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.custom import CUSTOM_OPS, Kernel, UserKernel
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
-from microtwin.interpreter.core.fixed_point import ARITHMETICS
+from microtwin.interpreter.core.fixed_point import find_arithmetic
 from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.operands import ABSENT_OPERAND
 from microtwin.interpreter.core.plugins import load_installed_plugins
@@ -21,11 +21,11 @@ from microtwin.schema import (
     DEFAULT_LIMITS,
     Array,
     Limits,
+    Location,
     Model,
     ModelError,
     Subgraph,
     Tensor,
-    UsageError,
     collector_paused,
 )
 from microtwin.static_alloc import (
@@ -51,9 +51,8 @@ class Graph(GraphContext[Node]):
         limits: Limits = DEFAULT_LIMITS,
         entry: int = 0,
     ) -> None:
-        check_arithmetic(arithmetic)
+        super().__init__(model, find_arithmetic(arithmetic), limits, entry)
         load_installed_plugins()
-        super().__init__(model, ARITHMETICS[arithmetic], limits, entry)
         self._operators = operators
         self._custom_ops = custom_ops or {}
         self._multiply_adds = 0
@@ -70,12 +69,8 @@ class Graph(GraphContext[Node]):
             for found in self.findings
         ]
         self.all_nodes = [node for nodes in self.nodes for node in nodes]
-        self.model = replace(
-            model,
-            subgraphs=tuple(
-                replace(s, tensors=tuple(self.tensors[s.index])) for s in model.subgraphs
-            ),
-        )
+        subgraphs = (replace(s, tensors=tuple(self.tensors[s.index])) for s in model.subgraphs)
+        self.model = replace(model, subgraphs=tuple(subgraphs))
 
     def findings_of(self, verdict: Verdict) -> list[Finding]:
         return [finding for finding in self.findings if finding.verdict == verdict]
@@ -126,21 +121,22 @@ class Graph(GraphContext[Node]):
                 self._configure(node, written)
             except ModelError as error:
                 cause = error.cause if isinstance(error, Refusal) else Cause.INVALID
-                self.findings.append(
-                    Finding(Verdict.UNSUPPORTED, cause, error.location, error.message, error.fix)
-                )
+                self._report(cause, error.location, error.message, error.fix)
                 node.inplace_inputs = ()
                 node._close_open_shapes()
         for index in (*subgraph.inputs, *subgraph.outputs):
             tensor = subgraph.tensors[index]
             where = self.model.locate(subgraph.index, tensor=tensor)
             if fault := _operand_fault(tensor, written):
-                self.findings.append(Finding(Verdict.UNSUPPORTED, Cause.INVALID, where, fault))
+                self._report(Cause.INVALID, where, fault)
             elif not tensor.is_numeric or tensor.encoding:
                 message = f"is {tensor.encoding or tensor.type}, which no kernel can pass on"
-                self.findings.append(Finding(Verdict.UNSUPPORTED, Cause.TYPES, where, message))
+                self._report(Cause.TYPES, where, message)
         self.findings += find_unplannable(self.model, subgraph)
         return nodes
+
+    def _report(self, cause: Cause, where: Location, message: str, fix: str | None = None) -> None:
+        self.findings.append(Finding(Verdict.UNSUPPORTED, cause, where, message, fix))
 
     def _configure(self, node: Node, written: Collection[int]) -> None:
         registration = find_registration(node, self.custom_op(node.name), self._operators)
@@ -192,10 +188,3 @@ def _operand_fault(tensor: Tensor, written: Collection[int]) -> str | None:
     if tensor.index in written or tensor.data is not None or tensor.is_variable or not tensor.size:
         return None
     return "is read, but has no stored data and nothing writes it"
-
-
-def check_arithmetic(name: str) -> None:
-    if name not in ARITHMETICS:
-        raise UsageError(
-            f"unknown arithmetic {name!r}", fix=f"Use one of: {', '.join(ARITHMETICS)}"
-        )

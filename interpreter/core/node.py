@@ -10,19 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from microtwin.interpreter.core import primitives
 from microtwin.interpreter.core.advice import FIXED_SHAPES
 from microtwin.interpreter.core.context import GraphContext
 from microtwin.interpreter.core.findings import Cause, Finding, Refusal, Verdict
 from microtwin.interpreter.core.fixed_point import Arithmetic
-from microtwin.interpreter.core.primitives import (
-    Constant,
-    Deferred,
-    Primitive,
-    Weighted,
-    WeightedSum,
-    Window,
-    Windowed,
-)
+from microtwin.interpreter.core.primitives import Primitive
 from microtwin.interpreter.core.traits import Roles, Trait
 from microtwin.schema import (
     ABSENT,
@@ -204,14 +197,14 @@ class Node:
         return self.primitive
 
     @property
-    def window(self) -> Window:
+    def window(self) -> primitives.Window:
         """The window of a convolution, a transposed convolution or a pool."""
-        return self.primitive_as(Windowed).window
+        return self.primitive_as(primitives.Windowed).window
 
     @property
-    def weighted_sum(self) -> WeightedSum:
+    def weighted_sum(self) -> primitives.WeightedSum:
         """The weights and requantisation of a convolution or a matrix product."""
-        return self.primitive_as(Weighted).sum
+        return self.primitive_as(primitives.Weighted).sum
 
     # What the kernel declares.
 
@@ -228,9 +221,8 @@ class Node:
             raise self.error(f"as computed from the inputs, it {fault}", tensor)
         if squeezed(inferred) != squeezed(tensor.shape):
             message = f"has the shape {list(tensor.shape)}, but the inputs give {list(inferred)}"
-            crosses_call = self.subgraph != self.graph.entry and (
-                tensor.index in self.graph.model.subgraphs[self.subgraph].outputs
-            )
+            results = self.graph.model.subgraphs[self.subgraph].outputs
+            crosses_call = self.subgraph != self.graph.entry and tensor.index in results
             if not _left_open(tensor, inferred) or tensor.is_variable or crosses_call:
                 raise self.error(message, tensor, cause=Cause.SHAPE)
         self._reshape_output(position, inferred)
@@ -253,9 +245,7 @@ class Node:
 
     def allow_inplace(self, *positions: int) -> None:
         """Declare that the first output may lie exactly on any of these inputs."""
-        self.inplace_inputs = (
-            tuple(filter(self.optional_input, positions)) if self.operator.outputs else ()
-        )
+        self.inplace_inputs = tuple(filter(self.optional_input, positions)) if self._outputs else ()
 
     def state(self, shape: Shape, dtype: DTypeLike, initial: ArrayLike = 0) -> Array:
         """Return an array that lasts from run to run, and that a reset sets back to `initial`."""
@@ -263,14 +253,16 @@ class Node:
             raise self.error(f"its state {fault}")
         return self.graph.state.allocate(shape, dtype, initial, self.location())
 
-    def fold(self, *values: ArrayLike) -> Constant:
+    def fold(self, *values: ArrayLike) -> primitives.Constant:
         """Declare the outputs' values, for an operator that needs no data to compute them."""
         for tensor, value in zip(self.outputs, values, strict=True):
             self.graph.store_folded(self.subgraph, tensor, self.location(tensor))[...] = value
         self.folded = True
-        return Constant()
+        return primitives.Constant()
 
-    def defer(self, positions: Sequence[int], derive: Callable[..., Primitive]) -> Deferred:
+    def defer(
+        self, positions: Sequence[int], derive: Callable[..., Primitive]
+    ) -> primitives.Deferred:
         """Configure anew in each run, as `derive(*values)` of the inputs at these positions."""
 
         def resolve(inputs: Sequence[Array]) -> Primitive:
@@ -280,7 +272,7 @@ class Node:
                 raise self.failure(refusal.message, refusal.fix) from None
 
         self.resolve = resolve
-        return Deferred(tuple(positions))
+        return primitives.Deferred(tuple(positions))
 
     # How it objects.
 

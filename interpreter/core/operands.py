@@ -1,7 +1,7 @@
 """What an execute step works on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -12,14 +12,16 @@ from microtwin.schema import Array
 ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
 
-class Caller(Protocol):
-    """What control flow needs from the runtime."""
+class Caller:
+    """What control flow needs from the runtime. This base serves nodes that call no subgraph."""
 
     def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Copy the inputs into a subgraph, run it, and copy its results to the outputs."""
+        raise NotImplementedError
 
     def count_iteration(self, node: Node) -> None:
         """Fail once a run has looped more than the limit allows."""
+        raise NotImplementedError
 
 
 @dataclass(slots=True, eq=False)
@@ -30,11 +32,11 @@ class Operands:
     inputs: list[Array]
     """By position. An absent one is an empty array."""
     outputs: list[Array]
-    scratch: list[Array]
+    scratch: list[Array] = field(default_factory=list)
     """Bytes for each request, with no defined content."""
-    inplace: bool
+    inplace: bool = False
     """Whether the first output lies exactly on an input that the kernel allowed."""
-    runtime: Caller
+    runtime: Caller = field(default_factory=Caller)
 
     @property
     def output(self) -> Array:
@@ -85,13 +87,3 @@ def write_folded(io: Operands) -> None:
     """Execute a node whose outputs were computed while configuring."""
     for output, index in zip(io.outputs, io.node.operator.outputs, strict=True):
         output[...] = io.node.graph.known(io.node.subgraph, index)
-
-
-class NoCalls:
-    """Stands in for the runtime of a node that calls no subgraph."""
-
-    def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        raise AssertionError("a pure operator called a subgraph")
-
-    def count_iteration(self, node: Node) -> None:
-        raise AssertionError("a pure operator looped")

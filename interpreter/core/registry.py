@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, NoCalls, Operands
+from microtwin.interpreter.core.operands import Execute, Operands
 from microtwin.interpreter.core.primitives import Primitive
 from microtwin.interpreter.core.traits import ALL_DATA, FIRST_IS_DATA, Roles, Trait
 from microtwin.schema import Array, MicrotwinError
@@ -94,4 +94,4 @@ def execute_once(node: Node, inputs: list[Array], outputs: list[Array]) -> None:
     execute = EXECUTE[node.operator.opcode][FALLBACK](node)
     assert execute is not None
     scratch = [np.zeros(size, np.uint8) for size in node.scratch]
-    execute(Operands(node, inputs, outputs, scratch, False, NoCalls()))
+    execute(Operands(node, inputs, outputs, scratch))

@@ -9,7 +9,7 @@ from microtwin.interpreter.core.node import Node
 from microtwin.interpreter.core.registry import CONFIGURE, CONFIGURE_CUSTOM, Registration
 from microtwin.schema import Op
 
-_NPU_OPERATORS = {"ethos-u", "edgetpu-custom-op", "NeutronGraph", "RUN_MODEL"}
+_NPU_OPERATORS = {"ethos-u", "edgetpu-custom-op", "NeutronGraph"}
 _WEIGHTED = {"int8", "uint8", "int4"}
 
 
@@ -39,24 +39,20 @@ def _look_up(node: Node, kernel: type[Kernel] | None) -> Registration:
     if opcode in CONFIGURE:
         return CONFIGURE[opcode]
     if opcode == Op.CUSTOM and kernel:
+        message = "is a custom operator that TFLM lacks"
         fix = "Register the firmware's own kernel for it with AddCustom"
-        node.tflm_refuses(
-            "custom-operator",
-            "is a custom operator that TFLM lacks",
-            fix=fix,
-            cause=Cause.CUSTOM,
-            doubt="whoever has its kernel here may have one for the firmware too",
-        )
+        doubt = "whoever has its kernel here may have one for the firmware too"
+        node.tflm_refuses("custom-operator", message, fix=fix, cause=Cause.CUSTOM, doubt=doubt)
         return registration(kernel)
     if opcode == Op.CUSTOM and name in CONFIGURE_CUSTOM:
         return CONFIGURE_CUSTOM[name]
-    if name in _NPU_OPERATORS:
+    if opcode == Op.RUN_MODEL or name in _NPU_OPERATORS:
         fix = "Use the model as it was before the NPU's compiler"
         raise node.error("is a program compiled for an NPU", fix=fix, cause=Cause.NPU)
+    if opcode == Op.DENSIFY:
+        message = "unpacks weights that the converter's sparsity option packed"
+        raise node.error(message, fix=advice.DENSE_WEIGHTS, cause=Cause.ENCODING)
     if opcode != Op.CUSTOM:
-        if name == "DENSIFY":
-            message = "unpacks weights that the converter's sparsity option packed"
-            raise node.error(message, fix=advice.DENSE_WEIGHTS, cause=Cause.ENCODING)
         fix = advice.REPLACE_LAYER
         raise node.error("is not an operator of TFLM or onert-micro", fix=fix, cause=Cause.OPERATOR)
     if name.startswith("Flex"):
@@ -77,7 +73,8 @@ def _check_types(node: Node, found: Registration) -> None:
     types, fix = type_rules.describe(inputs, outputs), advice.FULL_INTEGER
     if not found.types:
         defect, cause, message = "missing-operator", Cause.OPERATOR, "TFLM has no such operator"
-        fix = _for_shapes(node) or advice.REPLACEMENTS.get(node.name, advice.REPLACE_LAYER)
+        replacement = advice.REPLACEMENTS.get(node.operator.opcode, advice.REPLACE_LAYER)
+        fix = _for_shapes(node) or replacement
     elif "float16" in inputs:
         defect, cause, message = "float16-weights", Cause.FLOAT16, "TFLM has no float16 weights"
         fix = advice.NO_FLOAT16
@@ -99,6 +96,6 @@ def _check_types(node: Node, found: Registration) -> None:
 
 def _for_shapes(node: Node) -> str | None:
     """Return the advice for a node that computes a shape, which a converter can work out itself."""
-    folded = node.name == "SHAPE" or all(map(node.is_constant, node.inputs))
+    folded = node.operator.opcode == Op.SHAPE or all(map(node.is_constant, node.inputs))
     whole = all(tensor.type in ("int32", "int64") for tensor in node.outputs)
     return advice.FIXED_SHAPES if whole and folded else None

@@ -59,10 +59,8 @@ def any_matches(rows: tuple[str, ...], inputs: OperandTypes, outputs: OperandTyp
 
 
 def describe(inputs: OperandTypes, outputs: OperandTypes) -> str:
-    left, right = (
-        ", ".join(name or "-" for name in side) or "nothing" for side in (inputs, outputs)
-    )
-    return f"{left} -> {right}"
+    sides = (", ".join(name or "-" for name in side) for side in (inputs, outputs))
+    return " -> ".join(side or "nothing" for side in sides)
 
 
 def explain(rows: Sequence[str], inputs: OperandTypes, outputs: OperandTypes, roles: Roles) -> str:
@@ -75,8 +73,7 @@ def explain(rows: Sequence[str], inputs: OperandTypes, outputs: OperandTypes, ro
     allowed = {name for misfit in firsts if misfit[:2] == firsts[0][:2] for name in misfit.allowed}
     side, count = ("output", len(outputs)) if is_output else ("input", len(inputs))
     names = {} if is_output else {roles.weights: "the weight tensor", roles.bias: "the bias"}
-    name = names.get(
-        position, f"the {side}" if count == 1 and not position else f"{side} {position}"
-    )
+    numbered = f"the {side}" if count == 1 and not position else f"{side} {position}"
+    name = names.get(position, numbered)
     wanted = " or ".join(sorted(filter(None, allowed))).replace("any", "present") or "absent"
     return f"{name} is {found or 'absent'}; it must be {wanted}"

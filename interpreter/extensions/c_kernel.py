@@ -5,9 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from microtwin.interpreter.core import Node, Operands
 from microtwin.interpreter.core.custom import Kernel
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Operands
 from microtwin.schema import Array, Location, Tensor, UsageError
 
 _MAX_RANK = 6
@@ -73,8 +72,7 @@ def load_c_kernel(library: str | os.PathLike[str], symbol: str = "eval") -> type
 
     class CKernel(Kernel):
         def configure(self, node: Node) -> None:
-            positions = range(len(node.operator.inputs))
-            self.inputs = _describe(node, [node.optional_input(i) for i in positions])
+            self.inputs = _describe(node, node.operands)
             self.outputs = _describe(node, node.outputs)
             self.params = _Params(len(self.inputs), self.inputs, len(self.outputs), self.outputs)
             # As in ONE, each node has its own copy, which the function may write to.

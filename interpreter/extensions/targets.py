@@ -6,14 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
-from microtwin.interpreter.core.custom import (
-    KernelSource,
-    execute_kernel,
-    instantiate,
-    kernel_class,
-)
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, write_folded
+from microtwin.interpreter.core import Execute, Node, custom
+from microtwin.interpreter.core.operands import write_folded
 from microtwin.interpreter.core.plugins import load_installed_plugins
 from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
 from microtwin.schema import Op, UsageError
@@ -42,9 +36,9 @@ def _builtin(name: str) -> Op:
     return Op[name]
 
 
-def register_kernel(operator: str, target: str, kernel: KernelSource) -> None:
+def register_kernel(operator: str, target: str, kernel: custom.KernelSource) -> None:
     """Register another implementation of a builtin operator, for the whole process."""
-    variants, chosen = EXECUTE[_builtin(operator)], kernel_class(kernel)
+    variants, chosen = EXECUTE[_builtin(operator)], custom.kernel_class(kernel)
     if target in (FALLBACK, NATIVE, *variants):
         raise UsageError(f"the target {target!r} is already taken for {operator}")
 
@@ -53,7 +47,7 @@ def register_kernel(operator: str, target: str, kernel: KernelSource) -> None:
         builtin = node.inplace_inputs, node.scratch
         node.inplace_inputs, node.scratch = (), []
         try:
-            return partial(execute_kernel, instantiate(chosen, node))
+            return partial(custom.execute_kernel, custom.instantiate(chosen, node))
         except Decline:
             node.inplace_inputs, node.scratch = builtin
             return None

@@ -21,10 +21,7 @@ def match_inputs(
         wanted = ", ".join(f"{tensor.name!r} {tensor.describe()}" for tensor in expected)
         message = f"got {len(given)} inputs, but the model takes {len(expected)}: {wanted}"
         raise InputError(message, Location(source))
-    return [
-        _match(value, tensor, source, batched)
-        for value, tensor in zip(given, expected, strict=True)
-    ]
+    return [_match(*pair, source, batched) for pair in zip(given, expected, strict=True)]
 
 
 def _unpack(
@@ -61,9 +58,8 @@ def _match(value: Any, tensor: Tensor, source: str | None, batched: bool) -> Arr
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise InputError(
-            f"got no array ({error}), but expects {tensor.describe()}", where
-        ) from None
+        message = f"got no array ({error}), but expects {tensor.describe()}"
+        raise InputError(message, where) from None
     given = f"{array.dtype.name}{list(array.shape)}"
     if batched and _lacks_batch_axis(array, tensor):
         array = array[:, np.newaxis]

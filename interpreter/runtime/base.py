@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from microtwin.interpreter.core import Node, Operands
 from microtwin.interpreter.core.graph import Graph
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import ABSENT_OPERAND, EndRun, Operands
+from microtwin.interpreter.core.operands import ABSENT_OPERAND, Caller, EndRun
 from microtwin.interpreter.extensions.targets import Step
 from microtwin.schema import ABSENT, Array, Subgraph, Tensor
 from microtwin.static_alloc import TensorKey
 
+Arrays = Sequence[Array]
 Observer = Callable[[Step, Operands, Callable[[], None]], None]
 """Called for each operator of the entry subgraph, with a function that executes it."""
 
@@ -26,7 +27,7 @@ def read_only(array: Array) -> Array:
     return guarded
 
 
-class Runtime(ABC):
+class Runtime(Caller, ABC):
     def __init__(self, graph: Graph, steps: list[list[Step]]) -> None:
         self.graph = graph
         self.steps = steps
@@ -47,14 +48,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def call(
-        self,
-        subgraph: int,
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        observer: Observer | None = None,
+        self, subgraph: int, inputs: Arrays, outputs: Arrays, observer: Observer | None = None
     ) -> None: ...
 
-    def run(self, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
+    def run(self, inputs: Arrays, observer: Observer | None = None) -> list[Array]:
         self._iterations = 0
         tensors = self.entry.tensors
         outputs = [np.empty(tensors[i].shape, tensors[i].dtype) for i in self.entry.outputs]
@@ -63,7 +60,7 @@ class Runtime(ABC):
         self.call(self.graph.entry, inputs, outputs, observer)
         return outputs
 
-    def run_many(self, stacks: Sequence[Array], results: Sequence[Array], count: int) -> None:
+    def run_many(self, stacks: Arrays, results: Arrays, count: int) -> None:
         for sample in range(count):
             outputs = self.run([stack[sample, ...] for stack in stacks])
             for result, output in zip(results, outputs, strict=True):
@@ -77,9 +74,7 @@ class Runtime(ABC):
                 "If the loop does end, pass Limits(iterations=N) or --limit iterations=N",
             )
 
-    def operands(
-        self, node: Node, values: dict[int, Array], scratch: list[Array], inplace: bool
-    ) -> Operands:
+    def operands(self, node: Node, values: dict[int, Array], scratch: list[Array]) -> Operands:
         """Return a node's arrays. Only variables are writable inputs, in case of faulty code."""
         tensors = self.graph.tensors[node.subgraph]
         inputs = [
@@ -87,10 +82,10 @@ class Runtime(ABC):
             for i in node.operator.inputs
         ]
         outputs = [values[i] for i in node.operator.outputs]
-        return Operands(node, inputs, outputs, scratch, inplace, self)
+        return Operands(node, inputs, outputs, scratch, runtime=self)
 
     def _run_until_ended(
-        self, inputs: Sequence[Array], outputs: list[Array], observer: Observer | None
+        self, inputs: Arrays, outputs: list[Array], observer: Observer | None
     ) -> list[Array]:
         """Run until a kernel ends it. Outputs that it does not reach keep their last values."""
 

@@ -3,13 +3,13 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from microtwin.interpreter.core.custom import UserKernel
 from microtwin.interpreter.core.registry import FALLBACK, NATIVE
-from microtwin.interpreter.runtime.base import Runtime
+from microtwin.interpreter.runtime.base import Arrays, Runtime
 from microtwin.interpreter.runtime.static import StaticRuntime
 from microtwin.schema import Array
 from microtwin.static_alloc import align
@@ -20,7 +20,7 @@ _PROBES = 3
 _LONGEST_SPAN_SECONDS = 0.02
 """How long a thread works between two looks at Ctrl-C."""
 _SHORTEST_SPAN_SECONDS = 300e-6
-"""Ten times what it costs to begin a span."""
+"""A span lasts at least ten times what it costs to begin one."""
 _ROUND_SPAN = 64
 """Compiled code may run up to this many samples at once, and a remainder one by one."""
 
@@ -40,7 +40,7 @@ class Batcher:
         self._seconds = 1.0
         """The least that a sample has taken."""
 
-    def run(self, stacks: Sequence[Array], count: int, workers: int | None) -> list[Array]:
+    def run(self, stacks: Arrays, count: int, workers: int | None) -> list[Array]:
         first = self._runtimes[0]
         results = [np.empty((count, *tensor.shape), tensor.dtype) for tensor in self._outputs]
         if workers == 1 and count * self._seconds < _LONGEST_SPAN_SECONDS:

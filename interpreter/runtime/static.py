@@ -1,18 +1,19 @@
 """Running in one arena. Every operand is bound once, and neighbouring native steps are linked."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from typing import cast
 
 import numpy as np
 
+from microtwin.interpreter.core import Execute, Node, Operands
 from microtwin.interpreter.core.graph import Graph
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Linkable, Operands, Repeatable, copy_all
+from microtwin.interpreter.core.operands import Linkable, Repeatable, copy_all
 from microtwin.interpreter.core.primitives import CallOnce
 from microtwin.interpreter.extensions.targets import Step
-from microtwin.interpreter.runtime.base import Observer, Runtime, view
+from microtwin.interpreter.runtime.base import Arrays, Observer, Runtime, view
 from microtwin.schema import Array, Location
 from microtwin.static_alloc import Arena, Plan, ScratchKey, TensorKey, find_conflicts
 
@@ -31,7 +32,7 @@ class StaticRuntime(Runtime):
         for buffer in plan.buffers:
             if isinstance(buffer.key, TensorKey):
                 subgraph, index = buffer.key
-                values = view(self.arena.block(buffer.key), graph.tensors[subgraph][index])
+                values = view(self.arena.blocks[buffer.key], graph.tensors[subgraph][index])
                 self._values[subgraph].setdefault(index, values)
         self._bound = [[self._bind(step) for step in subgraph] for subgraph in steps]
         self._calls = [_link(bound) for bound in self._bound]
@@ -47,7 +48,7 @@ class StaticRuntime(Runtime):
     def arena_bytes(self) -> int:
         return self.plan.size
 
-    def run(self, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
+    def run(self, inputs: Arrays, observer: Observer | None = None) -> list[Array]:
         """Run in the fewest Python steps, which are most of a small model's time."""
         if self._shortcut and not observer:
             is_set_up, argument, call, result = self._shortcut
@@ -68,7 +69,7 @@ class StaticRuntime(Runtime):
             self._shortcut = is_set_up, arguments[0], self.whole_program.once, results[0]
         return [result.copy() for result in results]
 
-    def run_many(self, stacks: Sequence[Array], results: Sequence[Array], count: int) -> None:
+    def run_many(self, stacks: Arrays, results: Arrays, count: int) -> None:
         if self.whole_program is None:
             super().run_many(stacks, results, count)
             return
@@ -92,9 +93,7 @@ class StaticRuntime(Runtime):
         calls = self._calls[self.graph.entry]
         if self._set_up:
             pairs = zip(self.steps[self.graph.entry], self._bound[self.graph.entry], strict=True)
-            calls = _link(
-                [bound for step, bound in pairs if step.node.primitive not in self._set_up]
-            )
+            calls = _link([bound for s, bound in pairs if s.node.primitive not in self._set_up])
         return calls[0] if len(calls) == 1 and isinstance(calls[0], Repeatable) else None
 
     @cached_property
@@ -103,11 +102,7 @@ class StaticRuntime(Runtime):
         return [primitive for primitive in primitives if isinstance(primitive, CallOnce)]
 
     def call(
-        self,
-        subgraph: int,
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        observer: Observer | None = None,
+        self, subgraph: int, inputs: Arrays, outputs: Arrays, observer: Observer | None = None
     ) -> None:
         arguments, results = self._ports[subgraph]
         copy_all(arguments, inputs)
@@ -126,11 +121,9 @@ class StaticRuntime(Runtime):
 
     def _bind(self, step: Step) -> Bound:
         node = step.node
-        scratch = [
-            self.arena.block(ScratchKey(node.subgraph, node.operator.index, slot))
-            for slot in range(len(node.scratch))
-        ]
-        io = self.operands(node, self._values[node.subgraph], scratch, inplace=False)
+        keys = (ScratchKey(node.subgraph, node.operator.index, n) for n in range(len(node.scratch)))
+        scratch = [self.arena.blocks[key] for key in keys]
+        io = self.operands(node, self._values[node.subgraph], scratch)
         overlapping = [
             position
             for position, array in enumerate(io.inputs)
@@ -160,11 +153,9 @@ class _Staged:
     def __init__(self, execute: Execute, io: Operands, positions: Sequence[int]) -> None:
         self._sources = [io.inputs[position] for position in positions]
         self._copies = [np.empty_like(source) for source in self._sources]
-        inputs = list(io.inputs)
-        for position, copy in zip(positions, self._copies, strict=True):
-            inputs[position] = copy
-        staged = Operands(io.node, inputs, io.outputs, io.scratch, False, io.runtime)
-        (self._call,) = _link([(execute, staged)])
+        copies = dict(zip(positions, self._copies, strict=True))
+        inputs = [copies.get(position, array) for position, array in enumerate(io.inputs)]
+        (self._call,) = _link([(execute, replace(io, inputs=inputs))])
 
     def __call__(self, io: Operands) -> None:
         copy_all(self._copies, self._sources)

@@ -5,29 +5,22 @@ from math import prod
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import load, loop, store, where
+from microtwin.interpreter.backends.llvm.bounds import Region, present, require, require_modest
+from microtwin.interpreter.backends.llvm.codegen.ir import load, load_offset, loop, store, where
 from microtwin.interpreter.backends.llvm.codegen.vectors import maximum
-from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    lowers,
-    present,
-    require,
-    require_modest,
-)
-from microtwin.interpreter.backends.llvm.packing import (
+from microtwin.interpreter.backends.llvm.copying import gather_elements
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
+from microtwin.interpreter.backends.llvm.product import (
     Filter,
+    PackedFilter,
     centred_weights,
     make_filter,
     packed_order,
 )
-from microtwin.interpreter.backends.llvm.product import PackedFilter
 from microtwin.interpreter.backends.llvm.staging import SLACK, Image, matrix
 from microtwin.interpreter.backends.llvm.tiling import depthwise_fold
 from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.primitives import DType
+from microtwin.interpreter.core.primitives import Axis, DType, Window
 from microtwin.schema import Array
 from microtwin.static_alloc import align
 
@@ -41,10 +34,8 @@ def convolve(lowering: NativeLowering, op: primitives.Convolution) -> None:
     filter = make_filter(op.sum, lowering.node.output.dtype, present(op.filters))
     batches, height, width, depth = data.shape
     image = Image(data.dtype, batches, depth, window)
-    if all(
-        a.kernel_size == a.stride == 1 and a.input == a.output
-        for a in (window.rows, window.columns)
-    ):
+    axes = window.rows, window.columns
+    if all(axis.kernel_size == axis.stride == 1 and axis.input == axis.output for axis in axes):
         image = matrix(data.dtype, batches * height * width, depth)
     elif filter.weights.shape[3] == 1 < depth == len(filter.weights):
         _convolve_depthwise(lowering, image, filter)
@@ -54,13 +45,13 @@ def convolve(lowering: NativeLowering, op: primitives.Convolution) -> None:
     PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
 
 
-def _is_line(axis: primitives.Axis) -> bool:
+def _is_line(axis: Axis) -> bool:
     return axis.input == axis.kernel_size == axis.output == 1
 
 
 def _transposed(image: Image, filter: Filter) -> tuple[Image, Filter]:
     """Swap rows and columns, which moves no data if there is only one of either."""
-    window = primitives.Window(image.window.columns, image.window.rows)
+    window = Window(image.window.columns, image.window.rows)
     return replace(image, window=window), replace(filter, weights=filter.weights.swapaxes(1, 2))
 
 
@@ -68,8 +59,7 @@ def _convolve_depthwise(lowering: NativeLowering, image: Image, filter: Filter) 
     """Lower a depthwise convolution, with longer rows if that makes whole folds of pixels."""
     if _is_line(image.window.columns):
         image, filter = _transposed(image, filter)
-    rows = image.window.rows
-    columns = image.window.columns
+    rows, columns = image.window.rows, image.window.columns
     fold = depthwise_fold(lowering.isa, image)
     if fold == 1 and _is_line(rows):
         image, filter = _transposed(image, filter)
@@ -77,49 +67,36 @@ def _convolve_depthwise(lowering: NativeLowering, image: Image, filter: Filter) 
     if not columns.output < longer <= _MOST_LENGTHENING * columns.output:
         PackedFilter(lowering, image, filter).apply(lowering.input(), lowering.output())
         return
-    image = replace(image, window=primitives.Window(rows, replace(columns, output=longer)))
+    image = replace(image, window=Window(rows, replace(columns, output=longer)))
     count, pixel_bytes = image.batches * rows.output, image.depth * filter.output.itemsize
     results = lowering.working(count * longer * pixel_bytes + SLACK)
     PackedFilter(lowering, image, filter).apply(lowering.input(), results)
-    origins = np.add.outer(np.arange(count) * longer, np.arange(columns.output)).ravel()
-    copy_elements(
-        lowering, lowering.output(), np.arange(origins.size), results, origins, pixel_bytes
-    )
+    origins = np.add.outer(np.arange(count) * longer, np.arange(columns.output))
+    gather_elements(lowering, lowering.output(), results, origins, pixel_bytes)
 
 
-def _phase_axis(axis: primitives.Axis) -> primitives.Axis:
+def _phase_axis(axis: Axis) -> Axis:
     """Return the plain convolution in which output o takes every stride-th weight."""
     taps = -(-axis.kernel_size // axis.stride)
-    return primitives.Axis(
-        axis.output, (axis.input - 1 + axis.pad_before) // axis.stride + 1, taps, 1, 1, taps - 1
-    )
+    outputs = (axis.input - 1 + axis.pad_before) // axis.stride + 1
+    return Axis(axis.output, outputs, taps, stride=1, dilation=1, pad_before=taps - 1)
 
 
-def _phase_filter(filter: Filter, window: primitives.Window, strides: tuple[int, int]) -> Filter:
+def _phase_filter(filter: Filter, window: Window, strides: tuple[int, int]) -> Filter:
     """Return the filter with a set of output channels for each phase."""
     channels, height, width, depth = filter.weights.shape
-    split = (
-        channels,
-        window.rows.kernel_size,
-        strides[0],
-        window.columns.kernel_size,
-        strides[1],
-        depth,
-    )
+    rows, columns = (window.rows.kernel_size, strides[0]), (window.columns.kernel_size, strides[1])
+    split = channels, *rows, *columns, depth
     require_modest(4 * prod(split))
     # A float gap is -0, so that NaN or an infinity does not spread through it.
-    whole = np.full(
-        (channels, prod(split[1:3]), prod(split[3:5]), depth), -0.0, filter.weights.dtype
-    )
+    whole = np.full((channels, prod(rows), prod(columns), depth), -0.0, filter.weights.dtype)
     whole[:, :height, :width] = filter.weights + 0
     filter = replace(filter, has_gaps=whole.size > filter.weights.size)
     weights: Array = whole.reshape(split)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
     count, stage = channels * prod(strides), filter.stage
     if (multiplier := stage.multiplier) is not None:
         mantissa, shift = np.resize(multiplier.mantissa, count), np.resize(multiplier.shift, count)
-        stage = replace(
-            stage, multiplier=primitives.Multiplier(mantissa, shift, multiplier.rounding)
-        )
+        stage = replace(stage, multiplier=replace(multiplier, mantissa=mantissa, shift=shift))
     weights = weights.reshape(count, *weights.shape[3:])
     return replace(filter, weights=weights, bias=np.resize(filter.bias, count), stage=stage)
 
@@ -128,7 +105,7 @@ def _phase_filter(filter: Filter, window: primitives.Window, strides: tuple[int,
 def transpose_conv(lowering: NativeLowering, op: primitives.TransposedConvolution) -> None:
     data, output = lowering.node.input(2), lowering.node.output
     rows, columns = op.window.rows, op.window.columns
-    window = primitives.Window(_phase_axis(rows), _phase_axis(columns))
+    window = Window(_phase_axis(rows), _phase_axis(columns))
     strides = (rows.stride, columns.stride)
     batches, height, width, channels = output.shape
     shape = batches, window.rows.output, window.columns.output, *strides, channels
@@ -139,9 +116,8 @@ def transpose_conv(lowering: NativeLowering, op: primitives.TransposedConvolutio
     PackedFilter(lowering, image, filter).apply(lowering.input(2), phases)
     spread: Array = np.arange(prod(shape)).reshape(shape).swapaxes(2, 3)
     spread = spread.reshape(batches, shape[1] * strides[0], -1, channels)
-    origins = spread[:, rows.pad_before :, columns.pad_before :][:, :height, :width].reshape(-1)
-    places = np.arange(output.size)
-    copy_elements(lowering, lowering.output(), places, phases, origins, output.dtype.itemsize)
+    origins = spread[:, rows.pad_before :, columns.pad_before :][:, :height, :width]
+    gather_elements(lowering, lowering.output(), phases, origins, output.dtype.itemsize)
 
 
 @lowers(primitives.MatrixProduct)
@@ -164,9 +140,9 @@ def _left_rows(lowering: NativeLowering, op: primitives.MatrixProduct) -> tuple[
     if not op.transpose_data:
         return lowering.input(), op.data_shape[-1]
     require_modest(8 * left.size)
-    rows, places = lowering.working(left.nbytes), np.arange(left.size)
-    origins = places.reshape(left.shape).swapaxes(-1, -2).reshape(-1)
-    copy_elements(lowering, rows, places, lowering.input(), origins, left.dtype.itemsize)
+    rows = lowering.working(left.nbytes)
+    origins = np.arange(left.size).reshape(left.shape).swapaxes(-1, -2)
+    gather_elements(lowering, rows, lowering.input(), origins, left.dtype.itemsize)
     return rows, left.shape[-2]
 
 
@@ -205,8 +181,7 @@ def by_any_matrices(lowering: NativeLowering, op: primitives.MatrixProduct) -> N
 
 def _pack(stored: DType, packed: DType, f: Fields) -> None:
     for index in loop(f.count):
-        origin = load(f.origins, np.int32, index=index).to(np.int64)
-        weight = load(f.source, stored, index=maximum(origin, 0)).to(packed) - f.zero_point.to(
-            packed
-        )
+        origin = load_offset(f.origins, index)
+        weight = load(f.source, stored, index=maximum(origin, 0)).to(packed)
+        weight -= f.zero_point.to(packed)
         store(f.target, where(origin < 0, 0, weight), index)

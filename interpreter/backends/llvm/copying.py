@@ -3,21 +3,23 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from microtwin.interpreter.backends.llvm.bounds import Region, require
 from microtwin.interpreter.backends.llvm.codegen import ir
-from microtwin.interpreter.backends.llvm.codegen.ir import load, loop, store
+from microtwin.interpreter.backends.llvm.codegen.ir import load, load_offset, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum, pick_bytes
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    copy,
-    require,
-)
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering
 from microtwin.interpreter.core.fixed_point import INT32_MAX
 from microtwin.schema import Array
 
 _WIDEST_MOVE = 64
 _VECTOR = 16
+
+
+def gather_elements(
+    lowering: NativeLowering, target: Region, source: Region, origins: Array, itemsize: int
+) -> None:
+    """Fill the target from its start with the source's elements at these indices."""
+    copy_elements(lowering, target, np.arange(origins.size), source, origins.ravel(), itemsize)
 
 
 def copy_elements(
@@ -35,7 +37,7 @@ def copy_elements(
     offsets, length = np.stack([to[::run], of[::run]], axis=1) * itemsize, run * itemsize
     if len(offsets) == 1:
         start, origin = offsets[0].tolist()
-        copy(lowering, target.cut(start, length), source.cut(origin, length))
+        lowering.copy(target.cut(start, length), source.cut(origin, length))
         return
     width = min(1 << (length.bit_length() - 1), _WIDEST_MOVE)
     if width == length < _VECTOR and (np.diff(offsets[:, 0]) == length).all():
@@ -56,7 +58,7 @@ def copy_elements(
 
 def _copy_runs(width: int, single: bool, f: Fields) -> None:
     for run in loop(f.runs):
-        to, of = (load(f.offsets, np.int32, index=run * 2 + side).to(np.int64) for side in (0, 1))
+        to, of = (load_offset(f.offsets, run * 2 + side) for side in (0, 1))
         if single:
             store(f.target + to, load(f.source + of, np.uint8, width))
             continue
@@ -71,10 +73,8 @@ def _fill_from_runs(
     """Fill the target from runs of `length` bytes, a power of two, at these source offsets."""
     moves = lowering, target, source, runs, length
     if not (_picked(*moves) or _turned(*moves)):
-        origins = lowering.constant(runs, np.int32)
-        lowering.call(
-            _gather, length, target=target, source=source, runs=len(runs), origins=origins
-        )
+        table = lowering.constant(runs, np.int32)
+        lowering.call(_gather, length, target=target, source=source, runs=len(runs), origins=table)
 
 
 def _picked(
@@ -113,10 +113,8 @@ def _picked(
 
 def _pick(windows: int, f: Fields) -> None:
     for row in loop(f.count):
-        start, pattern, *origins = (
-            load(f.table, np.uint32, index=row * (2 + windows) + column).to(np.int64)
-            for column in range(2 + windows)
-        )
+        cells = (row * (2 + windows) + column for column in range(2 + windows))
+        start, pattern, *origins = (load_offset(f.table, cell, np.uint32) for cell in cells)
         found = ir.constant(0, np.uint8, _VECTOR)
         for window, origin in enumerate(origins):
             picks = load(f.patterns + pattern, np.uint8, _VECTOR, window * _VECTOR)
@@ -157,7 +155,7 @@ def _turn(width: int, f: Fields) -> None:
     side = _VECTOR // width
     halves = np.arange(2 * side).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, side)
     for square in loop(f.count):
-        to, of = (load(f.corners, np.uint32, index=square * 2 + i).to(np.int64) for i in (0, 1))
+        to, of = (load_offset(f.corners, square * 2 + i, np.uint32) for i in (0, 1))
         lines = [load(f.source + of + f.source_stride * i, f"u{width}", side) for i in range(side)]
         for _ in range(side.bit_length() - 1):  # Each round riffles the first half with the second.
             pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
@@ -169,5 +167,5 @@ def _turn(width: int, f: Fields) -> None:
 def _gather(width: int, f: Fields) -> None:
     for first, count in ir.strips(f.runs, 8):
         for run in (first + step for step in range(count)):
-            origin = load(f.origins, np.uint32, index=run).to(np.int64)
+            origin = load_offset(f.origins, run, np.uint32)
             store(f.target, load(f.source + origin, f"u{width}"), run)

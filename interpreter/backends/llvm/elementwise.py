@@ -7,38 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm import expressions
+from microtwin.interpreter.backends.llvm.bounds import Region, present, require, require_modest
 from microtwin.interpreter.backends.llvm.codegen import vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, strips
-from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.expressions import (
-    Emitter,
-    Formula,
-    load_elements,
-    lower_expression,
-    store_elements,
-    widths,
-)
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    lowers,
-    present,
-    require,
-    require_modest,
-)
+from microtwin.interpreter.backends.llvm.copying import gather_elements
+from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
 from microtwin.interpreter.backends.llvm.rescaling import STEP, is_worth_estimating
-from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.node import Node
+from microtwin.interpreter.core import Node, primitives
 from microtwin.interpreter.core.primitives import DType, Evaluator, every_value, tabulate
 from microtwin.interpreter.core.registry import Decline
 from microtwin.schema import Array, Shape
 
 _MOST_INPUTS = 8
 _LONGEST_CHEAP_FORMULA = 7
-"""Instructions, for one that is no slower than a lookup: a cast, a clamp or dequantising."""
+"""A formula this short is no slower than a lookup: a cast, a clamp or dequantising."""
 _FEWEST_TABULATED = 256
-"""Elements, for a table of an operator of two tensors to repay making it."""
+"""An operator of two tensors needs this many elements to repay making a table."""
 _SHORT_ROW = 64
 _LONG_ROW = 4096
 _LARGEST_EXPANSION = 1 << 18
@@ -46,6 +32,7 @@ _WIDEST_MARGIN = 200
 """Beyond this, a third of all estimates would be in doubt."""
 
 
+@lowers(primitives.Map)
 def as_table(lowering: NativeLowering, op: primitives.Map, previous: Node | None = None) -> None:
     """Lower a map as a lookup. A second input must be a scalar constant, the first again, or what
     the previous node made of the first, as in x * logistic(x)."""
@@ -92,11 +79,8 @@ def _look_up(lowering: NativeLowering, position: int, entries: Array) -> None:
 
 def _read_table(indices: DType, entries: DType, f: Fields) -> None:
     for index, lanes in strips(f.count, *vectors.table_widths(indices, entries)):
-        store(
-            f.target,
-            vectors.look_up(f.table, entries, load(f.source, indices, lanes, index)),
-            index,
-        )
+        found = vectors.look_up(f.table, entries, load(f.source, indices, lanes, index))
+        store(f.target, found, index)
 
 
 def _row_axes(shapes: list[Shape], output: Shape) -> int:
@@ -138,12 +122,6 @@ def _lengthening(rows: _Rows) -> int:
     return next((times for times in range(most, 0, -1) if rows.number % times == 0), 1)
 
 
-def _repeated(lowering: NativeLowering, row: Region, times: int) -> Region:
-    copies = lowering.working(times * row.size)
-    copy_elements(lowering, copies, np.arange(times), row, np.zeros(times, np.int64), row.size)
-    return copies
-
-
 def _lay_out(lowering: NativeLowering, op: primitives.Map) -> tuple[_Rows, list[Region]]:
     """Cut the operands into rows, along which each is whole or repeats one value."""
     node = lowering.node
@@ -154,7 +132,8 @@ def _lay_out(lowering: NativeLowering, op: primitives.Map) -> tuple[_Rows, list[
     sizes = [prod(shape) for shape in op.shapes]
     if sorted(sizes) == [rows.length, prod(output)] and (times := _lengthening(rows)) > 1:
         side, length = sizes.index(rows.length), times * rows.length
-        regions[side] = _repeated(lowering, regions[side], times)
+        row, regions[side] = regions[side], lowering.working(times * regions[side].size)
+        gather_elements(lowering, regions[side], row, np.zeros(times, np.int64), row.size)
         operands = [
             ((size // length or 1, length), x[1]) for size, x in zip(sizes, operands, strict=True)
         ]
@@ -166,9 +145,6 @@ def _lay_out(lowering: NativeLowering, op: primitives.Map) -> tuple[_Rows, list[
                 regions[side] = lowering.constant(np.broadcast_to(values.reshape(shape), output))
         rows = _rows(tuple(operands), output)
     return rows, regions
-
-
-lowers(primitives.Map)(as_table)
 
 
 @lowers(primitives.Map)
@@ -229,11 +205,13 @@ def _map(formula: Formula, sides: tuple[tuple[DType, bool], ...], is_line: bool,
             getattr(f, f"source{i}") + load(f.offsets, np.int64, 1, row * len(sides) + i)
             for i in range(len(sides))
         ]
-        for index, lanes in strips(f.length, *widths(formula)):
+        for index, lanes in strips(f.length, *expressions.widths(formula)):
             inputs = (
-                load_elements(at, dtype).splat(lanes)
+                expressions.load_elements(at, dtype).splat(lanes)
                 if repeats
-                else load_elements(at, dtype, lanes, index)
+                else expressions.load_elements(at, dtype, lanes, index)
                 for at, (dtype, repeats) in zip(starts, sides, strict=True)
             )
-            store_elements(f.target, result(*inputs).splat(lanes), row * f.length + index)
+            expressions.store_elements(
+                f.target, result(*inputs).splat(lanes), row * f.length + index
+            )

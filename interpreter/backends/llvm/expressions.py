@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import Region, require
 from microtwin.interpreter.backends.llvm.codegen import ir, reals, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, store, where
-from microtwin.interpreter.backends.llvm.lowering import NativeLowering, Region, require
+from microtwin.interpreter.backends.llvm.lowering import NativeLowering
 from microtwin.interpreter.backends.llvm.rescaling import Finish, plan_finish, rescale
 from microtwin.interpreter.core.fixed_point import INT32_MIN
 from microtwin.interpreter.core.primitives import FLOAT32, INT32, INT64, DType, Expr, Operation
@@ -46,9 +47,8 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _bit_length(a: Value) -> Value:
-    return (
-        -ir.intrinsic("ctlz.{}", a.dtype, a.lanes, a, ir.constant(0, bool)) + 8 * a.dtype.itemsize
-    )
+    leading_zeros = ir.intrinsic("ctlz.{}", a.dtype, a.lanes, a, ir.constant(0, bool))
+    return -leading_zeros + 8 * a.dtype.itemsize
 
 
 def _cast(a: Value, dtype: DType) -> Value:

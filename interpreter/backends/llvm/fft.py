@@ -3,21 +3,16 @@
 Each stage reads one buffer in order and writes the other, so no bits need reversing.
 """
 
+from functools import partial
 from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import Region, require
 from microtwin.interpreter.backends.llvm.codegen import ir
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    copy,
-    lowers,
-    require,
-)
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
 from microtwin.interpreter.backends.numpy.fft import Butterflies
 from microtwin.interpreter.core.primitives import DType, signal
 from microtwin.schema import Array
@@ -73,65 +68,42 @@ def _roots(lowering: NativeLowering, roots: Array) -> Region:
     return lowering.constant(roots[..., None] * signs, lowering.node.output.dtype)
 
 
-class _Plan:
-    """One row's calls, with tables that all rows share."""
-
-    def __init__(self, lowering: NativeLowering, op: signal.Fft) -> None:
-        stages = op.radices
-        length = op.length
-        inverse = op.inverse
-        dtype = lowering.node.output.dtype
-        require(stages)
-        self._lowering, self._options = lowering, (dtype, inverse)
-        self._points = points = length // 2
-        self.buffers = [lowering.working(length * dtype.itemsize) for _ in range(2)]
-        numbers = _Vectors(dtype, inverse)
-        self._twist = _roots(lowering, numbers.twist(points))
-        self._stages = []
-        for number, radix in enumerate(stages):
-            done = prod(stages[:number])
-            roots = np.tile(numbers.stage_roots(points, radix, done), points // (done * radix))
-            self._stages.append((radix, done, _roots(lowering, roots.reshape(2, -1))))
-
-    def transform(self) -> Region:
-        """Transform the first buffer, and return the buffer that holds the result."""
-        source, target = self.buffers
-        for radix, done, roots in self._stages:
-            count, widest = self._points // radix, self._lowering.isa.lanes
-            # A vector holds a part of one partial transform, or several whole ones.
-            lanes = gcd(count if done.bit_count() == 1 else done, widest)
-            self._lowering.call(
-                _stage,
-                *(*self._options, radix, lanes, min(done, lanes)),
-                source=source,
-                target=target,
-                roots=roots,
-                count=count,
-                done=done,
-            )
-            source, target = target, source
-        return source
-
-    def untangle(self, target: Region, source: Region) -> None:
-        fields = {"source": source, "target": target, "twist": self._twist}
-        self._lowering.call(_untangle, *self._options, points=self._points, **fields)
-
-
 @lowers(signal.Fft)
 def transform(lowering: NativeLowering, op: signal.Fft) -> None:
-    plan = _Plan(lowering, op)
-    first, length = plan.buffers[0], lowering.input().size // op.rows
+    require(op.radices)
+    dtype, points = lowering.node.output.dtype, op.length // 2
+    numbers, options = _Vectors(dtype, op.inverse), (dtype, op.inverse)
+    buffers = [lowering.working(op.length * dtype.itemsize) for _ in range(2)]
+    twist = _roots(lowering, numbers.twist(points))
+    untangle = partial(lowering.call, _untangle, *options, points=points)
+    stages = []
+    for number, radix in enumerate(op.radices):
+        done, count = prod(op.radices[:number]), points // radix
+        roots = np.tile(numbers.stage_roots(points, radix, done), count // done)
+        # A vector holds a part of one partial transform, or several whole ones.
+        lanes = gcd(count if done.bit_count() == 1 else done, lowering.isa.lanes)
+        fields = {"source": buffers[number % 2], "target": buffers[1 - number % 2]}
+        fields["roots"] = _roots(lowering, roots.reshape(2, -1))
+        shape = radix, lanes, min(done, lanes)
+        stages.append(
+            partial(lowering.call, _stage, *options, *shape, **fields, count=count, done=done)
+        )
+    first, last, length = buffers[0], buffers[len(stages) % 2], lowering.input().size // op.rows
     for row in range(op.rows):
         source = lowering.input().part(row, length)
         target = lowering.output().part(row, lowering.output().size // op.rows)
         if op.inverse:
-            plan.untangle(first, source)
-            copy(lowering, target, plan.transform())
-            continue
-        zeros = lowering.constant(np.zeros(first.size - length, np.uint8))
-        copy(lowering, first.cut(0, length), source)
-        copy(lowering, first.cut(length, zeros.size), zeros)
-        plan.untangle(target, plan.transform())
+            untangle(source=source, target=first, twist=twist)
+        else:
+            zeros = lowering.constant(np.zeros(first.size - length, np.uint8))
+            lowering.copy(first.cut(0, length), source)
+            lowering.copy(first.cut(length, zeros.size), zeros)
+        for stage in stages:
+            stage()
+        if op.inverse:
+            lowering.copy(target, last)
+        else:
+            untangle(source=last, target=target, twist=twist)
 
 
 def _stage(dtype: DType, inverse: bool, radix: int, lanes: int, run: int, f: Fields) -> None:

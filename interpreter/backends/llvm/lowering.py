@@ -1,65 +1,37 @@
-"""Turning a configured node into descriptors.
-
-Kernels check no bounds. A lowering hands them only `Region`s, cut to what they will touch, and a
-cut that does not fit leaves the node to the fallback.
-"""
+"""Turning a configured node into descriptors."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from microtwin.interpreter.backends.llvm.bounds import Region, present, require, require_modest
 from microtwin.interpreter.backends.llvm.codegen import ir, isa
 from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, move_bytes
-from microtwin.interpreter.backends.llvm.descriptors import (
-    CACHE_LINE,
-    HEADER_WORDS,
-    Workspace,
-    address_of,
-)
-from microtwin.interpreter.backends.llvm.program import NativeStep
+from microtwin.interpreter.backends.llvm.program import HEADER_WORDS, NativeStep
+from microtwin.interpreter.backends.llvm.workspace import Workspace, address_of
+from microtwin.interpreter.core import Node
 from microtwin.interpreter.core.context import GraphContext
-from microtwin.interpreter.core.node import Node, PrimitiveT
 from microtwin.interpreter.core.primitives import DType, Primitive
 from microtwin.interpreter.core.registry import BACKENDS, NATIVE, Decline
 from microtwin.schema import Array, Shape
-from microtwin.static_alloc import align
-
-T = TypeVar("T")
+from microtwin.static_alloc import CACHE_LINE, align
 
 KernelWriter = Callable[..., None]
 """Writes a kernel's code. All its parameters but the last, `Fields`, are compile-time ones."""
 
 _MOST_CALLS = 20_000
-_MOST_BYTES = 64 << 20
-"""For any one table or buffer, so that building it takes little time and memory."""
 _LARGEST_SHARED_BYTES = 4096
 
 _workspaces: WeakKeyDictionary[GraphContext[Node], Workspace] = WeakKeyDictionary()
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Decline
-
-
-def present(value: T | None) -> T:
-    if value is None:
-        raise Decline
-    return value
-
-
-def require_modest(nbytes: int) -> None:
-    require(nbytes <= _MOST_BYTES)
 
 
 class Fields:
@@ -70,24 +42,6 @@ class Fields:
 
     def __getattr__(self, name: str) -> Value:
         return self._values[name]
-
-
-@dataclass(slots=True)
-class Region:
-    """Bytes that a kernel may touch."""
-
-    slot: int | None
-    """As in Descriptors.pending, or None if `start` is already an address."""
-    start: int
-    size: int
-
-    def cut(self, start: int, size: int) -> Region:
-        if start < 0 or not 0 <= size <= self.size - start:
-            raise Decline
-        return Region(self.slot, self.start + start, size)
-
-    def part(self, index: int, size: int) -> Region:
-        return self.cut(index * size, size)
 
 
 class NativeLowering:
@@ -155,6 +109,11 @@ class NativeLowering:
         require(len(self._calls) < _MOST_CALLS)
         self._calls.append((kernel, options, fields))
 
+    def copy(self, target: Region, source: Region) -> None:
+        """Add a copy between two regions, which may overlap."""
+        require(target.size == source.size)
+        self.call(_copy, target=target, source=source, count=source.size)
+
     def finish(self, lower: Lower) -> NativeStep:
         words: list[int] = []
         pending: dict[int, int] = {}
@@ -174,7 +133,7 @@ class NativeLowering:
                 else:
                     words.append(int(value))
             words[start] = _address(kernel, options, tuple(fields), tuple(reals), self.isa)
-        node, workspace = self.node, self._workspace
+        node, workspace, after = self.node, self._workspace, self.after
         workspace.needed = max(workspace.needed, self._working_bytes)
         workspace.constant_bytes += 8 * len(words)
         return NativeStep(
@@ -186,14 +145,8 @@ class NativeLowering:
             self._resident,
             node.multiply_adds,
             for_samples=partial(lower_first, [lower], node) if self.gains_from_samples else None,
-            after=partial(_lower_after, self.after, node) if self.after else None,
+            after=after and (lambda previous: lower_first([partial(after, previous)], node)),
         )
-
-
-def _lower_after(
-    lower: Callable[[Node, NativeLowering], None], node: Node, previous: Node
-) -> NativeStep | None:
-    return lower_first([partial(lower, previous)], node)
 
 
 @cache
@@ -230,15 +183,15 @@ def lower_first(alternatives: list[Lower], node: Node, samples: int = 1) -> Nati
     return None
 
 
-_Lowers = Callable[[NativeLowering, PrimitiveT], None]
+_LowersT = TypeVar("_LowersT", bound=Callable[[NativeLowering, Any], None])
 _LOWERINGS: dict[type[Primitive], list[Lower]] = {}
 
 
-def lowers(kind: type[PrimitiveT]) -> Callable[[_Lowers[PrimitiveT]], _Lowers[PrimitiveT]]:
+def lowers(kind: type[Primitive]) -> Callable[[_LowersT], _LowersT]:
     """Register `lower(lowering, primitive)`. If it declines, the next one is tried."""
 
-    def register(lower: _Lowers[PrimitiveT]) -> _Lowers[PrimitiveT]:
-        _LOWERINGS.setdefault(kind, []).append(lambda x: lower(x, x.node.primitive_as(kind)))
+    def register(lower: _LowersT) -> _LowersT:
+        _LOWERINGS.setdefault(kind, []).append(lambda x: lower(x, x.node.primitive))
         return lower
 
     return register
@@ -257,13 +210,7 @@ def _write_folded(lowering: NativeLowering) -> None:
     for position, tensor in enumerate(node.outputs):
         if tensor.type != "resource":  # A handle lies outside the arena, and never changes.
             values = present(node.graph.known(node.subgraph, tensor.index))
-            copy(lowering, lowering.output(position), lowering.resident(values))
-
-
-def copy(lowering: NativeLowering, target: Region, source: Region) -> None:
-    """Copy between two regions, which may overlap."""
-    require(target.size == source.size)
-    lowering.call(_copy, target=target, source=source, count=source.size)
+            lowering.copy(lowering.output(position), lowering.resident(values))
 
 
 def _copy(f: Fields) -> None:

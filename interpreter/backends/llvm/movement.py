@@ -4,30 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import Region, present, require, require_modest
 from microtwin.interpreter.backends.llvm.codegen import vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    copy,
-    lowers,
-    present,
-    require,
-    require_modest,
-)
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
 from microtwin.interpreter.backends.numpy.dispatch import prepare
-from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.operands import ABSENT_OPERAND, NoCalls, Operands
-from microtwin.interpreter.core.primitives import FRACTION_BITS, DType
+from microtwin.interpreter.core import Operands, primitives
+from microtwin.interpreter.core.operands import ABSENT_OPERAND
+from microtwin.interpreter.core.primitives import FRACTION_BITS, DType, Primitive
 
 
 def _move(
-    lowering: NativeLowering,
-    op: primitives.Primitive,
-    data: Sequence[int],
-    fill: float | None = None,
+    lowering: NativeLowering, op: Primitive, data: Sequence[int], fill: float | None = None
 ) -> None:
     """Lower a primitive that moves the elements of the inputs at the positions `data`."""
     node, dtype = lowering.node, lowering.node.output.dtype
@@ -41,7 +30,7 @@ def _move(
         else:
             inputs.append(ABSENT_OPERAND if (known := node.known(position)) is None else known)
     outputs = [np.zeros(tensor.shape, np.int32) for tensor in node.outputs]
-    prepare(op, node)(Operands(node, inputs, outputs, [], False, NoCalls()))
+    prepare(op, node)(Operands(node, inputs, outputs))
     for position, output in enumerate(outputs):
         found, target = output.reshape(-1), lowering.output(position)
         owners = np.searchsorted(firsts, found, side="right")
@@ -75,7 +64,7 @@ def gather(lowering: NativeLowering, op: primitives.Gather) -> None:
 
 @lowers(primitives.Reshape)
 def reshape(lowering: NativeLowering, op: primitives.Reshape) -> None:
-    copy(lowering, lowering.output(), lowering.input())
+    lowering.copy(lowering.output(), lowering.input())
 
 
 def _variable(lowering: NativeLowering, handle: int | None) -> Region:
@@ -84,12 +73,12 @@ def _variable(lowering: NativeLowering, handle: int | None) -> Region:
 
 @lowers(primitives.ReadVariable)
 def read_variable(lowering: NativeLowering, op: primitives.ReadVariable) -> None:
-    copy(lowering, lowering.output(), _variable(lowering, op.handle))
+    lowering.copy(lowering.output(), _variable(lowering, op.handle))
 
 
 @lowers(primitives.AssignVariable)
 def assign_variable(lowering: NativeLowering, op: primitives.AssignVariable) -> None:
-    copy(lowering, _variable(lowering, op.handle), lowering.input(1))
+    lowering.copy(_variable(lowering, op.handle), lowering.input(1))
 
 
 @lowers(primitives.Bilinear)

@@ -15,17 +15,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from microtwin.interpreter.backends.llvm.codegen import amx, ir, vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, load_offset, loop, store
 from microtwin.interpreter.backends.llvm.lowering import Fields
 from microtwin.interpreter.backends.llvm.rescaling import Finish
 from microtwin.interpreter.core.fixed_point import INT32_MIN
 from microtwin.interpreter.core.primitives import DType
 
 _STEPS_WITHIN_INT32 = 128
-"""Of 2 products of 16 by 9 bits."""
+"""This many steps, each of 2 products of 16 by 9 bits, cannot overflow an int32."""
 _AMX_PIXELS_FINISHED_AT_ONCE = 4
 _Part = tuple[Value, list[Value]]
-"""Of a tile: its first pixel, and its sums."""
+"""A part of a tile: its first pixel, and its sums."""
 
 
 class Form(NamedTuple):
@@ -67,7 +67,7 @@ class Form(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Of one pixel's sums."""
+        """The number of registers that hold one pixel's sums."""
         return self.channels * self.words // ir.current_isa().lanes
 
 
@@ -99,7 +99,7 @@ def _accumulate(form: Form, total: Value, inputs: Value, weights: Value) -> Valu
     if not total.is_float:
         return vectors.add_quad_products(total, inputs.view(np.int8), weights)
     if form.has_gaps:
-        inputs = where(weights.view(np.int32) > INT32_MIN, inputs, 0)
+        inputs = ir.where(weights.view(np.int32) > INT32_MIN, inputs, 0)
     return vectors.multiply_add(inputs, weights, total)
 
 
@@ -137,7 +137,7 @@ def list_nonzero(f: Fields) -> None:
     found = ir.Variable(ir.constant(0))
     for index in loop(f.count):
         store(f.offsets, (index * 4).to(np.int32), found.value)
-        found.value += where(load(f.source, np.uint32, index=index) << 1 > 0, ir.constant(1), 0)
+        found.value += ir.where(load(f.source, np.uint32, index=index) << 1 > 0, ir.constant(1), 0)
     store(f.offsets, found.value.to(np.int32), f.count)
 
 
@@ -155,7 +155,7 @@ def multiply(form: Form, f: Fields) -> None:
     ) -> list[Value]:
         totals = [[ir.Variable(value) for value in initial] for _ in starts]
         if form.skips_zeros:
-            stop = load(f.step_offsets, np.int32, index=f.steps).to(np.int64)
+            stop = load_offset(f.step_offsets, f.steps)
         for step in loop(stop, first, at_least_once=not form.skips_zeros):
             taps = [
                 load(f.step_offsets, np.int32, 1, step * tap_count + i) for i in range(tap_count)
@@ -173,9 +173,8 @@ def multiply(form: Form, f: Fields) -> None:
         count = lanes // form.words
         picks = [count if lane % form.words else lane // form.words for lane in range(lanes)]
         biases, zeros = _registers(form, table, form.lane, count), ir.constant(0, form.lane, count)
-        totals = sums(
-            [ir.shuffle(bias, zeros, picks) for bias in biases], starts, packed, 0, f.steps
-        )
+        initial = [ir.shuffle(bias, zeros, picks) for bias in biases]
+        totals = sums(initial, starts, packed, 0, f.steps)
         for _ in range(form.words.bit_length() - 1):
             pairs = (ir.join(totals[first : first + 2]) for first in range(0, len(totals), 2))
             totals = [pair[0::2] + pair[1::2] for pair in pairs]
@@ -198,7 +197,7 @@ def multiply(form: Form, f: Fields) -> None:
 
     def tile_sums(table: Value, base: Value, first: Value, packed: Value) -> Iterator[_Part]:
         def start(pixel: int) -> Value:
-            return base + load(f.pixel_offsets, np.int32, index=first + pixel).to(np.int64)
+            return base + load_offset(f.pixel_offsets, first + pixel)
 
         if not form.uses_amx:
             starts = list(map(start, range(form.pixels)))
@@ -207,15 +206,13 @@ def multiply(form: Form, f: Fields) -> None:
         square, count = ir.stack_bytes(amx.SIDE * amx.SUM_ROW_BYTES), _AMX_PIXELS_FINISHED_AT_ONCE
         amx.sum_square(square, table, start(0), f.pixel_stride, packed, f.steps * 4)
         for pixel in loop(amx.SIDE, step=count, at_least_once=True):
-            yield (
-                first + pixel,
-                ir.split(load(square, np.int32, count * width, pixel * width), lanes),
-            )
+            place, rows = first + pixel, load(square, np.int32, count * width, pixel * width)
+            yield place, ir.split(rows, lanes)
 
     with amx.registers() if form.uses_amx else nullcontext():
         for countdown in loop(f.blocks):
             block = f.blocks - 1 - countdown
-            base = f.source + load(f.block_offsets, np.int32, index=block).to(np.int64)
+            base = f.source + load_offset(f.block_offsets, block)
             packed = f.weights + block * f.steps * step_bytes
             table = f.constants + block * (4 * width * (bias_rows + form.finish.row_count))
             rows = table + 4 * width * bias_rows

@@ -1,42 +1,92 @@
-"""Linked descriptors, and the compiled loops that walk them.
+"""Calls of kernels as data, and the compiled loops that walk them.
+
+A descriptor is a row of int64: the kernel's address, the row's length in bytes, then the fields.
 
 A batch may run several samples at once, so that a matrix of weights is read once for them all.
 """
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
-from typing import cast
 
 import numpy as np
 
 from microtwin.interpreter.backends.llvm.codegen import ir
 from microtwin.interpreter.backends.llvm.codegen.compiler import function_address
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
-from microtwin.interpreter.backends.llvm.descriptors import (
-    HEADER_WORDS,
-    Bound,
-    Descriptors,
-    address_of,
-    aligned_bytes,
-    link_table,
-)
-from microtwin.interpreter.core.operands import Linkable, Operands, Port
+from microtwin.interpreter.backends.llvm.workspace import Workspace, address_of
+from microtwin.interpreter.core import Node, Operands
+from microtwin.interpreter.core.operands import Port
 from microtwin.schema import Array
-from microtwin.static_alloc import align
+from microtwin.static_alloc import align, aligned_bytes
+
+HEADER_WORDS = 2
 
 _MOST_SAMPLES = 64
 _FEWEST_SAMPLES = 4
 _MOST_ARENA_BYTES = 512 << 10
-"""For all samples, so that they stay in the second-level cache."""
+"""The limit for the arenas of all samples, so that they stay in the second-level cache."""
 _LEAST_SHARE = 0.02
-"""Of the multiply-adds. They take ten times as long as the others, one sample at a time."""
+"""The share of multiply-adds that stacking must speed up. Unstacked, they are ten times slower."""
 _SAMPLES_THAT_REPAY_PACKING = 256
 _SHORTEST_STACKED_BATCH = 8
 
 
-def samples_at_once(steps: Sequence[Bound], arena: Array, count: int) -> int:
+@dataclass(slots=True, eq=False)
+class NativeStep:
+    """One node's descriptors. Some fields still lack the address of an operand."""
+
+    isa: Isa
+    words: list[int]
+    pending: dict[int, int]
+    """For those fields, what each points into: an index into inputs, outputs and workspace."""
+    sizes: list[int]
+    """The bytes of each input and output, on which the proofs of all accesses rest."""
+    workspace: Workspace
+    resident: list[Array]
+    """What else they point into."""
+    multiply_adds: int
+    for_samples: Callable[[int], NativeStep | None] | None
+    """Lowers the node again for stacks of that many samples, if that shares work among them."""
+    after: Callable[[Node], NativeStep | None] | None
+    """Lowers the node again, if it can do better when that one runs natively just before."""
+
+    def __call__(self, io: Operands) -> None:
+        self.link([(self, io)])()
+
+    @staticmethod
+    def link(steps: Sequence[tuple[NativeStep, Operands]]) -> LinkedSteps:
+        bound: list[Bound] = []
+        for position, (step, io) in enumerate(steps):
+            if position and step.after:
+                step = step.after(steps[position - 1][1].node) or step
+            bound.append((step, io.inputs + io.outputs))
+        return LinkedSteps(bound)
+
+
+Bound = tuple[NativeStep, list[Array]]
+"""A step with its inputs and outputs."""
+
+
+def _link_table(steps: Sequence[Bound], working: Array) -> Array:
+    """Return the descriptors in order, and a zero after them."""
+    table, working_address = [], address_of(working)
+    for step, operands in steps:
+        assert [x.nbytes if x.flags.c_contiguous else -1 for x in operands] == step.sizes
+        words, addresses = step.words.copy(), {len(operands): working_address}
+        for position, slot in step.pending.items():
+            if slot not in addresses:
+                addresses[slot] = address_of(operands[slot])
+            words[position] += addresses[slot]
+        table += words
+    return np.array([*table, 0], np.int64)
+
+
+def _samples_at_once(steps: Sequence[Bound], arena: Array, count: int) -> int:
     """Return how many samples to run at once in batches of `count`, or 1 if more do not pay."""
     work = [(step.for_samples is not None, step.multiply_adds) for step, _ in steps]
     shared = sum(count for is_shared, count in work if is_shared)
@@ -61,9 +111,8 @@ class StackedArena:
         offset = address_of(tensor) - self._start
         if not 0 <= offset < self._size:
             return None
-        return self._memory[offset * self.samples :][: tensor.nbytes * self.samples].reshape(
-            self.samples, -1
-        )
+        stack = self._memory[offset * self.samples :][: tensor.nbytes * self.samples]
+        return stack.reshape(self.samples, -1)
 
     def bind(self, steps: Sequence[Bound]) -> list[Bound]:
         """Return the steps on the stacks. One that cannot take all samples is repeated for each."""
@@ -78,30 +127,13 @@ class StackedArena:
         return bound
 
 
-class NativeStep(Descriptors):
-    __slots__ = ()
-
-    def __call__(self, io: Operands) -> None:
-        self.link([(self, io)])()
-
-    @staticmethod
-    def link(steps: Sequence[tuple[Linkable, Operands]]) -> Callable[[], None]:
-        bound: list[Bound] = []
-        for position, (linkable, io) in enumerate(steps):
-            step = cast(Descriptors, linkable)
-            if position and step.after:
-                step = step.after(steps[position - 1][1].node) or step
-            bound.append((step, io.inputs + io.outputs))
-        return LinkedSteps(bound)
-
-
 class LinkedSteps:
     """Steps of one graph. It keeps alive every array that its table points into."""
 
     def __init__(self, steps: Sequence[Bound]) -> None:
         first = steps[0][0]
         self.isa, self._steps, self._working = first.isa, steps, first.workspace.memory()
-        self.table = link_table(steps, self._working)
+        self.table = _link_table(steps, self._working)
         self.once = partial(_entry(self.isa, _dispatch), ctypes.c_void_p(address_of(self.table)))
         self._samples_seen, self._is_decided = 0, False
         self._stacked: _Loop | None = None
@@ -118,12 +150,10 @@ class LinkedSteps:
         stacks, tensors = [address_of(stack) for stack, _ in ports], [tensor for _, tensor in ports]
         if arena is not None and not self._is_decided:
             self._samples_seen += count
-            if (
-                self._samples_seen >= _SAMPLES_THAT_REPAY_PACKING
-                and count >= _SHORTEST_STACKED_BATCH
-            ):
-                samples, self._is_decided = samples_at_once(self._steps, arena, count), True
-                self._stacked = self._stack(arena, samples, tensors, len(inputs))
+            repays_packing = self._samples_seen >= _SAMPLES_THAT_REPAY_PACKING
+            if repays_packing and count >= _SHORTEST_STACKED_BATCH:
+                self._is_decided = True
+                self._stacked = self._stack(arena, count, tensors, len(inputs))
         done, stacked = 0, self._stacked
         if stacked and count >= stacked.samples:
             done = stacked.run(stacks, 0, count)
@@ -132,10 +162,8 @@ class LinkedSteps:
         if done < count:
             _Loop(self, tensors, len(inputs), 1).run(stacks, done, count)
 
-    def _stack(
-        self, arena: Array, samples: int, tensors: list[Array], inputs: int
-    ) -> "_Loop | None":
-        if samples == 1:
+    def _stack(self, arena: Array, count: int, tensors: list[Array], inputs: int) -> _Loop | None:
+        if (samples := _samples_at_once(self._steps, arena, count)) == 1:
             return None
         stacked = StackedArena(arena, samples)
         ports = [port for tensor in tensors if (port := stacked.stack_of(tensor)) is not None]

@@ -2,29 +2,17 @@
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm import rescaling
+from microtwin.interpreter.backends.llvm.bounds import Region, present, require
 from microtwin.interpreter.backends.llvm.codegen import ir, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    lowers,
-    present,
-    require,
-)
-from microtwin.interpreter.backends.llvm.packing import centred_weights, make_filter
-from microtwin.interpreter.backends.llvm.product import PackedFilter
-from microtwin.interpreter.backends.llvm.rescaling import (
-    Method,
-    narrow,
-    plan_rescaling,
-    stage_fields,
-    uniform,
-)
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
+from microtwin.interpreter.backends.llvm.product import PackedFilter, centred_weights, make_filter
+from microtwin.interpreter.backends.llvm.rescaling import Method
 from microtwin.interpreter.backends.llvm.staging import SLACK, matrix
 from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.primitives import FLOAT32, INT32, DType, operand, tabulate
+from microtwin.interpreter.core.primitives import DType, Lstm, Svdf, operand, tabulate
 
 
 def _cell_constants(
@@ -36,7 +24,7 @@ def _cell_constants(
         gate, activation = (lower_expression(lowering, x) for x in (cell.gate, cell.activation))
         tables = {"gate_constants": gate[1], "activation_constants": activation[1]}
         return (gate[0], activation[0]), {"clip": float(cell.clip), **tables}
-    plans = [plan_rescaling(x) for x in (cell.forget, cell.admit, cell.hidden.multiplier)]
+    plans = [rescaling.plan_rescaling(x) for x in (cell.forget, cell.admit, cell.hidden.multiplier)]
     dtype = lowering.node.output.dtype
     return (dtype, *(plan.method for plan in plans)), {
         "forget_rows": lowering.constant(plans[0].rows),
@@ -47,12 +35,12 @@ def _cell_constants(
         "cell_table": lowering.resident(present(tabulate(cell.squash, 2))),
         "cell_low": cell.low,
         "cell_high": cell.high,
-        **stage_fields(cell.hidden, dtype),
+        **rescaling.stage_fields(cell.hidden, dtype),
     }
 
 
-@lowers(primitives.Lstm)
-def lstm(lowering: NativeLowering, op: primitives.Lstm) -> None:
+@lowers(Lstm)
+def lstm(lowering: NativeLowering, op: Lstm) -> None:
     node, data = lowering.node, lowering.node.input(0)
     steps, batches = data.shape[:2] if op.time_major else data.shape[1::-1]
     units, real = node.output.shape[2], data.type == "float32"
@@ -66,7 +54,7 @@ def lstm(lowering: NativeLowering, op: primitives.Lstm) -> None:
     states = matrix(data.dtype, batches, units)
     recurrent = PackedFilter(lowering, states, make_filter(op.recurrent, kind))
     for step in range(steps):
-        recurrent.apply(lowering.input(primitives.Lstm.HIDDEN), from_hidden)
+        recurrent.apply(lowering.input(Lstm.HIDDEN), from_hidden)
         for batch in range(batches):
             row = step * batches + batch if op.time_major else batch * steps + step
             lowering.call(
@@ -74,8 +62,8 @@ def lstm(lowering: NativeLowering, op: primitives.Lstm) -> None:
                 *options,
                 from_input=from_input.part(row, 4 * cell_bytes),
                 from_hidden=from_hidden.part(batch, 4 * cell_bytes),
-                cell=lowering.input(primitives.Lstm.CELL).part(batch, cell_bytes),
-                hidden=lowering.input(primitives.Lstm.HIDDEN).part(batch, hidden_bytes),
+                cell=lowering.input(Lstm.CELL).part(batch, cell_bytes),
+                hidden=lowering.input(Lstm.HIDDEN).part(batch, hidden_bytes),
                 target=lowering.output().part(row, hidden_bytes),
                 units=units,
                 **constants,
@@ -101,18 +89,17 @@ def _real_cell(gate_formula: Formula, activation: Formula, f: Fields) -> None:
 def _integer_cell(
     dtype: DType, forget_method: Method, admit_method: Method, hidden_method: Method, f: Fields
 ) -> None:
-    scale_kept = uniform(forget_method, f.forget_rows)
-    scale_new = uniform(admit_method, f.admit_rows)
-    scale_hidden = uniform(hidden_method, f.hidden_rows)
+    scale_kept = rescaling.uniform(forget_method, f.forget_rows)
+    scale_new = rescaling.uniform(admit_method, f.admit_rows)
+    scale_hidden = rescaling.uniform(hidden_method, f.hidden_rows)
 
     def activate(table: Value, values: Value) -> Value:
         return vectors.look_up(table, np.int16, values.to(np.uint16)).to(np.int32)
 
+    parts_of_sums = f.from_input, f.from_hidden
     for index, lanes in ir.strips(f.units, 8):
         sums = (
-            vectors.apply(
-                "sadd.sat", *(load(x, "i2", lanes, at) for x in (f.from_input, f.from_hidden))
-            )
+            vectors.apply("sadd.sat", *(load(x, np.int16, lanes, at) for x in parts_of_sums))
             for at in (f.units * gate + index for gate in range(4))
         )
         tables = f.gate_table, f.gate_table, f.candidate_table, f.gate_table
@@ -121,27 +108,23 @@ def _integer_cell(
         parts = (vectors.saturate(part, np.int16) for part in (kept, scale_new(admit * candidate)))
         state = vectors.apply("sadd.sat", *parts)
         state = vectors.clamp(state, f.cell_low.to(np.int16), f.cell_high.to(np.int16))
-        result = narrow(
-            scale_hidden(emit * activate(f.cell_table, state)), dtype, f.zero_point, f.low, f.high
-        )
+        hidden = scale_hidden(emit * activate(f.cell_table, state))
+        result = rescaling.narrow(hidden, dtype, f.zero_point, f.low, f.high)
         for address, values in ((f.cell, state), (f.hidden, result), (f.target, result)):
             store(address, values, index)
 
 
-@lowers(primitives.Svdf)
-def svdf(lowering: NativeLowering, op: primitives.Svdf) -> None:
+@lowers(Svdf)
+def svdf(lowering: NativeLowering, op: Svdf) -> None:
     node = lowering.node
-    data = lowering.node.input(0)
-    state = lowering.node.input(primitives.Svdf.STATE)
+    data, state = node.input(0), node.input(Svdf.STATE)
     real, (batches, depth) = data.type == "float32", data.shape
     weights, filters = centred_weights(op.time), state.size // op.memory
     require(weights.size * batches == state.size and node.output.size == batches * op.units)
     newest = lowering.working(filters * state.dtype.itemsize + SLACK)
-    features = make_filter(op.feature, state.dtype)
-    PackedFilter(lowering, matrix(data.dtype, batches, depth), features).apply(
-        lowering.input(), newest
-    )
-    kind, stage = FLOAT32 if real else INT32, op.time.requantization
+    inputs, features = matrix(data.dtype, batches, depth), make_filter(op.feature, state.dtype)
+    PackedFilter(lowering, inputs, features).apply(lowering.input(), newest)
+    kind, stage = primitives.FLOAT32 if real else primitives.INT32, op.time.requantization
     require(stage.multiplier is None or stage.multiplier.mantissa.size == 1)
     result = lower_expression(lowering, operand(0, kind).requantize(stage, node.output.dtype))
     last = operand(0, node.output.dtype) if op.activation is None else op.activation
@@ -152,7 +135,7 @@ def svdf(lowering: NativeLowering, op: primitives.Svdf) -> None:
         result[0],
         activation[0],
         newest=newest,
-        state=lowering.input(primitives.Svdf.STATE),
+        state=lowering.input(Svdf.STATE),
         target=lowering.output(),
         batches=batches,
         units=op.units,
@@ -168,7 +151,7 @@ def svdf(lowering: NativeLowering, op: primitives.Svdf) -> None:
 
 
 def _weigh_history(entry: DType, result: Formula, activation: Formula, f: Fields) -> None:
-    kind = entry if entry.kind == "f" else INT32
+    kind = entry if entry.kind == "f" else primitives.INT32
     finish = Emitter(result, f.result_constants)
     activate = Emitter(activation, f.activation_constants)
     ir.move_bytes(f.state, f.state + entry.itemsize, (f.filters * f.memory - 1) * entry.itemsize)

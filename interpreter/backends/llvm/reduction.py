@@ -9,18 +9,12 @@ from math import prod
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import require, require_modest
 from microtwin.interpreter.backends.llvm.codegen import ir, vectors
-from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, load_offset, loop, store
 from microtwin.interpreter.backends.llvm.expressions import Emitter, Formula, lower_expression
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    lowers,
-    require,
-    require_modest,
-)
-from microtwin.interpreter.backends.llvm.packing import Filter
-from microtwin.interpreter.backends.llvm.product import PackedFilter
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
+from microtwin.interpreter.backends.llvm.product import Filter, PackedFilter
 from microtwin.interpreter.backends.llvm.staging import Image, Staging, matrix
 from microtwin.interpreter.core.primitives import INT32, DType, Normalize, Pool, Reduce, operand
 from microtwin.schema import Array, integer_range
@@ -131,12 +125,12 @@ def _fold(
     # The last tile of either axis may overlap the one before.
     for first in loop(f.pixels, step=at_once):
         group = [vectors.minimum(first, f.pixels - at_once) + pixel for pixel in range(at_once)]
-        windows = [f.source + load(f.pixel_offsets, np.int32, index=i).to(np.int64) for i in group]
+        windows = [f.source + load_offset(f.pixel_offsets, i) for i in group]
         for channel in loop(f.depth, step=lanes):
             index = vectors.minimum(channel, f.depth - lanes)
             totals = [ir.Variable(start.splat(lanes)) for _ in group]
             for tap in loop(f.taps):
-                offset = load(f.tap_offsets, np.int32, index=tap).to(np.int64)
+                offset = load_offset(f.tap_offsets, tap)
                 for total, window in zip(totals, windows, strict=True):
                     values = load(window + offset, dtype, lanes, index)
                     total.value = _FOLDS[fold](total.value, values.to(kind))

@@ -12,14 +12,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import require
 from microtwin.interpreter.backends.llvm.codegen import ir, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, where
-from microtwin.interpreter.backends.llvm.lowering import require
 from microtwin.interpreter.core.primitives import DType, Multiplier, Requantization
 from microtwin.schema import Array, integer_range
 
 Method = Literal["none", "away", "double", "once"]
-"""Of these, "away" is a shortcut for double rounding under 1/2."""
+"""How a product is rounded. "away" is a shortcut for double rounding of a factor under 1/2."""
 
 Row = Callable[[int], Value]
 """Gives a row of a Rescaling's constants, for the channels at hand."""
@@ -139,7 +139,7 @@ class Finish(NamedTuple):
 
     @property
     def usual_rows(self) -> range:
-        """Those that nearly every vector needs."""
+        """The rows that nearly every vector needs."""
         return range(row_count(self.method) if self.estimate_rows else 0, self.row_count)
 
     def exact(self, sums: Value, row: Row, zero_point: Value, low: Value, high: Value) -> Value:

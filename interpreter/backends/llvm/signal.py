@@ -5,16 +5,11 @@ import operator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from microtwin.interpreter.backends.llvm.bounds import require_modest
 from microtwin.interpreter.backends.llvm.codegen import ir, vectors
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, load, loop, store, where
-from microtwin.interpreter.backends.llvm.copying import copy_elements
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    copy,
-    lowers,
-    require_modest,
-)
+from microtwin.interpreter.backends.llvm.copying import gather_elements
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering, lowers
 from microtwin.interpreter.core.primitives import DType, signal
 from microtwin.schema import Array
 
@@ -28,11 +23,11 @@ def _read_stream(lowering: NativeLowering, history: Array, picks: Array) -> None
     stream, state = lowering.working(kept + samples), lowering.resident(history)
     require_modest(8 * picks.size)
     for row in range(lowering.input().size // samples):
-        copy(lowering, stream.cut(0, kept), state.part(row, kept))
-        copy(lowering, stream.cut(kept, samples), lowering.input().part(row, samples))
-        copy(lowering, state.part(row, kept), stream.cut(samples, kept))
+        lowering.copy(stream.cut(0, kept), state.part(row, kept))
+        lowering.copy(stream.cut(kept, samples), lowering.input().part(row, samples))
+        lowering.copy(state.part(row, kept), stream.cut(samples, kept))
         target = lowering.output().part(row, 2 * picks.size)
-        copy_elements(lowering, target, np.arange(picks.size), stream, picks.reshape(-1), 2)
+        gather_elements(lowering, target, stream, picks, 2)
 
 
 def _clear(target: Value, dtype: DType, count: Value) -> None:
@@ -78,16 +73,16 @@ def overlap_add(lowering: NativeLowering, op: signal.OverlapAdd) -> None:
     state, zeros = lowering.resident(op.pending), lowering.constant(np.zeros(sums.size, "u1"))
     for row in range(rows):
         pending = [state.part(piece * rows + row, step) for piece in range(op.pieces - 1)]
-        copy(lowering, sums, zeros)
+        lowering.copy(sums, zeros)
         for piece, kept in enumerate(pending):
-            copy(lowering, sums.part(piece, step), kept)
+            lowering.copy(sums.part(piece, step), kept)
         source = lowering.input().part(row, frames * size * dtype.itemsize)
         lowering.call(
             _add_frames, dtype, source=source, sums=sums, frames=frames, size=size, step=op.step
         )
-        copy(lowering, lowering.output().part(row, frames * step), sums.cut(0, frames * step))
+        lowering.copy(lowering.output().part(row, frames * step), sums.cut(0, frames * step))
         for piece, kept in enumerate(pending, frames):
-            copy(lowering, kept, sums.part(piece, step))
+            lowering.copy(kept, sums.part(piece, step))
 
 
 def _add_frames(dtype: DType, f: Fields) -> None:

@@ -8,14 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from microtwin.interpreter.backends.llvm.bounds import Region, require_modest
 from microtwin.interpreter.backends.llvm.codegen.ir import Value, current_isa, load, loop, store
 from microtwin.interpreter.backends.llvm.codegen.vectors import minimum
-from microtwin.interpreter.backends.llvm.lowering import (
-    Fields,
-    NativeLowering,
-    Region,
-    require_modest,
-)
+from microtwin.interpreter.backends.llvm.lowering import Fields, NativeLowering
 from microtwin.interpreter.core.primitives import Axis, DType, Window
 from microtwin.schema import Array
 
@@ -25,7 +21,7 @@ SLACK = 512
 _BAND_BYTES = 16 << 10
 """A band and its results stay in the first-level cache."""
 _FEWEST_BAND_PIXELS = 48
-"""Enough to repay a pass over the weights."""
+"""A band needs this many pixels to repay a pass over the weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +49,7 @@ class Band(NamedTuple):
     first_row: int
     rows: int
     first_pixel: int
-    """In the whole output."""
+    """Its first pixel's index in the whole output."""
     pixels: int
 
 
@@ -77,11 +73,10 @@ class Staging:
         self.most_pixels = self._band_rows * columns.output
         self.fewest_pixels = rows.output // self._band_count * columns.output
         nbytes = self._height(self._band_rows) * self._row_bytes + SLACK
-        require_modest(
-            max(nbytes, 8 * self.most_pixels, 8 * rows.kernel_size * columns.kernel_size)
-        )
+        taps = rows.kernel_size * columns.kernel_size
+        require_modest(max(nbytes, 8 * self.most_pixels, 8 * taps))
         self.nbytes = 0 if self._direct else nbytes
-        """Of the buffer that `stage` needs."""
+        """The size of the buffer that `stage` needs."""
 
     def pixel_offsets(self) -> Array:
         """Return where the window of each output pixel of a band starts, in bytes."""
@@ -152,7 +147,7 @@ class Staging:
 
     def _height(self, output_rows: int) -> int:
         rows = self._image.window.rows
-        return (output_rows - 1) * rows.stride + (rows.kernel_size - 1) * rows.dilation + 1
+        return (output_rows - 1) * rows.stride + rows.effective_kernel_size
 
 
 def _stage_rows(source_type: DType, dtype: DType, lanes: int, f: Fields) -> None:

@@ -39,7 +39,7 @@ class TileShape(NamedTuple):
     fold: int
     """How many neighbouring pixels count as one, with all their channels, to fill the lanes."""
     words: int
-    """As in Form."""
+    """The number of lanes in which each channel sums."""
 
 
 _AMX_TILE = TileShape(amx.SIDE, amx.SIDE, 1, 1)
@@ -70,7 +70,7 @@ class Tiling:
         self.channels = channels * self.tile.fold
         self.blocks = -(-self.channels // self.tile.channels)
         self.taps_in_a_run = 1
-        """Those that one step reads if depthwise; otherwise those that lie side by side."""
+        """The kernel positions that a depthwise step reads, or else that lie side by side."""
         self.inputs: Array | None = None
         """For a grouped filter, [channels, depth of a group]: places among a block's inputs."""
         self.order = np.arange(self.blocks * self.tile.channels) % channels
@@ -90,7 +90,7 @@ class Tiling:
 
     @property
     def pieces(self) -> int:
-        """As in Form. Only with a stride of 1 do the pixels of a fold lie side by side."""
+        """The `Form.pieces`. Only with a stride of 1 do the pixels of a fold lie side by side."""
         return self.tile.fold if self.depthwise and self.image.window.columns.stride > 1 else 1
 
     def tap_columns(self, fold: int) -> int:
@@ -98,7 +98,7 @@ class Tiling:
         columns = self.image.window.columns
         if fold == 1 or self.depthwise:
             return columns.kernel_size
-        return (columns.kernel_size - 1) * columns.dilation + 1 + (fold - 1) * columns.stride
+        return columns.effective_kernel_size + (fold - 1) * columns.stride
 
     def _depthwise_tiles(self, wide: bool) -> Iterator[TileShape]:
         """Yield the candidate tiles. Interleaving inputs fills several registers at once."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import executes
-from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core import Operands
 from microtwin.interpreter.core.primitives import DetectionPostProcess
 from microtwin.schema import Array
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial, singledispatch
 
+from microtwin.interpreter.core import Execute, Node, Operands
 from microtwin.interpreter.core.custom import UserKernel, execute_kernel
-from microtwin.interpreter.core.node import Node, PrimitiveT
-from microtwin.interpreter.core.operands import Execute, Operands, write_folded
+from microtwin.interpreter.core.node import PrimitiveT
+from microtwin.interpreter.core.operands import write_folded
 from microtwin.interpreter.core.primitives import Constant, Deferred, Primitive
 from microtwin.interpreter.core.registry import BACKENDS, FALLBACK
 
@@ -29,16 +30,10 @@ def executes(kind: type[PrimitiveT]) -> Callable[[Callable[[PrimitiveT, Operands
     return lambda execute: prepare.register(kind, lambda op, node: partial(execute, op))
 
 
-@executes(Constant)
-def _constant(op: Constant, io: Operands) -> None:
-    write_folded(io)
+executes(Constant)(lambda op, io: write_folded(io))
+executes(UserKernel)(lambda op, io: execute_kernel(op.kernel, io))
 
 
 @executes(Deferred)
 def _deferred(op: Deferred, io: Operands) -> None:
     prepare(io.node.resolve(io.inputs), io.node)(io)
-
-
-@executes(UserKernel)
-def _user_kernel(op: UserKernel, io: Operands) -> None:
-    execute_kernel(op.kernel, io)

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
+from microtwin.interpreter.core import Execute, Node, Operands
 from microtwin.interpreter.core.fixed_point import round_half_away
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Operands
 from microtwin.interpreter.core.primitives import DType, signal
 from microtwin.schema import Array, integer_range
 

@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
-from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Operands
-from microtwin.interpreter.core.primitives import (
-    Evaluator,
-    Expr,
-    lookup,
-    operand,
-    sum_in_order,
-    tabulate,
-)
+from microtwin.interpreter.core import Execute, Node, Operands, primitives
+from microtwin.interpreter.core.primitives import Evaluator, Expr, lookup, operand, tabulate
 from microtwin.schema import Array
 
 _EXTREMES = {"max": np.fmax, "min": np.fmin, "argmax": np.fmax, "argmin": np.fmin}
@@ -26,9 +17,8 @@ def _with_tables(expression: Expr) -> Expr:
     """Return it with a lookup for each rescaling of one 8-bit input."""
     new: dict[Expr, Expr] = {}
     for node in expression.nodes():
-        new[node] = Expr(
-            node.operation, node.dtype, tuple(new[x] for x in node.operands), node.value
-        )
+        operands = tuple(new[x] for x in node.operands)
+        new[node] = Expr(node.operation, node.dtype, operands, node.value)
         if node.operation == "requantize" and (table := tabulate(node, 1)) is not None:
             (source,) = node.inputs().items()
             new[node] = lookup(table, operand(*source).to(np.uint8))
@@ -72,7 +62,7 @@ def prepare_normalize(op: primitives.Normalize, node: Node) -> Execute:
 def _totals(op: primitives.Reduce, rows: Array) -> Array:
     initial: Any = np.array(op.initial).astype(rows.dtype)[()]
     if op.operation == "sum":
-        return np.asarray(sum_in_order(rows) + initial)
+        return np.asarray(primitives.sum_in_order(rows) + initial)
     if op.operation == "product":
         return np.asarray(rows.prod(1, rows.dtype, initial=initial))
     if op.operation in ("max", "min"):

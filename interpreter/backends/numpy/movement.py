@@ -5,8 +5,7 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import executes
-from microtwin.interpreter.core import primitives
-from microtwin.interpreter.core.operands import Operands
+from microtwin.interpreter.core import Operands, primitives
 from microtwin.interpreter.core.primitives import FRACTION_BITS
 from microtwin.schema import Array, Shape
 

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from microtwin.interpreter.backends.numpy.dispatch import executes
+from microtwin.interpreter.core import Operands
 from microtwin.interpreter.core.fixed_point import INT16_MIN
-from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.primitives import signal
 from microtwin.schema import Array
 
@@ -102,8 +102,6 @@ def subtract_noise(op: signal.SpectralSubtraction, io: Operands) -> None:
     values, noise = io.inputs[0] << op.noise_bits, op.noise
     noise[...] = (values * op.new_share + noise * op.old_share) >> op.share_bits
     removed = np.minimum(noise, values, out=noise if op.clamping else None)
-    least = ((io.inputs[0] * np.array([op.least_share], np.uint64)) >> op.share_bits).astype(
-        np.uint32
-    )
-    np.maximum((values - removed) >> op.noise_bits, least, out=io.output)
+    least = (io.inputs[0] * np.array([op.least_share], np.uint64)) >> op.share_bits
+    np.maximum((values - removed) >> op.noise_bits, least.astype(np.uint32), out=io.output)
     io.outputs[1][...] = noise

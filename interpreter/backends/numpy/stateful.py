@@ -7,11 +7,10 @@ import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import executes, prepares
 from microtwin.interpreter.backends.numpy.weighted import Summer
-from microtwin.interpreter.core import primitives
+from microtwin.interpreter.core import Execute, Node, Operands, primitives
 from microtwin.interpreter.core.fixed_point import INT16_MAX, INT16_MIN
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import EndRun, Execute, Operands, copy_all
-from microtwin.interpreter.core.primitives import Evaluator, tabulate
+from microtwin.interpreter.core.operands import EndRun, copy_all
+from microtwin.interpreter.core.primitives import Evaluator, Lstm, Svdf, WeightedSum, tabulate
 from microtwin.schema import Array
 
 _NORM_EPSILON = 1e-8
@@ -75,23 +74,17 @@ def circular_buffer(op: primitives.CircularBuffer, io: Operands) -> None:
         raise EndRun
 
 
-_Cell = Callable[[Array, Operands], None]
-"""Updates an LSTM's state from the sums of its gates, as [batch, gate, unit]."""
+_Cell = Callable[[Array, Array, Operands], Array]
+"""Updates an LSTM's cell from its gates' sums, as [batch, gate, unit]. Gives the hidden state."""
 
 
-@prepares(primitives.Lstm)
-def prepare_lstm(op: primitives.Lstm, node: Node) -> Execute:
-    from_input, from_hidden = Summer(op.input), Summer(op.recurrent)
-    step = (
-        _float_cell(op.cell)
-        if isinstance(op.cell, primitives.FloatCell)
-        else _integer_cell(op.cell)
-    )
-    first = 0 if node.optional_input(primitives.Lstm.INPUT_WEIGHTS[0]) else 1
+@prepares(Lstm)
+def prepare_lstm(op: Lstm, node: Node) -> Execute:
+    from_input, from_hidden, cell = Summer(op.input), Summer(op.recurrent), op.cell
+    step = _float_cell(cell) if isinstance(cell, primitives.FloatCell) else _integer_cell(cell)
+    first = 0 if node.optional_input(Lstm.INPUT_WEIGHTS[0]) else 1
 
-    def stacked(
-        total: primitives.WeightedSum, io: Operands, *groups: tuple[int, ...]
-    ) -> list[Array]:
+    def stacked(total: WeightedSum, io: Operands, *groups: tuple[int, ...]) -> list[Array]:
         """Return the stacked operands, if the graph computes any of them at run time."""
         if total.weights is not None and total.bias is not None:
             return []
@@ -99,12 +92,13 @@ def prepare_lstm(op: primitives.Lstm, node: Node) -> Execute:
 
     def execute(io: Operands) -> None:
         data, output = (x if op.time_major else x.swapaxes(0, 1) for x in (io.inputs[0], io.output))
-        hidden = io.inputs[primitives.Lstm.HIDDEN].reshape(output.shape[1:])
-        recurrent = stacked(op.recurrent, io, primitives.Lstm.RECURRENT_WEIGHTS)
-        operands = stacked(op.input, io, primitives.Lstm.INPUT_WEIGHTS, primitives.Lstm.BIASES)
+        hidden = io.inputs[Lstm.HIDDEN].reshape(output.shape[1:])
+        state = io.inputs[Lstm.CELL].reshape(len(hidden), -1)
+        recurrent = stacked(op.recurrent, io, Lstm.RECURRENT_WEIGHTS)
+        operands = stacked(op.input, io, Lstm.INPUT_WEIGHTS, Lstm.BIASES)
         for time, sums in enumerate(from_input(data, operands)):
-            step((sums + from_hidden(hidden, recurrent)).reshape(len(hidden), 4 - first, -1), io)
-            output[time] = hidden
+            gates = (sums + from_hidden(hidden, recurrent)).reshape(len(hidden), 4 - first, -1)
+            output[time] = hidden[...] = step(gates, state, io)
 
     return execute
 
@@ -119,27 +113,22 @@ def _integer_cell(cell: primitives.IntegerCell) -> _Cell:
         np.asarray(tabulate(x, 2), np.int32) for x in (cell.gate, cell.candidate, cell.squash)
     )
 
-    def step(sums: Array, io: Operands) -> None:
+    def step(sums: Array, state: Array, io: Operands) -> Array:
         sums = _clamp(sums)
         admit, forget, _, emit = gate[sums].swapaxes(0, 1)
-        state = io.inputs[primitives.Lstm.CELL].reshape(admit.shape)
         kept = _clamp(cell.forget.apply(forget * state))
-        admitted = _clamp(cell.admit.apply(admit * candidate[sums[:, primitives.Lstm.CELL_GATE]]))
+        admitted = _clamp(cell.admit.apply(admit * candidate[sums[:, Lstm.CELL_GATE]]))
         state[...] = _clamp(kept + admitted, cell.low, cell.high)
-        io.inputs[primitives.Lstm.HIDDEN].reshape(state.shape)[...] = cell.hidden.apply(
-            emit * squash[state]
-        )
+        return cell.hidden.apply(emit * squash[state])
 
     return step
 
 
 def _float_cell(cell: primitives.FloatCell) -> _Cell:
     logistic, activate = Evaluator(cell.gate), Evaluator(cell.activation)
-    project = cell.projection and Summer(cell.projection)
+    project = Summer(cell.projection) if cell.projection else None
 
-    def step(sums: Array, io: Operands) -> None:
-        state = io.inputs[primitives.Lstm.CELL].reshape(len(sums), -1)
-
+    def step(sums: Array, state: Array, io: Operands) -> Array:
         def gate(index: int) -> Array:
             total = sums[:, index - cell.coupled]
             if index in cell.peepholes:
@@ -150,24 +139,17 @@ def _float_cell(cell: primitives.FloatCell) -> _Cell:
             if cell.normalized:
                 spread = np.sqrt(total.var(axis=1, keepdims=True) + _NORM_EPSILON)
                 total = (total - total.mean(axis=1, keepdims=True)) / spread
-                total = (
-                    total * io.inputs[primitives.Lstm.NORMS[index]]
-                    + io.inputs[primitives.Lstm.BIASES[index]]
-                )
-            return activate(total) if index == primitives.Lstm.CELL_GATE else logistic(total)
+                total = total * io.inputs[Lstm.NORMS[index]] + io.inputs[Lstm.BIASES[index]]
+            return activate(total) if index == Lstm.CELL_GATE else logistic(total)
 
-        forget = gate(primitives.Lstm.FORGET_GATE)
-        admit = 1 - forget if cell.coupled else gate(primitives.Lstm.INPUT_GATE)
-        state[...] = _clamp(
-            forget * state + admit * gate(primitives.Lstm.CELL_GATE), -cell.clip, cell.clip
-        )
-        hidden = gate(primitives.Lstm.OUTPUT_GATE) * activate(
-            state
-        )  # This gate's peephole sees the new cell.
-        if project:
-            hidden = project(hidden, io.inputs[primitives.Lstm.PROJECTION :])
-            hidden = _clamp(hidden, -cell.projection_clip, cell.projection_clip)
-        io.inputs[primitives.Lstm.HIDDEN].reshape(hidden.shape)[...] = hidden
+        forget = gate(Lstm.FORGET_GATE)
+        admit = 1 - forget if cell.coupled else gate(Lstm.INPUT_GATE)
+        state[...] = _clamp(forget * state + admit * gate(Lstm.CELL_GATE), -cell.clip, cell.clip)
+        hidden = gate(Lstm.OUTPUT_GATE) * activate(state)  # This gate's peephole sees the new cell.
+        if project is None:
+            return np.asarray(hidden)
+        hidden = project(hidden, io.inputs[Lstm.PROJECTION :])
+        return _clamp(hidden, -cell.projection_clip, cell.projection_clip)
 
     return step
 
@@ -191,8 +173,8 @@ def prepare_gru(op: primitives.Gru, node: Node) -> Execute:
     return execute
 
 
-@prepares(primitives.Svdf)
-def prepare_svdf(op: primitives.Svdf, node: Node) -> Execute:
+@prepares(Svdf)
+def prepare_svdf(op: Svdf, node: Node) -> Execute:
     respond = Summer(op.feature)
     weigh = Summer(op.time, np.asarray, partial(np.einsum, "buk,uk->bu"))
     activate = Evaluator(op.activation) if op.activation is not None else np.asarray

@@ -11,17 +11,15 @@ from math import prod
 import numpy as np
 
 from microtwin.interpreter.backends.numpy.dispatch import prepares
-from microtwin.interpreter.core import primitives
+from microtwin.interpreter.core import Execute, Node, Operands, primitives
 from microtwin.interpreter.core.fixed_point import round_half_away
-from microtwin.interpreter.core.node import Node
-from microtwin.interpreter.core.operands import Execute, Operands
 from microtwin.interpreter.core.primitives import INT32, Evaluator, operand
 from microtwin.schema import Array, integer_range
 
 _EXACT_IN_FLOAT32 = 2**24
 _LOW, _HIGH = -128, 127
 _LARGEST_COPY = 1 << 22
-"""Elements of the patches that are written out at once."""
+"""The most elements of patches that are written out at once."""
 
 
 class Summer:
@@ -73,9 +71,8 @@ class Summer:
             return centred
         largest = _HIGH - _LOW
         if total.input_type.kind != "f":
-            largest = max(
-                abs(end - total.input_zero_point) for end in integer_range(total.input_type)
-            )
+            low, high = integer_range(total.input_type)
+            largest = max(high - total.input_zero_point, total.input_zero_point - low)
         centred = centred.astype(np.float32)
         others = tuple(axis for axis in range(weights.ndim) if axis != total.channel_axis)
         largest_sum = np.abs(centred).sum(axis=others, dtype=np.float64).max() * largest
@@ -100,6 +97,8 @@ def _quantize(quantizer: primitives.InputQuantizer, data: Array) -> tuple[Array,
 
 
 def _step(summer: Summer, data: int = 0, operands: slice = slice(1, 3)) -> Execute:
+    """Return the step that sums the input at `data`, with the weights and bias at `operands`."""
+
     def execute(io: Operands) -> None:
         io.output[...] = summer(io.inputs[data], io.inputs[operands]).reshape(io.output.shape)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from microtwin.interpreter import Interpreter
-from microtwin.interpreter.backends.llvm import descriptors, lowering
+from microtwin.interpreter.backends.llvm import lowering, workspace
 from microtwin.interpreter.core.operands import Operands
 from microtwin.interpreter.core.registry import NATIVE
 from support.compare import assert_all_equal
@@ -42,8 +42,8 @@ class Guards:
 
 def test_every_lowering_stays_inside_its_memory(monkeypatch):
     guards, seen = Guards(), set()
-    monkeypatch.setattr(descriptors, "aligned_bytes", guards.block)
-    monkeypatch.setattr(descriptors, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(workspace, "aligned_bytes", guards.block)
+    monkeypatch.setattr(workspace, "_CHUNK_BYTES", 0)
 
     def guarded(step, io, execute):
         if step.target != NATIVE or any(t.type == "resource" for t in step.node.outputs):

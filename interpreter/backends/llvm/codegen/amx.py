@@ -9,21 +9,13 @@ from itertools import product
 
 import numpy as np
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Value,
-    constant,
-    effect,
-    join,
-    loop,
-    pointer,
-    stack_bytes,
-    store,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir
+from microtwin.interpreter.backends.llvm.codegen.ir import Value, constant, store
 from microtwin.interpreter.backends.llvm.codegen.isa import Isa
 
 ROWS, ROW_BYTES = 16, 64
 SIDE = 2 * ROWS
-"""Of a square of sums in four registers. Two more hold its inputs, and two its weights."""
+"""The side of a square of sums in four registers. Two more hold its inputs, and two its weights."""
 SUM_ROW_BYTES = 4 * SIDE
 
 _ARCH_PRCTL, _ASK_PERMISSION, _TILE_DATA = 158, 0x1023, 18
@@ -43,14 +35,14 @@ def is_usable(isa: Isa) -> bool:
 @contextmanager
 def registers() -> Iterator[None]:
     """Set up for each call of a kernel, since other code on the thread may shape them otherwise."""
-    settings = stack_bytes(64)
+    settings = ir.stack_bytes(64)
     eight = constant(0, np.uint16, 8)
-    store(settings, join([eight, eight + ROW_BYTES, eight, eight]))
+    store(settings, ir.join([eight, eight + ROW_BYTES, eight, eight]))
     store(settings, constant(ROWS, np.uint8, 8), 48)
     store(settings, constant(1, np.uint8))  # The palette.
-    effect("x86.ldtilecfg", pointer(settings))
+    ir.effect("x86.ldtilecfg", ir.pointer(settings))
     yield
-    effect("x86.tilerelease")
+    ir.effect("x86.tilerelease")
 
 
 def sum_square(
@@ -62,18 +54,18 @@ def sum_square(
     """
 
     def move(name: str, register: int, address: Value, stride: Value) -> None:
-        effect(f"x86.tile{name}d64", constant(register, np.int8), pointer(address), stride)
+        ir.effect(f"x86.tile{name}d64", constant(register, np.int8), ir.pointer(address), stride)
 
     for register, (_, right) in _QUARTERS:
         move("load", register, biases + right * ROW_BYTES, constant(0))
-    for start in loop(depth, step=ROW_BYTES, at_least_once=True):
+    for start in ir.loop(depth, step=ROW_BYTES, at_least_once=True):
         for half in range(2):
             move("load", _INPUTS + half, inputs + start + stride * (half * ROWS), stride)
             columns = weights + start * SIDE + half * ROW_BYTES
             move("load", _WEIGHTS + half, columns, constant(SUM_ROW_BYTES))
         for register, (lower, right) in _QUARTERS:
             operands = register, _INPUTS + lower, _WEIGHTS + right
-            effect("x86.tdpbusd", *(constant(number, np.int8) for number in operands))
+            ir.effect("x86.tdpbusd", *(constant(number, np.int8) for number in operands))
     for register, (lower, right) in _QUARTERS:
         corner = sums + lower * ROWS * SUM_ROW_BYTES + right * ROW_BYTES
         move("store", register, corner, constant(SUM_ROW_BYTES))

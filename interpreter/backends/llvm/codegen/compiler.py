@@ -65,9 +65,8 @@ def _target() -> Any:
 
 @cache
 def _engine() -> Any:
-    return llvm.create_mcjit_compiler(
-        llvm.parse_assembly(""), _target().create_target_machine(jit=True)
-    )
+    machine = _target().create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
 @cache

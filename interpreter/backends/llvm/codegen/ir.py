@@ -146,11 +146,8 @@ Like = Value | int | float
 
 def constant(number: float, dtype: DTypeLike = np.int64, lanes: int = 1) -> Value:
     dtype = np.dtype(dtype)
-    text = (
-        "0x" + struct.pack(">d", np.array(number, dtype)).hex()
-        if dtype.kind == "f"
-        else int(number)
-    )
+    is_float = dtype.kind == "f"
+    text = "0x" + struct.pack(">d", np.array(number, dtype)).hex() if is_float else int(number)
     return Value(str(text), dtype).splat(lanes)
 
 
@@ -214,6 +211,11 @@ def load(address: Value, dtype: DTypeLike, lanes: int = 1, index: Like = 0) -> V
     dtype = np.dtype(dtype)
     source = pointer(address + index * dtype.itemsize)
     return Value(_define(f"load {_type(dtype, lanes)}, {source}, align 1"), dtype, lanes)
+
+
+def load_offset(table: Value, index: Like, dtype: DTypeLike = np.int32) -> Value:
+    """Load a table's entry as int64, to add to an address."""
+    return load(table, dtype, index=index).to(np.int64)
 
 
 def store(address: Value, value: Value, index: Like = 0) -> None:

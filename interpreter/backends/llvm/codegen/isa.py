@@ -10,7 +10,7 @@ import numpy as np
 
 ARM = ("aarch64", "arm64")
 ARCHITECTURES = ("x86_64", *ARM)
-"""Those on which the kernels have run."""
+"""The architectures on which the kernels have run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,6 @@ def _detected_features() -> str:
     features = [llvm.get_host_cpu_features().flatten()]
     if architecture() in ARM:  # LLVM reports neither of these.
         simd = np.show_config(mode="dicts")["SIMD Extensions"]
-        features += ["+neon"] + ["+dotprod"] * (
-            "ASIMDDP" in simd["baseline"] + simd.get("found", [])
-        )
+        has_dot_product = "ASIMDDP" in simd["baseline"] + simd.get("found", [])
+        features += ["+neon", "+dotprod"] if has_dot_product else ["+neon"]
     return ",".join(filter(None, features))

@@ -5,38 +5,26 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from microtwin.interpreter.backends.llvm.codegen.ir import (
-    Like,
-    Value,
-    alike,
-    constant,
-    current_isa,
-    intrinsic,
-    join,
-    load,
-    shuffle,
-    split,
-    strips,
-    where,
-)
+from microtwin.interpreter.backends.llvm.codegen import ir
+from microtwin.interpreter.backends.llvm.codegen.ir import Like, Value, join, split, where
 from microtwin.interpreter.core.primitives import DType
 from microtwin.schema import Array
 
 
 def spans(count: Value) -> Iterator[tuple[Value, int]]:
     """Yield `strips` in the widths that suit 32-bit arithmetic."""
-    lanes = current_isa().lanes
-    return strips(count, *sorted({4 * lanes, lanes, 8, 4}, reverse=True))
+    lanes = ir.current_isa().lanes
+    return ir.strips(count, *sorted({4 * lanes, lanes, 8, 4}, reverse=True))
 
 
 def minimum(a: Like, b: Like) -> Value:
     """Return the lesser. NaN in `a` stays, and NaN in `b` is passed over."""
-    a, b = alike(a, b)
+    a, b = ir.alike(a, b)
     return where(b < a, b, a)
 
 
 def maximum(a: Like, b: Like) -> Value:
-    a, b = alike(a, b)
+    a, b = ir.alike(a, b)
     return where(b > a, b, a)
 
 
@@ -51,8 +39,8 @@ def saturate(values: Value, dtype: DTypeLike) -> Value:
 
 def apply(name: str, *operands: Like) -> Value:
     """Call a lane-wise intrinsic that every processor has, such as sqrt or sadd.sat."""
-    values = alike(*operands)
-    return intrinsic(name + ".{}", values[0].dtype, values[0].lanes, *values)
+    values = ir.alike(*operands)
+    return ir.intrinsic(name + ".{}", values[0].dtype, values[0].lanes, *values)
 
 
 def multiply_add(a: Like, b: Like, c: Like) -> Value:
@@ -68,7 +56,7 @@ def fold_lanes(values: Value, combine: Callable[[Value, Value], Value]) -> Value
 
 def _register_bits(vector: Value) -> int:
     """Return the width of the x86 instructions that suit this vector, or 0 for generic code."""
-    isa, bits = current_isa(), 8 * vector.dtype.itemsize * vector.lanes
+    isa, bits = ir.current_isa(), 8 * vector.dtype.itemsize * vector.lanes
     widest = 32 * isa.lanes if isa.has("avx2") and (isa.lanes == 8 or isa.has("avx512bw")) else 0
     return min(widest, bits) if bits >= 256 else 0
 
@@ -76,13 +64,13 @@ def _register_bits(vector: Value) -> int:
 def _by_register(name: str, bits: int, dtype: DTypeLike, *operands: Value) -> Value:
     parts = zip(*(split(x, bits // 8 // x.dtype.itemsize) for x in operands), strict=True)
     lanes = bits // 8 // np.dtype(dtype).itemsize
-    return join([intrinsic(name, dtype, lanes, *part) for part in parts])
+    return join([ir.intrinsic(name, dtype, lanes, *part) for part in parts])
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
     """Return total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], from int16 to int32."""
     bits = _register_bits(total)
-    if bits and current_isa().dot_bytes:
+    if bits and ir.current_isa().dot_bytes:
         words = a.view(np.int32), b.view(np.int32)
         return _by_register(f"x86.avx512.vpdpwssd.{bits}", bits, np.int32, total, *words)
     if bits:
@@ -94,7 +82,7 @@ def add_pair_products(total: Value, a: Value, b: Value) -> Value:
 
 def add_quad_products(total: Value, data: Value, weights: Value) -> Value:
     """Add to total[i] the products of the bytes 4i to 4i + 3, of `Isa.dot_bytes` and int8."""
-    if current_isa().has("dotprod"):
+    if ir.current_isa().has("dotprod"):
         return _by_register("aarch64.neon.sdot.v4i32.v16i8", 128, np.int32, total, data, weights)
     bits = _register_bits(total)
     words = data.view(np.int32), weights.view(np.int32)
@@ -103,7 +91,7 @@ def add_quad_products(total: Value, data: Value, weights: Value) -> Value:
 
 def shifted_product(a: Value, b: Value, offset: Value, bits: int) -> Value:
     """Return (a * b + offset) >> bits of int32, computed in int64. `bits` is at most 32."""
-    a, b = alike(a, b)
+    a, b = ir.alike(a, b)
     register = _register_bits(a)
     if not register:
         return ((a.to(np.int64) * b.to(np.int64) + offset) >> bits).to(np.int32)
@@ -112,10 +100,10 @@ def shifted_product(a: Value, b: Value, offset: Value, bits: int) -> Value:
     odd_lanes = [lane | 1 for lane in range(lanes)]
     parts = []
     for x, y in zip(split(a, lanes), split(b, lanes), strict=True):
-        turns = (x, y), (shuffle(x, x, odd_lanes), shuffle(y, y, odd_lanes))
+        turns = (x, y), (ir.shuffle(x, x, odd_lanes), ir.shuffle(y, y, odd_lanes))
         even, odd = ((_even(p) * _even(q) + offset) << (32 - bits) for p, q in turns)
         picks = (lane + (lanes if lane % 2 else 1) for lane in range(lanes))
-        parts.append(shuffle(even.view(np.int32), odd.view(np.int32), picks))
+        parts.append(ir.shuffle(even.view(np.int32), odd.view(np.int32), picks))
     return join(parts)
 
 
@@ -129,9 +117,11 @@ def truncate(reals: Value) -> Value:
     if bits == 256:
         return _by_register("x86.avx.cvtt.ps2dq.256", bits, np.int32, reals)
     if bits == 512:
-        unmasked = constant(0, np.int32, 16), constant(-1, np.int16), constant(4, np.int32)
+        unmasked = ir.constant(0, np.int32, 16), ir.constant(-1, np.int16), ir.constant(4, np.int32)
         name = "x86.avx512.mask.cvttps2dq.512"
-        return join([intrinsic(name, np.int32, 16, part, *unmasked) for part in split(reals, 16)])
+        return join(
+            [ir.intrinsic(name, np.int32, 16, part, *unmasked) for part in split(reals, 16)]
+        )
     return clamp(reals, -(2.0**31), 2.0**31 - 2.0**16).to(np.int32)
 
 
@@ -140,20 +130,19 @@ def saturate_high_halves(words: Value, dtype: DType) -> Value:
     if _register_bits(words) < 512 or words.lanes != 64:
         return saturate(saturate(words >> 16, np.int16), dtype)
     name = "packsswb" if dtype.kind == "i" else "packuswb"
-    packed = _by_register(
-        f"x86.avx512.{name}.512", 512, dtype, *split(words.view(np.int16)[1::2], 32)
-    )
+    halves = split(words.view(np.int16)[1::2], 32)
+    packed = _by_register(f"x86.avx512.{name}.512", 512, dtype, *halves)
     eights = packed.view(np.int64)  # Packing takes 8 lanes from each operand in turn.
-    return shuffle(eights, eights, [0, 2, 4, 6, 1, 3, 5, 7]).view(dtype)
+    return ir.shuffle(eights, eights, [0, 2, 4, 6, 1, 3, 5, 7]).view(dtype)
 
 
 def any_low_half_under(words: Value, bound: Value) -> Value:
     """Return whether the low 16 bits of some lane are less than the uint32 `bound`, of 16 bits."""
-    least, *others = split(words.view(np.uint16), 2 * min(words.lanes, current_isa().lanes))
+    least, *others = split(words.view(np.uint16), 2 * min(words.lanes, ir.current_isa().lanes))
     for other in others:
         least = minimum(least, other)
     under = least < bound.splat(least.lanes // 2).view(np.uint16)
-    return intrinsic("vector.reduce.or.{}", bool, 1, under)
+    return ir.intrinsic("vector.reduce.or.{}", bool, 1, under)
 
 
 def interleave(streams: Sequence[Value]) -> list[Value]:
@@ -166,7 +155,7 @@ def interleave(streams: Sequence[Value]) -> list[Value]:
     lanes, wider = streams[0].lanes, np.dtype(f"u{2 * streams[0].dtype.itemsize}")
     halves = np.arange(2 * lanes).reshape(2, -1, 2, 16 // wider.itemsize).transpose(2, 1, 3, 0)
     pairs = list(zip(streams[0::2], streams[1::2], strict=True))
-    zipped = ([shuffle(a, b, half.ravel()).view(wider) for a, b in pairs] for half in halves)
+    zipped = ([ir.shuffle(a, b, half.ravel()).view(wider) for a, b in pairs] for half in halves)
     return [words for half in zipped for words in interleave(half)]
 
 
@@ -177,44 +166,44 @@ def interleaved_order(count: int, streams: int, lanes: int) -> Array:
 
 def pick_bytes(entries: Value, indices: Value) -> Value:
     """Return entries[index] for 16 of each, or 0 from index 128 on. It needs `Isa.picks_bytes`."""
-    name = "aarch64.neon.tbl1.v16i8" if current_isa().has("neon") else "x86.ssse3.pshuf.b.128"
-    return intrinsic(name, np.uint8, 16, entries, indices)
+    name = "aarch64.neon.tbl1.v16i8" if ir.current_isa().has("neon") else "x86.ssse3.pshuf.b.128"
+    return ir.intrinsic(name, np.uint8, 16, entries, indices)
 
 
 def table_widths(indices: DType, entries: DType) -> tuple[int, ...]:
     """Return the widths at which `look_up` is fastest."""
-    if indices.itemsize == entries.itemsize == 1 and current_isa().picks_bytes:
-        return 4 * current_isa().lanes, 4
+    if indices.itemsize == entries.itemsize == 1 and ir.current_isa().picks_bytes:
+        return 4 * ir.current_isa().lanes, 4
     return (4,)
 
 
 def gather(table: Value, dtype: DTypeLike, indices: Value) -> Value:
     """Return table[index], lane by lane."""
-    return join([load(table, dtype, 1, index.to(np.int64)) for index in split(indices, 1)])
+    return join([ir.load(table, dtype, 1, index.to(np.int64)) for index in split(indices, 1)])
 
 
 def look_up(table: Value, dtype: DTypeLike, indices: Value) -> Value:
     """Return table[index]. The table has an entry for every value of the unsigned indices' type."""
     are_bytes = indices.dtype == dtype == np.uint8
-    if are_bytes and indices.lanes >= 16 and current_isa().has("neon"):
+    if are_bytes and indices.lanes >= 16 and ir.current_isa().has("neon"):
         return join([_look_up_on_arm(table, part) for part in split(indices, 16)])
     bits = _register_bits(indices) if are_bytes else 0
     if not bits:
         return gather(table, dtype, indices)
-    if bits == 512 and current_isa().has("avx512vbmi"):
-        quarters = [load(table, np.uint8, 64, start) for start in range(0, 256, 64)]
+    if bits == 512 and ir.current_isa().has("avx512vbmi"):
+        quarters = [ir.load(table, np.uint8, 64, start) for start in range(0, 256, 64)]
         low, high = (
             _by_register("x86.avx512.vpermi2var.qi.512", bits, np.uint8, first, indices, second)
             for first, second in (quarters[:2], quarters[2:])
         )
         return where(indices < 128, low, high)
     name = "x86.avx512.pshuf.b.512" if bits == 512 else "x86.avx2.pshuf.b"
-    found = constant(0, np.uint8, indices.lanes)
+    found = ir.constant(0, np.uint8, indices.lanes)
     for row in range(8):
         # The shuffle reads 16 entries, and gives 0 where the index has its top bit set.
         near = apply("uadd.sat", (indices & 0x7F) ^ (16 * row), 0x70)
         for half in (0, 128):
-            entries = load(table, np.uint8, 16, half + 16 * row)
+            entries = ir.load(table, np.uint8, 16, half + 16 * row)
             entries = join([entries] * (indices.lanes // 16))
             picks = near | ((indices ^ half) & 0x80)
             found |= _by_register(name, bits, np.uint8, entries, picks)
@@ -225,6 +214,8 @@ def _look_up_on_arm(table: Value, indices: Value) -> Value:
     """Look up in four parts, as an instruction reads 64 entries and skips indices beyond them."""
     found = indices
     for start in range(0, 256, 64):
-        entries = split(load(table, np.uint8, 64, start), 16)
-        found = intrinsic("aarch64.neon.tbx4.v16i8", np.uint8, 16, found, *entries, indices - start)
+        entries = split(ir.load(table, np.uint8, 64, start), 16)
+        found = ir.intrinsic(
+            "aarch64.neon.tbx4.v16i8", np.uint8, 16, found, *entries, indices - start
+        )
     return found
