@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from microtwin.interpreter.core import Execute, Node, custom
+from microtwin.interpreter.core.custom import KernelSource
 from microtwin.interpreter.core.operands import write_folded
 from microtwin.interpreter.core.plugins import load_installed_plugins
 from microtwin.interpreter.core.registry import CONFIGURE, EXECUTE, FALLBACK, NATIVE, Decline
@@ -36,7 +37,7 @@ def _builtin(name: str) -> Op:
     return Op[name]
 
 
-def register_kernel(operator: str, target: str, kernel: custom.KernelSource) -> None:
+def register_kernel(operator: str, target: str, kernel: KernelSource) -> None:
     """Register another implementation of a builtin operator, for the whole process."""
     variants, chosen = EXECUTE[_builtin(operator)], custom.kernel_class(kernel)
     if target in (FALLBACK, NATIVE, *variants):
