@@ -10,9 +10,11 @@ from .arena import (
     fill_arena as fill_arena,
     measure_arena as measure_arena,
     measure_shared_arena as measure_shared_arena,
+    state_tensors as state_tensors,
     view_bytes as view_bytes,
     was_probed as was_probed,
 )
+from .arm_builds import all_releases as all_releases
 from .build import Basis as Basis, Device as Device, Timing as Timing, assemble as assemble
 from .catalog import (
     as_compiled as as_compiled,
@@ -22,6 +24,7 @@ from .catalog import (
     shipped_name as shipped_name,
     shipped_names as shipped_names,
 )
+from .defects import LONGEST_DENSE_ROW as LONGEST_DENSE_ROW, MOST_PADDED_BYTES as MOST_PADDED_BYTES
 from .esp_nn.builds import measured_versions as measured_versions
 from .findings import device_findings as device_findings, node_defects as node_defects
 from .firmware import (
@@ -33,6 +36,7 @@ from .firmware import (
 from .footprint import (
     Footprint as Footprint,
     code_savings as code_savings,
+    int8_registrations as int8_registrations,
     measure_footprint as measure_footprint,
 )
 from .idf_project import IDF_COMPONENT as IDF_COMPONENT, idf_component as idf_component
@@ -46,12 +50,12 @@ from .loading import (
 )
 from .oldest import OldestTflm as OldestTflm, oldest_day as oldest_day, oldest_tflm as oldest_tflm
 from .profiles import parse_profile as parse_profile
-from .registrations import int8_registrations as int8_registrations
-from .releases import all_releases as all_releases
 from .rules import (
     WORD as WORD,
+    Operators as Operators,
     is_undilated as is_undilated,
     layer_form as layer_form,
+    operator_names as operator_names,
     scale_count as scale_count,
 )
 from .tail import (

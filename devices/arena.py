@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal
 
 from microtwin.devices.abi import Sizes
@@ -22,7 +23,7 @@ from microtwin.schema import (
     Tensor,
     load_model,
 )
-from microtwin.static_alloc import ALIGNMENT, Plan, align, find_buffers, plan_greedy
+from microtwin.static_alloc import ALIGNMENT, Plan, TensorKey, align, find_buffers, plan_greedy
 
 Phase = Literal["running", "planning", "preparing"]
 
@@ -81,19 +82,20 @@ def _view(tensor: Tensor, sizes: Sizes) -> int:
     return sizes.view + (sizes.quantization + int_array(scales) if scales else 0)
 
 
-def _viewed(node: Node, views: Views) -> Iterator[Tensor]:
+def _borrowed(node: Node, views: Views, sizes: Sizes) -> int:
+    """Return the bytes of the temporary TfLiteTensors for these operands."""
+    tensors: list[Tensor | None] = []
     for entry in views:
         if isinstance(entry, str):
-            yield from node.inputs if entry == "inputs" else node.outputs
-        elif tensor := node.optional_input(entry):
-            yield tensor
+            tensors += node.inputs if entry == "inputs" else node.outputs
+        else:
+            tensors.append(node.optional_input(entry))
+    return sum(_view(tensor, sizes) for tensor in tensors if tensor)
 
 
 def view_bytes(node: Node, taken: Allocations, sizes: Sizes) -> int:
     """Return the bytes of temporary tensors that the node borrows while it is prepared."""
-    if taken.view_bytes is not None:
-        return taken.view_bytes
-    return sum(_view(tensor, sizes) for tensor in _viewed(node, taken.views))
+    return _borrowed(node, taken.views, sizes) if taken.view_bytes is None else taken.view_bytes
 
 
 def _prepare(tail: Tail, nodes: Mapping[Node, Allocations], sizes: Sizes) -> int:
@@ -103,7 +105,8 @@ def _prepare(tail: Tail, nodes: Mapping[Node, Allocations], sizes: Sizes) -> int
     needed, requests = 0, SPARE_REQUESTS
     for node, taken in nodes.items():
         before = tail.size
-        tail.take("variables" if node.name == "ASSIGN_VARIABLE" else "prepared", *taken.prepare)
+        part = "variables" if node.operator.opcode == Op.ASSIGN_VARIABLE else "prepared"
+        tail.take(part, *taken.prepare)
         views = view_bytes(node, taken, sizes)
         overrun = min(taken.overrun, tail.size - before, views)
         needed = max(needed, tail.size + sizes.scratch_request * requests + views - overrun)
@@ -160,8 +163,7 @@ def _replay(graph: Graph, device: Device, tail: Tail, plan: Plan | None = None) 
         tail.take("inputs_outputs", WORD * len(ports))
         views = (_view(model.main.tensors[index], sizes) for index in ports)
         tail.take("inputs_outputs", *views, alignment=WORD)
-    opened = (_viewed(node, taken.invoke) for node, taken in nodes.items() if taken.invoke)
-    borrowed = max((sum(_view(tensor, sizes) for tensor in each) for each in opened), default=0)
+    borrowed = max((_borrowed(n, t.invoke, sizes) for n, t in nodes.items() if t.invoke), default=0)
     running = align(plan.size + tail.size + borrowed)
     needs: dict[Phase, int] = {"running": running, "planning": planning, "preparing": preparing}
     return _Replay(plan, tail, needs, planned_tail)
@@ -196,7 +198,7 @@ def measure_shared_arena(graphs: Sequence[Graph], device: DeviceSource = None) -
     device, tail = load_device(device), Tail()
     replays = [_replay(graph, device, tail) for graph in graphs]
     for graph, replay in zip(graphs, replays, strict=True):
-        if _keeps_state_in_head(graph, replay.plan):
+        if state_tensors(graph.model) & {buffer.key for buffer in replay.plan.buffers}:
             message = "keeps state among its activations, where another model would overwrite it"
             raise ModelError(message, Location(graph.model.source), "Give it an arena of its own")
     head = max(replay.plan.size for replay in replays)
@@ -205,10 +207,14 @@ def measure_shared_arena(graphs: Sequence[Graph], device: DeviceSource = None) -
     return SharedArena(head, tail.size, head + tail.size, minimum, tuple(estimates))
 
 
-def _keeps_state_in_head(graph: Graph, plan: Plan) -> bool:
-    histories = (node for node in graph.all_nodes if node.name == "CIRCULAR_BUFFER")
-    state = {*graph.variables, *((n.subgraph, i) for n in histories for i in n.operator.outputs)}
-    return any(buffer.key in state for buffer in plan.buffers)
+def state_tensors(model: Model) -> set[TensorKey]:
+    """Return the tensors that carry values from one run to the next."""
+    found = set()
+    for subgraph in model.subgraphs:
+        histories = (op.outputs for op in subgraph.operators if op.name == "CIRCULAR_BUFFER")
+        variables = (tensor.index for tensor in subgraph.tensors if tensor.is_variable)
+        found |= {TensorKey(subgraph.index, index) for index in chain(variables, *histories)}
+    return found
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,21 +1,39 @@
 """The build that an Arm chip runs: today's TFLM, that of an earlier day, or a library's release."""
 
+import tomllib
 from dataclasses import replace
 from datetime import date
 from functools import cache
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 from microtwin.devices.abi import ARM_EABI, ARM_EABI_FULL_TENSORS
-from microtwin.devices.build import Basis, Build, assemble
+from microtwin.devices.build import Basis, Build, Release, assemble
 from microtwin.devices.defects import Defect
 from microtwin.devices.library import Library
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.reference.history import FIRST_DAY, MEASURED_TFLM, Tflm
-from microtwin.devices.releases import Release, all_releases, find_release
 from microtwin.interpreter import Verdict
 from microtwin.schema import UsageError
 
 _WITH_CMSIS_NN = "+cmsis-nn"
+_NOT_INHERITED = ("aliases", "measured")
+
+
+@cache
+def all_releases() -> dict[str, Release]:
+    """Return each release by the name that follows a device's `@`."""
+    text = Path(__file__).with_name("releases.toml").read_text("utf-8")
+    rows: dict[str, dict[str, Any]] = {}
+    for name, row in tomllib.loads(text).items():
+        base = rows.get(row.pop("extends", ""), {})
+        rows[name] = {key: base[key] for key in base if key not in _NOT_INHERITED} | row
+    return {name: Release(**row) for name, row in rows.items()}
+
+
+def find_release(name: str) -> Release | None:
+    """Return the release with this name or alias."""
+    return next((r for key, r in all_releases().items() if name in (key, *r.aliases)), None)
 
 
 @cache

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date
 from enum import StrEnum
 from functools import cached_property
 
@@ -11,13 +12,19 @@ from microtwin.devices.abi import Abi
 from microtwin.devices.defects import Defect
 from microtwin.devices.firmware import Firmware
 from microtwin.devices.library import Library
-from microtwin.devices.reference import REFERENCE
-from microtwin.devices.reference.former_rules import FORMER_SIZES
-from microtwin.devices.reference.history import MEASURED_TFLM, Tflm, rules_on
-from microtwin.devices.releases import Release
+from microtwin.devices.reference import REFERENCE, history
+from microtwin.devices.reference.history import MEASURED_TFLM, Tflm
 from microtwin.devices.rules import Rule, layered_rules, operator_names
 from microtwin.interpreter import Node
 from microtwin.schema import Op
+
+MEASURED_AS = {
+    **dict.fromkeys(("cortex-m0plus", "cortex-m3"), "cortex-m0plus"),
+    **dict.fromkeys(("cortex-m4", "cortex-m7", "cortex-m33"), "cortex-m4"),
+    **dict.fromkeys(("cortex-m55", "cortex-m85"), "cortex-m55"),
+}
+"""For each Arm core, the one whose code size and instructions stand for it."""
+_OWN_KERNELS = Library("the firmware's own")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +53,23 @@ class Timing:
         return "\n".join(lines) + "\n"
 
 
-_OWN_KERNELS = Library("the firmware's own")
+@dataclass(frozen=True, slots=True)
+class Release:
+    """A row of releases.toml, whose comment explains the fields."""
+
+    title: str
+    tflm: date
+    cmsis_nn: date | None = None
+    aliases: Sequence[str] = ()
+    reference: Sequence[str] = ()
+    lacks: Sequence[str] = ()
+    optional_cmsis_nn: bool = False
+    static_memory: bool = True
+    assertions: bool | None = None
+    both_cores: bool = False
+    header: str | None = None
+    measured: Sequence[str] = ()
+    note: str | None = None
 
 
 class Basis(StrEnum):
@@ -134,10 +157,12 @@ class Build:
 def assemble(tflm: Tflm, abi: Abi, library: Library = REFERENCE) -> Build:
     """Return the build. What the library leaves out comes from the reference kernels."""
     own = () if library is REFERENCE else library.rules
-    rules = layered_rules(*REFERENCE.rules, *tflm.rules, abi.rules, *own)
-    for sizes in rules_on(tflm.day, FORMER_SIZES):
+    former = history.rules_on(tflm.day, history.FORMER_RULES)
+    rules = layered_rules(*REFERENCE.rules, *former, abi.rules, *own)
+    for sizes in history.rules_on(tflm.day, history.FORMER_SIZES):
         abi = replace(abi, sizes=replace(abi.sizes, **sizes))
-    inherited = (defect for defect in tflm.defects if defect.name not in library.lifts)
+    dated = history.defects_on(tflm.day, history.LIMITS)
+    inherited = (defect for defect in dated if defect.name not in library.lifts)
     defects = filter(None, map(tflm.settle_assertion, (*inherited, *library.defects)))
     return Build(tflm, abi, library, tflm.arithmetic, rules, tuple(defects))
 

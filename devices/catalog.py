@@ -9,10 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from microtwin.devices.arm_builds import arm_build
+from microtwin.devices.arm_builds import arm_build, find_release
 from microtwin.devices.build import Basis, Build, Device
 from microtwin.devices.firmware import ESPHOME
-from microtwin.devices.releases import find_release
 from microtwin.schema import UsageError
 
 Row = dict[str, Any]
@@ -45,6 +44,7 @@ def _spelling(name: str) -> str:
 
 @cache
 def _names() -> dict[str, str]:
+    """Return the listed names by their `_spelling`."""
     return {_spelling(name): name for name in _rows()}
 
 
@@ -154,7 +154,6 @@ def parse_size(size: str | int) -> int:
         return int(text, 16)
     match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?) ?(?:([kmg])i?)?b?", text)
     if not match:
-        raise UsageError(
-            f"invalid size {size!r}", fix="Write bytes, or a size such as 256K or 1.5M"
-        )
+        fix = "Write bytes, or a size such as 256K or 1.5M"
+        raise UsageError(f"invalid size {size!r}", fix=fix)
     return int(Fraction(match[1]) * 1024 ** " kmg".index(match[2] or " "))

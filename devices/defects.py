@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from microtwin.devices.rules import Operators, scale_count
 from microtwin.interpreter import Cause, Finding, Node, Verdict, any_matches, has_zero_point
@@ -47,8 +48,12 @@ class Defect:
         return Finding(self.verdict, self.cause, *said, defect=self.name, doubt=self.doubt)
 
 
-# Conditions and advice that several libraries share.
+# Limits, conditions and advice that several libraries share, or that repairs need.
 
+LONGEST_DENSE_ROW = 2**16 - 1
+"""The most inputs to a dense layer's sum that are free of the defect "dense-depth"."""
+MOST_PADDED_BYTES = 40 * 1024
+"""The largest padded input that is free of the defect "depthwise-large-unpadded"."""
 PER_TENSOR_DENSE = (
     "Set converter._experimental_disable_per_channel_quantization_for_dense_layers = True"
 )
@@ -59,8 +64,11 @@ OVERRUN = "it corrupts the result only if the plan puts a live buffer behind the
 ONE_STEP = "it moves only some values, by one step"
 
 
-def rank_above_4(node: Node) -> bool:
-    return any(len(tensor.shape) > 4 for tensor in (*node.inputs, *node.outputs))
+def has_rank_above(rank: int, node: Node) -> bool:
+    return any(len(tensor.shape) > rank for tensor in (*node.inputs, *node.outputs))
+
+
+rank_above_4 = partial(has_rank_above, 4)
 
 
 def fused_activation(node: Node) -> bool:
@@ -81,8 +89,7 @@ def grouped(node: Node) -> bool:
 
 def sums_wide(node: Node) -> bool:
     """Return whether the pinned TFLM gives this layer an accumulator of 64 bits."""
-    total = node.weighted_sum
-    return bool(total.wide)
+    return bool(node.weighted_sum.wide)
 
 
 def _sums_narrow(node: Node) -> bool:

@@ -8,6 +8,7 @@ from microtwin.devices.loading import DeviceSource, load_device
 from microtwin.devices.reference import REFERENCE
 from microtwin.devices.tail import Tail, configured_nodes, node_allocations
 from microtwin.interpreter import Cause, Finding, Graph, Node, Verdict
+from microtwin.schema import Op
 
 _FAULTS_OF_THE_FILE = (Cause.INVALID, Cause.ENCODING, Cause.RESOLVER)
 
@@ -19,10 +20,8 @@ def device_findings(graph: Graph, device: DeviceSource) -> list[Finding]:
         return [f for f in graph.findings if f.reproduced or f.verdict == Verdict.UNSUPPORTED]
     defects = [found for node in configured_nodes(graph) for found in node_defects(node, device)]
     restated = set(map(_subject, defects))
-    held = (
-        _as_built(f, graph, device.build) for f in graph.findings if _subject(f) not in restated
-    )
-    firmware = device.build.firmware
+    build, firmware = device.build, device.build.firmware
+    held = (_as_built(f, graph, build) for f in graph.findings if _subject(f) not in restated)
     demanded = firmware.demands(graph.stored_model) if firmware and firmware.demands else ()
     return [*filter(None, held), *defects, *_spills(graph, device), *demanded]
 
@@ -63,7 +62,7 @@ def _spills(graph: Graph, device: Device) -> Iterator[Finding]:
         return
     nodes, tail = node_allocations(graph, device), Tail()
     victim = next((node for node in reversed(nodes) if nodes[node].options), None)
-    if victim is None or victim.name == "RESHAPE":  # Which never reads its options.
+    if victim is None or victim.operator.opcode == Op.RESHAPE:  # Which never reads its options.
         return
     tail.load(graph.model, nodes, device)
     size = sum(nodes[first].init[:1])

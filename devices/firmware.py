@@ -55,19 +55,16 @@ class Firmware:
         """Return why the resolver has no kernel for the node, or None if it has one."""
         name, only = node.name, self.operators.get(node.name)
         if name not in self.operators:
-            message = f"{self.name} does not register {name}"
-            call = (
-                f"{method_name(name)}()" if name in _tflm_names() else f'AddCustom("{name}", ...)'
-            )
+            message, custom = f"{self.name} does not register {name}", f'AddCustom("{name}", ...)'
+            call = f"{method_name(name)}()" if name in _tflm_names() else custom
             fix = self.fix or f"Add {call} to your resolver"
         elif only and has_typed_kernels and only != node.data.type:
             message = f"{self.name} registers only the {only} kernel of {name}"
             fix = f"Call {method_name(name)}() with no argument"
         else:
             return None
-        return Defect(
-            NOT_REGISTERED, name, message, fix, Verdict.TFLM_REFUSES, cause=Cause.RESOLVER
-        )
+        verdict = Verdict.TFLM_REFUSES
+        return Defect(NOT_REGISTERED, name, message, fix, verdict, cause=Cause.RESOLVER)
 
 
 def read_firmware(source: OperatorSource) -> Firmware:
@@ -94,11 +91,9 @@ def spell_operators(names: Iterable[str], where: str) -> list[str]:
     """Return the names as TFLM spells them. Any other is a custom operator's."""
     known, spelt = _spellings(), []
     for name in names:
-        if found := known.get(_spelling(name.removeprefix("BuiltinOperator_"))):
-            name = found
-        else:
+        if not (found := known.get(_spelling(name.removeprefix("BuiltinOperator_")))):
             warn_if_misspelt(name, where)
-        spelt.append(name)
+        spelt.append(found or name)
     return spelt
 
 
@@ -156,10 +151,8 @@ def _wake_word_demands(model: Model) -> Iterator[Finding]:
         where = Location(model.source)
         return Finding(Verdict.TFLM_REFUSES, Cause.RESOLVER, where, message, fix, defect=defect)
 
-    tensors = model.main.tensors
-    first, result = (
-        [tensors[i] for i in ports[:1]] for ports in (model.main.inputs, model.main.outputs)
-    )
+    main = model.main
+    first, result = ([main.tensors[i] for i in ports[:1]] for ports in (main.inputs, main.outputs))
     if [(t.type, len(t.shape), t.shape[::2]) for t in first] != [("int8", 3, (1, 40))]:
         message = "ESPHome loads only wake words, whose input is int8 [1, n, 40]"
         yield blocker("esphome-input", message, _OWN_FIRMWARE)

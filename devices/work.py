@@ -145,18 +145,10 @@ def copies(pieces: Iterable[tuple[int, int]], starts_aligned: bool = True) -> Co
     }
 
 
-def tap_copy(nbytes: int) -> Counts:
-    """Count one of many calls of memcpy, each for one pixel's channels."""
-    return {f"{name} of a tap": count // 2 for name, count in copies([(2, nbytes)]).items()}
-
-
 def axis_loops(shape: tuple[int, ...], whose: str) -> Counts:
     """Count the iterations of a kernel that has a loop for each axis."""
     names = "elements", "rows", "planes", "volumes"
-    return {
-        f"{whose} {name}": prod(shape[: max(len(shape) - depth, 0)])
-        for depth, name in enumerate(names)
-    }
+    return {f"{whose} {name}": prod(shape[: -depth or None]) for depth, name in enumerate(names)}
 
 
 def taps_inside(axis: Axis) -> int:
@@ -182,7 +174,7 @@ def window_loops(node: Node) -> Counts:
 
 
 def sparsity(node: Node) -> Counts:
-    """Say whether a float input is dense. Software floats are quicker on a RELU's zeros."""
+    """Count 1 if a float input is dense. Software floats are quicker on a RELU's zeros."""
     data = data_of(node)
     if data is None or data.type != "float32":
         return {}

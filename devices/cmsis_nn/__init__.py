@@ -23,11 +23,8 @@ def cmsis_nn(
     variant: Variant, day: date = MEASURED_TFLM.day, left_out: Collection[str] = ()
 ) -> Library:
     """Return CMSIS-NN under the TFLM of `day`. The operators `left_out` do not use it."""
-    used = [
-        op
-        for op, since in history.WRAPPED_SINCE.items()
-        if since <= day and op.name not in left_out
-    ]
+    wrapped = (op for op, since in history.WRAPPED_SINCE.items() if since <= day)
+    used = [op for op in wrapped if op.name not in left_out]
 
     def among_used(operators: Operators) -> Operators:
         return tuple(op for op in used if op.name in operator_names(operators))

@@ -58,9 +58,8 @@ def _overruns_transposed(node: Node) -> bool:
     """Its scratch is sized by the vertical stride where the horizontal one is needed."""
     rows, columns = node.window.rows, node.window.columns
     too_short = columns.stride > max(columns.kernel_size, rows.stride)
-    return (too_short or _writes_extra_rows(rows)) and not kernels.transposed_runs_as_convolution(
-        node
-    )
+    overruns = too_short or _writes_extra_rows(rows)
+    return overruns and not kernels.transposed_runs_as_convolution(node)
 
 
 # fmt: off

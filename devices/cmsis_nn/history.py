@@ -70,10 +70,8 @@ def _has_shifted_weights(node: Node) -> bool:
 
 def _has_unfitting_input(node: Node) -> bool:
     """Return whether a convolution of this TRANSPOSE_CONV's output would give another size."""
-    same, strides = (
-        node.options.padding == Padding.SAME,
-        (node.options.stride_h, node.options.stride_w),
-    )
+    options = node.options
+    same, strides = options.padding == Padding.SAME, (options.stride_h, options.stride_w)
     axes = zip(node.output.shape[1:3], node.input(1).shape[1:3], strides, strict=True)
     expected = tuple((size - (1 if same else taps)) // stride + 1 for size, taps, stride in axes)
     return expected != node.input(2).shape[1:3]
@@ -144,11 +142,8 @@ def _unpacked_weights(node: Node) -> list[int]:
 
 def _conv_columns(paths: tuple[ConvPath, ...], node: Node) -> list[int]:
     """Return two columns of im2col, before their length was rounded up to a multiple of 4."""
-    return (
-        [kernels.column_pair(kernels.window_size(node))]
-        if kernels.conv_path(node, "dsp") in paths
-        else []
-    )
+    gathers = kernels.conv_path(node, "dsp") in paths
+    return [kernels.column_pair(kernels.window_size(node))] if gathers else []
 
 
 def _short_int16_columns(node: Node) -> list[int]:

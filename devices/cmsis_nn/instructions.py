@@ -4,24 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
+from microtwin.devices import work
 from microtwin.devices.cmsis_nn import kernels
 from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, Variant
 from microtwin.devices.reference import instructions as reference
 from microtwin.devices.reference.instructions import reference_work, weighted_path
 from microtwin.devices.rules import is_undilated
-from microtwin.devices.work import (
-    Counts,
-    Nest,
-    Work,
-    axis_loops,
-    ceil_div,
-    copies,
-    data_of,
-    tap_copy,
-    taps_inside,
-    window_loops,
-    words,
-)
+from microtwin.devices.work import Counts, Nest, Work, ceil_div, data_of, words
 from microtwin.interpreter import Node
 from microtwin.interpreter.core.primitives import Convolution
 from microtwin.schema import Op, is_per_channel
@@ -43,9 +32,9 @@ def _vectors(name: str, count: int, variant: Variant) -> Counts:
     return {name: count, f"{name} % 4": count % 4, f"{name} % 16": count % 16}
 
 
-def _is_wide(node: Node) -> bool:
-    """Return whether its sums have 64 bits."""
-    return node.output.type == "int16" and not weighted_path(node)
+def _tap_copy(nbytes: int) -> Counts:
+    """Count one of many calls of memcpy, each for one pixel's channels."""
+    return {f"{name} of a tap": count // 2 for name, count in work.copies([(2, nbytes)]).items()}
 
 
 def _narrow_sums(depth: int, variant: Variant) -> Counts:
@@ -73,7 +62,7 @@ def _convolution(node: Node, variant: Variant) -> Work:
     batches, height, width, channels = node.output.shape
     weights = node.input(1)
     groups, slice_depth = 1, 1
-    if node.name == "CONV_2D":
+    if node.operator.opcode == Op.CONV_2D:
         groups, slice_depth = node.primitive_as(Convolution).groups, weights.shape[3]
     path = kernels.conv_path(node, variant) if node.output.type == "int8" else ConvPath.GENERAL
     runs = [(batches * groups, height * width)]
@@ -87,12 +76,13 @@ def _convolution(node: Node, variant: Variant) -> Work:
         ends = edges.left_outputs, edges.right_outputs
         runs = [(batches, length) for length in (*ends, width - sum(ends))]
     else:
-        taps = {name: groups * count for name, count in window_loops(node).items()}
-        gathering = [(taps, tap_copy(slice_depth * node.output.dtype.itemsize))]
+        taps = {name: groups * count for name, count in work.window_loops(node).items()}
+        gathering = [(taps, _tap_copy(slice_depth * node.output.dtype.itemsize))]
     depth = weights.size // channels
     *outer, inner = _product(runs, channels // groups, depth, variant)
     odd = weights.type == "int4" and variant == "helium" and depth % 2
-    product = (*outer, _narrow_sums(depth, variant) if _is_wide(node) else inner)
+    sums_wide = node.output.type == "int16" and not weighted_path(node)
+    product = (*outer, _narrow_sums(depth, variant) if sums_wide else inner)
     return Work((product, *gathering), words(path, weighted_path(node), odd and "odd depth"))
 
 
@@ -100,12 +90,12 @@ def _depthwise(node: Node, variant: Variant) -> Work:
     data, channels = node.input(0), node.output.shape[3]
     path, multiplier = kernels.depthwise_path(node, variant), channels // data.shape[3]
     if path == DepthwisePath.AS_CONVOLUTION:
-        work = _convolution(node, variant)
-        return Work((*work.nests, ({"weights": node.input(1).size},)), words(path, work.path))
+        inner = _convolution(node, variant)
+        return Work((*inner.nests, ({"weights": node.input(1).size},)), words(path, inner.path))
     dilated = not is_undilated(node)
     if data.type == "int16" and multiplier == 1 and not dilated:
         path = DepthwisePath.OPTIMISED
-    taps = window_loops(node)
+    taps = work.window_loops(node)
     if path == DepthwisePath.GENERAL:
         whole_bytes = data.type == node.input(1).type == "int8"
         by_four = whole_bytes and multiplier % 4 == 0 and data.shape[0] == 1 and not dilated
@@ -139,11 +129,11 @@ def _transposed_convolution(node: Node, variant: Variant) -> Work:
         return reference_work(node)
     channels, rows, columns, depth = node.input(1).shape
     batches, height, width, _ = node.output.shape
-    taps, pixels = window_loops(node), batches * height * width
+    taps, pixels = work.window_loops(node), batches * height * width
     if not kernels.transposed_runs_as_convolution(node):
         # It spreads four input pixels at a time over a buffer of sums, which it then refills.
         lines, length = batches * node.input(2).shape[1], node.input(2).shape[2]
-        passes = batches * taps_inside(node.window.rows)
+        passes = batches * work.taps_inside(node.window.rows)
         inputs = {"pixel blocks": passes * (length // 4), "spare pixels": passes * (length % 4)}
         spread = inputs, {"channels": channels}, {"filter columns": columns}
         line = (length - 1) * node.options.stride_w + max(columns, node.options.stride_w)
@@ -154,12 +144,12 @@ def _transposed_convolution(node: Node, variant: Variant) -> Work:
     product = _product([(batches, height * width)], channels, rows * columns * depth, variant)
     gathered = {"output taps": pixels * rows * columns, "taps inside": taps["taps inside"]}
     flipping = {"weights": node.input(1).size, "filter taps": channels * rows * columns}
-    return Work((product, (gathered, tap_copy(depth)), (flipping,)), "as a convolution")
+    return Work((product, (gathered, _tap_copy(depth)), (flipping,)), "as a convolution")
 
 
 def _row_by_row(node: Node, variant: Variant) -> Nest:
     rows, columns, depth = reference.dense_shape(node)
-    wide = node.name == "FULLY_CONNECTED" and node.output.type == "int16"
+    wide = node.operator.opcode == Op.FULLY_CONNECTED and node.output.type == "int16"
     inner = _narrow_sums(depth, variant) if wide else _vectors("depth", depth, variant)
     return {"rows": rows}, _blocks("columns", columns), inner
 
@@ -200,17 +190,16 @@ def _svdf(node: Node, variant: Variant) -> Work:
 
 def _pool(node: Node, variant: Variant) -> Work:
     """MAX_POOL_2D copies a window's first pixel, and compares the later ones with it."""
-    taps, channels = window_loops(node), node.output.shape[3]
+    taps, channels = work.window_loops(node), node.output.shape[3]
     taps = {**taps, "later taps": taps["taps inside"] - taps["pixels"]}
     unaligned = {"unaligned channels": channels if channels % 4 else 0}
     return Work(((taps, {**_vectors("channels", channels, variant), **unaligned}),))
 
 
 def _arithmetic(node: Node, variant: Variant) -> Work:
-    work = reference.broadcast_work(node)
-    if work.path and variant == "helium":
-        return replace(work, slow="it broadcasts. Only operands of one shape get the vector kernel")
-    return work
+    counted = reference.broadcast_work(node)
+    slow = "it broadcasts. Only operands of one shape get the vector kernel"
+    return replace(counted, slow=slow) if counted.path and variant == "helium" else counted
 
 
 def _pad(node: Node, variant: Variant) -> Work:
@@ -221,9 +210,9 @@ def _pad(node: Node, variant: Variant) -> Work:
     rows = prod(data.shape[: -1 if by_pixels else -2])
     aligned, filled = output.shape[-1] % 4 == 0, output.size - data.size
     fills = {"filled": filled, "unaligned filled": 0 if aligned else filled}
-    moves = copies([(rows, data.size // max(rows, 1))], aligned)
+    moves = work.copies([(rows, data.size // max(rows, 1))], aligned)
     path = words("by pixels" if by_pixels else "by rows", len(data.shape) > 4 and "five axes")
-    return Work(((moves,), (fills | dict(axis_loops(data.shape, "input")),)), path)
+    return Work(((moves,), (fills | dict(work.axis_loops(data.shape, "input")),)), path)
 
 
 def _transpose(node: Node, variant: Variant) -> Work:
@@ -233,10 +222,10 @@ def _transpose(node: Node, variant: Variant) -> Work:
         return reference_work(node)
     gathers = variant == "helium" and rank == 4 and order[:2].tolist() == [0, 1]
     if rank > 2 and not gathers:
-        return Work(((axis_loops(data.shape, "input"),),), "by elements")
+        return Work(((work.axis_loops(data.shape, "input"),),), "by elements")
     height = data.shape[-2] if rank > 1 else 1
     columns = {"columns": data.size // max(height, 1)}
-    nests = (columns, _vectors("height", height, variant)), (axis_loops(data.shape, "input"),)
+    nests = (columns, _vectors("height", height, variant)), (work.axis_loops(data.shape, "input"),)
     return Work(nests, "of matrices" if rank > 1 else "copy")
 
 

@@ -5,18 +5,14 @@ Its defects, instructions and overlaps follow the same choice.
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from math import prod
 from typing import Literal
 
+from microtwin.devices.defects import per_channel
 from microtwin.devices.reference import allocations as reference
-from microtwin.devices.rules import (
-    WORD,
-    Changes,
-    is_undilated,
-    requested,
-    scale_count,
-    stored_output,
-)
+from microtwin.devices.rules import WORD, Changes, is_undilated, requested, stored_output
+from microtwin.devices.work import ceil_div
 from microtwin.interpreter import Node
 from microtwin.schema import Op
 from microtwin.static_alloc import align
@@ -47,7 +43,7 @@ def conv_path(node: Node, variant: Variant) -> ConvPath:
     _, height, _, depth = node.input(0).shape
     _, rows, columns, filter_depth = node.input(1).shape
     options = node.options
-    if node.name == "CONV_2D" and filter_depth != depth:
+    if node.operator.opcode == Op.CONV_2D and filter_depth != depth:
         return ConvPath.GENERAL
     if rows == columns == 1 and is_undilated(node):
         strided = max(options.stride_h, options.stride_w) > 1
@@ -110,11 +106,11 @@ class RowEdges:
     @property
     def left_outputs(self) -> int:
         """How many outputs it computes from a padded copy of that end."""
-        return -(-self.left // self.stride)
+        return ceil_div(self.left, self.stride)
 
     @property
     def right_outputs(self) -> int:
-        return max(1, -(-self.right // self.stride)) if self.right else 0
+        return max(1, ceil_div(self.right, self.stride)) if self.right else 0
 
 
 def window_size(node: Node, data: int = 0) -> int:
@@ -206,25 +202,16 @@ def _is_int8_dense(node: Node) -> bool:
 
 def pointwise_rescales(node: Node) -> list[int]:
     """Return the multipliers and shifts that a dense layer needs as a 1x1 convolution."""
-    weights = node.input(1)
-    per_tensor = _is_int8_dense(node) and scale_count(weights) <= 1
-    return [8 * weights.shape[0]] if per_tensor and dense_runs_as_convolution(node) else []
+    per_tensor = _is_int8_dense(node) and not per_channel(node)
+    return [8 * node.input(1).shape[0]] if per_tensor and dense_runs_as_convolution(node) else []
 
 
 def _weight_sums(node: Node, stored: bool) -> list[int]:
+    """Return Helium's sum of each row of weights. Those of stored weights are computed once."""
     if not _is_int8_dense(node) or dense_runs_as_convolution(node):
         return []
     constant = all(tensor.data is not None for tensor in node.inputs[1:])
     return [WORD * node.input(1).shape[0]] if constant == stored else []
-
-
-def kept_weight_sums(node: Node) -> list[int]:
-    """Return the sums of each row of constant weights, which Helium computes once."""
-    return _weight_sums(node, stored=True)
-
-
-def fresh_weight_sums(node: Node) -> list[int]:
-    return _weight_sums(node, stored=False)
 
 
 def matmul_sums(node: Node) -> list[int]:
@@ -279,8 +266,8 @@ VARIANT_RULES: dict[Variant, Changes] = {
         Op.DEPTHWISE_CONV_2D: {"scratch": (helium_depthwise_columns,)},
         Op.TRANSPOSE_CONV: {"int8": {"scratch": (helium_transposed_rows,)}},
         Op.FULLY_CONNECTED: {
-            "prepare": (reference.scale_rescales, kept_weight_sums),
-            "scratch": (pointwise_rescales, fresh_weight_sums),
+            "prepare": (reference.scale_rescales, partial(_weight_sums, stored=True)),
+            "scratch": (pointwise_rescales, partial(_weight_sums, stored=False)),
         },
         Op.BATCH_MATMUL: {"int8": {"scratch": (matmul_sums,)}},
         Op.SVDF: {"int8": {"prepare": (svdf_sums,)}},

@@ -11,7 +11,12 @@ from math import prod
 import numpy as np
 
 from microtwin.devices.cmsis_nn import kernels
-from microtwin.devices.cmsis_nn.kernels import ConvPath, DepthwisePath, Variant
+from microtwin.devices.cmsis_nn.kernels import (
+    HELIUM_CHANNEL_BLOCK,
+    ConvPath,
+    DepthwisePath,
+    Variant,
+)
 from microtwin.devices.library import Aliasing
 from microtwin.devices.reference import access_order, overlap
 from microtwin.interpreter import Node
@@ -53,24 +58,18 @@ def _pixels_ahead(variant: Variant, node: Node, position: int) -> int | None:
         return None
     if opcode == Op.DEPTHWISE_CONV_2D:
         path = kernels.depthwise_path(node, variant)
-        if (
-            helium
-            and path == DepthwisePath.OPTIMISED
-            and source.shape[3] > kernels.HELIUM_CHANNEL_BLOCK
-        ):
+        in_passes = path == DepthwisePath.OPTIMISED and source.shape[3] > HELIUM_CHANNEL_BLOCK
+        if helium and in_passes:
             return None
         return _HELIUM_PIXELS if path == DepthwisePath.AS_CONVOLUTION else 1
     if node.primitive_as(Convolution).groups > 1:
         return None
-    if kernels.conv_path(node, variant) == ConvPath.GENERAL:
+    kernel = kernels.conv_path(node, variant)
+    if kernel == ConvPath.GENERAL:
         return 0  # The window is in a column buffer by then.
     if helium:
         return _HELIUM_PIXELS
-    return (
-        node.output.shape[2]
-        if kernels.conv_path(node, variant) == ConvPath.STRIDED_POINTWISE
-        else None
-    )
+    return node.output.shape[2] if kernel == ConvPath.STRIDED_POINTWISE else None
 
 
 def _padded_run(node: Node, position: int) -> int | None:
@@ -107,10 +106,8 @@ def _is_proved_safe(
         sides = zip(node.primitive_as(Pad).padding, source.shape, strict=True)
         interior = tuple(slice(before, before + extent) for (before, _), extent in sides)
         places = np.arange(output.size).reshape(output.shape)[interior]
-        copies = access_order.AccessOrder(
-            np.arange(0, source.size, run), places.reshape(-1, run)[:, -1] + 1
-        )
-        return copies.are_safe(source, output, distance)
+        starts, ends = np.arange(0, source.size, run), places.reshape(-1, run)[:, -1] + 1
+        return access_order.AccessOrder(starts, ends).are_safe(source, output, distance)
     ahead = _pixels_ahead(variant, node, position)
     if ahead is None or distance < 0:
         return False

@@ -7,26 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from microtwin.devices import defects as common
-from microtwin.devices.defects import OVERRUN, Condition, Defect, grouped, per_channel
-from microtwin.devices.esp_nn.kernels import (
-    REWRITTEN,
-    TILED_PADDED_BYTES,
-    TILED_WIDE_BYTES,
-    ConvKernel,
-    ConvLayer,
-    DepthwiseKernel,
-    EspVariant,
-    Version,
-    is_uneven,
-    padded_3x3_input,
-    softmax_row,
-)
+from microtwin.devices.defects import LONGEST_DENSE_ROW, OVERRUN, Defect, grouped, per_channel
+from microtwin.devices.esp_nn import kernels
+from microtwin.devices.esp_nn.kernels import ConvKernel, ConvLayer, DepthwiseKernel, Version
 from microtwin.devices.rules import WORD, is_undilated
 from microtwin.interpreter import Node, has_zero_point
 from microtwin.schema import Op
 from microtwin.static_alloc import align
-
-LONGEST_DENSE_ROW = 2**16 - 1
 
 _MAIN_STACK_BYTES = 3584
 _SPARE_STACK_BYTES = _MAIN_STACK_BYTES - 1024
@@ -45,7 +32,7 @@ def convolves_in_plain_c(version: Version, wrappers: Version) -> bool:
 
 def _has_short_second_axis(node: Node) -> bool:
     shape = node.input(0).shape
-    return len(shape) > 2 and WORD * shape[-1] > align(sum(softmax_row(node)))
+    return len(shape) > 2 and WORD * shape[-1] > align(sum(kernels.softmax_row(node)))
 
 
 def _has_no_second_axis(node: Node) -> bool:
@@ -89,13 +76,13 @@ def _reaches(version: Version, test: Callable[[ConvLayer], bool], node: Node) ->
 
 
 def _is_uneven_and_padded(layer: ConvLayer) -> bool:
-    direct = ConvLayer(layer.node, REWRITTEN).s3_conv == ConvKernel.DIRECT
-    return direct and layer.is_padded and any(map(is_uneven, layer.axes))
+    direct = ConvLayer(layer.node, kernels.REWRITTEN).s3_conv == ConvKernel.DIRECT
+    return direct and layer.is_padded and any(map(kernels.is_uneven, layer.axes))
 
 
 def _is_otherwise_uneven(layer: ConvLayer) -> bool:
-    if layer.version < REWRITTEN:
-        return any(map(is_uneven, layer.axes)) and not _is_uneven_and_padded(layer)
+    if layer.version < kernels.REWRITTEN:
+        return any(map(kernels.is_uneven, layer.axes)) and not _is_uneven_and_padded(layer)
     # A division that rounds towards zero takes the first window to lie inside the input.
     short = (not a.pad_before and a.input < a.kernel_size and a.stride > 1 for a in layer.axes)
     return layer.s3_conv == ConvKernel.COLUMNS and any(short)
@@ -119,12 +106,13 @@ def _pads_one_axis(layer: ConvLayer) -> bool:
 
 
 def _is_large_and_unpadded(layer: ConvLayer) -> bool:
-    large = padded_3x3_input(layer)[0] > TILED_PADDED_BYTES
+    large = kernels.padded_3x3_input(layer)[0] > common.MOST_PADDED_BYTES
     return layer.s3_depthwise == DepthwiseKernel.BYTES_3X3 and not layer.is_padded and large
 
 
 def _fills_padded_rows(layer: ConvLayer) -> bool:
-    tiled = layer.s3_depthwise == DepthwiseKernel.WIDENED and layer.widened_bytes > TILED_WIDE_BYTES
+    large = layer.widened_bytes > kernels.TILED_WIDE_BYTES
+    tiled = layer.s3_depthwise == DepthwiseKernel.WIDENED and large
     return tiled and layer.rows.span > layer.rows.input and has_zero_point(layer.node.input(0))
 
 
@@ -140,23 +128,23 @@ def _depthwise_fills_stack(layer: ConvLayer) -> bool:
 
 def _lacks_bottom_row(layer: ConvLayer) -> bool:
     direct = layer.p4_conv == ConvKernel.DIRECT
-    return direct and is_uneven(layer.rows) and layer.rows.kernel_size != 3
+    return direct and kernels.is_uneven(layer.rows) and layer.rows.kernel_size != 3
 
 
 def _is_tiled(layer: ConvLayer) -> bool:
     return layer.p4_conv == ConvKernel.TILED
 
 
-def esp_defects(variant: EspVariant, version: Version, wrappers: Version) -> Iterator[Defect]:
+def esp_defects(variant: str, version: Version, wrappers: Version) -> Iterator[Defect]:
     """Yield the defects of a version of ESP-NN under the `wrappers` of esp-tflite-micro."""
 
-    def where(test: Callable[[ConvLayer], bool]) -> Condition:
+    def where(test: Callable[[ConvLayer], bool]) -> common.Condition:
         return partial(_reaches, version, test)
 
     int8 = partial(Defect, types=("int8, int8?, any? -> int8",))
     unbiased = partial(Defect, types=("int8, int8 -> int8",))
     conv, depthwise, dense = Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED
-    s3, p4, rewritten = variant == "s3", variant == "p4", version >= REWRITTEN
+    s3, p4, rewritten = variant == "s3", variant == "p4", version >= kernels.REWRITTEN
     s3_conv = s3 and not convolves_in_plain_c(version, wrappers)
     uneven = "ESP-NN on the S3 gets the last row or column wrong where SAME pads more at the end"
     overruns = "ESP-NN on the S3 writes past the scratch of"
@@ -214,7 +202,7 @@ def esp_defects(variant: EspVariant, version: Version, wrappers: Version) -> Ite
             doubt=OVERRUN)),
         (s3 and rewritten, int8("depthwise-large-unpadded", depthwise,
             f"{overruns} a large 3x3 depthwise layer with no padding above, by tens of kB",
-            f"Split its input into tiles of rows under {TILED_PADDED_BYTES:,} bytes",
+            f"Split its input into tiles of rows under {common.MOST_PADDED_BYTES:,} bytes",
             when=where(_is_large_and_unpadded), doubt=OVERRUN)),
         (s3 and rewritten, int8("depthwise-large-padded", depthwise,
             "ESP-NN on the S3 pads a large depthwise layer that is not 3x3 with the wrong value, "

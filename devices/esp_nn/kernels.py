@@ -9,6 +9,7 @@ from functools import partial
 from math import prod
 from typing import Literal
 
+from microtwin.devices.defects import MOST_PADDED_BYTES
 from microtwin.devices.rules import WORD, Changes, RuleChange, requested
 from microtwin.interpreter import Axis, Node
 from microtwin.schema import Op
@@ -20,10 +21,9 @@ Version = tuple[int, ...]
 
 REWRITTEN: Version = (1, 2, 1)
 """The release that gave the S3 its im2col, tiled and channel-filling kernels."""
-TILED_PADDED_BYTES = 40 * 1024
-"""From 1.2.1, the S3's 3x3 depthwise kernel pads a larger input three rows at a time."""
 TILED_WIDE_BYTES = 48 * 1024
-"""From 1.2.1, its other depthwise kernel widens a larger input and filter by rows."""
+"""From 1.2.1, the S3's int16 depthwise kernel widens a larger input and filter by rows."""
+_P4_CACHE_BYTES = 32 * 1024
 
 
 class ConvKernel(StrEnum):
@@ -112,9 +112,6 @@ def is_uneven(axis: Axis) -> bool:
     return axis.span - axis.input > 2 * axis.pad_before
 
 
-_P4_CACHE_BYTES = 32 * 1024
-
-
 def softmax_row(node: Node) -> list[int]:
     """Return SOFTMAX's request, which goes by the second axis though the kernel needs the last."""
     shape = node.input(0).shape
@@ -122,11 +119,14 @@ def softmax_row(node: Node) -> list[int]:
     return [size] if size else []
 
 
-def pointwise(layer: ConvLayer) -> int:
+def pointwise_bytes(pixels: int, depth: int, channels: int) -> int:
     """Size the filter, eight pixels in int16 and the input, in whole groups of channels."""
-    depth = align(layer.depth, 8)
-    transposed = 16 * depth if layer.pixels >= 8 else 0
-    return depth * layer.channels + transposed + (layer.pixels * depth if layer.depth % 8 else 0)
+    return align(depth, 8) * (channels + 16 * (pixels >= 8) + pixels * (depth % 8 > 0))
+
+
+def p4_pointwise(pixels: int, depth: int, channels: int) -> int:
+    """Return the P4's request for a 1x1 convolution, from 1.2.3 on."""
+    return 20 * channels + 64 if depth < 16 else pointwise_bytes(pixels, depth, channels) + 32
 
 
 def _filter_and_sums(layer: ConvLayer) -> int:
@@ -142,11 +142,11 @@ def _s3_conv(version: Version, node: Node) -> list[int]:
     layer = ConvLayer(node, version)
     path, margin = layer.s3_conv, 64 if version >= (1, 2, 3) else 32
     if path == ConvKernel.POINTWISE:
-        return [pointwise(layer) + margin]
+        return [pointwise_bytes(layer.pixels, layer.depth, layer.channels) + margin]
     if path == ConvKernel.COLUMNS:
         return [(layer.channels + 1) * align(layer.window) + WORD * layer.channels + 32 + margin]
     size = _direct(layer) + margin
-    if version >= (1, 2, 1):
+    if version >= REWRITTEN:
         size += align(layer.row_length) * layer.rows.kernel_size * layer.channels
         if any(overhang(axis) > 0 for axis in layer.axes):
             rows, columns = (axis.input + max(overhang(axis), 0) for axis in layer.axes)
@@ -158,7 +158,8 @@ def _p4_conv(version: Version, node: Node) -> list[int]:
     layer = ConvLayer(node, version)
     path, newer = layer.p4_conv, version >= (1, 2, 3)
     if path == ConvKernel.POINTWISE:
-        return [20 * layer.channels + 64 if newer and layer.depth < 16 else pointwise(layer) + 32]
+        sizes = layer.pixels, layer.depth, layer.channels
+        return [p4_pointwise(*sizes) if newer else pointwise_bytes(*sizes) + 32]
     if newer and path == ConvKernel.COLUMNS:
         return [layer.window + WORD * layer.channels + 32]
     if newer and path == ConvKernel.GENERIC:
@@ -175,9 +176,7 @@ def _p4_conv(version: Version, node: Node) -> list[int]:
 
 def padded_3x3_input(layer: ConvLayer) -> tuple[int, int]:
     """Return the bytes of the int8 depthwise kernel's padded copy, and of one row of it."""
-    below, right = (
-        2 * axis.pad_before if layer.is_padded else overhang(axis) for axis in layer.axes
-    )
+    below, right = (2 * a.pad_before if layer.is_padded else overhang(a) for a in layer.axes)
     line = (layer.columns.input + right) * layer.depth
     return ((layer.rows.input + below) * line if below or right else 0), line
 
@@ -190,7 +189,7 @@ def s3_depthwise(version: Version, node: Node) -> list[int]:
             return [32]
         case DepthwiseKernel.BYTES_3X3:
             padded, line = padded_3x3_input(layer)
-            tiled = version >= (1, 2, 1) and padded > TILED_PADDED_BYTES
+            tiled = version >= REWRITTEN and padded > MOST_PADDED_BYTES  # Three rows at a time.
             return [weights + (3 * line if tiled else padded) + 16]
         case DepthwiseKernel.FILLED_3X3:
             rows, columns = (a.input + 2 * a.pad_before + max(overhang(a), 0) for a in layer.axes)

@@ -8,14 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from math import prod
 
-from microtwin.devices.esp_nn.kernels import (
-    TILED_PADDED_BYTES,
-    ConvLayer,
-    DepthwiseKernel,
-    EspVariant,
-    Version,
-    s3_depthwise,
-)
+from microtwin.devices.defects import MOST_PADDED_BYTES
+from microtwin.devices.esp_nn import kernels
+from microtwin.devices.esp_nn.kernels import ConvLayer, DepthwiseKernel, EspVariant, Version
 from microtwin.devices.rules import WORD, Changes, Operators, RuleChange, requested
 from microtwin.interpreter import Axis, Node
 from microtwin.schema import Op
@@ -52,12 +47,6 @@ def _s3_windowed(layer: ConvLayer, depth: int, channels: int) -> int:
     pixels = prod(map(_padded, layer.axes))
     copy = pixels * depth if pixels > layer.pixels else 0
     return copy + (align(row) * layer.rows.kernel_size + WORD) * channels + 64
-
-
-def _p4_pointwise(pixels: int, depth: int, channels: int) -> int:
-    if depth < 16:
-        return 20 * channels + 64
-    return align(depth, 8) * (channels + 16 * (pixels >= 8) + pixels * (depth % 8 > 0)) + 32
 
 
 def _p4_windowed(layer: ConvLayer, depth: int, channels: int) -> int:
@@ -99,13 +88,13 @@ def _s3_depthwise(node: Node) -> list[int]:
         return [WORD * depth + 2 * weights + 64]
     if layer.s3_depthwise != DepthwiseKernel.BYTES_3X3:
         rescales = 3 * WORD * align(depth) * (layer.s3_depthwise == DepthwiseKernel.FILLED_3X3)
-        return [sum(s3_depthwise(_VERSION, node)) + rescales]
+        return [sum(kernels.s3_depthwise(_VERSION, node)) + rescales]
     height, line = _padded(rows), _padded(columns) * depth
     if height * line == layer.pixels * depth:
         return [weights + 16]
-    if height * line <= TILED_PADDED_BYTES:
+    if height * line <= MOST_PADDED_BYTES:
         return [weights + height * line + 16]
-    return [weights + min(max((TILED_PADDED_BYTES - weights - 32) // line, 3), height) * line + 32]
+    return [weights + min(max((MOST_PADDED_BYTES - weights - 32) // line, 3), height) * line + 32]
 
 
 def _p4_depthwise(node: Node) -> list[int]:
@@ -140,7 +129,7 @@ def newest_rules(variant: EspVariant, has_new_wrappers: bool) -> Changes:
         scratch = {Op.CONV_2D: _mac16_conv, Op.DEPTHWISE_CONV_2D: _mac16_depthwise}
     elif variant in ("s3", "p4"):
         s3 = variant == "s3"
-        pointwise = _s3_pointwise if s3 else _p4_pointwise
+        pointwise = _s3_pointwise if s3 else kernels.p4_pointwise
         scratch = {
             Op.CONV_2D: partial(_conv, pointwise, _s3_windowed if s3 else _p4_windowed),
             Op.DEPTHWISE_CONV_2D: _s3_depthwise if s3 else _p4_depthwise,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from microtwin.devices.build import Device
+from microtwin.devices.build import MEASURED_AS, Device
 from microtwin.devices.latency.runs import LoopCount, count_loops
 from microtwin.devices.loading import load_device
 from microtwin.devices.reference import REFERENCE, REFERENCE_FORMULAS
@@ -15,12 +15,6 @@ from microtwin.schema import Array, Op
 UNMEASURED = "no such kernel was measured, so its cost may be far higher"
 
 _WITH_FPU, _WITHOUT_FPU = "cortex-m4", "cortex-m0plus"
-_MEASURED_AS = {
-    "cortex-m0plus": "cortex-m0plus",
-    "cortex-m3": "cortex-m0plus",
-    **dict.fromkeys(("cortex-m4", "cortex-m7", "cortex-m33"), "cortex-m4"),
-    **dict.fromkeys(("cortex-m55", "cortex-m85"), "cortex-m55"),
-}
 _ROUGH = 0.25
 """The error beyond which a formula is reported as rough."""
 _GUESSED_INSTRUCTIONS = {"call": 500, "element": 50, "multiply-add": 8}
@@ -61,7 +55,7 @@ def costed_as(device: Device) -> Device:
 
 def measured_core(device: Device) -> str:
     """Return the emulated core whose instruction counts stand for this device's."""
-    return _MEASURED_AS.get(device.core or "", _WITH_FPU if device.fpu else _WITHOUT_FPU)
+    return MEASURED_AS.get(device.core or "", _WITH_FPU if device.fpu else _WITHOUT_FPU)
 
 
 def is_float(node: Node) -> bool:

@@ -112,9 +112,10 @@ def estimate_latency(
     device = costed_as(load_device(device))
     check_positive(mhz, "the clock in MHz")
     mhz = mhz or (device.timing.mhz if device.timing else device.mhz)
-    costs = (
-        model_costs(graph, device, inputs) if compiled is None else compiled_costs(compiled, device)
-    )
+    if compiled is None:
+        costs = model_costs(graph, device, inputs)
+    else:
+        costs = compiled_costs(compiled, device)
     counted = _counts_instructions(device)
     found = _timing_for(costs, device, mhz)
     timing, time = found if isinstance(found, TimingModel) else None, None

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from microtwin.interpreter import (
-    FALLBACK,
-    DynamicRuntime,
-    Graph,
-    Node,
-    Operands,
-    Step,
-    TargetSelector,
-    Verdict,
-)
+from microtwin import interpreter
+from microtwin.interpreter import FALLBACK, Graph, Node, Operands, Step, Verdict
 from microtwin.schema import Array, ExecutionError, Op
 
 _Place = tuple[int, int]
@@ -34,26 +26,26 @@ def count_loops(graph: Graph, inputs: Sequence[Array] | None = None) -> dict[Nod
     if not loops:
         return {}
     try:
-        entries, iterations = _run(graph, inputs)
+        run = _run(graph, inputs)
     except ExecutionError as error:
         failed = LoopCount(1, f"one iteration is assumed, as the run fails: {error}")
         return dict.fromkeys(loops, failed)
     unreached = LoopCount(1, "one iteration is assumed, as the run did not reach this loop")
     found = dict.fromkeys(loops, unreached)
     for node in loops:
-        if not entries[place := (node.subgraph, node.operator.index)]:
+        if not run.entries[place := (node.subgraph, node.operator.index)]:
             continue
-        count = iterations[place] / entries[place]
+        count = run.iterations[place] / run.entries[place]
         doubt = f"its iterations depend on the input, and are {count:g} for zeros. Pass an input"
         varies = inputs is None and _depends_on_data(graph, node)
         found[node] = LoopCount(count, doubt if varies else None)
     return found
 
 
-class _CountingRuntime(DynamicRuntime):
+class _CountingRuntime(interpreter.DynamicRuntime):
     def __init__(self, graph: Graph) -> None:
         self.entries, self.iterations = Counter[_Place](), Counter[_Place]()
-        selector = TargetSelector(FALLBACK)
+        selector = interpreter.TargetSelector(FALLBACK)
         steps = [[self._counted(selector.step(n, FALLBACK)) for n in ns] for ns in graph.nodes]
         super().__init__(graph, steps, {})
 
@@ -69,7 +61,7 @@ class _CountingRuntime(DynamicRuntime):
         super().count_iteration(node)
 
 
-def _run(graph: Graph, inputs: Sequence[Array] | None) -> tuple[Counter[_Place], Counter[_Place]]:
+def _run(graph: Graph, inputs: Sequence[Array] | None) -> _CountingRuntime:
     # A graph of its own, since a run changes the state.
     own = Graph(graph.stored_model, limits=graph.limits, entry=graph.entry)
     if unsupported := own.findings_of(Verdict.UNSUPPORTED):
@@ -77,7 +69,7 @@ def _run(graph: Graph, inputs: Sequence[Array] | None) -> tuple[Counter[_Place],
     runtime = _CountingRuntime(own)
     tensors = (runtime.entry.tensors[index] for index in runtime.entry.inputs)
     runtime.run([np.zeros(t.shape, t.dtype) for t in tensors] if inputs is None else inputs)
-    return runtime.entries, runtime.iterations
+    return runtime
 
 
 def _reached(graph: Graph, subgraph: int, sources: set[int]) -> list[bool]:
@@ -85,9 +77,8 @@ def _reached(graph: Graph, subgraph: int, sources: set[int]) -> list[bool]:
     called = graph.model.subgraphs[subgraph]
     reached = {called.inputs[position] for position in sources}
     for node in graph.nodes[subgraph]:
-        if not node.folded and any(
-            t.index in reached or t.is_variable or t.type == "resource" for t in node.inputs
-        ):
+        varying = (t.index in reached or t.is_variable or t.type == "resource" for t in node.inputs)
+        if not node.folded and any(varying):
             reached.update(node.operator.outputs)
     return [index in reached for index in called.outputs]
 

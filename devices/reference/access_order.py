@@ -122,7 +122,7 @@ def _fully_connected(node: Node, position: int, output: Tensor) -> AccessOrder |
 
 
 def _transpose_conv(node: Node, position: int, output: Tensor) -> AccessOrder | None:
-    """The integer kernels sum everything in their scratch buffer before the first write."""
+    """Return one step: the integer kernels sum everything in scratch before the first write."""
     return _one_by_one(np.zeros(1, int)) if output.type in ("int8", "int16") else None
 
 

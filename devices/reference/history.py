@@ -1,4 +1,4 @@
-"""What older versions of TFLM lack or get wrong, from its source's history since 2022."""
+"""What older versions of TFLM lack, get wrong or allocate otherwise, from its source since 2022."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -9,9 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from microtwin.devices import defects as common
-from microtwin.devices.defects import Defect
-from microtwin.devices.reference.former_rules import FORMER_RULES
-from microtwin.devices.rules import Changes, Operators, stored_output
+from microtwin.devices.defects import Defect, has_rank_above
+from microtwin.devices.rules import WORD, Changes, Operators, stored_output
 from microtwin.interpreter import WITHOUT_ASSERTIONS, Finding, Node, Verdict, has_zero_point
 from microtwin.interpreter.core.primitives import Take
 from microtwin.schema import Op, affine
@@ -71,9 +70,8 @@ def clamps(node: Node) -> bool:
 def _half_pixels_matter(node: Node) -> bool:
     if not node.options.half_pixel_centers:
         return False
-    extents = zip(
-        map(np.asarray, node.primitive_as(Take).indices[1:3]), node.input(0).shape[1:3], strict=True
-    )
+    taken = map(np.asarray, node.primitive_as(Take).indices[1:3])
+    extents = zip(taken, node.input(0).shape[1:3], strict=True)
     return any((rows != np.arange(len(rows)) * size // len(rows)).any() for rows, size in extents)
 
 
@@ -86,14 +84,10 @@ def _outgrows_axis_arrays(node: Node) -> bool:
     return node.input(1).size > 2 or len(node.input(0).shape) > 5
 
 
-def _has_rank_above(rank: int, node: Node) -> bool:
-    return any(len(tensor.shape) > rank for tensor in (*node.inputs, *node.outputs))
-
-
 def _broadcasts_above(rank: int, node: Node) -> bool:
     """Return whether the operands differ in shape. An int8 PRELU broadcasts even equal ones."""
     always = node.operator.opcode == Op.PRELU
-    return _has_rank_above(rank, node) and (always or len({t.shape for t in node.inputs}) > 1)
+    return has_rank_above(rank, node) and (always or len({t.shape for t in node.inputs}) > 1)
 
 
 def _broadcast_limit(fixed: str, rank: int, *operators: Op, types: tuple[str, ...] = ()) -> Limit:
@@ -131,9 +125,8 @@ def _keeps_quantization(node: Node) -> bool:
 _QUANTIZED = ("any?... -> int8|int16",)
 _COMPARISONS = (Op.EQUAL, Op.NOT_EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.LESS, Op.LESS_EQUAL)
 _READ_SHAPES = tuple(op for op in Op if op not in (Op.RESHAPE, Op.SQUEEZE, Op.SHAPE, Op.CUSTOM))
-_CHECK_RANKS = (
-    *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.CONCATENATION, Op.EXPAND_DIMS),
-)
+_ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM)
+_CHECK_RANKS = (*_ARITHMETIC, Op.CONCATENATION, Op.EXPAND_DIMS)
 _INT16 = "int16, any?... -> any..."
 # fmt: off
 _PER_CHANNEL = Defect("dense-per-channel", Op.FULLY_CONNECTED,
@@ -146,7 +139,7 @@ _NO_PER_CHANNEL = replace(
 )
 _RANK_6 = Defect("rank-6", _READ_SHAPES,
     "has room for 5 axes in a shape, and aborts or overwrites its stack above that",
-    "Merge axes so that the rank is at most 5", when=partial(_has_rank_above, 5),
+    "Merge axes so that the rank is at most 5", when=partial(has_rank_above, 5),
     doubt="it depends on what the compiler puts behind that shape")
 _NO_BIAS = Defect("conv-no-bias", Op.CONV_2D,
     "cannot load a convolution with no bias", common.ZERO_BIAS, Verdict.TFLM_REFUSES,
@@ -285,13 +278,72 @@ LIMITS = (
     _broadcast_limit("2026-07-01", 5, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.SELECT_V2),
     until(str(PINNED), Defect("rank-7", Op.EXPAND_DIMS,
         "asserts that a shape has at most 6 axes", "Merge axes so that the rank is at most 6",
-        when=partial(_has_rank_above, 6), doubt=WITHOUT_ASSERTIONS)),
+        when=partial(has_rank_above, 6), doubt=WITHOUT_ASSERTIONS)),
     until(str(PINNED), Defect("cast-to-bool", Op.CAST,
         "cannot cast to bool", "Update TFLM, or compare with zero instead", Verdict.TFLM_REFUSES,
         ("any -> bool",))),
 )
 # fmt: on
 
+
+def _mean_sums(node: Node) -> list[int]:
+    return [WORD * node.output.size] if node.output.type in ("int8", "int16") else []
+
+
+def _input_rescales(node: Node) -> list[int]:
+    return [WORD * len(node.inputs)] * 2
+
+
+def _lstm_gates(node: Node) -> list[int]:
+    """Return the scratch for four gates, and for an integer LSTM that of its hidden state."""
+    cells = node.input(19).size
+    return [4 * 4 * cells] if node.output.type == "float32" else [2 * cells] * 4 + [cells]
+
+
+def _lstm_sums(node: Node) -> list[int]:
+    return [WORD * node.output.shape[-1]] * 8
+
+
+_JOINED = (0, "outputs", "inputs", "outputs")
+
+FORMER_RULES: dict[date, Changes] = {
+    date(2026, 1, 16): {
+        (Op.MEAN, Op.SUM, Op.REDUCE_MAX, Op.REDUCE_MIN): {"init": (40,)},
+        (Op.MEAN, Op.SUM): {"scratch": (_mean_sums,)},
+    },
+    date(2024, 12, 16): {
+        Op.CONCATENATION: {
+            "views": _JOINED,
+            "int8": {"prepare": (_input_rescales,), "views": (*_JOINED, "inputs")},
+        }
+    },
+    date(2024, 12, 11): {(Op.ABS, Op.RSQRT): {"init": (20,)}},
+    date(2024, 9, 27): {Op.FULLY_CONNECTED: {"init": (36,), "prepare": ()}},
+    date(2024, 9, 26): {Op.RELU6: {"init": (2,)}},
+    date(2023, 9, 14): {
+        Op.CONV_2D: {"options": 24},
+        Op.FULLY_CONNECTED: {"options": 4, "packed_options": True},
+    },
+    date(2023, 6, 28): {Op.IF: {"invoke": (0,)}},
+    date(2023, 6, 1): {
+        Op.SELECT_V2: {"init": (2,), "invoke": ("inputs", "outputs")},
+        Op.STRIDED_SLICE: {"options": 20},
+    },
+    date(2023, 2, 20): {Op.RESHAPE: {"prepare": ()}},
+    date(2023, 2, 9): {Op.GATHER_ND: {"prepare": ()}},
+    date(2023, 2, 2): {
+        Op.UNIDIRECTIONAL_SEQUENCE_LSTM: {
+            "init": (384,),
+            "scratch": (_lstm_gates,),
+            "views": ("inputs", "outputs", 4),
+            "int8": {"prepare": (_lstm_sums,), "views": ("inputs",) * 3, "overrun": 12},
+        }
+    },
+}
+"""What the kernels took from the arena before each day."""
+
+FORMER_SIZES = {date(2023, 2, 17): {"resource_variable": 16}}
+"""The fields of `abi.Sizes` that differed before each day."""
 
 _ARITHMETICS = {
     PINNED: "tflm",
@@ -302,7 +354,7 @@ _ARITHMETICS = {
 }
 """The arithmetic from each day on, the latest first."""
 
-_INTRODUCED: dict[tuple[str, str | None], date] = {("computed-operand", "FILL"): date(2025, 8, 1)}
+_INTRODUCED = {("computed-operand", Op.FILL.name): date(2025, 8, 1)}
 """The day from which a finding of the pinned TFLM holds, by id and operator. Others always did."""
 
 
@@ -320,14 +372,6 @@ class Tflm:
     def arithmetic(self) -> str:
         return next(name for since, name in _ARITHMETICS.items() if since <= self.day)
 
-    @property
-    def rules(self) -> list[Changes]:
-        return rules_on(self.day, FORMER_RULES)
-
-    @property
-    def defects(self) -> list[Defect]:
-        return defects_on(self.day, LIMITS)
-
     def settle_assertion(self, item: _Doubted) -> _Doubted | None:
         """Return a defect or finding that rests on an assertion as certain, or None, if known."""
         if item.doubt != WITHOUT_ASSERTIONS or self.assertions is None:
@@ -335,8 +379,8 @@ class Tflm:
         return replace(item, doubt=None) if self.assertions else None
 
     def predates(self, finding: Finding) -> bool:
-        """Whether the pinned TFLM's objection is younger than this version, which runs the node."""
-        return self.day < _INTRODUCED.get((finding.defect, finding.location.opcode), date.min)
+        """Return whether this version is older than the pinned TFLM's objection to a node."""
+        return self.day < _INTRODUCED.get((finding.defect, finding.location.opcode or ""), date.min)
 
 
 MEASURED_TFLM = Tflm("90b983c2", _MEASURED)

@@ -4,21 +4,12 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import frexp, ldexp, prod
 
+from microtwin.devices import work
 from microtwin.devices.rules import operator_names
-from microtwin.devices.work import (
-    Counts,
-    Nest,
-    Work,
-    axis_loops,
-    copies,
-    data_of,
-    sparsity,
-    window_loops,
-    words,
-)
+from microtwin.devices.work import Counts, Nest, Work, data_of, words
 from microtwin.interpreter import Node
 from microtwin.interpreter.core.primitives import ByteSoftmax
-from microtwin.schema import Op, Tensor, is_per_channel
+from microtwin.schema import Op, Tensor, affine, is_per_channel
 
 WorkOf = Callable[[Node], Work]
 _WORK: dict[str, WorkOf] = {}
@@ -39,7 +30,7 @@ def _work_of(*operators: Op | str) -> Callable[[WorkOf], WorkOf]:
 def _element_loops(node: Node) -> Nest:
     output = node.output.shape if node.outputs else ()
     source = data.shape if (data := data_of(node)) else ()
-    loops = {**axis_loops(output, "output"), **axis_loops(source, "input")}
+    loops = {**work.axis_loops(output, "output"), **work.axis_loops(source, "input")}
     return (loops | {"rank": len(output), "operands": len(node.inputs) + len(node.outputs)},)
 
 
@@ -60,15 +51,15 @@ def weighted_path(node: Node) -> str:
 @_work_of(Op.CONV_2D)
 def _convolution(node: Node) -> Work:
     channels, *_, depth = node.input(1).shape
-    nest = window_loops(node), {"channels": channels}, {"depth": depth}, sparsity(node)
+    nest = work.window_loops(node), {"channels": channels}, {"depth": depth}, work.sparsity(node)
     return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
 
 
 @_work_of(Op.DEPTHWISE_CONV_2D, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D)
 def _channel_window(node: Node) -> Work:
     channels = {"channels": node.output.shape[3], "depth": node.input(0).shape[3]}
-    nest = window_loops(node), channels, sparsity(node)
-    if node.name != "DEPTHWISE_CONV_2D":
+    nest = work.window_loops(node), channels, work.sparsity(node)
+    if node.operator.opcode != Op.DEPTHWISE_CONV_2D:
         return Work((nest,))
     return Work((nest, ({"weights": node.input(1).size},)), weighted_path(node))
 
@@ -76,13 +67,14 @@ def _channel_window(node: Node) -> Work:
 @_work_of(Op.TRANSPOSE_CONV)
 def _transposed_convolution(node: Node) -> Work:
     channels, *_, depth = node.input(1).shape
-    nest = window_loops(node), {"depth": depth}, {"channels": channels}, sparsity(node)
-    return Work((nest, (axis_loops(node.output.shape, "output"),)))
+    nest = work.window_loops(node), {"depth": depth}, {"channels": channels}, work.sparsity(node)
+    return Work((nest, (work.axis_loops(node.output.shape, "output"),)))
 
 
 def dense_shape(node: Node) -> tuple[int, int, int]:
     """Return the rows, columns and depth of FULLY_CONNECTED's or BATCH_MATMUL's product."""
-    columns = node.input(1).shape[0] if node.name == "FULLY_CONNECTED" else node.output.shape[-1]
+    is_dense = node.operator.opcode == Op.FULLY_CONNECTED
+    columns = node.input(1).shape[0] if is_dense else node.output.shape[-1]
     outputs = max(node.output.size, 1)
     return outputs // max(columns, 1), columns, node.multiply_adds // outputs
 
@@ -94,7 +86,7 @@ def dense_path(node: Node) -> str:
 @_work_of(Op.FULLY_CONNECTED)
 def _dense(node: Node) -> Work:
     rows, columns, depth = dense_shape(node)
-    nest = {"rows": rows}, {"columns": columns}, {"depth": depth}, sparsity(node)
+    nest = {"rows": rows}, {"columns": columns}, {"depth": depth}, work.sparsity(node)
     return Work((nest,), dense_path(node))
 
 
@@ -102,16 +94,15 @@ def matrix_transposes(node: Node) -> Nest:
     """Count BATCH_MATMUL's transposes. A constant may be transposed on the first run only."""
     left, right = node.inputs
     turned = [left] * node.options.adj_x + [right] * (not node.options.adj_y and right.data is None)
-    return (
-        {
-            "matrices": prod(node.output.shape[:-2]),
-            "rank": len(node.output.shape),
-            "transposes": len(turned),
-            "stored": right.size * (right.data is not None and not node.options.adj_y),
-            "transposed": sum(tensor.size for tensor in turned),
-            "transposed rows": sum(tensor.size // max(tensor.shape[-2], 1) for tensor in turned),
-        },
-    )
+    counts = {
+        "matrices": prod(node.output.shape[:-2]),
+        "rank": len(node.output.shape),
+        "transposes": len(turned),
+        "stored": right.size * (right.data is not None and not node.options.adj_y),
+        "transposed": sum(tensor.size for tensor in turned),
+        "transposed rows": sum(tensor.size // max(tensor.shape[-2], 1) for tensor in turned),
+    }
+    return (counts,)
 
 
 @_work_of(Op.BATCH_MATMUL)
@@ -135,11 +126,8 @@ def _lstm(node: Node) -> Work:
 
 def svdf_loops(node: Node) -> Nest:
     (filters, depth), memory = node.input(1).shape, node.input(2).shape[1]
-    return (
-        {"batches": node.input(0).shape[0]},
-        {"filters": filters, "units": node.output.shape[-1]},
-        {"depth": depth, "memory": memory},
-    )
+    across = {"filters": filters, "units": node.output.shape[-1]}
+    return {"batches": node.input(0).shape[0]}, across, {"depth": depth, "memory": memory}
 
 
 @_work_of(Op.SVDF)
@@ -162,7 +150,7 @@ def broadcast_work(node: Node) -> Work:
         (prod(extent for extent, _ in group), repeats)
         for repeats, group in groupby((axis for axis in axes if axis[0] > 1), lambda axis: axis[1])
     ]
-    loops = {**axis_loops(tuple(extent for extent, _ in merged), "output"), "rank": len(shape)}
+    loops = {**work.axis_loops(tuple(extent for extent, _ in merged), "output"), "rank": len(shape)}
     if not any(any(repeats) for _, repeats in merged):
         loops["ranks differ"] = len({len(tensor.shape) for tensor in node.inputs}) > 1
         return Work(((loops,),))
@@ -212,11 +200,9 @@ def _sum_of_many(node: Node) -> Work:
 @_work_of(Op.QUANTIZE)
 def _quantize(node: Node) -> Work:
     source, target = node.input(0), node.output
-    flips_sign = (
-        {source.type, target.type} == {"int8", "uint8"}
-        and node.quantization(source)[0] == node.quantization(target)[0]
-        and abs(node.quantization(source)[1] - node.quantization(target)[1]) == 128
-    )
+    (scale, zero_point), (new_scale, new_zero_point) = affine(source), affine(target)
+    is_shift = scale == new_scale and abs(zero_point - new_zero_point) == 128
+    flips_sign = is_shift and {source.type, target.type} == {"int8", "uint8"}
     return Work((_element_loops(node),), words(flips_sign and "same scale"))
 
 
@@ -239,11 +225,13 @@ def _reduction(node: Node) -> Work:
         listed = sorted(known.reshape(-1).tolist())
     axes = {axis % max(rank, 1) for axis in listed}
     spatial = rank == 4 and listed == [1, 2]
-    if spatial and (node.name, data.type) == ("MEAN", "float32") and node.options.keep_dims:
+    is_float_mean = node.operator.opcode == Op.MEAN and data.type == "float32"
+    if spatial and is_float_mean and node.options.keep_dims:
         return Work((_element_loops(node),), "over an image")
     kept = rank - len(axes)
     indexing = {"rank": rank, "kept axes": kept, "comparisons": kept * len(axes), "axes": len(axes)}
-    return Work(((axis_loops(data.shape, "input"), indexing), ({"outputs": node.output.size},)))
+    walk = work.axis_loops(data.shape, "input"), indexing
+    return Work((walk, ({"outputs": node.output.size},)))
 
 
 @_work_of(Op.MIRROR_PAD)
@@ -262,7 +250,7 @@ def _running_sum(node: Node) -> Work:
 
 
 def _moves(node: Node, pieces: Sequence[tuple[int, int]]) -> Work:
-    return Work((_element_loops(node), (copies(pieces),)))
+    return Work((_element_loops(node), (work.copies(pieces),)))
 
 
 def _in_pieces(tensor: Tensor, count: int) -> tuple[int, int]:
@@ -281,16 +269,16 @@ def _update(node: Node) -> Work:
     update = node.input(1)
     pieces = [(1, tensor.nbytes) for tensor in node.outputs]
     pieces.append(_in_pieces(update, prod(update.shape[:-1]) if pieces else 1))
-    return Work(((copies(pieces),), (axis_loops(update.shape, "update"),)))
+    return Work(((work.copies(pieces),), (work.axis_loops(update.shape, "update"),)))
 
 
 @_work_of(Op.CONCATENATION, Op.PACK, Op.UNPACK, Op.SPLIT, Op.SPLIT_V)
 def _joining(node: Node) -> Work:
-    joins = node.name in ("CONCATENATION", "PACK")
-    parts, whole = (node.inputs, node.output) if joins else (node.outputs, data_of(node))
-    assert whole
-    if node.name.startswith("SPLIT"):
-        axis = int(node.constant(0 if node.name == "SPLIT" else 2, tflm_needs_stored=False).flat[0])
+    opcode = node.operator.opcode
+    joins = opcode in (Op.CONCATENATION, Op.PACK)
+    parts, whole = (node.inputs, node.output) if joins else (node.outputs, node.data)
+    if opcode in (Op.SPLIT, Op.SPLIT_V):
+        axis = int(node.constant(0 if opcode == Op.SPLIT else 2, tflm_needs_stored=False).flat[0])
     else:
         axis = node.options.axis
     return _moves(node, [_in_pieces(part, prod(whole.shape[:axis])) for part in parts])
@@ -312,17 +300,18 @@ def _strided_slice(node: Node) -> Work:
     begins, width = node.known(1), node.output.dtype.itemsize
     start = () if begins is None else begins.reshape(-1)[rank - 1 :].tolist()
     aligned = all(offset * width % 4 == 0 for offset in (*node.input(0).shape[-1:], *start))
-    return Work((_element_loops(node), (copies([_in_pieces(node.output, rows)], aligned),)))
+    return Work((_element_loops(node), (work.copies([_in_pieces(node.output, rows)], aligned),)))
 
 
 @_work_of(Op.GATHER, Op.GATHER_ND, Op.EMBEDDING_LOOKUP)
 def _gather(node: Node) -> Work:
-    if node.name == "GATHER":
-        shape = node.input(0).shape
+    opcode, shape = node.operator.opcode, node.input(0).shape
+    positions = node.input(0 if opcode == Op.EMBEDDING_LOOKUP else 1)
+    if opcode == Op.GATHER:
         count = node.output.size // max(prod(shape[node.options.axis % len(shape) + 1 :]), 1)
     else:
-        count = prod(node.input(1).shape[:-1]) if node.name == "GATHER_ND" else node.input(0).size
-    indices = {"indices": node.input(node.name != "EMBEDDING_LOOKUP").size}
+        count = prod(positions.shape[:-1]) if opcode == Op.GATHER_ND else positions.size
+    indices = {"indices": positions.size}
     return Work((*_moves(node, [_in_pieces(node.output, count)]).nests, (indices,)))
 
 

@@ -6,7 +6,7 @@ from math import isqrt, prod
 
 import numpy as np
 
-from microtwin.devices.esp_nn import LONGEST_DENSE_ROW, TILED_PADDED_BYTES
+from microtwin.devices import LONGEST_DENSE_ROW, MOST_PADDED_BYTES
 from microtwin.interpreter import with_extent
 from microtwin.interpreter.core.primitives import Convolution
 from microtwin.passes.builder import GraphBuilder, Result, per_tensor
@@ -102,7 +102,7 @@ def convolve_in_tiles(b: GraphBuilder) -> Result:
     node, rows, columns = b.node, b.node.window.rows, b.node.window.columns
     # The kernel copies a stride's worth of input for each output, and the filter's overhang.
     row_bytes = (columns.output * columns.stride + columns.kernel_size - 1) * node.data.shape[3]
-    most = (TILED_PADDED_BYTES // row_bytes - rows.kernel_size + 1) // rows.stride
+    most = (MOST_PADDED_BYTES // row_bytes - rows.kernel_size + 1) // rows.stride
     if not 0 < most < rows.output:
         return None
     tiles = []

@@ -4,7 +4,7 @@ import pytest
 
 from microtwin import check_model, fix_model, predict_latency
 from microtwin.devices import load_device
-from microtwin.devices.releases import all_releases
+from microtwin.devices.arm_builds import all_releases
 from microtwin.schema import Op, UsageError
 from support.arena_cases import CASES
 from support.builder import Builder
