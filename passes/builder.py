@@ -6,49 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from microtwin.interpreter import (
-    CONFIGURE,
-    MOST_CONCATENATED,
-    Decline,
-    Finding,
-    Graph,
-    Node,
-    Trait,
-    Verdict,
-    with_extent,
-)
-from microtwin.passes.calls import (
-    NEW,
-    OpCall,
-    Pads,
-    join_call,
-    pad_call,
-    padded_constant,
-    shaped,
-    take,
-)
+from microtwin import interpreter, schema
+from microtwin.interpreter import Decline, Finding, Graph, Node, Trait, Verdict, with_extent
+from microtwin.passes import calls
+from microtwin.passes.calls import NEW, OpCall, Pads, per_tensor, shaped
 from microtwin.passes.rewrite import Change, Rewrite, nodes_with
-from microtwin.schema import (
-    Array,
-    Editor,
-    Model,
-    Op,
-    Operator,
-    Quantization,
-    Shape,
-    Subgraph,
-    Tensor,
-    affine,
-    real_values,
-    scales_fit,
-    squeezed,
-)
+from microtwin.schema import Array, Model, Op, Operator, Quantization, Shape, Tensor, affine
 
 Result = Tensor | Sequence[Tensor] | None
 """What stands for the outputs of the last node replaced, or None if a rule does not apply."""
 Rule = Callable[["GraphBuilder"], Result]
 DONE: Sequence[Tensor] = ()
 """The result of a rule that has edited the graph itself."""
+PLAIN_RANK = 4
+"""The highest rank that every kernel library takes."""
 
 
 class GraphEdit:
@@ -56,7 +27,7 @@ class GraphEdit:
 
     def __init__(self, graph: Graph, kept: Collection[int] = ()) -> None:
         """`kept` lists tensors of the main subgraph that must survive, as outputs do."""
-        self.graph, self.editor = graph, Editor(graph.stored_model)
+        self.graph, self.editor = graph, schema.Editor(graph.stored_model)
         self.lasting = [set(subgraph.outputs) for subgraph in graph.model.subgraphs]
         """By subgraph, the tensors that are read after it has run."""
         self.lasting[0].update(kept)
@@ -139,7 +110,7 @@ class GraphBuilder:
         self.edit, self.node = edit, node
         self.absorbed: list[Node] = []
         """Other nodes that are replaced along with it. All run where the latest of them did."""
-        self._editor = edit.editor.subgraphs[node.subgraph]
+        self.editor = edit.editor.subgraphs[node.subgraph]
         self.calls: list[OpCall] = []
 
     def readers(self, tensor: Tensor) -> list[Node]:
@@ -157,28 +128,27 @@ class GraphBuilder:
         return readers[0] if alone and readers[0] not in self.edit.taken else None
 
     def followers(
-        self, wanted: Callable[[Node], object], node: Node | None = None
+        self, *opcodes: int, traits: Trait = Trait.NONE, after: Node | None = None
     ) -> Iterator[Node]:
-        """Yield the chain of wanted nodes after `node`, each the sole reader of the one before."""
-        last = node or self.node
-        while (reader := self.sole_reader(last)) and wanted(reader):
-            if reader.operator.inputs[0] != last.output.index:
+        """Yield the chain of sole readers that have one of these opcodes or traits."""
+        last = after or self.node
+        while (reader := self.sole_reader(last)) and reader.operator.inputs[0] == last.output.index:
+            if not (reader.operator.opcode in opcodes or reader.traits & traits):
                 return
             yield (last := reader)
 
     def constant(self, values: Any, quantization: Quantization | None = None) -> Tensor:
-        return self._editor.constant(values, quantization)
+        return self.editor.constant(values, quantization)
 
     def stored(self, tensor: Tensor) -> Tensor:
         """Put a constant from `calls` into the model. Any other tensor is there already."""
-        return (
-            self.constant(tensor.values(), tensor.quantization) if tensor.index == NEW else tensor
-        )
+        is_new = tensor.index == NEW
+        return self.constant(tensor.values(), tensor.quantization) if is_new else tensor
 
     def add(self, call: OpCall) -> list[Tensor]:
         """Add a call, with new tensors that are like its results."""
         operands = tuple(tensor and self.stored(tensor) for tensor in call.operands)
-        results = list(map(self._editor.tensor, call.results))
+        results = list(map(self.editor.tensor, call.results))
         self.calls.append(replace(call, operands=operands, results=tuple(results)))
         return results
 
@@ -186,17 +156,15 @@ class GraphBuilder:
         self, what: int | Operator, inputs: Sequence[Tensor | None], like: Tensor, **options: Any
     ) -> Tensor:
         """Add a builtin operator, or a copy of an old one, whose output is like `like`."""
-        return self.emit_several(what, inputs, [like], **options)[0]
-
-    def emit_several(
-        self,
-        what: int | Operator,
-        inputs: Sequence[Tensor | None],
-        like: Sequence[Tensor],
-        **options: Any,
-    ) -> list[Tensor]:
         opcode, original = (what.opcode, what) if isinstance(what, Operator) else (what, None)
-        return self.add(OpCall(opcode, tuple(inputs), tuple(like), options, original))
+        return self.add(OpCall(opcode, tuple(inputs), (like,), options, original))[0]
+
+    def with_operands(
+        self, inputs: Sequence[Tensor | None], like: Sequence[Tensor] = (), **options: Any
+    ) -> list[Tensor]:
+        """Emit a copy of the node's operator on these inputs, and return all of its outputs."""
+        op, results = self.node.operator, like or self.node.outputs
+        return self.add(OpCall(op.opcode, tuple(inputs), tuple(results), options, op))
 
     def clone_op(
         self, inputs: Sequence[Tensor | None], shape: Shape | None = None, **options: Any
@@ -232,12 +200,9 @@ class GraphBuilder:
             if call.opcode == Op.RESHAPE and source is call.result:
                 return call.operands[0] or source
         # With other readers, both tensors would stay in the arena.
-        alone = len(self.readers(source)) == 1
-        return (
-            self.edit.reshaped_from.get((self.node.subgraph, source.index), source)
-            if alone
-            else source
-        )
+        if len(self.readers(source)) != 1:
+            return source
+        return self.edit.reshaped_from.get((self.node.subgraph, source.index), source)
 
     def transposed(self, source: Tensor, order: Sequence[int]) -> Tensor:
         like = shaped(source, [source.shape[axis] for axis in order])
@@ -248,8 +213,8 @@ class GraphBuilder:
         if not any(map(any, pads)):
             return source
         if source.values() is not None:
-            return self.stored(padded_constant(source, pads))
-        return self.add(pad_call(source, pads))[0]
+            return self.stored(calls.padded_constant(source, pads))
+        return self.add(calls.pad_call(source, pads))[0]
 
     def extended(self, source: Tensor, axis: int, count: int) -> Tensor:
         """Pad the end of one axis with `count` zero points."""
@@ -259,17 +224,18 @@ class GraphBuilder:
     def cropped(self, source: Tensor, starts: Sequence[int], shape: Sequence[int]) -> Tensor:
         if tuple(shape) == source.shape:
             return source
-        ends = [start + extent for start, extent in zip(starts, shape, strict=True)]
         if source.values() is not None:
-            for axis, positions in enumerate(map(range, starts, ends)):
-                source = take(source, axis, positions)
+            for axis, positions in enumerate(calls.box(starts, shape)):
+                source = calls.take(source, axis, positions)
             return self.stored(source)
         like, opcodes = shaped(source, shape), self.edit.opcodes
         # A firmware's resolver may be fixed, so prefer what the model has already.
-        if len(shape) <= 4 and Op.STRIDED_SLICE in opcodes and Op.SLICE not in opcodes:
-            bounds = map(self.constant, (starts, ends, [1] * len(shape)))
-            return self.emit(Op.STRIDED_SLICE, [source, *bounds], like)
+        if len(shape) <= PLAIN_RANK and Op.STRIDED_SLICE in opcodes and Op.SLICE not in opcodes:
+            return self.strided(source, calls.box(starts, shape))
         return self.emit(Op.SLICE, [source, self.constant(starts), self.constant(shape)], like)
+
+    def strided(self, source: Tensor, taken: Sequence[range]) -> Tensor:
+        return self.add(calls.strided_call(source, taken))[0] if taken else source
 
     def sliced(self, source: Tensor, axis: int, start: int, count: int) -> Tensor:
         axis %= len(source.shape)
@@ -278,18 +244,18 @@ class GraphBuilder:
 
     def concatenated(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         """Concatenate, in several steps if TFLM does not take so many parts."""
-        if len(parts) > MOST_CONCATENATED:
-            starts = range(0, len(parts), MOST_CONCATENATED)
-            groups = [self.concatenated(parts[at : at + MOST_CONCATENATED], axis) for at in starts]
-            return self.concatenated(groups, axis)
-        return parts[0] if len(parts) == 1 else self.add(join_call(parts, axis))[0]
+        most = interpreter.MOST_CONCATENATED
+        if len(parts) > most:
+            groups = (parts[start : start + most] for start in range(0, len(parts), most))
+            return self.concatenated([self.concatenated(group, axis) for group in groups], axis)
+        return parts[0] if len(parts) == 1 else self.add(calls.join_call(parts, axis))[0]
 
     def cast(self, source: Tensor, type: str) -> Tensor:
-        return self.emit(Op.CAST, [source], replace(source, type=type, quantization=None))
+        return self.emit(Op.CAST, [source], calls.retyped(source, type))
 
     def signed(self, source: Tensor) -> Tensor:
         """Convert uint8 to int8, by taking 128 off each value and off the zero point."""
-        like = as_int8(source)
+        like = calls.as_int8(source)
         if (values := source.values()) is not None:
             return self.constant(np.asarray(values ^ 128).view(np.int8), like.quantization)
         if source.quantization is None:
@@ -308,11 +274,10 @@ class GraphBuilder:
         if source.type == "float32":
             return source
         if (values := source.values()) is not None:
-            if not scales_fit(source):
+            if not schema.scales_fit(source):
                 raise Decline
-            return self.constant(real_values(values, source).astype(np.float32))
-        like = replace(source, type="float32", quantization=None)
-        return self.emit(Op.DEQUANTIZE, [source], like)
+            return self.constant(schema.real_values(values, source).astype(np.float32))
+        return self.emit(Op.DEQUANTIZE, [source], calls.retyped(source, "float32"))
 
     def looked_up(self, source: Tensor, table: Array, like: Tensor) -> Tensor:
         """Gather from `table`, which has the result for each int8 value at its byte as uint8.
@@ -340,7 +305,7 @@ class GraphBuilder:
         renamed: dict[Tensor, Tensor] = {}
         made = {tensor for call in self.calls for tensor in call.results}
         for tensor, inferred in zip(results, outputs or nodes[-1].outputs, strict=True):
-            stored = self._editor.tensors[inferred.index]
+            stored = self.editor.tensors[inferred.index]
             target = stored if _is_alike(stored.shape, inferred.shape) else inferred
             fits = (tensor.shape, affine(tensor)) == (target.shape, affine(target))
             if fits and tensor not in made and self.edit.forward(subgraph, tensor, target):
@@ -351,17 +316,17 @@ class GraphBuilder:
         self.edit.taken.update(nodes)
         for target in outputs or nodes[-1].outputs:
             self.edit.reshaped_from.pop((subgraph, target.index), None)
-        with self._editor.replacing(*(node.operator for node in nodes)):
+        with self.editor.replacing(*(node.operator for node in nodes)):
             for call in self.calls:
                 inputs = [tensor and renamed.get(tensor, tensor) for tensor in call.operands]
                 written = [renamed.get(t, t) for t in call.results]
                 if call.opcode == Op.RESHAPE and inputs[0]:
                     self.edit.reshaped_from[subgraph, written[0].index] = inputs[0]
                 if call.original:
-                    self._editor.copy(call.original, inputs, written, **call.options)
+                    self.editor.copy(call.original, inputs, written, **call.options)
                 else:
                     origin = self.node.operator
-                    self._editor.add(call.opcode, inputs, written, origin=origin, **call.options)
+                    self.editor.add(call.opcode, inputs, written, origin=origin, **call.options)
 
 
 def graph_like(graph: Graph, model: Model) -> Graph:
@@ -369,33 +334,31 @@ def graph_like(graph: Graph, model: Model) -> Graph:
     return Graph(model, arithmetic=graph.arithmetic.name, limits=graph.limits)
 
 
-def graph_of(graph: Graph, subgraph: Subgraph) -> Graph:
+def graph_of(graph: Graph, subgraph: schema.Subgraph) -> Graph:
     """Configure one subgraph as a model of its own, in which it may call the graph's others."""
-    others = (
-        graph.stored_model.subgraphs[1:] if any(op.callees for op in subgraph.operators) else ()
-    )
-    subgraphs = replace(subgraph, index=0), *others
-    return graph_like(
-        graph, replace(graph.stored_model, subgraphs=subgraphs, metadata={}, signatures=())
-    )
+    model, main = graph.stored_model, replace(subgraph, index=0)
+    others = model.subgraphs[1:] if any(op.callees for op in subgraph.operators) else ()
+    return graph_like(graph, replace(model, subgraphs=(main, *others), metadata={}, signatures=()))
+
+
+def node_alone(graph: Graph, call: OpCall) -> Node:
+    """Configure a call of one result as a graph of its own, so that a device can cost it."""
+    operands = [*call.operands, call.result]
+    tensors = tuple(replace(t, index=i) for i, t in enumerate(filter(None, operands)))
+    numbers = iter(range(len(tensors)))
+    *inputs, output = (next(numbers) if tensor else schema.ABSENT for tensor in operands)
+    given = {**(call.original.options if call.original else {}), **call.options}
+    op = Operator(0, call.opcode, tuple(inputs), (output,), schema.make_options(call.opcode, given))
+    sources = tuple(tensor.index for tensor in tensors[:-1] if tensor.data is None)
+    return graph_of(graph, schema.Subgraph(0, "", tensors, (op,), sources, (output,))).all_nodes[0]
 
 
 def has_effects(op: Operator, tensors: Sequence[Tensor]) -> bool:
     """Return whether the operator may do more than write its outputs."""
-    pure = op.opcode in CONFIGURE and CONFIGURE[op.opcode].pure
+    pure = op.opcode in interpreter.CONFIGURE and interpreter.CONFIGURE[op.opcode].pure
     return not pure or any(tensors[index].is_variable for index in op.outputs)
 
 
 def _is_alike(stored: Shape, inferred: Shape) -> bool:
     """Return whether a stored shape differs from the inferred one only in axes of length 1."""
-    return bool(stored) and squeezed(stored) == squeezed(inferred)
-
-
-def per_tensor(scale: float, zero_point: int) -> Quantization:
-    return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
-
-
-def as_int8(tensor: Tensor) -> Tensor:
-    found = tensor.quantization or per_tensor(1, 0)
-    moved = replace(found, zero_points=found.zero_points - 128, has_zero_points=True)
-    return replace(tensor, type="int8", quantization=moved)
+    return bool(stored) and schema.squeezed(stored) == schema.squeezed(inferred)

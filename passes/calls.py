@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from microtwin.interpreter import Node, with_extent
-from microtwin.schema import Array, Op, Operator, Tensor, affine
+from microtwin.schema import Array, Op, Operator, Quantization, Tensor, affine
 
 NEW = -1
 """The index of a constant that the model does not hold."""
@@ -45,9 +45,9 @@ class OpCall:
 
 
 def call_of(node: Node) -> OpCall:
-    return OpCall(
-        node.operator.opcode, tuple(node.operands), (node.output,), original=node.operator
-    )
+    """Return the call that a node of one output makes."""
+    op = node.operator
+    return OpCall(op.opcode, tuple(node.operands), (node.output,), original=op)
 
 
 def slice_call(source: Tensor, axis: int, start: int, extent: int) -> OpCall:
@@ -58,15 +58,19 @@ def slice_call(source: Tensor, axis: int, start: int, extent: int) -> OpCall:
     return OpCall(Op.SLICE, operands, (resized(source, axis, extent),))
 
 
-def strided(call: OpCall) -> OpCall:
-    """Return a SLICE from `slice_call` as a STRIDED_SLICE, and any other call as it is."""
-    if call.opcode != Op.SLICE or call.original:
-        return call
-    source, begin, _ = filter(None, call.operands)
-    end = np.add(np.asarray(begin.values()), call.result.shape)
-    return OpCall(
-        Op.STRIDED_SLICE, (source, begin, integers(end), integers(end * 0 + 1)), call.results
-    )
+def strided_call(source: Tensor, taken: Sequence[range]) -> OpCall:
+    """Return a STRIDED_SLICE that takes these positions of each axis."""
+    starts, steps = [each.start for each in taken], [each.step for each in taken]
+    ends = [r.start + (len(r) - 1) * r.step + (1 if r.step > 0 else -1) for r in taken]
+    # An end of -1 would count from the back, so a mask says "down to the first".
+    end_mask = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
+    operands, result = map(integers, (starts, ends, steps)), shaped(source, [*map(len, taken)])
+    return OpCall(Op.STRIDED_SLICE, (source, *operands), (result,), {"end_mask": end_mask})
+
+
+def box(starts: Sequence[int], shape: Sequence[int]) -> list[range]:
+    """Return the positions on each axis that a SLICE takes."""
+    return [range(start, start + extent) for start, extent in zip(starts, shape, strict=True)]
 
 
 def join_call(parts: Sequence[Tensor], axis: int) -> OpCall:
@@ -87,9 +91,28 @@ def resized(tensor: Tensor, axis: int, extent: int) -> Tensor:
     return shaped(tensor, with_extent(tensor.shape, axis, extent))
 
 
+def retyped(tensor: Tensor, type: str) -> Tensor:
+    return replace(tensor, type=type, quantization=None)
+
+
 def integers(values: ArrayLike) -> Tensor:
     array = np.array(values, np.int32)
     return Tensor(NEW, "", array.shape, "int32", data=memoryview(array.tobytes()))
+
+
+def per_tensor(scale: float, zero_point: int) -> Quantization:
+    return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+
+def symmetric(scales: Array, axis: int = 0) -> Quantization:
+    return Quantization(scales.astype(np.float32), np.zeros(len(scales), np.int64), axis)
+
+
+def as_int8(tensor: Tensor) -> Tensor:
+    """Return the int8 tensor that holds the real values of a uint8 one."""
+    found = tensor.quantization or per_tensor(1, 0)
+    moved = replace(found, zero_points=found.zero_points - 128, has_zero_points=True)
+    return replace(tensor, type="int8", quantization=moved)
 
 
 def with_values(like: Tensor, values: Array) -> Tensor:
@@ -118,9 +141,8 @@ def padded_constant(constant: Tensor, pads: Pads) -> Tensor:
     """Return the constant padded with its zero point. New channels repeat the nearest scale."""
     found, values = constant.quantization, np.asarray(constant.values())
     if found and found.per_channel:
-        scales = np.pad(found.scales, pads[found.axis], "edge")
-        found = replace(
-            found, scales=scales, zero_points=np.pad(found.zero_points, pads[found.axis])
-        )
+        sides = pads[found.axis]
+        scales, zero_points = np.pad(found.scales, sides, "edge"), np.pad(found.zero_points, sides)
+        found = replace(found, scales=scales, zero_points=zero_points)
     values = np.pad(values, pads, constant_values=affine(constant)[1])
     return replace(with_values(constant, values), quantization=found)

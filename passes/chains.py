@@ -32,11 +32,8 @@ def find_chains(
     nodes = everything if nodes is None else nodes
     longest = _follow(nodes, set(), channels)
     inner = {node for chain in longest.values() for node in chain.nodes}
-    needed = {
-        *main.outputs,
-        *kept,
-        *(t.index for n in everything if n not in inner for t in n.inputs),
-    }
+    read_outside = (t.index for node in everything if node not in inner for t in node.inputs)
+    needed = {*main.outputs, *kept, *read_outside}
     # A tensor that is kept anyway starts a new chain, so that the old source can die.
     chains = longest | _follow(nodes, needed, channels)
     return {index: chain for index, chain in chains.items() if index in needed}
@@ -45,41 +42,45 @@ def find_chains(
 def _follow(nodes: Sequence[Node], starts: set[int], channels: int) -> dict[int, Chain]:
     chains: dict[int, Chain] = {}
     for node in nodes:
-        primitive = node.primitive
-        if node.folded or not isinstance(primitive, Map) or primitive.failure:
-            continue
-        if any(x.operation == "array" for x in primitive.expression.nodes()):
-            continue
-        links: dict[int, Chain] = {}
-        values: dict[int, Array] = {}
-        for position in primitive.expression.inputs():
-            tensor, constant = node.input(position), node.known(position)
-            if constant is not None and constant.size and np.all(constant == constant.flat[0]):
-                values[position] = constant.reshape(-1)[:1]
-            elif constant is not None and 1 < constant.size <= channels:
-                if not primitive.shapes[position][-1] == node.output.shape[-1] == constant.size:
-                    break
-                values[position] = constant.reshape(-1, 1)
-            elif constant is not None or tensor.size != node.output.size or tensor.is_variable:
-                break
-            elif tensor.index in chains and not (tensor.index in starts and _is_byte(tensor)):
-                links[position] = chains[tensor.index]
-            elif _is_byte(tensor):
-                links[position] = Chain(tensor, every_value(tensor.dtype), frozenset())
-            else:
-                break
-        else:
-            if (
-                len({link.source.index for link in links.values()}) == 1
-                and not node.output.is_variable
-            ):
-                values |= {position: link.table for position, link in links.items()}
-                with np.errstate(all="ignore"):
-                    inputs = (values.get(position, 0) for position in range(max(values) + 1))
-                    table = Evaluator(primitive.expression)(*inputs)
-                members = frozenset({node}).union(*(link.nodes for link in links.values()))
-                chains[node.output.index] = Chain(next(iter(links.values())).source, table, members)
+        if chain := _extended(node, chains, starts, channels):
+            chains[node.output.index] = chain
     return chains
+
+
+def _extended(
+    node: Node, chains: dict[int, Chain], starts: set[int], channels: int
+) -> Chain | None:
+    """Return the chain that ends in this node, if it is a function of one 8-bit tensor."""
+    primitive = node.primitive
+    if node.folded or not isinstance(primitive, Map) or primitive.failure:
+        return None
+    if node.output.is_variable or any(x.operation == "array" for x in primitive.expression.nodes()):
+        return None
+    links: dict[int, Chain] = {}
+    values: dict[int, Array] = {}
+    for position in primitive.expression.inputs():
+        tensor, constant = node.input(position), node.known(position)
+        if constant is not None and constant.size and np.all(constant == constant.flat[0]):
+            values[position] = constant.reshape(-1)[:1]
+        elif constant is not None and 1 < constant.size <= channels:
+            if not primitive.shapes[position][-1] == node.output.shape[-1] == constant.size:
+                return None
+            values[position] = constant.reshape(-1, 1)
+        elif constant is not None or tensor.size != node.output.size or tensor.is_variable:
+            return None
+        elif tensor.index in chains and not (tensor.index in starts and _is_byte(tensor)):
+            links[position] = chains[tensor.index]
+        elif _is_byte(tensor):
+            links[position] = Chain(tensor, every_value(tensor.dtype), frozenset())
+        else:
+            return None
+    if len({link.source.index for link in links.values()}) != 1:
+        return None
+    values |= {position: link.table for position, link in links.items()}
+    with np.errstate(all="ignore"):
+        table = Evaluator(primitive.expression)(*(values.get(i, 0) for i in range(max(values) + 1)))
+    members = frozenset({node}).union(*(link.nodes for link in links.values()))
+    return Chain(next(iter(links.values())).source, table, members)
 
 
 def _is_byte(tensor: Tensor) -> bool:

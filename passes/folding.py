@@ -22,7 +22,10 @@ def is_shape_arithmetic(node: Node) -> bool:
     return not (is_copy and node.output.index in node.graph.model.subgraphs[node.subgraph].outputs)
 
 
-def folded_outputs(b: GraphBuilder) -> list[Tensor]:
-    """Return constants that can replace the outputs of a foldable node."""
-    known, subgraph = b.edit.graph.known, b.node.subgraph
-    return [b.constant(known(subgraph, t.index), t.quantization) for t in b.node.outputs]
+def folded_outputs(b: GraphBuilder, node: Node | None = None) -> list[Tensor] | None:
+    """Return constants that can replace a node's outputs, by default those of the builder's."""
+    node = node or b.node
+    if not can_fold(node):
+        return None
+    known = node.graph.known
+    return [b.constant(known(node.subgraph, t.index), t.quantization) for t in node.outputs]

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from microtwin.interpreter import Decline, Graph, Node, Verdict
 from microtwin.passes.builder import GraphBuilder, Result, graph_of
-from microtwin.passes.folding import can_fold
+from microtwin.passes.calls import OpCall
+from microtwin.passes.folding import folded_outputs
 from microtwin.passes.rewrite import nodes_with
 from microtwin.schema import Op, Tensor, affine
 
@@ -42,7 +43,6 @@ class _Inliner:
 
     def __init__(self, b: GraphBuilder) -> None:
         self._b, self._graph = b, b.edit.graph
-        self._editor = b.edit.editor.subgraphs[b.node.subgraph]
         self._weights: dict[Tensor, Tensor] = {}
         self._rows: dict[Tensor, list[tuple[Tensor, int]]] = {}
         """For a tensor that is put together from others: the source and index of each row."""
@@ -70,10 +70,7 @@ class _Inliner:
         graph = graph_of(self._graph, replace(subgraph, tensors=tuple(tensors), outputs=()))
         self._require_copyable(graph)
         for node in graph.nodes[0]:
-            if can_fold(node):
-                values = (graph.known(0, tensor.index) for tensor in node.outputs)
-                results = [*map(self._b.constant, values, (t.quantization for t in node.outputs))]
-            else:
+            if (results := folded_outputs(self._b, node)) is None:
                 operands = [t and (bound.get(t.index) or self._weight(t)) for t in node.operands]
                 results = self._emit(node, operands)
             bound.update(zip(node.operator.outputs, results, strict=True))
@@ -109,14 +106,14 @@ class _Inliner:
 
     def _weight(self, tensor: Tensor) -> Tensor:
         if tensor not in self._weights:
-            self._weights[tensor] = self._editor.tensor(tensor, data=tensor.data)
+            self._weights[tensor] = self._b.editor.tensor(tensor, data=tensor.data)
         return self._weights[tensor]
 
     def _emit(self, node: Node, operands: list[Tensor | None]) -> list[Tensor]:
         if node.operator.opcode == Op.CONCATENATION and node.output.size:
             operands = [part for part in operands if part and part.size]
         copy = replace(node.operator, index=self._b.node.operator.index)
-        results = self._b.emit_several(copy, operands, node.outputs)
+        results = self._b.add(OpCall(copy.opcode, tuple(operands), tuple(node.outputs), {}, copy))
         if results and (rows := self._rows_made(node, list(filter(None, operands)))):
             self._rows[results[0]] = rows
         return results

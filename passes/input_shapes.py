@@ -16,12 +16,10 @@ def with_input_shapes(model: Model, shapes: InputShapes, limits: Limits) -> Mode
         tensor = _find_input(model, key)
         declared, where = tensor.shape_signature or tensor.shape, model.locate(0, tensor=tensor)
         if min(shape, default=1) < 1 or shape_fault(tuple(shape)):
-            raise UsageError(
-                f"invalid shape {list(shape)}", where, "Give each axis a size of 1 or more"
-            )
-        if len(shape) != len(declared) or any(
-            a not in (-1, b) for a, b in zip(declared, shape, strict=False)
-        ):
+            fix = "Give each axis a size of 1 or more"
+            raise UsageError(f"invalid shape {list(shape)}", where, fix)
+        axes = zip(declared, shape, strict=False)
+        if len(shape) != len(declared) or any(old not in (-1, new) for old, new in axes):
             message = f"has the shape {list(declared)}, which {list(shape)} does not match"
             raise UsageError(message, where, "Give every axis, and change only those that are -1")
         editor.main.update(tensor, shape=tuple(shape), shape_signature=None)

@@ -6,23 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.devices import Device, device_findings
 from microtwin.interpreter import Finding, Graph, Interpreter
 from microtwin.passes.rewrite import Rewrite
 from microtwin.passes.tolerance import FLOAT_TOLERANCE, value_scales
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    ExecutionError,
-    Limits,
-    Location,
-    MicrotwinError,
-    Model,
-    Tensor,
-    read_model,
-    squeezed,
-    write_model,
-)
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Location, MicrotwinError, Model, Tensor
 from microtwin.static_alloc import plan_greedy
 
 RUNS = 3
@@ -41,7 +30,9 @@ class Verified:
 
 def written(model: Model, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Write an edited model, and return it as read back and validated."""
-    return model if model.data else read_model(write_model(model), model.source, limits)
+    if model.data:
+        return model
+    return schema.read_model(schema.write_model(model), model.source, limits)
 
 
 def verify(
@@ -93,7 +84,7 @@ def _compare(before: Interpreter, after: Interpreter, surviving: dict[int, int],
         try:
             layers = {} if compared else before.trace(*inputs)
             expected = before.run(*inputs)
-        except ExecutionError:
+        except schema.ExecutionError:
             before.reset()
             after.reset()
             continue
@@ -128,7 +119,7 @@ def _magnitude(values: Array) -> float:
 
 
 def _same(found: Array, expected: Array, least_scale: float = 0) -> bool:
-    if (squeezed(found.shape), found.dtype) != (squeezed(expected.shape), expected.dtype):
+    if (found.squeeze().shape, found.dtype) != (expected.squeeze().shape, expected.dtype):
         return False
     found = found.reshape(expected.shape)
     if expected.dtype.kind != "f":

@@ -9,24 +9,16 @@ from itertools import islice
 
 import numpy as np
 
-from microtwin.devices import Aliasing, Device, device_scratch
+from microtwin import static_alloc
+from microtwin.devices import Aliasing, Device, device_scratch, state_tensors
 from microtwin.devices.reference import REFERENCE
 from microtwin.interpreter import Cause, Finding, Graph, Node, Verdict
 from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.levels import Level, read_assumptions
-from microtwin.passes.planning.sharing import aliasing_by_node, protect, state_tensors
+from microtwin.passes.planning.sharing import aliasing_by_node, protect
 from microtwin.passes.rewrite import nodes_with
 from microtwin.schema import Array, Location, ModelError, Op, Tensor
-from microtwin.static_alloc import (
-    OFFLINE_PLAN,
-    BufferKey,
-    Conflict,
-    Plan,
-    TensorKey,
-    find_buffers,
-    find_conflicts,
-    plan_greedy,
-)
+from microtwin.static_alloc import OFFLINE_PLAN, BufferKey, Conflict, Plan, TensorKey
 
 _MOST_FAULTS = 10
 _ELEMENT_BITS = 40
@@ -40,7 +32,7 @@ def audit_plan(graph: Graph, device: Device) -> list[Finding]:
         return []
     try:
         assumptions = read_assumptions(model)
-        buffers = find_buffers(model, device_scratch(graph, device))
+        buffers = static_alloc.find_buffers(model, device_scratch(graph, device))
     except ModelError as error:
         return [Finding(Verdict.TFLM_REFUSES, Cause.PLAN, error.location, error.message)]
     if assumptions and assumptions.level == Level.OVERLAP and assumptions.kernels != device.kernels:
@@ -50,7 +42,7 @@ def audit_plan(graph: Graph, device: Device) -> list[Finding]:
         )
         return [_fault(Location(model.source), message)]
     kept = assumptions.kept if assumptions else frozenset()
-    plan = Plan(tuple(protect(model, buffers, kept)), plan_greedy(buffers).offsets)
+    plan = Plan(tuple(protect(model, buffers, kept)), static_alloc.plan_greedy(buffers).offsets)
     return list(islice(_Audit(graph, device, kept).faults(plan), _MOST_FAULTS))
 
 
@@ -85,7 +77,7 @@ class _Audit:
                 if buffer.offset % tensor.dtype.alignment:
                     message = f"is planned at {buffer.offset:,}, misaligned for {tensor.type}"
                     yield _fault(self._locate(buffer.key), message)
-        for conflict in find_conflicts(plan, self._is_harmless):
+        for conflict in static_alloc.find_conflicts(plan, self._is_harmless):
             yield self._describe(conflict)
 
     def _is_harmless(self, conflict: Conflict) -> bool:

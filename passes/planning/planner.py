@@ -5,27 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from microtwin.devices import ArenaLayout, Device, measure_arena
+from microtwin import static_alloc
+from microtwin.devices import ArenaLayout, Device, measure_arena, state_tensors
 from microtwin.interpreter import Graph
 from microtwin.passes.planning.levels import ASSUMPTIONS, Assumptions, Level, encode_assumptions
 from microtwin.passes.planning.schedule import Orders, find_orders, reordered
-from microtwin.passes.planning.sharing import SharingNeeds, find_needs, protect, state_tensors
+from microtwin.passes.planning.sharing import SharingNeeds, find_needs, protect
 from microtwin.passes.rewrite import Change, Rewrite
 from microtwin.schema import Editor, Model
-from microtwin.static_alloc import (
-    OFFLINE_PLAN,
-    ArenaPacker,
-    Buffer,
-    BufferKey,
-    Plan,
-    Progress,
-    ScratchKey,
-    TensorKey,
-    align,
-    encode_offline_plan,
-    find_buffers,
-    plan_greedy,
-)
+from microtwin.static_alloc import ArenaPacker, Buffer, BufferKey, Plan, Progress, plan_greedy
 
 REORDERED = Change("reorder", "changed the order of the operators")
 
@@ -51,9 +39,7 @@ class Request:
 
     def with_origins(self, model: Model) -> "Request":
         """Return the request with this model as the original, unless it has one already."""
-        own = {
-            tensor.index: tensor.index for tensor in model.main.tensors if not tensor.is_constant
-        }
+        own = {t.index: t.index for t in model.main.tensors if not t.is_constant}
         return replace(self, origins=self.origins or own)
 
     def after(self, rewrite: Rewrite) -> "Request":
@@ -140,7 +126,7 @@ class Placement:
         fixed = _tensor_offsets(plan)
         placed = plan_greedy([replace(b, offset=fixed.get(b.key)) for b in self._buffers])
         for scratch, start in zip(placed.buffers, placed.offsets, strict=True):
-            if isinstance(scratch.key, ScratchKey) and any(
+            if isinstance(scratch.key, static_alloc.ScratchKey) and any(
                 tensor.first <= scratch.last and -scratch.size < start - fixed[key] < tensor.size
                 for key, tensor in self._guarded.items()
             ):
@@ -184,8 +170,8 @@ class OfflinePlanner:
         graph, device = self._graph, self._request.device
         self.placement.solve(seconds, progress)
         planned = self._planned(self._orders, self.placement, self.placement.offsets)
-        own_plan = plan_greedy(find_buffers(graph.model, self._needs.scratch, offline=False))
-        unplanned = measure_arena(graph, device, plan=own_plan)
+        buffers = static_alloc.find_buffers(graph.model, self._needs.scratch, offline=False)
+        unplanned = measure_arena(graph, device, plan=plan_greedy(buffers))
         if self._orders and planned.arena.minimum > unplanned.minimum:
             # The order also decides how much TFLM borrows while it prepares the operators.
             self._in_order.solve(seconds, progress)
@@ -204,13 +190,11 @@ class OfflinePlanner:
         editor = Editor(self._graph.stored_model)
         for subgraph, order in orders.items():
             editor.subgraphs[subgraph].reorder(order)
-        assumptions = Assumptions(
-            request.level, request.kept, device.kernels, request.build, request.origins
-        )
-        editor.metadata |= {
-            OFFLINE_PLAN: encode_offline_plan(model, offsets),
-            ASSUMPTIONS: encode_assumptions(model, assumptions),
-        }
+        made_for = device.kernels, request.build
+        assumptions = Assumptions(request.level, request.kept, *made_for, request.origins)
+        plan = static_alloc.encode_offline_plan(model, offsets)
+        editor.metadata[static_alloc.OFFLINE_PLAN] = plan
+        editor.metadata[ASSUMPTIONS] = encode_assumptions(model, assumptions)
         rewrite = Rewrite.of(editor, [REORDERED] if orders else [])
         graph = Graph(rewrite.model, limits=self._graph.limits)
         return Planned(rewrite, graph, measure_arena(graph, device), placement)
@@ -218,7 +202,7 @@ class OfflinePlanner:
 
 def _tensor_offsets(plan: Plan) -> dict[BufferKey, int]:
     pairs = zip(plan.buffers, plan.offsets, strict=True)
-    return {buffer.key: at for buffer, at in pairs if isinstance(buffer.key, TensorKey)}
+    return {b.key: at for b, at in pairs if isinstance(b.key, static_alloc.TensorKey)}
 
 
 def _with_merged_scratch(buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -226,5 +210,5 @@ def _with_merged_scratch(buffers: Sequence[Buffer]) -> list[Buffer]:
     for buffer in buffers:
         owner = type(buffer.key).__name__, *buffer.key[:2]
         earlier = merged[owner].size if owner in merged else 0
-        merged[owner] = replace(buffer, size=earlier + align(buffer.size))
+        merged[owner] = replace(buffer, size=earlier + static_alloc.align(buffer.size))
     return list(merged.values())

@@ -3,17 +3,11 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from microtwin import static_alloc
 from microtwin.interpreter import CONFIGURE, Graph, Node
 from microtwin.passes.planning.sharing import SharingNeeds
 from microtwin.schema import ABSENT, OPERATOR_METADATA, Model, Op
-from microtwin.static_alloc import (
-    OperatorTask,
-    TensorKey,
-    align,
-    find_buffers,
-    find_order,
-    shared_size,
-)
+from microtwin.static_alloc import OperatorTask, TensorKey, align, shared_size
 
 Orders = Mapping[int, Sequence[int]]
 """For the subgraphs that change: their operators' indices in the new order."""
@@ -26,18 +20,15 @@ def find_orders(graph: Graph, needs: SharingNeeds, effort: float = 1) -> Orders:
     if any(name in model.metadata for name in OPERATOR_METADATA):
         return {}
     sizes: list[dict[int, int]] = [{} for _ in model.subgraphs]
-    for buffer in find_buffers(model, offline=False):
+    for buffer in static_alloc.find_buffers(model, offline=False):
         if isinstance(buffer.key, TensorKey):
             sizes[buffer.key.subgraph][buffer.key.tensor] = align(buffer.size)
     orders = {}
     for subgraph, nodes, size in zip(model.subgraphs, graph.nodes, sizes, strict=True):
-        tasks = [
-            _task(node, after, size, needs)
-            for node, after in zip(nodes, _predecessors(nodes), strict=True)
-        ]
-        order = find_order(
-            tasks, size, {*subgraph.outputs, *(() if subgraph.index else kept)}, effort
-        )
+        predecessors = zip(nodes, _predecessors(nodes), strict=True)
+        tasks = [_task(node, after, size, needs) for node, after in predecessors]
+        lasting = {*subgraph.outputs, *(() if subgraph.index else kept)}
+        order = static_alloc.find_order(tasks, size, lasting, effort)
         if order != sorted(order):
             orders[subgraph.index] = order
     return orders
@@ -45,12 +36,10 @@ def find_orders(graph: Graph, needs: SharingNeeds, effort: float = 1) -> Orders:
 
 def reordered(model: Model, orders: Orders) -> Model:
     """Reorder for planning only: each operator keeps its index, by which its scratch is known."""
-    subgraphs = (
-        replace(s, operators=tuple(s.operators[i] for i in orders[s.index]))
-        if s.index in orders
-        else s
-        for s in model.subgraphs
-    )
+    subgraphs = list(model.subgraphs)
+    for index, order in orders.items():
+        old = subgraphs[index]
+        subgraphs[index] = replace(old, operators=tuple(old.operators[i] for i in order))
     return replace(model, subgraphs=tuple(subgraphs))
 
 

@@ -4,28 +4,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from microtwin.devices import Aliasing, Device, configured_nodes, device_scratch
+from microtwin import static_alloc
+from microtwin.devices import Aliasing, Device, configured_nodes, device_scratch, state_tensors
 from microtwin.interpreter import Graph, Node, Trait, Verdict
 from microtwin.interpreter.core.primitives import Concatenation
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.rewrite import nodes_with
 from microtwin.schema import ABSENT, Location, Model, Op, Tensor, UsageError
-from microtwin.static_alloc import (
-    ALIGNMENT,
-    Buffer,
-    BufferKey,
-    Content,
-    Contents,
-    Overlap,
-    Problem,
-    ScratchRequests,
-    TensorKey,
-    excerpt,
-    find_buffers,
-    find_timeline,
-    joined,
-    units,
-)
+from microtwin.static_alloc import ALIGNMENT, Buffer, BufferKey, Content, Overlap, TensorKey, units
 
 Candidates = dict[tuple[int, int], list[Overlap]]
 """By (subgraph, operator): the overlaps that are safe if the input dies there."""
@@ -35,32 +21,30 @@ Candidates = dict[tuple[int, int], list[Overlap]]
 class SharingNeeds:
     """What a plan must respect and may use, in any order of the operators."""
 
-    scratch: ScratchRequests
+    scratch: static_alloc.ScratchRequests
     candidates: Candidates
-    contents: Contents
+    contents: static_alloc.Contents
     kept: Collection[int]
 
     def buffers(self, model: Model) -> list[Buffer]:
         """Return the buffers, with the lifetimes that TFLM gives them."""
         called = {i for s in model.subgraphs for op in s.operators for i in op.callees}
         other_entries = [s.index for s in model.subgraphs[1:] if s.index not in called]
-        return find_buffers(model, self.scratch, offline=False, then=other_entries)
+        return static_alloc.find_buffers(model, self.scratch, offline=False, then=other_entries)
 
     def overlaps(self, model: Model) -> list[Overlap]:
         lasting = state_tensors(model) | {TensorKey(0, index) for index in self.kept}
         return [o for o in _dying(model, self.candidates) if o.source not in lasting]
 
-    def problem(self, model: Model) -> Problem:
+    def problem(self, model: Model) -> static_alloc.Problem:
         protected = protect(model, self.buffers(model), self.kept)
-        return Problem(protected, self.overlaps(model), contents=self.contents)
+        return static_alloc.Problem(protected, self.overlaps(model), contents=self.contents)
 
     def loads(self, model: Model) -> dict[int, int]:
         """Return the live bytes while each operator of the main subgraph runs."""
-        loads, steps = self.problem(model).loads, find_timeline(model).operators
-        spans = {op.index: steps[0, op.index] for op in model.main.operators}
-        return {
-            index: ALIGNMENT * max(loads[a : b + 1], default=0) for index, (a, b) in spans.items()
-        }
+        loads, steps = self.problem(model).loads, static_alloc.find_timeline(model).operators
+        spans = ((op.index, *steps[0, op.index]) for op in model.main.operators)
+        return {index: ALIGNMENT * max(loads[a : b + 1], default=0) for index, a, b in spans}
 
 
 def find_needs(
@@ -78,10 +62,8 @@ def find_needs(
 
 def aliasing_by_node(graph: Graph, device: Device) -> Mapping[Node, Aliasing]:
     """Return each node's aliasing rules. A node that the device may miscompute gets none."""
-    unpredictable = nodes_with(
-        graph, (f for f in graph.findings if f.verdict != Verdict.TFLM_REFUSES)
-    )
-    build = device.build
+    faults = (finding for finding in graph.findings if finding.verdict != Verdict.TFLM_REFUSES)
+    unpredictable, build = nodes_with(graph, faults), device.build
     return dict.fromkeys(graph.all_nodes, Aliasing()) | {
         node: build.library_of(node).aliasing
         for node in configured_nodes(graph)
@@ -102,13 +84,10 @@ def overlaps_of(node: Node, aliasing: Aliasing, level: Level) -> Iterator[Overla
             if source.is_variable or output.is_variable or not (source.size and output.size):
                 continue
             keys = TensorKey(node.subgraph, output.index), TensorKey(node.subgraph, index)
-            safe_offsets = [
-                at
-                for p in places
-                if safe_offset and (at := safe_offset(node, p, output)) is not None
-            ]
-            if len(safe_offsets) == len(places):
-                yield Overlap(*keys, max(safe_offsets))
+            found = (safe_offset(node, p, output) for p in places) if safe_offset else ()
+            offsets = [offset for offset in found if offset is not None]
+            if len(offsets) == len(places):
+                yield Overlap(*keys, max(offsets))
             elif all(aliasing.same_address(node, p, output) for p in places):
                 yield Overlap(*keys)
 
@@ -136,18 +115,6 @@ def find_tensors(model: Model, wanted: Iterable[str | int]) -> set[int]:
             indices = matches or f"0 to {len(tensors) - 1}"
             raise UsageError(message, Location(model.source), f"Give an index: {indices}")
         found.add(matches[0])
-    return found
-
-
-def state_tensors(model: Model) -> set[TensorKey]:
-    """Return the tensors that carry values from one run to the next."""
-    found = set()
-    for subgraph in model.subgraphs:
-        indices = [tensor.index for tensor in subgraph.tensors if tensor.is_variable]
-        indices += (
-            i for op in subgraph.operators if op.name == "CIRCULAR_BUFFER" for i in op.outputs
-        )
-        found |= {TensorKey(subgraph.index, index) for index in indices}
     return found
 
 
@@ -187,11 +154,11 @@ def find_contents(graph: Graph, aliasing: Mapping[Node, Aliasing]) -> dict[Buffe
             if aligned and source.data is None and key not in state:
                 runs += fresh(written - ALIGNMENT * sum(map(len, runs)))
                 whole = contents[key] = contents.get(key) or fresh(source.nbytes)
-                runs += excerpt(whole, units(start), units(start + nbytes))
+                runs += static_alloc.excerpt(whole, units(start), units(start + nbytes))
             written = end
         if runs:
             runs += fresh(max(written - ALIGNMENT * sum(map(len, runs)), 0))
-            contents[TensorKey(0, node.output.index)] = joined(runs)
+            contents[TensorKey(0, node.output.index)] = static_alloc.joined(runs)
     return contents
 
 

@@ -4,11 +4,7 @@
 each activation's range, `weights` rounds the weights, and `converting` writes the new model.
 """
 
-from microtwin.passes.quantizing.converting import (
-    EQUALIZATION,
-    equalized_tensors,
-    quantize_graph,
-)
+from microtwin.passes.quantizing.converting import equalized_tensors, quantize_graph
 from microtwin.passes.quantizing.preparing import prepare_float_graph
 from microtwin.passes.quantizing.scales import Recipe
 from microtwin.passes.quantizing.statistics import Statistics

@@ -8,14 +8,8 @@ from typing import Literal
 import numpy as np
 
 from microtwin.interpreter import Node, Trait
-from microtwin.interpreter.core.primitives import (
-    AssignVariable,
-    Convolution,
-    DepthwiseConvolution,
-    Lstm,
-    Pool,
-    ReadVariable,
-)
+from microtwin.interpreter.core import primitives
+from microtwin.interpreter.core.primitives import AssignVariable, Lstm, Pool, ReadVariable
 from microtwin.passes.quantizing.statistics import Statistics
 from microtwin.schema import Activation, Array, Op, Tensor, affine
 
@@ -50,16 +44,10 @@ class Recipe:
         pool = node.primitive
         if not (self.is_tuned and self.pools_as_means and isinstance(pool, Pool)):
             return False
-        covers_all = pool.counts().tolist() == [
-            [pool.window.rows.input * pool.window.columns.input]
-        ]
+        pixels = pool.window.rows.input * pool.window.columns.input
+        is_global = pool.operation == "average" and pool.counts().tolist() == [[pixels]]
         is_plain = node.options.fused_activation_function == Activation.NONE
-        return (
-            pool.operation == "average"
-            and covers_all
-            and is_plain
-            and node.output.type == "float32"
-        )
+        return is_global and is_plain and node.output.type == "float32"
 
     def covering(self, low: float, high: float, *, symmetric: bool = False) -> Affine:
         """Return the quantisation for a range, which is widened to hold 0."""
@@ -107,10 +95,10 @@ class Scales:
             tensors = [*node.outputs, *node.inputs]
         return [tensor for tensor in tensors if tensor.type == "float32"]
 
-    def of(self, node: Node | None, tensor: Tensor) -> Affine:
-        """Return the quantisation of a float operand of a node, or of an input of the model."""
-        key, values = (node.subgraph if node else 0, tensor.index), tensor.values()
-        if node and values is not None:
+    def of(self, node: Node, tensor: Tensor) -> Affine:
+        """Return the quantisation of a float operand of a node."""
+        key, values = (node.subgraph, tensor.index), tensor.values()
+        if values is not None:
             others = [t for t in self.sharing(node) if not t.is_constant]
             if isinstance(node.primitive, AssignVariable):
                 key = -1, node.primitive.handle or 0
@@ -119,9 +107,8 @@ class Scales:
             else:
                 finite = values[np.isfinite(values)]
                 low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
-                return self._recipe.covering(
-                    low, high, symmetric=node.operator.opcode == Op.BATCH_MATMUL
-                )
+                is_weights = node.operator.opcode == Op.BATCH_MATMUL
+                return self._recipe.covering(low, high, symmetric=is_weights)
         return self._chosen.get(self._root(key), self._recipe.covering(0, 1))
 
     def fixed_output(self, node: Node) -> Affine | None:
@@ -144,13 +131,10 @@ class Scales:
         for tensor in tensors:
             writer, readers = graph.writer(0, tensor), graph.readers(0, tensor)
             is_weights |= any(r.weights and r.weights.index == tensor.index for r in readers)
+            is_lone_input = len(tensors) == len(readers) == 1 and not writer
             if writer and writer.operator.opcode == Op.DEQUANTIZE:
                 wanted.add(self._integer_side(writer.input(0)))
-            elif (
-                len(tensors) == len(readers) == 1
-                and readers[0].operator.opcode == Op.QUANTIZE
-                and not writer
-            ):
+            elif is_lone_input and readers[0].operator.opcode == Op.QUANTIZE:
                 return self._integer_side(readers[0].output) or recipe.covering(low, high)
             elif not (writer and self.sharing(writer)) or isinstance(writer.primitive, Lstm):
                 wanted.add(self.fixed_output(writer) if writer else None)
@@ -176,9 +160,8 @@ class Scales:
         limit = _SATURATES_AT.get(min(opcodes), np.inf)
         if opcodes == {Op.SOFTMAX}:
             beta = min(float(reader.options.beta) for reader in graph.readers(0, tensor))
-            return max(
-                low, self._statistics.lowest_winner[tensor.index] - limit / max(beta, 1e-6)
-            ), high
+            lowest_winner = self._statistics.lowest_winner[tensor.index]
+            return max(low, lowest_winner - limit / max(beta, 1e-6)), high
         return float(np.clip(low, -limit, limit)), float(np.clip(high, -limit, limit))
 
 
@@ -189,25 +172,21 @@ def _equalizing_factors(statistics: Statistics) -> dict[int, Array]:
     """
     graph, factors = statistics.graph, {}
     for node in filter(_can_rescale, graph.nodes[0]):
-        tensor, readers = node.output, graph.readers(0, node.output)
-        is_private = tensor.index not in graph.model.main.outputs and all(
-            map(_can_rescale, readers)
-        )
-        has_depthwise = any(isinstance(n.primitive, DepthwiseConvolution) for n in (node, *readers))
+        tensor, users = node.output, (node, *graph.readers(0, node.output))
+        is_private = tensor.index not in graph.model.main.outputs and all(map(_can_rescale, users))
+        has_depthwise = any(isinstance(n.primitive, primitives.DepthwiseConvolution) for n in users)
         scales_up = node.options.fused_activation_function != Activation.RELU_N1_TO_1
         if is_private and has_depthwise and scales_up and tensor.index in statistics.ranges:
             ends = np.maximum(statistics.ranges[tensor.index] * [[-1], [1]], 0).astype(np.float64)
-            spare = np.divide(
-                ends.max(1, keepdims=True), ends, out=np.full_like(ends, np.inf), where=ends > 0
-            ).min(0)
-            factors[tensor.index] = np.sqrt(
-                np.where(np.isinf(spare), 1, spare.clip(1, _MOST_SPARE_RANGE))
-            )
+            unbounded, widest = np.full_like(ends, np.inf), ends.max(1, keepdims=True)
+            spare = np.divide(widest, ends, out=unbounded, where=ends > 0).min(0)
+            spare = np.where(np.isinf(spare), 1, spare.clip(1, _MOST_SPARE_RANGE))
+            factors[tensor.index] = np.sqrt(spare)
     return factors
 
 
 def _can_rescale(node: Node) -> bool:
     primitive = node.primitive
-    if not isinstance(primitive, Convolution) or node.output.type != "float32":
+    if not isinstance(primitive, primitives.Convolution) or node.output.type != "float32":
         return False
     return primitive.sum.weights is not None and primitive.sum.bias is not None

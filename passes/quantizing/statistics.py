@@ -85,17 +85,13 @@ class Statistics:
         # Reducing long rows is far quicker in NumPy than reducing many short ones.
         channels = values.shape[-1] if values.ndim else 1
         rows = values.reshape(-1, int(np.prod(values.shape[-2:])))
-        low, high = (
-            rows.min(0).reshape(-1, channels).min(0),
-            rows.max(0).reshape(-1, channels).max(0),
-        )
+        low = rows.min(0).reshape(-1, channels).min(0)
+        high = rows.max(0).reshape(-1, channels).max(0)
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
             where = self.graph.model.locate(0, tensor=tensor)
             raise InputError("is NaN or infinite on a sample, so it has no range", where)
-        known = self.ranges.get(tensor.index, (low, high))
-        self.ranges[tensor.index] = np.stack(
-            [np.minimum(known[0], low), np.maximum(known[1], high)]
-        )
+        least, most = self.ranges.get(tensor.index, (low, high))
+        self.ranges[tensor.index] = np.stack([np.minimum(least, low), np.maximum(most, high)])
 
     def _add_patches(self, node: Node, data: Array) -> None:
         primitive, groups = node.primitive, 1
@@ -112,9 +108,8 @@ class Statistics:
         wanted = _PATCHES_PER_SAMPLE if moments.count < _MOST_PATCHES else 4
         chosen = self._random.choice(count, min(count, wanted), replace=False)
         picked = patches[np.unravel_index(chosen, patches.shape[:3])]
-        by_group = picked.reshape(
-            len(chosen), -1, groups, data.shape[-1] // groups if groups > 1 else picked.shape[-1]
-        )
+        depth = data.shape[-1] // groups if groups > 1 else picked.shape[-1]
+        by_group = picked.reshape(len(chosen), -1, groups, depth)
         moments.add(by_group.transpose(2, 0, 1, 3).reshape(groups, len(chosen), size))
 
 

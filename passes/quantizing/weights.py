@@ -1,4 +1,4 @@
-"""Rounds a layer's weights to int8, and its bias to match."""
+"""Chooses the scales of a layer's weights, and rounds the weights to int8."""
 
 import numpy as np
 

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from microtwin.devices import NOT_REGISTERED
+from microtwin.devices import NOT_REGISTERED, Operators, operator_names
 from microtwin.interpreter import Cause, Finding
 from microtwin.passes.builder import Rule
+from microtwin.passes.folding import folded_outputs
 from microtwin.passes.inlining import inline_composite
 from microtwin.passes.repair import (
     conversions,
@@ -39,8 +40,9 @@ class Repair:
     description: str
     rule: Rule | ModelRule
     fidelity: Fidelity = Fidelity.EXACT
-    operators: Collection[Op | str] = ()
+    operators: Operators = ()
     defects: str = ""
+    """The ids of the findings, with spaces between them."""
     causes: Collection[Cause] = ()
     blockers_only: bool = False
     stores_shapes: bool = True
@@ -53,9 +55,8 @@ class Repair:
     def addresses(self, finding: Finding) -> bool:
         if self.fidelity == (Fidelity.EXACT if finding.reproduced else Fidelity.CORRECTED):
             return False  # An exact repair would keep the quirk, and a correction needs one.
-        operators = [op.name if isinstance(op, Op) else op for op in self.operators]
         found = finding.location.opcode, finding.defect, finding.cause
-        wanted = operators, self.defects.split(), self.causes
+        wanted = operator_names(self.operators), self.defects.split(), self.causes
         matches = all(not names or name in names for name, names in zip(found, wanted, strict=True))
         return matches and (finding.blocks or not self.blockers_only)
 
@@ -89,30 +90,30 @@ REPAIRS = (
     Repair("spare-input", "left absent inputs out of an operator's list",
            storage.drop_absent_inputs, defects="spare-input"),
     Repair("lstm-inputs", "listed all 24 inputs of an LSTM",
-           storage.list_lstm_inputs, operators=[Op.UNIDIRECTIONAL_SEQUENCE_LSTM]),
+           storage.list_lstm_inputs, operators=Op.UNIDIRECTIONAL_SEQUENCE_LSTM),
     Repair("plan", "dropped an offline plan that is unsafe here",
            storage.drop_plan, causes=[Cause.PLAN]),
     Repair("inline", "replaced a composite by its own decomposition",
-           inline_composite, operators=[Op.STABLEHLO_COMPOSITE]),
+           inline_composite, operators=Op.STABLEHLO_COMPOSITE),
 
     # What TFLM computes otherwise than the model means. These come before anything is folded.
     Repair("relu6", "rescaled with a RELU before clamping at 6",
            elementwise.rescale_relu6, _CORRECTED, defects="relu6-rescales"),
     Repair("ignored-activation", "made an activation that TFLM ignores a layer of its own",
-           elementwise.separate_activation, _CORRECTED, [Op.ADD, Op.SVDF], blockers_only=True),
+           elementwise.separate_activation, _CORRECTED, (Op.ADD, Op.SVDF), blockers_only=True),
 
     # Shapes and constants. A hybrid layer quantises each batch by its own range, so it must be
     # float before `dilation` merges its batches; the stale shapes stay, as they call for that.
     Repair("hybrid", "stored dynamic-range weights as float32",
            conversions.dequantize_weights, _INEXACT, causes=[Cause.HYBRID], stores_shapes=False),
     Repair("dilation", "made one dilated convolution of SPACE_TO_BATCH_ND and its layer",
-           dilation.fuse_dilation, operators=[Op.SPACE_TO_BATCH_ND]),
+           dilation.fuse_dilation, operators=Op.SPACE_TO_BATCH_ND),
     Repair("shape-arithmetic", "replaced arithmetic on shapes by its results",
            storage.fold_shape_arithmetic),
     STORE_SHAPES,
     Repair("float16", "stored float16 weights as float32",
-           storage.fold_constants, causes=[Cause.FLOAT16]),
-    Repair("constants", "stored the result of an operator on constants", storage.fold_constants),
+           folded_outputs, causes=[Cause.FLOAT16]),
+    Repair("constants", "stored the result of an operator on constants", folded_outputs),
     Repair("int32-indices", "stored int64 axes and indices as int32",
            indices.narrow_constants, causes=[*_NO_KERNEL, Cause.OPERATOR]),
     Repair("int32-indices", "computed int64 indices as int32",
@@ -122,7 +123,7 @@ REPAIRS = (
 
     # Types that TFLM lacks.
     Repair("float-inputs", "dequantised the inputs", elementwise.dequantize_inputs,
-           operators=["TFLite_Detection_PostProcess"], causes=_NO_KERNEL),
+           operators="TFLite_Detection_PostProcess", causes=_NO_KERNEL),
     Repair("uint8", "converted legacy uint8 to int8", conversions.convert_uint8, _INEXACT,
            _ROUNDING, causes=[Cause.UINT8]),
     Repair("wide-bias", "stored the int32 bias of an int16 layer as int64",
@@ -133,58 +134,57 @@ REPAIRS = (
 
     # Operators and options that TFLM lacks.
     Repair("tile", "replaced TILE by a broadcast, a resize or a concatenation",
-           movement.replace_tile, operators=[Op.TILE]),
+           movement.replace_tile, operators=Op.TILE),
     Repair("concatenation", "concatenated in several steps",
-           movement.concatenate_in_steps, operators=[Op.CONCATENATION]),
+           movement.concatenate_in_steps, operators=Op.CONCATENATION),
     Repair("plain-slice", "gave a slice a start and an end for every axis",
-           movement.slice_plainly, operators=[Op.STRIDED_SLICE]),
+           movement.slice_plainly, operators=Op.STRIDED_SLICE),
     Repair("strided-slice", "used STRIDED_SLICE",
-           movement.slice_with_strides, operators=[Op.SLICE], defects=NOT_REGISTERED),
+           movement.slice_with_strides, operators=Op.SLICE, defects=NOT_REGISTERED),
     Repair("transpose", "transposed at rank 4 or less",
-           movement.transpose_in_steps, operators=[Op.TRANSPOSE]),
+           movement.transpose_in_steps, operators=Op.TRANSPOSE),
     Repair("pad-rank", "padded one axis at a time",
-           movement.pad_in_steps, operators=[Op.PAD, Op.PADV2]),
+           movement.pad_in_steps, operators=(Op.PAD, Op.PADV2)),
     Repair("batch-padding", "padded with a PAD before SPACE_TO_BATCH_ND",
            movement.pad_before_batching, defects="batch-padding"),
     Repair("reverse", "reversed one axis at a time",
-           movement.reverse_in_steps, operators=[Op.REVERSE_V2]),
-    Repair("scalar-fill", "gave FILL a scalar", movement.use_scalar_fill, operators=[Op.FILL]),
+           movement.reverse_in_steps, operators=Op.REVERSE_V2),
+    Repair("scalar-fill", "gave FILL a scalar", movement.use_scalar_fill, operators=Op.FILL),
     Repair("broadcast", "used the builtin BROADCAST_TO",
-           movement.use_builtin_broadcast, operators=["BroadcastTo"]),
+           movement.use_builtin_broadcast, operators="BroadcastTo"),
     Repair("reshape", "used RESHAPE", movement.reshape_instead,
-           operators=[Op.EXPAND_DIMS, Op.SQUEEZE], blockers_only=True),
+           operators=(Op.EXPAND_DIMS, Op.SQUEEZE), blockers_only=True),
     Repair("unpack", "replaced UNPACK by slices",
-           movement.unpack_by_slices, operators=[Op.UNPACK], defects=_ABSENT),
+           movement.unpack_by_slices, operators=Op.UNPACK, defects=_ABSENT),
     Repair("pack", "replaced PACK by a concatenation",
-           movement.pack_by_concatenation, operators=[Op.PACK], defects=_ABSENT),
+           movement.pack_by_concatenation, operators=Op.PACK, defects=_ABSENT),
     Repair("other-type", "moved the values as a type that TFLM has",
            movement.move_as_another_type, causes=_NO_KERNEL),
     Repair("other-type", "moved the values as a type that TFLM has",
            movement.move_as_another_type, defects="missing-int16 missing-bool"),
     Repair("uint8-cast", "cast uint8 with a DEQUANTIZE",
-           elementwise.cast_from_uint8, operators=[Op.CAST]),
+           elementwise.cast_from_uint8, operators=Op.CAST),
     Repair("table", "replaced an 8-bit operator by a table of its 256 results",
            elementwise.look_up_in_table),
-    Repair("select", "used SELECT_V2", elementwise.select_by_broadcast, operators=[Op.SELECT]),
+    Repair("select", "used SELECT_V2", elementwise.select_by_broadcast, operators=Op.SELECT),
     Repair("select", "selected int32 values by multiplying with the condition",
-           elementwise.select_by_arithmetic, operators=[Op.SELECT_V2]),
-    Repair("any", "used REDUCE_ALL", elementwise.any_by_all, operators=[Op.REDUCE_ANY]),
+           elementwise.select_by_arithmetic, operators=Op.SELECT_V2),
+    Repair("any", "used REDUCE_ALL", elementwise.any_by_all, operators=Op.REDUCE_ANY),
     Repair("definition", "spelt out a float operator by its definition", elementwise.spell_out,
-           operators=[Op.GELU, Op.INSTANCE_NORM, Op.POW, Op.RELU_0_TO_1, Op.RELU_N1_TO_1,
-                      Op.RMS_NORM]),
-    Repair("gelu", "used the tanh form of GELU", elementwise.approximate_gelu, _INEXACT, [Op.GELU]),
+           operators=(Op.GELU, Op.INSTANCE_NORM, Op.POW, Op.RELU_0_TO_1, Op.RELU_N1_TO_1,
+                      Op.RMS_NORM)),
+    Repair("gelu", "used the tanh form of GELU", elementwise.approximate_gelu, _INEXACT, Op.GELU),
     Repair("zero-bias", "gave a layer a bias of zeros", layers.add_zero_bias,
            defects="conv-no-bias conv-no-bias-int16 dense-no-bias-int16 depthwise-no-bias "
            "absent-bias svdf-no-bias transposed-no-bias"),
     Repair("multiplier", "corrected the depth multiplier",
-           layers.correct_multiplier, operators=[Op.DEPTHWISE_CONV_2D]),
+           layers.correct_multiplier, operators=Op.DEPTHWISE_CONV_2D),
     Repair("unshuffle", "stored shuffled weights plainly",
-           layers.unshuffle_weights, operators=[Op.FULLY_CONNECTED]),
-    Repair("int8-weights", "stored int4 weights as int8",
-           layers.widen_int4_weights,
-           operators=[Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED]),
+           layers.unshuffle_weights, operators=Op.FULLY_CONNECTED),
+    Repair("int8-weights", "stored int4 weights as int8", layers.widen_int4_weights,
+           operators=(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.FULLY_CONNECTED)),
     Repair("matrix-batches", "merged the batch axes of a matrix product",
-           layers.merge_matrix_batches, operators=[Op.BATCH_MATMUL]),
+           layers.merge_matrix_batches, operators=Op.BATCH_MATMUL),
 
     # The defects of kernel libraries.
     Repair("dense-as-convolution", "made a convolution of a dense layer",
@@ -245,7 +245,6 @@ REPAIRS = (
 def allowed_repairs(inexact: bool, skip: Collection[str] = ()) -> list[Repair]:
     names = sorted({repair.name for repair in REPAIRS} - {STORE_SHAPES.name})
     for name in set(skip).difference(names):
-        raise UsageError(
-            f"there is no repair {name!r} to skip", fix=f"Use any of: {', '.join(names)}"
-        )
+        fix = f"Use any of: {', '.join(names)}"
+        raise UsageError(f"there is no repair {name!r} to skip", fix=fix)
     return [r for r in REPAIRS if r.name not in skip and (inexact or r.fidelity != _INEXACT)]

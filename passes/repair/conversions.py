@@ -7,30 +7,27 @@ import numpy as np
 
 from microtwin.interpreter import CONFIGURE, Finding, Node, is_scaled
 from microtwin.interpreter.core.primitives import Lstm
-from microtwin.passes.builder import GraphBuilder, Result, as_int8
-from microtwin.passes.calls import with_values
+from microtwin.passes.builder import GraphBuilder, Result
+from microtwin.passes.calls import as_int8, retyped, symmetric, with_values
 from microtwin.passes.repair.editing import ModelRule, RepairEdit
 from microtwin.passes.repair.layers import bias_quantization
-from microtwin.schema import Op, Quantization, Tensor, is_per_channel
+from microtwin.schema import Op, Tensor, is_per_channel
 
 _INT64_TYPE_CODE = 4
 _WEIGHT_LIMIT = 127
+_WEIGHT_TYPES = ("int8", "uint8", "int4", "int16")
 _KEEP_UINT8 = (Op.CAST, Op.CUSTOM, Op.IF, Op.WHILE, Op.ASSIGN_VARIABLE, Op.READ_VARIABLE)
 
 
 def dequantize_weights(b: GraphBuilder) -> Result:
     operands = b.node.operands
     for position, tensor in enumerate(operands):
-        if tensor and tensor.quantization and tensor.type in ("int8", "uint8", "int4", "int16"):
-            values = b.node.known(position)
-            if values is None:
+        if tensor and (found := tensor.quantization) and tensor.type in _WEIGHT_TYPES:
+            if (values := b.node.known(position)) is None:
                 return None
             if b.edit.graph.model.format == "tflite":  # They are symmetric int8 in any case.
-                zeros = np.zeros_like(tensor.quantization.zero_points)
-                tensor = replace(
-                    tensor, quantization=replace(tensor.quantization, zero_points=zeros)
-                )
-                values = values.view(np.int8)
+                found = replace(found, zero_points=np.zeros_like(found.zero_points))
+                tensor, values = replace(tensor, quantization=found), values.view(np.int8)
             operands[position] = b.dequantized(with_values(tensor, values))
     return b.clone_op(operands)
 
@@ -64,13 +61,12 @@ def _make_symmetric(b: GraphBuilder, operands: list[Tensor | None]) -> bool:
     axis = 3 if node.operator.opcode == Op.DEPTHWISE_CONV_2D else 0
     channels = np.moveaxis(values, axis, -1).astype(np.float64) - found.zero_points
     largest = np.abs(channels).reshape(-1, channels.shape[-1]).max(axis=0)
-    stretch = (
-        np.maximum(largest / _WEIGHT_LIMIT, 1) if largest.max() > _WEIGHT_LIMIT else np.ones(1)
-    )
-    scales = (found.scales * stretch).astype(np.float32)
-    symmetric = Quantization(scales, np.zeros(len(scales), np.int64), axis * (len(scales) > 1))
+    fits = largest.max() <= _WEIGHT_LIMIT
+    stretch = np.ones(1) if fits else np.maximum(largest / _WEIGHT_LIMIT, 1)
+    scales = found.scales * stretch
     levels = np.moveaxis(np.rint(channels / stretch), -1, axis).astype(np.int8)
-    operands[weights_at] = new_weights = b.constant(levels, symmetric)
+    new_weights = b.constant(levels, symmetric(scales, axis if len(scales) > 1 else 0))
+    operands[weights_at] = new_weights
     if bias:
         shrunk = np.rint(np.asarray(node.known(bias_at)).ravel() / stretch).astype(bias.dtype)
         operands[bias_at] = b.constant(shrunk, bias_quantization(node.data, new_weights))
@@ -83,39 +79,36 @@ def convert_uint8(edit: RepairEdit, findings: Sequence[Finding]) -> list[Finding
     nodes = [node for node in edit.graph.all_nodes if node not in edit.taken and _can_be_int8(node)]
     converted = set(nodes)
     done = [finding for finding in findings if edit.node_of(finding) in converted]
-    twins: dict[tuple[int, int], Tensor] = {}
+    twins: list[dict[int, Tensor]] = [{} for _ in edit.graph.nodes]
     for node in nodes if done else ():
-        editor, b = edit.editor.subgraphs[node.subgraph], GraphBuilder(edit, node)
-        operands = b.node.operands
-        if node.weights and node.weights.type == "uint8":
-            _make_symmetric(b, operands)
-        with editor.replacing(node.operator):
-            for position, tensor in enumerate(operands):
-                if tensor is None or not _is_legacy(tensor):
-                    continue
-                key = node.subgraph, tensor.index
-                if tensor.data is not None:
-                    twins[key] = b.signed(tensor)
-                elif key not in twins:
-                    twins[key] = editor.tensor(as_int8(tensor))
-                    editor.add(Op.QUANTIZE, [tensor], [twins[key]])
-                operands[position] = twins[key]
-            outputs, kept = node.outputs, []
-            for position, tensor in enumerate(outputs):
-                if _is_legacy(tensor):
-                    key = node.subgraph, tensor.index
-                    if tensor.index in editor.outputs or not converted >= {*b.readers(tensor)}:
-                        twins[key] = editor.tensor(as_int8(tensor))
-                        kept.append(tensor)
-                    else:
-                        signed = as_int8(tensor).quantization
-                        twins[key] = editor.update(tensor, type="int8", quantization=signed)
-                    outputs[position] = twins[key]
-            editor.copy(node.operator, operands, outputs)
-            for tensor in kept:
-                editor.add(Op.QUANTIZE, [twins[node.subgraph, tensor.index]], [tensor])
+        b = GraphBuilder(edit, node)
+        with b.editor.replacing(node.operator):
+            _convert_to_int8(b, twins[node.subgraph], converted)
         edit.taken.add(node)
     return done
+
+
+def _convert_to_int8(b: GraphBuilder, twins: dict[int, Tensor], converted: set[Node]) -> None:
+    """Convert one node. `twins` has the int8 tensor for each uint8 one that has been reached."""
+    node, editor, operands = b.node, b.editor, b.node.operands
+    if node.weights and node.weights.type == "uint8":
+        _make_symmetric(b, operands)
+    for tensor in filter(_is_legacy, filter(None, operands)):
+        if tensor.is_constant:
+            twins[tensor.index] = b.signed(tensor)
+        elif tensor.index not in twins:
+            twins[tensor.index] = editor.tensor(as_int8(tensor))
+            editor.add(Op.QUANTIZE, [tensor], [twins[tensor.index]])
+    kept = []
+    for tensor in filter(_is_legacy, node.outputs):
+        stays = tensor.index in editor.outputs or not converted >= {*b.readers(tensor)}
+        make, signed = editor.tensor if stays else editor.update, as_int8(tensor).quantization
+        twins[tensor.index] = make(tensor, type="int8", quantization=signed)
+        kept += [tensor] if stays else []
+    sides = ([t and twins.get(t.index, t) for t in side] for side in (operands, node.outputs))
+    editor.copy(node.operator, *sides)
+    for tensor in kept:
+        editor.add(Op.QUANTIZE, [twins[tensor.index]], [tensor])
 
 
 def _is_legacy(tensor: Tensor) -> bool:
@@ -142,11 +135,6 @@ def compute_in_float(b: GraphBuilder) -> Result:
         b.dequantized(t) if t and (is_scaled(t) or t.type == "int4" or t is node.bias) else t
         for t in b.node.operands
     ]
-    like = [
-        replace(t, type="float32", quantization=None) if is_scaled(t) else t for t in node.outputs
-    ]
-    results = b.emit_several(node.operator, operands, like)
-    return [
-        b.quantized(result, output) if is_scaled(output) else result
-        for result, output in zip(results, node.outputs, strict=True)
-    ]
+    like = [retyped(t, "float32") if is_scaled(t) else t for t in node.outputs]
+    pairs = zip(b.with_operands(operands, like), node.outputs, strict=True)
+    return [b.quantized(real, output) if is_scaled(output) else real for real, output in pairs]

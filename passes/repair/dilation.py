@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from microtwin.interpreter import Node, Trait
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import Pads, shaped
-from microtwin.schema import Padding, Shape, Tensor, affine
+from microtwin.schema import Op, Padding, Shape, Tensor, affine
 
 _NO_PADS = ((0, 0), (0, 0))
 
@@ -13,9 +13,9 @@ _NO_PADS = ((0, 0), (0, 0))
 def fuse_dilation(b: GraphBuilder) -> Result:
     """Fuse SPACE_TO_BATCH_ND, VALID convolutions and BATCH_TO_SPACE_ND, with reshapes between."""
     start = b.node
-    chain = list(b.followers(lambda n: n.traits & (Trait.RESHAPES | Trait.WINDOWED)))
+    chain = list(b.followers(traits=Trait.RESHAPES | Trait.WINDOWED))
     convolutions = [node for node in chain if Trait.WINDOWED in node.traits]
-    end = next(b.followers(lambda n: n.name == "BATCH_TO_SPACE_ND", (start, *chain)[-1]), None)
+    end = next(b.followers(Op.BATCH_TO_SPACE_ND, after=(start, *chain)[-1]), None)
     if end is None or not convolutions or not all(map(_is_plain, convolutions)):
         return None
     block, pads, end_block, crops = (n.known(i) for n in (start, end) for i in (1, 2))
@@ -25,10 +25,8 @@ def fuse_dilation(b: GraphBuilder) -> Result:
     axes = [0, 1] if block.size == 2 else [int(convolutions[0].input(0).shape[1] == 1)]
     given = [start.output, *(node.output for node in convolutions)]
     taken = [*(node.input(0) for node in convolutions), end.input(0)]
-    alike = (
-        _as_image(a.shape, axes) == _as_image(b.shape, axes)
-        for a, b in zip(given, taken, strict=True)
-    )
+    pairs = zip(given, taken, strict=True)
+    alike = (_as_image(old.shape, axes) == _as_image(new.shape, axes) for old, new in pairs)
     if not all(alike) or block.tolist() != end_block.tolist():
         return None
 

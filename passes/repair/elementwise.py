@@ -7,8 +7,8 @@ import numpy as np
 
 from microtwin.interpreter import Trait, output_requantization, with_extent
 from microtwin.interpreter.core.primitives import Map
-from microtwin.passes.builder import GraphBuilder, Result, as_int8, per_tensor
-from microtwin.passes.calls import shaped
+from microtwin.passes.builder import GraphBuilder, Result
+from microtwin.passes.calls import as_int8, per_tensor, shaped
 from microtwin.schema import Activation, Op, Shape, Tensor, affine
 
 _VECTOR = 8
@@ -35,8 +35,7 @@ def cast_from_uint8(b: GraphBuilder) -> Result:
     source, output = b.node.input(0), b.node.output
     if source.type != "uint8" or output.type not in ("float32", "int32", "int16"):
         return None
-    plain = b.relabelled(source, per_tensor(1, 0))
-    reals = b.dequantized(plain)
+    reals = b.dequantized(b.relabelled(source, per_tensor(1, 0)))
     return reals if output.type == "float32" else b.emit(Op.CAST, [reals], output)
 
 
@@ -44,8 +43,7 @@ def dequantize_inputs(b: GraphBuilder) -> Result:
     """Dequantise the inputs of an operator that computes in float anyway."""
     if all(tensor.type == "float32" for tensor in b.node.inputs):
         return None
-    reals = [b.dequantized(tensor) for tensor in b.node.inputs]
-    return b.emit_several(b.node.operator, reals, b.node.outputs)
+    return b.with_operands([b.dequantized(tensor) for tensor in b.node.inputs])
 
 
 def rescale_relu6(b: GraphBuilder) -> Result:

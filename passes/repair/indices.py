@@ -16,13 +16,10 @@ _INT32_TYPE_CODE = 2
 
 def narrow_constants(b: GraphBuilder) -> Result:
     """Store an operator's constant int64 operands as int32."""
-    node = b.node
-    if any(tensor.type == "int64" for tensor in node.outputs):
+    if any(tensor.type == "int64" for tensor in b.node.outputs):
         return None
     operands = _narrowed_operands(b)
-    return (
-        b.emit_several(node.operator, operands, node.outputs) if operands != node.operands else None
-    )
+    return b.with_operands(operands) if operands != b.node.operands else None
 
 
 @ModelRule
@@ -42,14 +39,14 @@ def narrow_everything(edit: RepairEdit, findings: Sequence[Finding]) -> list[Fin
         for tensor in list(filter(_is_wide, editor.tensors)):
             editor.substitute(tensor, editor.tensor(tensor, type="int32", name=tensor.name))
     for node in nodes:
-        editor, b = edit.editor.subgraphs[node.subgraph], GraphBuilder(edit, node)
-        operands = [tensor and editor.current(tensor) for tensor in _narrowed_operands(b)]
-        outputs = list(map(editor.current, node.outputs))
+        b = GraphBuilder(edit, node)
+        operands = [tensor and b.editor.current(tensor) for tensor in _narrowed_operands(b)]
+        outputs = list(map(b.editor.current, node.outputs))
         if node.operator.opcode == Op.CAST and operands[0] and operands[0].type == outputs[0].type:
             b.commit(operands[0], outputs)
         else:
             options = dict.fromkeys(node.options.keys() & {"output_type"}, _INT32_TYPE_CODE)
-            b.commit(b.emit_several(node.operator, operands, outputs, **options), outputs)
+            b.commit(b.with_operands(operands, outputs, **options), outputs)
     return done
 
 
@@ -62,10 +59,8 @@ def _narrowed_operands(b: GraphBuilder) -> list[Tensor | None]:
     for position, tensor in enumerate(operands):
         values = b.node.known(position)
         if tensor and tensor.type == "int64" and not tensor.quantization and values is not None:
-            # A slice's end may be "infinity".
-            operands[position] = b.constant(
-                np.asarray(values.clip(_INT32.min, _INT32.max), np.int32)
-            )
+            clipped = values.clip(_INT32.min, _INT32.max)  # A slice's end may be "infinity".
+            operands[position] = b.constant(np.asarray(clipped, np.int32))
     return operands
 
 
@@ -98,11 +93,8 @@ def _magnitude(node: Node, bounds: dict[int, float]) -> float:
         return max(operands, default=0)
     if opcode in (Op.ARG_MAX, Op.ARG_MIN):
         return node.data.size
-    if (
-        opcode == Op.CAST
-        and node.data.type not in ("int64", "uint32")
-        and node.data.dtype.kind != "f"
-    ):
+    is_small = opcode == Op.CAST and node.data.type not in ("int64", "uint32")
+    if is_small and node.data.dtype.kind != "f":
         return 1 if node.data.type == "bool" else np.iinfo(node.data.dtype).max
     if opcode in (Op.ADD, Op.SUB, Op.MUL):
         return prod(operands) if opcode == Op.MUL else sum(operands)

@@ -9,20 +9,19 @@ import numpy as np
 from microtwin.devices import LONGEST_DENSE_ROW, MOST_PADDED_BYTES
 from microtwin.interpreter import with_extent
 from microtwin.interpreter.core.primitives import Convolution
-from microtwin.passes.builder import GraphBuilder, Result, per_tensor
-from microtwin.passes.calls import shaped, take
+from microtwin.passes.builder import GraphBuilder, Result
+from microtwin.passes.calls import per_tensor, shaped, symmetric, take
 from microtwin.passes.tiling.windows import inputs_of
 from microtwin.schema import Op, Padding, Quantization, Tensor, make_options
 
 _VECTOR = 8
-"""The elements that ESP-NN's vector loops take at a time."""
+"""The elements that a library's vector loops take at a time."""
 
 
 def bias_quantization(data: Tensor, weights: Tensor) -> Quantization | None:
     if data.quantization is None or weights.quantization is None:
         return None
-    scales = data.quantization.scales[0] * weights.quantization.scales
-    return Quantization(scales, np.zeros(len(scales), np.int64))
+    return symmetric(data.quantization.scales[0] * weights.quantization.scales)
 
 
 def _zero_bias(b: GraphBuilder) -> Tensor:
@@ -122,11 +121,11 @@ def convolve_each_sample(b: GraphBuilder) -> Result:
 
 
 def convolve_each_group(b: GraphBuilder) -> Result:
-    return in_channel_groups(b, b.node.primitive_as(Convolution).groups, share_input=False)
+    return in_channel_groups(b, b.node.primitive_as(Convolution).groups, share=False)
 
 
-def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tensor | None:
-    """Emit a convolution for each group of output channels."""
+def in_channel_groups(b: GraphBuilder, count: int, *, share: bool) -> Result:
+    """Emit a convolution for each group of outputs. With `share`, each reads all of the input."""
     node = b.node
     data, weights, bias = node.input(0), node.input(1), _bias(b)
     if weights.data is None or bias.data is None:
@@ -134,7 +133,7 @@ def in_channel_groups(b: GraphBuilder, count: int, *, share_input: bool) -> Tens
     parts, depth = [], weights.shape[3]
     for group, channels in enumerate(np.array_split(range(weights.shape[0]), count)):
         own = (b.sliced(t, 0, int(channels[0]), len(channels)) for t in (weights, bias))
-        seen = data if share_input else b.sliced(data, 3, group * depth, depth)
+        seen = data if share else b.sliced(data, 3, group * depth, depth)
         parts.append(b.clone_op([seen, *own], with_extent(node.output.shape, 3, len(channels))))
     return b.concatenated(parts, 3)
 
@@ -193,16 +192,12 @@ def transpose_convolve_valid(b: GraphBuilder) -> Result:
         last_start = (node.data.shape[at] - 1) * axis.stride
         size = max(axis.kernel_size, axis.stride, axis.pad_before + shape[at] - last_start)
         weights, shape[at] = b.extended(weights, at, size - axis.kernel_size), last_start + size
-    if (
-        node.options.padding == Padding.VALID
-        and weights is node.input(1)
-        and tuple(shape) == node.output.shape
-    ):
+    is_unchanged = weights is node.input(1) and tuple(shape) == node.output.shape
+    if is_unchanged and node.options.padding == Padding.VALID:
         return None
     whole = b.clone_op([b.constant(shape), weights], tuple(shape), padding=Padding.VALID)
-    return b.cropped(
-        whole, (0, window.rows.pad_before, window.columns.pad_before, 0), node.output.shape
-    )
+    starts = 0, window.rows.pad_before, window.columns.pad_before, 0
+    return b.cropped(whole, starts, node.output.shape)
 
 
 def widen_int4_weights(b: GraphBuilder) -> Result:

@@ -8,15 +8,13 @@ import numpy as np
 
 from microtwin.interpreter import MOST_CONCATENATED, Trait, with_extent
 from microtwin.interpreter.core.primitives import Concatenation, Slice, Take
-from microtwin.passes.builder import GraphBuilder, Result
-from microtwin.passes.calls import shaped
+from microtwin.passes.builder import PLAIN_RANK, GraphBuilder, Result
+from microtwin.passes.calls import box, resized, shaped
 from microtwin.schema import Array, Op, Shape, Tensor, affine
 
 _RESIZED_TYPES = ("float32", "int8", "int16")
 _BROADCASTING = (Op.ADD, Op.SUB, Op.MUL)
 _INTERPOLATING = (Op.AVERAGE_POOL_2D, Op.RESIZE_BILINEAR)
-_PLAIN_RANK = 4
-"""The highest rank that every kernel library takes."""
 
 
 def _around(shape: Shape, axis: int) -> Shape:
@@ -38,7 +36,7 @@ def _broadcast(b: GraphBuilder) -> Tensor | None:
         return None
     operands = [source if tensor.index == tiled.index else tensor for tensor in reader.inputs]
     spreads = all(a in (1, b) for a, b in zip(source.shape, tiled.shape, strict=True))
-    if not spreads or affine(source) != affine(tiled) or len(reader.output.shape) > _PLAIN_RANK:
+    if not spreads or affine(source) != affine(tiled) or len(reader.output.shape) > PLAIN_RANK:
         return None
     if np.broadcast_shapes(*(tensor.shape for tensor in operands)) != reader.output.shape:
         return None
@@ -48,10 +46,7 @@ def _broadcast(b: GraphBuilder) -> Tensor | None:
 
 def _upsampled(b: GraphBuilder) -> Tensor | None:
     """Make one resize of Keras's UpSampling2D: a TILE for each axis, between reshapes."""
-    source, chain = (
-        b.node.input(0),
-        [b.node, *b.followers(lambda n: n.name == "TILE" or Trait.RESHAPES in n.traits)],
-    )
+    source, chain = b.node.input(0), [b.node, *b.followers(Op.TILE, traits=Trait.RESHAPES)]
     while chain and len(chain[-1].output.shape) != 4:
         chain.pop()
     if not chain or source.type not in _RESIZED_TYPES:
@@ -70,8 +65,7 @@ def _upsampled(b: GraphBuilder) -> Tensor | None:
     if batches * rows * columns * depth != source.size:
         return None
     image = np.arange(source.size, dtype=np.int32).reshape(batches, rows, columns, depth)
-    resized = image[:, _nearest(rows, height)][:, :, _nearest(columns, width)]
-    if not np.array_equal(resized, taken):
+    if not np.array_equal(image[:, _nearest(rows, height)][:, :, _nearest(columns, width)], taken):
         return None
     b.absorbed = chain[1:]
     return _resized(b, b.reshaped(source, image.shape), height, width)
@@ -94,7 +88,7 @@ def _repeated(b: GraphBuilder, copies: Sequence[int]) -> Tensor:
         if count > MOST_CONCATENATED and result.type in _RESIZED_TYPES:
             row = b.reshaped(result, (prod(shape[:axis]), 1, 1, prod(shape[axis:])))
             result = _resized(b, row, count, 1)
-        elif len(shape) > _PLAIN_RANK and count > 1:
+        elif len(shape) > PLAIN_RANK and count > 1:
             result = b.concatenated([b.reshaped(result, _around(shape, axis))] * count, 1)
         else:
             result = b.concatenated([result] * count, axis)
@@ -124,40 +118,27 @@ def slice_plainly(b: GraphBuilder) -> Result:
     if any(node.known(position) is None for position in (1, 2, 3)) or not node.output.size:
         return None
     exotic = options.ellipsis_mask or options.new_axis_mask or options.offset
-    if not exotic and node.input(1).size == len(source.shape) <= _PLAIN_RANK:
+    if not exotic and node.input(1).size == len(source.shape) <= PLAIN_RANK:
         return None
     (taken,) = node.primitive_as(Slice).ranges
-    if len(taken) <= _PLAIN_RANK:
-        return _strided(b, source, taken)
+    if len(taken) <= PLAIN_RANK:
+        return b.strided(source, taken)
     for axis, positions in enumerate(taken):
         shape = source.shape
         if positions != range(shape[axis]):
             outer, _, inner = _around(shape, axis)
             flat = b.reshaped(source, _around(shape, axis))
-            part = _strided(b, flat, [range(outer), positions, range(inner)])
+            part = b.strided(flat, [range(outer), positions, range(inner)])
             source = b.reshaped(part, with_extent(shape, axis, len(positions)))
     return source
-
-
-def _strided(b: GraphBuilder, source: Tensor, taken: Sequence[range]) -> Tensor:
-    if not taken:
-        return source
-    ends = [positions[-1] + (1 if positions.step > 0 else -1) for positions in taken]
-    bounds = [positions[0] for positions in taken], ends, [positions.step for positions in taken]
-    # An end of -1 would count from the back, so a mask says "down to the first".
-    end_mask = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
-    like = shaped(source, list(map(len, taken)))
-    return b.emit(Op.STRIDED_SLICE, [source, *map(b.constant, bounds)], like, end_mask=end_mask)
 
 
 def slice_with_strides(b: GraphBuilder) -> Result:
     """Use STRIDED_SLICE, for a firmware that does not register SLICE."""
     begin, shape = b.node.known(1), b.node.output.shape
-    if begin is None or len(shape) > _PLAIN_RANK or not b.node.output.size:
+    if begin is None or len(shape) > PLAIN_RANK or not b.node.output.size:
         return None
-    return _strided(
-        b, b.node.data, [range(at, at + n) for at, n in zip(begin.tolist(), shape, strict=True)]
-    )
+    return b.strided(b.node.data, box(begin.tolist(), shape))
 
 
 def transpose_in_steps(b: GraphBuilder) -> Result:
@@ -167,10 +148,10 @@ def transpose_in_steps(b: GraphBuilder) -> Result:
         return None
     source, rank = node.input(0), stored.size
     order = [axis % rank for axis in stored.reshape(-1).tolist()]
-    if rank <= _PLAIN_RANK and order == stored.tolist() != sorted(order):
+    if rank <= PLAIN_RANK and order == stored.tolist() != sorted(order):
         return None
     extents, order = _merged(source.shape, order)
-    if len(order) <= _PLAIN_RANK:
+    if len(order) <= PLAIN_RANK:
         return b.transposed(b.reshaped(source, extents), order) if len(order) > 1 else source
     present = sorted(order)
     for place, axis in enumerate(order):
@@ -198,7 +179,7 @@ def _merged(shape: Shape, order: Sequence[int]) -> tuple[list[int], list[int]]:
 def pad_in_steps(b: GraphBuilder) -> Result:
     node = b.node
     result = node.input(0)
-    if len(result.shape) <= _PLAIN_RANK or (pads := node.known(1)) is None:
+    if len(result.shape) <= PLAIN_RANK or (pads := node.known(1)) is None:
         return None
     for axis, (before, after) in enumerate(pads.reshape(-1, 2).tolist()):
         if before or after:
@@ -214,7 +195,7 @@ def resize_by_gathering(b: GraphBuilder) -> Result:
     result, indices = b.node.input(0), b.node.primitive_as(Take).indices
     for axis in (1, 2):
         chosen = np.asarray(indices[axis]).tolist()
-        like = shaped(result, with_extent(result.shape, axis, len(chosen)))
+        like = resized(result, axis, len(chosen))
         result = b.emit(Op.GATHER, [result, b.constant(chosen)], like, axis=axis)
     return result
 
@@ -290,7 +271,7 @@ def move_as_another_type(b: GraphBuilder) -> Result:
     carrier = operands[positions[0]]
     assert carrier is not None
     like = [shaped(carrier, output.shape) for output in node.outputs]
-    pairs = zip(b.emit_several(node.operator, operands, like), node.outputs, strict=True)
+    pairs = zip(b.with_operands(operands, like), node.outputs, strict=True)
     if kind == "uint8":
         return [b.unsigned(moved) for moved, _ in pairs]
     return [b.emit(Op.CAST, [moved], output) for moved, output in pairs]

@@ -8,14 +8,9 @@ import numpy as np
 
 from microtwin.devices import NOT_REGISTERED, Device, device_findings, device_scratch, measure_arena
 from microtwin.interpreter import Finding, Graph, Verdict
-from microtwin.passes.builder import GraphBuilder, graph_like
-from microtwin.passes.repair.catalog import (
-    SPARE_TENSOR,
-    STORE_SHAPES,
-    Fidelity,
-    Repair,
-    allowed_repairs,
-)
+from microtwin.passes.builder import graph_like
+from microtwin.passes.repair import catalog
+from microtwin.passes.repair.catalog import SPARE_TENSOR, STORE_SHAPES, Fidelity, Repair
 from microtwin.passes.repair.editing import RepairEdit
 from microtwin.passes.repair.layers import in_channel_groups
 from microtwin.passes.rewrite import Change, Rewrite
@@ -58,7 +53,7 @@ def repair_model(
     graph: Graph, device: Device, examine: Examine, repairs: Sequence[Repair], dry: bool = False
 ) -> list[Stage]:
     """Return the original, then the model after each repair. `examine` gives the findings."""
-    first = replace(_first_stage(graph, examine), dry=dry)
+    first = _first_stage(graph, examine, dry)
     stages = [first, *_apply(first, repairs, examine)]
     if culprit := _needs_unregistered(stages):
         others = [repair for repair in repairs if repair.name != culprit]
@@ -96,9 +91,9 @@ def _needs_unregistered(stages: Sequence[Stage]) -> str | None:
     return next((stage.step.changes[-1].name for stage in culprits), None)
 
 
-def _first_stage(graph: Graph, examine: Examine) -> Stage:
+def _first_stage(graph: Graph, examine: Examine, dry: bool = False) -> Stage:
     start = Rewrite.unchanged(graph.stored_model)
-    return Stage(graph, examine(graph), start, start)
+    return Stage(graph, examine(graph), start, start, dry=dry)
 
 
 def _apply(stage: Stage, repairs: Sequence[Repair], examine: Examine) -> Iterator[Stage]:
@@ -134,7 +129,8 @@ def _next_stage(
 def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine) -> Stage | None:
     """Split the convolutions made of dense layers, if the library copies their weights to RAM."""
     first, last = stages[0], stages[-1]
-    if len(stages) == 1 or all(node.name != "FULLY_CONNECTED" for node in first.graph.all_nodes):
+    opcodes = {node.operator.opcode for node in first.graph.all_nodes}
+    if len(stages) == 1 or Op.FULLY_CONNECTED not in opcodes:
         return None
     allowed = max(measure_arena(first.graph, device).head // 2, _SMALL_SCRATCH)
     edit, changes = RepairEdit(last.graph, last.findings), []
@@ -144,12 +140,8 @@ def _with_less_scratch(stages: Sequence[Stage], device: Device, examine: Examine
         was = first.graph.nodes[subgraph][origin or 0].operator.opcode
         if (was, node.operator.opcode) != (Op.FULLY_CONNECTED, Op.CONV_2D):
             continue
-        b, groups = (
-            GraphBuilder(edit, node),
-            min(-(-sum(requests) // allowed), node.output.shape[3]),
-        )
-        if groups > 1 and (result := in_channel_groups(b, groups, share_input=True)):
-            b.commit(result)
+        count = min(-(-sum(requests) // allowed), node.output.shape[3])
+        if count > 1 and edit.rewrite(node, partial(in_channel_groups, count=count, share=True)):
             description = "split such a convolution by its outputs, so that it needs less scratch"
             changes.append(Change("less-scratch", description, node.location()))
     return _next_stage(last, edit, changes, examine, Fidelity.EXACT) if changes else None
@@ -161,7 +153,8 @@ def fix_flags(graph: Graph, device: Device, examine: Examine) -> dict[Finding, s
     It is empty if a blocker would remain, since `fix` then writes nothing.
     """
     for flags in ("", "--inexact"):
-        stages = repair_model(graph, device, examine, allowed_repairs(bool(flags)), dry=True)
+        repairs = catalog.allowed_repairs(inexact=bool(flags))
+        stages = repair_model(graph, device, examine, repairs, dry=True)
         last = stages[-1]
         if not last.blockers:
             left = {finding_kind(f, last.total.trace(f.location)) for f in last.findings}

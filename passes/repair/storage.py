@@ -8,7 +8,7 @@ import numpy as np
 from microtwin.interpreter import Finding
 from microtwin.interpreter.core.primitives import Lstm
 from microtwin.passes.builder import GraphBuilder, Result
-from microtwin.passes.folding import can_fold, folded_outputs, is_shape_arithmetic
+from microtwin.passes.folding import folded_outputs, is_shape_arithmetic
 from microtwin.passes.inlining import unroll_loop
 from microtwin.passes.planning.levels import ASSUMPTIONS
 from microtwin.passes.repair.editing import ModelRule, RepairEdit
@@ -33,17 +33,12 @@ def fold_shape_arithmetic(edit: RepairEdit, findings: Sequence[Finding]) -> list
         for finding in dict.fromkeys((*findings, *edit.graph.findings))
         if edit.node_of(finding) in folded
         or (finding.location.subgraph, finding.location.tensor) in results
-        or finding.location.opcode == "TILE"  # A SHAPE between two keeps them from merging.
+        or finding.location.opcode == Op.TILE.name  # A SHAPE between two keeps them apart.
     ]
     helped = (helped or edit.stale) if folded else []
     for node in folded if helped else ():
         edit.rewrite(node, folded_outputs)
     return helped
-
-
-def fold_constants(b: GraphBuilder) -> Result:
-    """Fold an operator that TFLM cannot run, but whose results never change."""
-    return folded_outputs(b) if can_fold(b.node) else None
 
 
 @ModelRule
@@ -110,7 +105,7 @@ def add_spare_tensor(edit: RepairEdit, findings: Sequence[Finding]) -> Sequence[
 
 
 def drop_absent_inputs(b: GraphBuilder) -> Result:
-    return b.emit_several(b.node.operator, b.node.operands[:-1], b.node.outputs)
+    return b.with_operands(b.node.operands[:-1])
 
 
 def list_lstm_inputs(b: GraphBuilder) -> Result:

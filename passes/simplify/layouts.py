@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from microtwin.interpreter import Node, Trait
-from microtwin.passes.builder import DONE, GraphBuilder, Result
+from microtwin.passes.builder import DONE, PLAIN_RANK, GraphBuilder, Result
 from microtwin.passes.calls import can_take, shaped
 from microtwin.passes.tiling.layers import reduced_axes
 from microtwin.schema import Op, Tensor, affine, is_per_channel, squeezed
 
-_MOST_AXES = 4
-"""The highest rank at which every kernel library transposes."""
+_PADS = (Op.PAD, Op.PADV2, Op.MIRROR_PAD)
 
 
 class _Ancestor(NamedTuple):
@@ -81,8 +80,10 @@ def _ancestors(b: GraphBuilder, node: Node | None) -> Iterator[_Ancestor]:
 def merge_moves(b: GraphBuilder) -> Result:
     """Replace a chain of transposes and reshapes by one of each, or by none if they cancel."""
     node = b.node
-    if not _is_move(node) or any(b.followers(_is_move)):
+    if not _is_move(node):
         return None
+    if (later := next(b.followers(Op.TRANSPOSE, traits=Trait.RESHAPES), None)) and _is_move(later):
+        return None  # The last move of a chain merges it.
     ancestors = list(_ancestors(b, node))[::-1]
     fixed = {*b.edit.lasting[node.subgraph], *b.edit.graph.model.subgraphs[node.subgraph].inputs}
     for ancestor in ancestors:
@@ -93,12 +94,10 @@ def merge_moves(b: GraphBuilder) -> Result:
             return ancestor.mapped(b)
     for ancestor in ancestors:
         rank, sources = len(ancestor.tensor.shape), _long_axes(ancestor.tensor)
-        if ancestor.transposes > 1 and rank <= _MOST_AXES:
+        if ancestor.transposes > 1 and rank <= PLAIN_RANK:
             direct = rank == len(node.output.shape) and not ancestor.regrouped
             places = _long_axes(node.output) if direct else sources
-            taken = {
-                place: sources[axis] for place, axis in zip(places, ancestor.order, strict=True)
-            }
+            taken = dict(zip(places, (sources[axis] for axis in ancestor.order), strict=True))
             spare = (axis for axis in range(rank) if axis not in sources)
             order = [taken[place] if place in taken else next(spare) for place in range(rank)]
             return b.transposed(ancestor.mapped(b), order)
@@ -130,7 +129,7 @@ def reduce_untransposed(b: GraphBuilder) -> Result:
 def cancel_around(b: GraphBuilder) -> Result:
     """Cancel the transposes around a group of operators that can work in any layout."""
     order = _permutation(b.node)
-    if not order or b.node.folded or not _is_move(b.node) or len(order) > _MOST_AXES:
+    if not order or b.node.folded or not _is_move(b.node) or len(order) > PLAIN_RANK:
         return None
     entries, group = _transposed_group(b, order)
     inverse, lasting = np.argsort(order).tolist(), b.edit.lasting[b.node.subgraph]
@@ -178,8 +177,8 @@ def _takes_any_layout(node: Node, rank: int) -> bool:
         return False
     if Trait.ELEMENTWISE in node.traits or node.operator.opcode == Op.CONCATENATION:
         return True
-    pads = node.operator.opcode in (Op.PAD, Op.PADV2, Op.MIRROR_PAD)
-    return (pads or Trait.REDUCES in node.traits) and node.input(1).is_constant
+    lists_axes = node.operator.opcode in _PADS or Trait.REDUCES in node.traits
+    return lists_axes and node.input(1).is_constant
 
 
 def _untransposed(b: GraphBuilder, plain: dict[int, Tensor], inverse: Sequence[int]) -> Tensor:
@@ -188,13 +187,12 @@ def _untransposed(b: GraphBuilder, plain: dict[int, Tensor], inverse: Sequence[i
     operands = [tensor and plain.get(tensor.index, tensor) for tensor in node.operands]
     if Trait.REDUCES in node.traits:
         operands[1] = b.constant(sorted(map(inverse.index, reduced_axes(node))))
-    elif node.operator.opcode in (Op.PAD, Op.PADV2, Op.MIRROR_PAD):
+    elif node.operator.opcode in _PADS:
         operands[1] = b.constant(node.constant(1)[inverse])
     else:
         for position, tensor in enumerate(node.inputs):
-            if (values := tensor.values()) is not None and (
-                values.size > 1 or "axis" in node.options
-            ):
+            values = tensor.values()
+            if values is not None and (values.size > 1 or "axis" in node.options):
                 values = values.reshape((1,) * (rank - values.ndim) + values.shape)
                 operands[position] = b.constant(values.transpose(inverse), tensor.quantization)
         if "axis" in node.options:

@@ -11,14 +11,8 @@ from microtwin.devices.latency import relative_cost
 from microtwin.interpreter import Graph
 from microtwin.passes.planning.planner import Request
 from microtwin.passes.rewrite import Rewrite
-from microtwin.passes.simplify.rules import fold_pad_by_growing
-from microtwin.passes.simplify.sweeps import (
-    SIMPLIFICATIONS,
-    Place,
-    Simplification,
-    Simplified,
-    until_stable,
-)
+from microtwin.passes.simplify import rules, sweeps
+from microtwin.passes.simplify.sweeps import SIMPLIFICATIONS, Place, Simplification, Simplified
 from microtwin.passes.simplify.tables import TableRule
 from microtwin.schema import OPERATOR_METADATA
 from microtwin.static_alloc import ALIGNMENT
@@ -41,9 +35,7 @@ _GROWN_ARENA, _GROWN_WORK = 2 / 3, 1.1
 """Growing kernels may add a tenth to the instructions, if it takes a third off the arena."""
 _TYPICAL_RAM = 256 * 1024
 """For a core that has no RAM of its own."""
-_GROW = Simplification(
-    "grow-kernel", "fold PAD by growing a kernel with zeros", fold_pad_by_growing
-)
+_GROW = Simplification("grow-kernel", "fold PAD by growing a kernel with zeros", rules.grow_kernel)
 
 
 class _Figures(NamedTuple):
@@ -75,12 +67,12 @@ class DeviceSimplifier:
 
     def make_free(self) -> None:
         """Make the simplifications that cost no arena, no instructions and no new operator."""
-        self.current = until_stable(self.current, SIMPLIFICATIONS, self._sweep)
+        self.current = sweeps.until_stable(self.current, SIMPLIFICATIONS, self._sweep)
 
     def make_faster(self, ram: float) -> None:
         """Make all that save instructions, tables included, while the arena stays within `ram`."""
         self._ram = ram
-        simplified = until_stable(self.current, SIMPLIFICATIONS, self._sweep)
+        simplified = sweeps.until_stable(self.current, SIMPLIFICATIONS, self._sweep)
         rule = TableRule(simplified.graph, replace(self._request, kept=simplified.kept))
         step = Simplification("table", "look 8-bit functions up in tables", rule)
         self.current = self._sweep(simplified, step)
@@ -88,22 +80,16 @@ class DeviceSimplifier:
     def grow_kernels(self) -> None:
         """Fold the largest PADs by growing kernels, if the arena falls enough to be worth it."""
         start, nodes = self.current, self.current.graph.nodes
-        places = sorted(
-            _try_everywhere(start, _GROW)[1], key=lambda p: -nodes[p[0]][p[1]].data.nbytes
-        )
+        places = _try_everywhere(start, _GROW)[1]
+        places.sort(key=lambda place: -nodes[place[0]][place[1]].data.nbytes)
         for count in range(1, min(len(places), _MOST_TRIALS) + 1):
             trial = start.swept(_GROW, places[:count])
             first, best, new = map(self._figures, (self._first, self.current, trial))
             # A model that is still too large needs splitting, which weighs these folds itself.
-            is_worth_it = new.arena <= min(
-                _GROWN_ARENA * first.arena, self._device.ram or _TYPICAL_RAM
-            )
-            allowed = first.work * (_GROWN_WORK if is_worth_it else 1)
-            if (
-                new.arena < 0.98 * best.arena
-                and new.work <= allowed
-                and self._is_sound(start, trial)
-            ):
+            small = min(_GROWN_ARENA * first.arena, self._device.ram or _TYPICAL_RAM)
+            allowed = first.work * (_GROWN_WORK if new.arena <= small else 1)
+            pays = new.arena < 0.98 * best.arena and new.work <= allowed
+            if pays and self._is_sound(start, trial):
                 self.current = trial
 
     def _sweep(self, start: Simplified, step: Simplification) -> Simplified:

@@ -1,9 +1,9 @@
 """Simplifications of dead operators, constants, activations and padding."""
 
-from microtwin.interpreter import Node, Trait
+from microtwin.interpreter import Trait
 from microtwin.passes.builder import DONE, GraphBuilder, Result, has_effects
 from microtwin.passes.calls import shaped
-from microtwin.passes.folding import can_fold, folded_outputs
+from microtwin.passes.folding import folded_outputs
 from microtwin.passes.tiling.layers import TilePadding
 from microtwin.passes.tiling.windows import WindowedLayer, is_own_padding
 from microtwin.schema import Activation, Op, affine
@@ -21,10 +21,8 @@ def drop_dead(b: GraphBuilder) -> Result:
 
 
 def fold_constant(b: GraphBuilder) -> Result:
-    node = b.node
-    if not can_fold(node) or not b.edit.lasting[node.subgraph].isdisjoint(node.operator.outputs):
-        return None
-    return folded_outputs(b)
+    is_inner = b.edit.lasting[b.node.subgraph].isdisjoint(b.node.operator.outputs)
+    return folded_outputs(b) if is_inner else None
 
 
 def fuse_activation(b: GraphBuilder) -> Result:
@@ -33,11 +31,11 @@ def fuse_activation(b: GraphBuilder) -> Result:
     One that has another scale than its input rounds a second time, and so must stay.
     """
     node, fused = b.node, b.node.options.get("fused_activation_function")
-    can_fuse = node.operator.opcode in _FUSING or (node.weights and node.name != "SVDF")
+    can_fuse = node.operator.opcode in _FUSING or (node.weights and node.operator.opcode != Op.SVDF)
     if not can_fuse or node.output.type not in ("float32", "int8") or node.folded:
         return None
-    moves = list(b.followers(lambda n: Trait.RESHAPES in n.traits or n.name == "TRANSPOSE"))
-    last = next(b.followers(lambda n: n.operator.opcode in _ACTIVATIONS, (node, *moves)[-1]), None)
+    moves = list(b.followers(Op.TRANSPOSE, traits=Trait.RESHAPES))
+    last = next(b.followers(*_ACTIVATIONS, after=(node, *moves)[-1]), None)
     if last is None or any(affine(n.output) != affine(node.output) for n in (*moves, last)):
         return None
     activation = _ACTIVATIONS[last.operator.opcode]
@@ -64,22 +62,17 @@ def pool_first(b: GraphBuilder) -> Result:
     return b.clone_op([pooled], pool.output.shape)
 
 
-def pad_before(b: GraphBuilder) -> Node | None:
-    """Return the PAD whose work the node, a convolution, could do by itself."""
-    pad = b.writer(b.node.data) if Trait.WINDOWED in b.node.traits else None
-    return pad if pad and is_own_padding(pad, b.node) else None
-
-
 def fold_pad(b: GraphBuilder, padding: TilePadding = TilePadding.TRIM) -> Result:
     """Make PAD and a VALID convolution one SAME convolution, if that pads alike."""
-    layer = WindowedLayer(pad, b.node) if (pad := pad_before(b)) else None
+    pad = b.writer(b.node.data) if Trait.WINDOWED in b.node.traits else None
+    layer = WindowedLayer(pad, b.node) if pad and is_own_padding(pad, b.node) else None
     if layer is None or padding not in layer.padding:
         return None
     call, *others = next(layer.whole(padding))
     return None if others else b.add(call)
 
 
-def fold_pad_by_growing(b: GraphBuilder) -> Result:
+def grow_kernel(b: GraphBuilder) -> Result:
     """Fold a PAD that SAME matches once the kernel has a row and a column of zeros more.
 
     That is so for PyTorch's strided convolutions. It adds multiply-adds.

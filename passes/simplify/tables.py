@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from microtwin.devices.latency import layer_cost
-from microtwin.interpreter import MOST_CONCATENATED, Graph, Node, Trait, with_extent
-from microtwin.passes.builder import GraphBuilder, Result, graph_of
-from microtwin.passes.calls import shaped, with_values
+from microtwin.interpreter import MOST_CONCATENATED, Graph, Node, Trait
+from microtwin.passes.builder import GraphBuilder, Result, node_alone
+from microtwin.passes.calls import OpCall, integers, resized, shaped, with_values
 from microtwin.passes.chains import find_chains
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.planner import Request
 from microtwin.passes.rewrite import nodes_with
 from microtwin.passes.tiling.orientation import height, row_axis
-from microtwin.schema import Array, Op, Operator, Subgraph, Tensor, make_options
+from microtwin.schema import Op, Tensor
 
 _MOST_CHANNELS = 256
 """A constant for each channel needs a table for each, of 256 bytes of flash."""
@@ -66,23 +66,14 @@ class TableRule:
 
     def _cost(self, source: Tensor, count: int) -> float:
         """Return what the lookups cost on the device, in so many tiles."""
-        shape = (
-            with_extent(source.shape, row_axis(source), height(source) // count)
-            if count > 1
-            else source.shape
+        tile = resized(source, row_axis(source), height(source) // count) if count > 1 else source
+        narrow, wide = (Tensor(0, "", tile.shape, kind) for kind in ("int8", "int32"))
+        lookup = (
+            OpCall(Op.CAST, (narrow,), (wide,)),
+            OpCall(Op.ADD, (wide, integers(128)), (wide,)),
+            OpCall(Op.GATHER, (with_values(narrow, np.zeros(256, np.int8)), wide), (narrow,)),
         )
-        kinds = "int8", "int32", "int32", "int8"
-        tensors = [Tensor(index, "", shape, kind) for index, kind in enumerate(kinds)]
-        constants: list[Array] = [np.array(128, np.int32), np.zeros(256, np.int8)]
-        tensors += (
-            replace(with_values(tensors[0], v), index=i) for i, v in enumerate(constants, 4)
-        )
-        steps = (Op.CAST, (0,)), (Op.ADD, (1, 4)), (Op.GATHER, (5, 2))
-        operators = (
-            Operator(i, op, t, (i + 1,), make_options(op, {})) for i, (op, t) in enumerate(steps)
-        )
-        probe = graph_of(self._graph, Subgraph(0, "", tuple(tensors), tuple(operators), (0,), (3,)))
-        return count * self._work(probe.all_nodes)
+        return count * self._work(node_alone(self._graph, call) for call in lookup)
 
     def _work(self, nodes: Iterable[Node]) -> float:
         return sum(layer_cost(node, self._device, 0).total for node in nodes)
@@ -90,7 +81,5 @@ class TableRule:
 
 def _is_exact(node: Node) -> bool:
     """Return whether it is element-wise on integers. A device may round floats otherwise."""
-    tensors = *node.inputs, *node.outputs
-    return Trait.ELEMENTWISE in node.traits and all(
-        t.dtype.kind in "ib" and t.size for t in tensors
-    )
+    integral = all(t.dtype.kind in "ib" and t.size for t in (*node.inputs, *node.outputs))
+    return integral and Trait.ELEMENTWISE in node.traits

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from microtwin.devices import Device, allocations_of, measure_arena
 from microtwin.interpreter import Graph
+from microtwin.passes.calls import per_tensor
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.planner import OfflinePlanner, Request
 from microtwin.passes.planning.sharing import find_needs
@@ -14,7 +13,7 @@ from microtwin.passes.rewrite import Rewrite
 from microtwin.passes.simplify.on_device import DeviceSimplifier
 from microtwin.passes.splitting.network import Network, least_head
 from microtwin.passes.splitting.splitter import Splitter
-from microtwin.schema import Editor, Model, Op, Operator, Quantization
+from microtwin.schema import Editor, Model, Op, Operator
 from microtwin.static_alloc import ALIGNMENT, ScratchKey
 
 _MOST = 0.8
@@ -74,8 +73,7 @@ def with_int8_inputs(model: Model) -> Rewrite | None:
             editor.main.remove(readers[0])
             narrow = readers[0].outputs[0]
         else:
-            scale = Quantization(np.ones(1, np.float32), np.zeros(1, np.int64))
-            narrow = editor.main.tensor(tensor, type="int8", quantization=scale).index
+            narrow = editor.main.tensor(tensor, type="int8", quantization=per_tensor(1, 0)).index
             widened.setdefault(readers[0], []).append((narrow, tensor.index))
         editor.main.inputs = [narrow if i == tensor.index else i for i in editor.main.inputs]
     for reader, pairs in widened.items():

@@ -43,9 +43,7 @@ def makes_channels(layer: RowLayer) -> bool:
 def keeps_channels(layer: RowLayer, channels: int) -> bool:
     """Return whether each of its channels comes from the same channel of its sources."""
     node, opcode = layer.node, layer.node.operator.opcode
-    if not node.outputs or not all(
-        t.shape[-1:] == (channels,) for t in (node.output, *layer.sources)
-    ):
+    if not node.outputs or any(t.shape[-1:] != (channels,) for t in (node.output, *layer.sources)):
         return False
     if opcode in (Op.PAD, Op.PADV2):
         return pads_of(node)[-1] == (0, 0)

@@ -6,16 +6,19 @@ from functools import cache
 from typing import NamedTuple, Protocol
 from zlib import crc32
 
-from microtwin.devices import Device, allocations_of, node_defects
+import numpy as np
+
+from microtwin.devices import Device, allocations_of, node_defects, stored_bytes
 from microtwin.devices.latency import layer_cost
 from microtwin.interpreter import Graph, Node
-from microtwin.passes.builder import graph_of
-from microtwin.passes.calls import NEW, OpCall, call_of, join_call, resized, slice_call, strided
+from microtwin.passes import calls
+from microtwin.passes.builder import node_alone
+from microtwin.passes.calls import NEW, OpCall, call_of, join_call, resized, slice_call
 from microtwin.passes.planning.levels import Level
 from microtwin.passes.planning.sharing import overlaps_of
 from microtwin.passes.tiling.layers import RowLayer, Rows, TileCalls, TilePadding
 from microtwin.passes.tiling.orientation import Planar, row_axis
-from microtwin.schema import ABSENT, Operator, Shape, Subgraph, Tensor, make_options
+from microtwin.schema import Op, Shape, Tensor
 from microtwin.static_alloc import align, shared_size
 
 _PROPORTIONAL = "multiply_adds", "saving", "saved_input", "work"
@@ -58,9 +61,10 @@ class TflmCosts:
 
     def __init__(self, nodes: Iterable[Node], device: Device, level: Level) -> None:
         self._device, self._level = device, level
-        self._weights = sum(len(t.data or b"") for node in nodes for t in node.inputs)
+        self._weights = sum(map(stored_bytes, nodes))
         self.tensor_bytes = device.build.abi.sizes.tensor
-        self.has_slice = not device.build.firmware or "SLICE" in device.build.firmware.operators
+        firmware = device.build.firmware
+        self.has_slice = not firmware or Op.SLICE.name in firmware.operators
 
     def cost_of(self, node: Node) -> CallCost:
         if node.graph.findings:
@@ -99,8 +103,8 @@ class CostCache:
         self.as_it_is = cache(self._as_it_is)
 
     def first_sound(self, ways: Iterable[Sequence[OpCall]]) -> list[tuple[OpCall, CallCost]]:
-        for calls in ways:
-            costed = [(call, self.cost(call)) for call in calls]
+        for way in ways:
+            costed = [(call, self.cost(call)) for call in way]
             if all(cost.sound for _, cost in costed):
                 return costed
         raise Impossible
@@ -130,13 +134,17 @@ class CostCache:
         return self._copy(join_call([resized(tensor, axis, n) for n in lengths], axis), tensor)
 
     def _spelt(self, call: OpCall) -> OpCall:
-        return call if self.model.has_slice else strided(call)
+        """Return a new SLICE as a STRIDED_SLICE if the firmware needs that."""
+        if self.model.has_slice or call.opcode != Op.SLICE or call.original:
+            return call
+        source, begin, _ = filter(None, call.operands)
+        taken = calls.box(np.asarray(begin.values()).tolist(), call.result.shape)
+        return replace(calls.strided_call(source, taken), results=call.results)
 
     def _copy(self, call: OpCall, tensor: Tensor) -> tuple[OpCall, CallCost]:
         """Cost a slice or a concatenation. Which rows it copies makes no difference."""
-        cost = self.cost(
-            call, (call.opcode, len(call.operands), tensor.index, _rough(call.result.shape))
-        )
+        key = call.opcode, len(call.operands), tensor.index, _rough(call.result.shape)
+        cost = self.cost(call, key)
         if not cost.sound:
             raise Impossible
         shares = cost.copies_onto_itself and not isinstance(tensor, Planar)
@@ -145,26 +153,13 @@ class CostCache:
     def cost(self, call: OpCall, key: Hashable = None) -> CallCost:
         key = key or _signature(call)
         if key not in self.known:
-            self.known[key] = self.model.cost_of(self._alone(call)), call.result.size
+            self.known[key] = self.model.cost_of(node_alone(self._graph, call)), call.result.size
         cost, size = self.known[key]
         if size != call.result.size:
-            scaled = {
-                name: getattr(cost, name) * call.result.size // size for name in _PROPORTIONAL
-            }
+            scaled = {key: getattr(cost, key) * call.result.size // size for key in _PROPORTIONAL}
             cost = cost._replace(**scaled)
         constants = (tensor for tensor in call.operands if tensor and tensor.is_constant)
         return cost._replace(constants=tuple(map(_constant_key, constants)))
-
-    def _alone(self, call: OpCall) -> Node:
-        operands = [*call.operands, call.result]
-        tensors = tuple(replace(t, index=i) for i, t in enumerate(filter(None, operands)))
-        numbers = iter(range(len(tensors)))
-        *inputs, output = (next(numbers) if tensor else ABSENT for tensor in operands)
-        options = {**(call.original.options if call.original else {}), **call.options}
-        op = Operator(0, call.opcode, tuple(inputs), (output,), make_options(call.opcode, options))
-        sources = tuple(tensor.index for tensor in tensors[:-1] if tensor.data is None)
-        subgraph = Subgraph(0, "", tensors, (op,), sources, (output,))
-        return graph_of(self._graph, subgraph).all_nodes[0]
 
 
 def _constant_key(tensor: Tensor) -> Hashable:

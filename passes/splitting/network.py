@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from microtwin.devices import state_tensors
 from microtwin.interpreter import Graph, Node
 from microtwin.passes.planning.schedule import reordered
-from microtwin.passes.planning.sharing import SharingNeeds, state_tensors
+from microtwin.passes.planning.sharing import SharingNeeds
 from microtwin.passes.rewrite import nodes_with
 from microtwin.passes.splitting.channels import keeps_channels, makes_channels
 from microtwin.passes.tiling.layers import RowLayer, SplitOff, handles_its_layout, plain_layer

@@ -7,12 +7,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from microtwin.interpreter import MOST_CONCATENATED
-from microtwin.passes.splitting.channels import (
-    Groups,
-    group_program,
-    keeps_channels,
-    makes_channels,
-)
+from microtwin.passes.splitting import channels
+from microtwin.passes.splitting.channels import Groups, keeps_channels, makes_channels
 from microtwin.passes.splitting.costs import CostCache, Impossible, total
 from microtwin.passes.splitting.network import LayerRun, Network
 from microtwin.passes.splitting.programs import CallProgram, live_bytes_by_step
@@ -23,6 +19,9 @@ from microtwin.schema import Op
 
 Recipe = Tiles | Groups
 
+_LONGEST_REGION = 36
+_MOST_REGIONS = 8_000
+"""Each region takes 30 kB, so a very deep network gets shorter regions."""
 _TILE_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 28, 40, 56)
 _MOST_CUT_PLACES = 128
 """A tall tensor is cut only at so many places, so that the search does not grow with its height."""
@@ -71,7 +70,7 @@ class Explorer:
     def program(self, recipe: Recipe) -> tuple[CallProgram, Sequence[int]]:
         """Return the calls of a recipe, and the step at which each tile starts."""
         if isinstance(recipe, Groups):
-            return group_program(self.region.layers, recipe, self._cache), [0]
+            return channels.group_program(self.region.layers, recipe, self._cache), [0]
         return TileWriter(self.region, recipe, self._cache).write()
 
     def measure(self, recipe: Recipe) -> Option | None:
@@ -113,6 +112,8 @@ class FoldExplorer(Explorer):
 
 
 class GroupExplorer(FoldExplorer):
+    """Proposes groups of channels."""
+
     @staticmethod
     def suits(region: LayerRun) -> bool:
         first, *others = region.layers
@@ -135,6 +136,8 @@ class GroupExplorer(FoldExplorer):
 
 
 class TileExplorer(Explorer):
+    """Proposes tiles of rows, and improves their cuts by hill climbing."""
+
     def estimates(self) -> Iterator[Option]:
         region, borders = self.region, self._network.borders
         before, after = borders[region.start], borders[region.end]
@@ -146,9 +149,8 @@ class TileExplorer(Explorer):
                 pairs = zip(region.layers, self._own, strict=True)
                 copies = sum((min(count, layer.height) - 1) * own.tail for layer, own in pairs)
                 average = (before + after) // 2 + self._inner // count + max(halos, default=0)
-                yield Option(
-                    self, Estimate(count), max(before, after, average), copies + count * each
-                )
+                peak = max(before, after, average)
+                yield Option(self, Estimate(count), peak, copies + count * each)
 
     def expand(self, option: Option) -> None:
         if isinstance(option.recipe, Estimate):
@@ -183,9 +185,8 @@ class TileExplorer(Explorer):
         for layer in layers:
             pointwise = not (layer.above or layer.below)
             widens = layer.result.nbytes > sum(tensor.nbytes for tensor in layer.tiled)
-            follows = layer.node.operator.opcode != Op.CONV_2D and any(
-                tensor.index in widened for tensor in layer.tiled
-            )
+            reads_widened = any(tensor.index in widened for tensor in layer.tiled)
+            follows = reads_widened and layer.node.operator.opcode != Op.CONV_2D
             if pointwise and (widens or follows):
                 widened.add(layer.result.index)
         everything = frozenset(layer.result.index for layer in layers)
@@ -270,11 +271,40 @@ class TileExplorer(Explorer):
                     toggle = frozenset.difference if index in recipe.recomputed else frozenset.union
                     yield replace(recipe, recomputed=toggle(recipe.recomputed, tensors))
             for padding in layer.padding:
-                yield replace(
-                    recipe, padding=(*recipe.padding[:place], padding, *recipe.padding[place + 1 :])
-                )
+                ways = *recipe.padding[:place], padding, *recipe.padding[place + 1 :]
+                yield replace(recipe, padding=ways)
 
 
 def _score(option: Option) -> tuple[int, int]:
     """Return what hill climbing minimises. The second figure leads it across plateaus."""
     return option.peak + option.tail, sum(peak**4 for peak in option.tile_peaks)
+
+
+def find_explorers(network: Network, cache: CostCache, lowest: int) -> Iterator[Explorer]:
+    """Yield an explorer for each kind of rewrite of each region that is worth searching."""
+    layers, borders, loads = network.layers, network.borders, network.loads
+    for index, layer in enumerate(layers):
+        if len(layer.nodes) > 1:
+            yield FoldExplorer(network, LayerRun(network, index, index + 1), cache)
+    longest = min(max(_MOST_REGIONS // len(layers), 3), _LONGEST_REGION)
+    for start in filter(network.is_border, range(len(layers))):
+        for end in range(start + 1, min(start + longest, len(layers)) + 1):
+            if layers[end - 1].node.operator.index in network.fixed:
+                break
+            worthwhile = _is_worthwhile(borders[start : end + 1], loads[start:end], lowest)
+            if not (worthwhile and network.is_border(end)):
+                continue
+            region = LayerRun(network, start, end)
+            if GroupExplorer.suits(region):
+                yield GroupExplorer(network, region, cache)
+            if region.can_tile:
+                yield TileExplorer(network, region, cache)
+
+
+def _is_worthwhile(borders: Sequence[int], loads: Sequence[int], lowest: int) -> bool:
+    """Return whether each end layer is above the lowest peak, or leads to a narrower border."""
+    high = [place for place, load in enumerate(loads) if load > lowest]
+    if not high:
+        return False
+    leading, trailing = borders[1 : high[0] + 1], borders[high[-1] + 1 : -1]
+    return all(borders[0] < b for b in leading) and all(borders[-1] < b for b in trailing)

@@ -65,10 +65,7 @@ def live_bytes_by_step(program: CallProgram, lasting: Iterable[Part]) -> list[in
         _, _, reads, result, shared = steps[time]
         held, own_rows = holds.pop(result, []), result.mask
         for part in reads:
-            if part not in holds:
-                holds[part] = [(time, part.mask)]
-            else:
-                holds[part].append((time, part.mask))
+            holds.setdefault(part, []).append((time, part.mask))
         for part in shared:
             holds[part] += held
             own_rows &= ~part.mask

@@ -5,7 +5,7 @@ added work. Measuring every option would take too long, so each starts as an opt
 is measured once the best path runs through it. Measured options on that path are then improved.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
@@ -13,19 +13,9 @@ from math import inf
 import numpy as np
 
 from microtwin.passes.splitting.costs import CostCache
-from microtwin.passes.splitting.network import LayerRun, Network
-from microtwin.passes.splitting.options import (
-    Estimate,
-    Explorer,
-    FoldExplorer,
-    GroupExplorer,
-    Option,
-    TileExplorer,
-)
+from microtwin.passes.splitting.network import Network
+from microtwin.passes.splitting.options import Estimate, Option, find_explorers
 
-_LONGEST_REGION = 36
-_MOST_REGIONS = 8_000
-"""Each region takes 30 kB, so a very deep network gets shorter regions."""
 _PEAKS = 320
 _WORK_WEIGHTS = (1e-4, 0.02, 0.08, 0.3, 1, 1e5)
 """Penalties for using the whole allowance of added work, in tenths of the peak."""
@@ -71,7 +61,7 @@ class RegionSearch:
         highest, lowest = max(network.loads), max(_lowest_peak(network), 16)
         self._peaks = np.unique(np.geomspace(min(lowest, highest), highest, _PEAKS).round())
         self._weights = np.array(_WORK_WEIGHTS)[:, None] * highest / 10
-        self._explorers = list(_explorers(network, cache, lowest))
+        self._explorers = list(find_explorers(network, cache, lowest))
         spans = [(explorer.region.start, explorer.region.end) for explorer in self._explorers]
         self._borders = sorted({0, len(network.layers)}.union(*spans))
         place = {border: index for index, border in enumerate(self._borders)}
@@ -191,32 +181,3 @@ def _lowest_peak(network: Network) -> int:
     pairs = zip(network.layers, network.loads, strict=True)
     fixed = (load for layer, load in pairs if layer.node.operator.index in network.fixed)
     return max(network.borders[0], network.borders[-1], *fixed)
-
-
-def _explorers(network: Network, cache: CostCache, lowest: int) -> Iterator[Explorer]:
-    layers, borders, loads = network.layers, network.borders, network.loads
-    for index, layer in enumerate(layers):
-        if len(layer.nodes) > 1:
-            yield FoldExplorer(network, LayerRun(network, index, index + 1), cache)
-    longest = min(max(_MOST_REGIONS // len(layers), 3), _LONGEST_REGION)
-    for start in filter(network.is_border, range(len(layers))):
-        for end in range(start + 1, min(start + longest, len(layers)) + 1):
-            if layers[end - 1].node.operator.index in network.fixed:
-                break
-            worthwhile = _is_worthwhile(borders[start : end + 1], loads[start:end], lowest)
-            if not (worthwhile and network.is_border(end)):
-                continue
-            region = LayerRun(network, start, end)
-            if GroupExplorer.suits(region):
-                yield GroupExplorer(network, region, cache)
-            if region.can_tile:
-                yield TileExplorer(network, region, cache)
-
-
-def _is_worthwhile(borders: Sequence[int], loads: Sequence[int], lowest: int) -> bool:
-    """Return whether each end layer is above the lowest peak, or leads to a narrower border."""
-    high = [place for place, load in enumerate(loads) if load > lowest]
-    if not high:
-        return False
-    leading, trailing = borders[1 : high[0] + 1], borders[high[-1] + 1 : -1]
-    return all(borders[0] < b for b in leading) and all(borders[-1] < b for b in trailing)

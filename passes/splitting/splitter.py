@@ -138,9 +138,7 @@ class Splitter:
 
         goal = replace(self._allowance, enough=enough)
         effort = self._effort / (len(_TIGHTENINGS) if enough else 1) / len(self._searches)
-        found = [
-            (s.network, choice) for s in self._searches for choice in s.run(goal, effort, report)
-        ]
+        found = [(s.network, each) for s in self._searches for each in s.run(goal, effort, report)]
         return sorted(found, key=lambda pair: (max(pair[1].size, enough), pair[1].work))
 
     def _try_directions(self, network: Network, choice: Choice) -> float:

@@ -129,9 +129,8 @@ class TileWriter:
                     if reach == stop:
                         break
             assert best is not None
-            pieces.append(
-                best if best.rows == (start, reach) else self._slice(best, (start, reach))
-            )
+            needed = start, reach
+            pieces.append(best if best.rows == needed else self._slice(best, needed))
             start = reach
         if len(pieces) == 1:
             return pieces[0]

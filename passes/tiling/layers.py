@@ -56,9 +56,8 @@ class RowLayer:
         self.nodes = nodes
         self.node = nodes[-1]
         made = {tensor.index for node in nodes for tensor in node.outputs}
-        self.sources = [
-            t for n in nodes for t in n.inputs if t.data is None and t.index not in made
-        ]
+        inputs = (tensor for node in nodes for tensor in node.inputs)
+        self.sources = [t for t in inputs if t.data is None and t.index not in made]
         self.tiled = self.sources
         """The sources of which a tile reads only some rows."""
 
@@ -243,11 +242,8 @@ def _has_rows_on(tensor: Tensor, axis: int) -> bool:
 
 def _unless_broadcast(node: Node, axis: int) -> list[int]:
     from_end = axis - len(node.output.shape)
-    cut = {
-        i: t
-        for i, t in enumerate(node.inputs)
-        if len(t.shape) >= -from_end and t.shape[from_end] > 1
-    }
+    ranked = ((i, t) for i, t in enumerate(node.inputs) if len(t.shape) >= -from_end)
+    cut = {position: tensor for position, tensor in ranked if tensor.shape[from_end] > 1}
     return list(cut) if all(row_axis(t) - len(t.shape) == from_end for t in cut.values()) else []
 
 

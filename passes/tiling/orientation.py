@@ -13,6 +13,7 @@ from microtwin.schema import Op, Tensor
 
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 _PLANAR_ROWS = 2
+_KEEP_LAYOUT = (Op.PAD, Op.PADV2, Op.CONCATENATION)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,7 +32,7 @@ def height(tensor: Tensor) -> int:
 
 
 def keeps_layout(node: Node) -> bool:
-    return Trait.ELEMENTWISE in node.traits or node.name in ("PAD", "PADV2", "CONCATENATION")
+    return Trait.ELEMENTWISE in node.traits or node.operator.opcode in _KEEP_LAYOUT
 
 
 def oriented(graph: Graph) -> Graph:

@@ -81,11 +81,8 @@ class WindowedLayer(RowLayer):
         padding = [TilePadding.TRIM]
         if self._can_pad and (len(nodes) > 1 or self._along.effective_kernel_size > 1):
             padding.insert(int(node.operator.opcode != Op.CONV_2D), TilePadding.PAD)
-        if (
-            len(nodes) > 1
-            and self._can_grow
-            and not all(map(_suits_same, (self._along, self._across)))
-        ):
+        suits_same = _suits_same(self._along) and _suits_same(self._across)
+        if len(nodes) > 1 and self._can_grow and not suits_same:
             padding.append(TilePadding.GROW)
         self.padding = padding
 

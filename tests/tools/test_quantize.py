@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from microtwin import Interpreter, check_model, diff_models, quantize, quantize_model
-from microtwin.passes.quantizing import EQUALIZATION
+from microtwin.passes.quantizing.converting import EQUALIZATION
 from microtwin.passes.quantizing.weights import round_weights
 from microtwin.schema import InputError, load_model
 from support.builder import Builder
