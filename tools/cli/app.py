@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 from microtwin import __version__
 from microtwin.schema import MicrotwinError
 from microtwin.tools.cli.endings import NO_ANSWER
+from microtwin.tools.cli.options import with_flags
 from microtwin.tools.cli.terminal import warn
 
 JOBS = {
@@ -22,7 +23,8 @@ JOBS = {
     "Prove it": ("run", "eval", "stream", "diff", "golden"),
     "Ship it": ("export", "compile"),
 }
-"""The commands under their headings in --help. Each is a module here with a Typer `app`."""
+"""The commands under their headings in --help. Each is a module here with a function `command`,
+or with a Typer `app` if it has subcommands."""
 COMMANDS = [name for names in JOBS.values() for name in names]
 
 
@@ -31,13 +33,13 @@ class _CommandsByJob(TyperGroup):
         """List each command with the whole first sentence of its help."""
         width = max(map(len, COMMANDS))
         for job, names in JOBS.items():
-            helps = {
-                name: self.commands[name].help or "" for name in names if name in self.commands
-            }
+            rows = [
+                (name.ljust(width), (command.help or "").split(". ")[0].rstrip("."))
+                for name in names
+                if (command := self.commands.get(name))
+            ]
             with formatter.section(job):
-                formatter.write_dl(
-                    [(n.ljust(width), h.split(". ")[0].rstrip(".")) for n, h in helps.items()]
-                )
+                formatter.write_dl(rows)
 
 
 def _print_version(asked: bool) -> None:
@@ -66,7 +68,11 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     app.callback()(_options)
     # Only the command that is asked for is imported.
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        app.add_typer(importlib.import_module(f"{__package__}.{name}").app)
+        module = importlib.import_module(f"{__package__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app)
+        else:
+            app.command(name)(with_flags(module.command))
     return app
 
 

@@ -2,31 +2,23 @@
 
 from typing import Annotated
 
-import typer
+from typer import Argument
 
-from microtwin.tools.calibration import calibrate as calibrate_logs
+from microtwin.tools.calibration import calibrate
 from microtwin.tools.cli import options
+from microtwin.tools.cli.options import Flag
 from microtwin.tools.cli.terminal import print_json, say
 from microtwin.tools.io.files import refuse_overwrite, write_files
-
-app = typer.Typer()
 
 _MOST_DIFFERENCES = 12
 
 
-@app.command()
-@options.with_flags
-def calibrate(
+def command(
     logs: Annotated[
-        list[str], typer.Argument(metavar="LOG", help="What `export --probe`'s code printed.")
+        list[str], Argument(metavar="LOG", help="What `export --probe`'s code printed.")
     ],
-    output: Annotated[
-        str,
-        typer.Option("--output", "-o", metavar="BOARD.toml", help="Where to write the profile."),
-    ],
-    mhz: Annotated[
-        float | None, typer.Option("--mhz", metavar="MHZ", help="Its clock during the probe.")
-    ] = None,
+    output: Annotated[str, Flag("Where to write the profile.", "BOARD.toml", options.OUTPUT)],
+    mhz: Annotated[float | None, Flag("Its clock during the probe.", "MHZ")] = None,
     *,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
@@ -34,7 +26,7 @@ def calibrate(
     """Turn a probe's log into a profile of that chip, for --device."""
     refuse_overwrite(output, [*logs, *setup.files])
     device = setup.device if setup.device_name else None
-    found = calibrate_logs(logs, device, mhz=mhz, limits=setup.limits)
+    found = calibrate(logs, device, mhz=mhz, limits=setup.limits)
     write_files({output: found.profile})
     if json:
         print_json(found)

@@ -11,58 +11,49 @@ from microtwin.tools.cli import options
 from microtwin.tools.cli.check_table import print_devices, print_models
 from microtwin.tools.cli.endings import NO_ANSWER
 from microtwin.tools.cli.options import Flag, flags_of
-from microtwin.tools.cli.terminal import as_fields, print_json, say, warn
-from microtwin.tools.cli.verdicts import describe_findings
+from microtwin.tools.cli.terminal import print_json, say, say_each, warn
+from microtwin.tools.cli.verdicts import print_findings, verdict
+from microtwin.tools.common.records import as_fields
 
-app = typer.Typer()
-
-_BUDGETS = flags_of(
+_FLAGS = flags_of(
     check_models,
     ram=Flag("The budget for the arena, such as 256K.", "SIZE"),
     flash=Flag("The budget for the model and TFLM's code, such as 1M.", "SIZE"),
     max_ms=Flag("The budget for one run, in milliseconds.", "N"),
-    mhz=Flag("The clock, if not the chip's highest.", "MHZ"),
+    mhz=options.MHZ,
     strict=Flag("Fail on warnings too."),
+    operators=options.OPERATORS,
+)
+_DEVICES = Flag(
+    "A name from `microtwin devices`, a dependencies.lock or a .toml profile. "
+    "Repeat it, or write `all`, for a table of devices.",
+    "NAME_OR_FILE",
 )
 
 
-@app.command()
-@options.with_flags
-def check(
+def command(
     models: options.ModelsArgument,
-    device: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME_OR_FILE",
-            help="A name from `microtwin devices`, a dependencies.lock or a .toml profile. "
-            "Repeat it, or write `all`, for a table of devices.",
-        ),
-    ] = None,
+    device: Annotated[list[str] | None, _DEVICES] = None,
     *,
-    budgets: Annotated[dict[str, Any], _BUDGETS],
-    operators: options.OperatorsOption = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="OLD.json", help="Show the change since this --json.")
-    ] = None,
-    markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print a table for a pull request.")
-    ] = False,
+    flags: Annotated[dict[str, Any], _FLAGS],
+    baseline: Annotated[str | None, Flag("Show the change since this --json.", "OLD.json")] = None,
+    markdown: Annotated[bool, Flag("Print a table for a pull request.")] = False,
     setup: options.JudgeSetup,
     json: options.JsonOption = False,
-) -> None:
+) -> bool:
     """List everything that keeps models from running or fitting. Exits 1 on a blocker."""
     if json and markdown:
         raise UsageError("--json and --markdown exclude each other")
     names = list(dict.fromkeys(device or ()))
-    asked: dict[str, Any] = budgets | {"operators": operators, "limits": setup.limits}
+    flags["limits"] = setup.limits
     if names[1:] or names == ["all"]:
         if models[1:] or baseline:
             message = "a table of devices takes one model, and no --baseline"
             raise UsageError(message, fix="Run this command once for each model or device")
-        boards = check_devices(models[0], names, **asked)
+        boards = check_devices(models[0], names, **flags)
         print_json(boards) if json else print_devices(boards, markdown)
-        raise typer.Exit(0 if boards.passed else 1)
-    survey = check_models(models, names[0] if names else None, baseline=baseline, **asked)
+        return boards.passed
+    survey = check_models(models, names[0] if names else None, baseline=baseline, **flags)
     if survey.unreadable and not models[1:]:
         raise ModelError(survey.unreadable[0].error)
     alone = survey.models[0] if len(models) == len(survey.models) == 1 else None
@@ -75,7 +66,9 @@ def check(
         print_models(survey, bool(baseline), markdown)
     for each in survey.unreadable:
         warn(each.error, "error")
-    raise typer.Exit(NO_ANSWER if survey.unreadable else 0 if survey.passed else 1)
+    if survey.unreadable:
+        raise typer.Exit(NO_ANSWER)
+    return survey.passed
 
 
 def _budget(size: int | None) -> str:
@@ -83,16 +76,13 @@ def _budget(size: int | None) -> str:
 
 
 def _print(report: CheckReport) -> None:
-    for kind, findings in (("blocker", report.blockers), ("warning", report.warnings)):
-        for line in describe_findings(kind, findings):
-            say(line)
+    print_findings(report.blockers + report.warnings)
     if report.arena:
         size = f"{'about ' * bool(report.estimates)}{report.arena.minimum:,}"
         basis = f" ({report.basis})" if report.device and not report.estimates else ""
         device = report.device or "cortex-m4"
         say(f"arena: {size}{_budget(report.ram_budget)} bytes on {device}{basis}")
-    for reason in report.estimates if report.passed else ():
-        say(f"estimated: {reason}")
+    say_each("estimated", report.estimates if report.passed else ())
     beside, about = report.firmware, "about " * report.firmware.estimated
     say(
         f"flash: {about}{report.flash_bytes + beside.code:,}{_budget(report.flash_budget)} bytes: "
@@ -109,12 +99,10 @@ def _print(report: CheckReport) -> None:
         say(f"oldest TFLM: {oldest.day}{port}, for {layer}: {oldest.reason}")
     if report.library:
         say(f"library: {report.library}")
-    for note in report.notes:
-        say(f"note: {note}")
+    say_each("note", report.notes)
     if (twin := report.compiled) and twin.passed and twin.arena:
         flash = twin.flash_bytes + twin.firmware.code
         sizes = f"an arena of {twin.arena.minimum:,} bytes and about {flash:,} of flash"
         say(f"hint: `microtwin compile` would do, with {sizes}")
-    target = report.device or "TFLM's reference kernels"
     counts = f"blockers: {len(report.blockers)}, warnings: {len(report.warnings)}"
-    say(f"{'PASS' if report.passed else 'FAIL'} for {target} ({counts})")
+    say(f"{verdict(report.passed, report.device)} ({counts})")

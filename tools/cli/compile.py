@@ -3,53 +3,45 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from microtwin.tools.cli import options
-from microtwin.tools.cli.sources import CheckOption, describe_stale, update_sources
-from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.cli import options, sources
+from microtwin.tools.cli.options import Flag, flags_of
+from microtwin.tools.cli.terminal import print_json, print_table, say, say_each
 from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.compiling import CompileReport, compile_model
 
-app = typer.Typer()
-
-_FLAGS = options.flags_of(
+_FLAGS = flags_of(
     compile_model,
-    name=options.Flag("What the files and the names in C start with.", "NAME"),
-    golden=options.Flag("Also write this golden as a self-test.", "G.npz"),
-    ram=options.Flag("Fuse only as many layers as it takes to fit, such as 64K.", "SIZE"),
-    small=options.Flag("Share kernels between layers, for the least flash."),
-    input_rows=options.Flag("Take the input row by row, through a callback."),
+    name=Flag("What the files and the names in C start with.", "NAME"),
+    golden=sources.GOLDEN,
+    ram=Flag("Fuse only as many layers as it takes to fit, such as 64K.", "SIZE"),
+    small=Flag("Share kernels between layers, for the least flash."),
+    input_rows=Flag("Take the input row by row, through a callback."),
 )
 
 
-@app.command("compile")
-@options.with_flags
-def compile_command(
+def command(
     model: options.ModelArgument,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write the sources.")
-    ] = Path("firmware"),
+    output: sources.FolderOption = Path("firmware"),
     *,
-    choices: Annotated[dict[str, Any], _FLAGS],
+    flags: Annotated[dict[str, Any], _FLAGS],
     tolerance: ToleranceFlags,
-    check: CheckOption = False,
+    check: sources.CheckOption = False,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
-) -> None:
+) -> bool:
     """Write the model as plain C that needs no runtime, with the same outputs."""
-    report = compile_model(model, setup.device, tolerance=tolerance, limits=setup.limits, **choices)
-    inputs = model, choices.get("golden"), *setup.files
-    stale = update_sources(output, report.sources, inputs, check=check)
+    report = compile_model(model, setup.device, tolerance=tolerance, limits=setup.limits, **flags)
+    inputs = model, flags.get("golden"), *setup.files
+    stale = sources.update_sources(output, report.sources, inputs, check=check)
     files = [str(output / name) for name in report.sources]
     if json:
         print_json(report.to_dict() | {"files": files} | ({"stale": stale} if check else {}))
     elif check and report.fits:
-        say(describe_stale(stale))
+        say(sources.describe_stale(stale))
     else:
         _print_figures(report)
         say("\n".join(files) or "Nothing was written: even the smallest arena exceeds --ram.")
-    raise typer.Exit(0 if report.fits and not (check and stale) else 1)
+    return report.fits and not (check and stale)
 
 
 def _print_figures(report: CompileReport) -> None:
@@ -66,5 +58,4 @@ def _print_figures(report: CompileReport) -> None:
     ]
     print_table(["", "compiled", "TFLM", "ratio"], rows)
     say(f"basis: the arena is exact; the rest is {report.basis}")
-    for note in report.notes:
-        say(f"note: {note}")
+    say_each("note", report.notes)

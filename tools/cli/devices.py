@@ -2,34 +2,21 @@
 
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from microtwin.devices import all_releases
 from microtwin.tools.cli.options import JsonOption
-from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.cli.terminal import print_json, print_table, say, say_each
 from microtwin.tools.devices import DeviceSummary, describe_devices
 
-app = typer.Typer()
-
-_HEADERS = (
-    "name",
-    "MHz",
-    "RAM KiB",
-    "in one piece",
-    "PSRAM KiB",
-    "flash KiB",
-    "TFLM",
-    "kernels",
-    "arena figures",
-    "what it is",
-)
+_SIZES = "RAM KiB", "in one piece", "PSRAM KiB", "flash KiB"
+_HEADERS = "name", "MHz", *_SIZES, "TFLM", "kernels", "arena figures", "what it is"
 
 
-@app.command()
-def devices(
+def command(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="NAME_OR_FILE", help="Only these, as --device takes them."),
+        Argument(metavar="NAME_OR_FILE", help="Only these, as --device takes them."),
     ] = None,
     json: JsonOption = False,
 ) -> None:
@@ -40,8 +27,7 @@ def devices(
         return
     print_table(_HEADERS, map(_row, found))
     for device in found:
-        for note in device.notes:
-            say(f"{device.name}: {note}")
+        say_each(device.name, device.notes)
     if not names:
         say("\nRAM and flash are the whole chip's, of which the firmware needs a part.")
         say("Versions follow an @: esp32-s3@1.3.3+1.1.2, esp32-s3@esphome, nrf52840@reference.")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from math import inf
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from microtwin.schema import UsageError, split_choice
-from microtwin.tools.cli import input_options as inputs
+from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import InputFlags
+from microtwin.tools.cli.options import Flag
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.cli.tolerance_options import ToleranceFlags
 from microtwin.tools.common.names import short_name
@@ -18,48 +18,39 @@ from microtwin.tools.diff import DiffReport, ErrorFigures, LayerDiff, diff_model
 from microtwin.tools.diff.report import by_blame
 from microtwin.tools.io.sources import SUFFIXES
 
-app = typer.Typer()
-
 _DEFAULT_RUNS = 8
 _MOST_LISTED = 3
 
 
-@app.command()
-@options.with_flags
-def diff(
+def command(
     model: options.ModelArgument,
     others: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[OTHER] INPUT", help="A second model, and the first's inputs."),
+        Argument(metavar="[OTHER] INPUT", help="A second model, and the first's inputs."),
     ] = None,
     *,
-    random: inputs.RandomOption = None,
-    seed: inputs.SeedOption = 0,
-    feed: options.FeedOption = None,
-    other_target: options.TargetOption = None,
-    other_arithmetic: Annotated[str | None, typer.Option(help="By default, the first's.")] = None,
+    random: given.RandomOption = None,
+    seed: given.SeedOption = 0,
+    feed: given.FeedOption = None,
+    other_target: Annotated[list[str] | None, options.TARGET] = None,
+    other_arithmetic: Annotated[str | None, Flag("By default, the first's.")] = None,
     tolerance: ToleranceFlags,
-    min_snr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Pass if every output has this ratio.")
-    ] = None,
+    min_snr: Annotated[float | None, Flag("Pass if every output has this ratio.", "DB")] = None,
     setup: options.RunSetup,
     json: options.JsonOption = False,
-    input_options: InputFlags,
-) -> None:
+    input_options: given.InputFlags,
+) -> bool:
     """Compare two models, targets or arithmetics, layer by layer. Exits 1 if they differ."""
     files = list(others or ())
     has_other = files and split_choice(files[0])[0].suffix.lower() not in SUFFIXES
     if not (has_other or other_target or other_arithmetic):
         fix = "Give a second model, --other-target or --other-arithmetic"
         raise UsageError("there is nothing to compare with", fix=fix)
-    second = replace(
-        setup,
-        target=options.parse_targets(other_target) or setup.target,
-        arithmetic=other_arithmetic or setup.arithmetic,
-    )
+    target = options.parse_targets(other_target) if other_target else setup.target
+    second = replace(setup, target=target, arithmetic=other_arithmetic or setup.arithmetic)
     other = files.pop(0) if has_other else model
     if not (files or random):
-        inputs.note(f"no input was given, so there are {_DEFAULT_RUNS} random runs (seed {seed})")
+        given.note(f"no input was given, so there are {_DEFAULT_RUNS} random runs (seed {seed})")
     report = diff_models(
         setup.interpreter(model),
         second.interpreter(other),
@@ -70,7 +61,7 @@ def diff(
         feeds=feed or (),
         device=setup.device,
         tolerance=tolerance,
-        note=inputs.note,
+        note=given.note,
         warn=warn,
     )
     if warning := report.on_device.warning:
@@ -78,8 +69,7 @@ def diff(
         warn(f"{' and '.join(paths)}: {warning}")
     (print_json if json else _print)(report)
     outputs = (layer.total.snr_db for layer in report.layers if layer.is_output)
-    passed = report.same if min_snr is None else min(outputs, default=inf) >= min_snr
-    raise typer.Exit(0 if passed else 1)
+    return report.same if min_snr is None else min(outputs, default=inf) >= min_snr
 
 
 def _decibels(error: ErrorFigures | None) -> float | None:
@@ -97,23 +87,17 @@ def _place(layer: LayerDiff) -> str:
     return f"operator {layer.operator} ({layer.opcode}), {name}"
 
 
+def _row(layer: LayerDiff) -> tuple[object, ...]:
+    name, total = (layer.opcode or "input") + " *" * layer.follows_unmatched, layer.total
+    ratios = map(_decibels, (total, layer.own, layer.inherited, layer.effect))
+    return layer.operator, name, total.differing, total.largest, total.rms, *ratios, _percent(layer)
+
+
 def _print(report: DiffReport) -> None:
     for line in (*_conclusions(report), ""):
         say(line)
     figures = "differing", "largest error", "rms", "SNR dB", "own dB", "inherited dB", "effect dB"
-    print_table(
-        ("#", "operator", *figures, "clipped %"),
-        (
-            (
-                layer.operator,
-                f"{layer.opcode or 'input'}{' *' * layer.follows_unmatched}",
-                *(layer.total.differing, layer.total.largest, layer.total.rms),
-                *map(_decibels, (layer.total, layer.own, layer.inherited, layer.effect)),
-                _percent(layer),
-            )
-            for layer in report.layers
-        ),
-    )
+    print_table(("#", "operator", *figures, "clipped %"), map(_row, report.layers))
     if any(layer.follows_unmatched for layer in report.layers):
         say("* Its own error and its effect cover the unmatched layers before it.")
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, fields
 from math import isnan
 from typing import Annotated, Any
 
-import typer
+from typer import Argument
 
 from microtwin.tools.cli import options
 from microtwin.tools.cli.input_options import DECODING, WORKERS, InputFlags, note
@@ -14,8 +14,6 @@ from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.evaluation import Evaluation, evaluate
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, NAMES, RATIOS, parse_metric
 from microtwin.tools.inputs import InputOptions
-
-app = typer.Typer()
 
 _MOST_CLASSES_SHOWN = 24
 _MISTAKES_SHOWN = 20
@@ -41,19 +39,17 @@ _FLAGS = flags_of(
 )
 
 
-@app.command("eval")
-@options.with_flags
 def command(
     model: options.ModelArgument,
     data: Annotated[
-        str, typer.Argument(metavar="DATA", help=".npy, .npz, CSV rows, or a folder of samples.")
+        str, Argument(metavar="DATA", help=".npy, .npz, CSV rows, or a folder of samples.")
     ],
     *,
     flags: Annotated[dict[str, Any], _FLAGS],
     setup: options.RunSetup,
     json: options.JsonOption = False,
     input_options: InputFlags,
-) -> None:
+) -> bool:
     """Measure a model on a dataset as the device runs it: accuracy, F1, AUC, MAE, IoU, mAP."""
     flags |= setup.keywords | {"plugins": setup.plugins, "options": input_options}
     with progress_bar("samples") as progress:
@@ -64,7 +60,7 @@ def command(
     else:
         _print_summary(found, input_options)
         _print_classes(found)
-    raise typer.Exit(0 if found.passed else 1)
+    return found.passed
 
 
 def _print_remarks(found: Evaluation) -> None:
@@ -125,11 +121,9 @@ def _print_classes(found: Evaluation) -> None:
     names, confusion = found.class_names, found.confusion
     if found.task == "detections":
         each = zip(names, *found.by_class.values(), strict=True)
+        rows = [(name, *(f"{v:.3f}" for v in row)) for name, *row in each if not isnan(row[0])]
         say()
-        print_table(
-            ("class", *found.by_class),
-            ((n, *(f"{v:.3f}" for v in vs)) for n, *vs in each if not isnan(vs[0])),
-        )
+        print_table(("class", *found.by_class), rows)
     if not found.predicted.any():
         return
     say()
@@ -138,11 +132,11 @@ def _print_classes(found: Evaluation) -> None:
         print_table(("class", "predicted"), (row for row in chosen if row[1]))
     elif confusion is not None and len(names) <= _MOST_CLASSES_SHOWN:
         shown = ("precision", "recall", "iou" if found.task == "masks" else "f1")
-        rows = (
+        matrix = (
             (name, *confusion[i].tolist(), *(f"{found.by_class[kind][i]:.3f}" for kind in shown))
             for i, name in enumerate(names)
         )
-        print_table(("true \\ predicted", *names, *shown), rows)
+        print_table(("true \\ predicted", *names, *shown), matrix)
     else:
         cells = sorted(found.confusion_cells.tolist(), key=lambda cell: -cell[2])
         mistakes = [(count, names[t], names[p]) for t, p, count in cells if t != p]

@@ -17,10 +17,8 @@ InputsArgument = Annotated[
         metavar="INPUT", help=".npy, .npz, .bin, CSV, C arrays, images, sound or folders."
     ),
 ]
-RandomOption = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="Add N runs on random inputs.")
-]
-SeedOption = Annotated[int, typer.Option(metavar="S", min=0, help="The seed of random inputs.")]
+RandomOption = Annotated[int | None, Flag("Add N runs on random inputs.", "N", min=1)]
+SeedOption = Annotated[int, Flag("The seed of random inputs.", "S", min=0)]
 LABELS = Flag("The names of the classes, one a line.", "FILE")
 FEEDS = Flag(
     "Carry an output to the next run's input, as output_3=input_1. Repeatable.",
@@ -28,6 +26,7 @@ FEEDS = Flag(
     ("--feed",),
     repeats=True,
 )
+FeedOption = Annotated[list[str] | None, FEEDS]
 DECODING = {
     "decode": Flag("Turn the output into detections, as its maker does."),
     "iou": Flag("Of a class's boxes that overlap by more, keep the best.", "RATIO"),

@@ -2,26 +2,17 @@
 
 from collections.abc import Iterable
 
-import typer
-
 from microtwin.interpreter import Verdict
 from microtwin.tools.cli import options
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.common.names import short_name
 from microtwin.tools.inspection import Inspection, TensorSummary, inspect_model
 
-app = typer.Typer()
-
 _MOST_OPERANDS = 4
 
 
-@app.command()
-@options.with_flags
-def inspect(
-    model: options.ModelArgument,
-    *,
-    setup: options.ModelSetup,
-    json: options.JsonOption = False,
+def command(
+    model: options.ModelArgument, setup: options.ModelSetup, json: options.JsonOption = False
 ) -> None:
     """List a model's inputs, outputs and operators."""
     found = inspect_model(model, target=setup.target, limits=setup.limits)
@@ -50,31 +41,20 @@ def _print(path: str, found: Inspection) -> None:
         feeds = " ".join(f"--feed {feed}" for feed in found.likely_feeds)
         say(f"may keep state outside, judging by the sizes of its inputs and outputs: {feeds}")
     say()
-    print_table(
-        ("tensor", "type and shape", "scale", "zero point", "name"),
-        (
-            (f"{role} {i}", _operands([t]), t.scale and f"{t.scale:.9g}", t.zero_point, _name(t))
-            for role, tensors in (("input", found.inputs), ("output", found.outputs))
-            for i, t in enumerate(tensors)
-        ),
+    ports = (
+        (f"{role} {i}", _operands([t]), t.scale and f"{t.scale:.9g}", t.zero_point, _name(t))
+        for role, tensors in (("input", found.inputs), ("output", found.outputs))
+        for i, t in enumerate(tensors)
     )
+    print_table(("tensor", "type and shape", "scale", "zero point", "name"), ports)
     say()
-    several = any(operator.subgraph for operator in found.operators)
-    print_table(
-        ("#", "operator", "inputs", "outputs", "multiply-adds", "weight bytes", "target"),
-        (
-            (
-                f"{operator.subgraph}:{operator.index}" if several else operator.index,
-                operator.name,
-                _operands(operator.inputs),
-                _operands(operator.outputs),
-                operator.multiply_adds,
-                operator.weight_bytes,
-                operator.target or "unsupported",
-            )
-            for operator in found.operators
-        ),
-    )
+    several, rows = any(op.subgraph for op in found.operators), []
+    for op in found.operators:
+        place = f"{op.subgraph}:{op.index}" if several else op.index
+        operands, target = map(_operands, (op.inputs, op.outputs)), op.target or "unsupported"
+        rows.append((place, op.name, *operands, op.multiply_adds, op.weight_bytes, target))
+    headers = "#", "operator", "inputs", "outputs", "multiply-adds", "weight bytes", "target"
+    print_table(headers, rows)
 
 
 def _name(tensor: TensorSummary) -> str:

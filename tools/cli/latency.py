@@ -2,25 +2,20 @@
 
 from typing import Annotated
 
-import typer
-
 from microtwin.devices.latency import describe_time
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
-from microtwin.tools.cli.terminal import print_json, print_table, say
+from microtwin.tools.cli.options import Flag
+from microtwin.tools.cli.terminal import print_json, print_table, say, say_each
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.latency import LatencyReport, predict_latency
 
-app = typer.Typer()
 
-
-@app.command()
-@options.with_flags
-def latency(
+def command(
     model: options.ModelArgument,
     inputs: given.InputsArgument = None,
-    mhz: options.MhzOption = None,
-    top: Annotated[int, typer.Option(metavar="N", min=0, help="How many layers to show.")] = 10,
+    mhz: Annotated[float | None, options.MHZ] = None,
+    top: Annotated[int, Flag("How many layers to show.", "N", min=0)] = 10,
     *,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
@@ -35,9 +30,8 @@ def latency(
         return
     _print_answer(report)
     _print_layers(report, top)
-    for kind, lines in (("estimated", report.estimates), ("slow", report.advice)):
-        for line in lines:
-            say(f"{kind}: {line}")
+    say_each("estimated", report.estimates)
+    say_each("slow", report.advice)
 
 
 def _print_answer(report: LatencyReport) -> None:

@@ -1,66 +1,41 @@
 """microtwin memory"""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
+from microtwin.tools import memory
 from microtwin.tools.cli import options
+from microtwin.tools.cli.options import Flag
 from microtwin.tools.cli.terminal import print_json, print_table, say, warn
 from microtwin.tools.io.files import refuse_overwrite, write_files
-from microtwin.tools.memory import (
-    MemoryReport,
-    SharedArena,
-    compare_to_baseline,
-    measure_memory,
-    measure_shared_memory,
-    render_page,
-    tables,
-)
-
-app = typer.Typer()
+from microtwin.tools.memory import MemoryReport, SharedArena, tables
 
 
-@app.command()
-@options.with_flags
-def memory(
+def command(
     models: options.ModelsArgument,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a page with a map of the arena.")
-    ] = None,
-    csv: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a row for each model.")
-    ] = None,
+    html: Annotated[str | None, Flag("Write a page with a map of the arena.", "FILE")] = None,
+    csv: Annotated[str | None, Flag("Write a row for each model.", "FILE")] = None,
     baseline: Annotated[
-        str | None,
-        typer.Option(metavar="OLD.json", help="Exit 1 if an arena has grown since this --json."),
+        str | None, Flag("Exit 1 if an arena has grown since this --json.", "OLD.json")
     ] = None,
-    shared: Annotated[
-        bool, typer.Option("--shared", help="Size one arena for models that take turns.")
-    ] = False,
-    detail: Annotated[
-        bool,
-        typer.Option("--detail", help="Also the overhead's parts, the peak and each operator."),
-    ] = False,
+    shared: Annotated[bool, Flag("Size one arena for models that take turns.")] = False,
+    detail: Annotated[bool, Flag("Also the overhead's parts, the peak and each operator.")] = False,
     *,
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
-) -> None:
+) -> bool:
     """Size the arena and the flash to the byte, or compare several models."""
     device, limits = setup.chip, setup.limits
     refuse_overwrite([html, csv], [*models, baseline, *setup.files])
     loaded = [setup.load(model) for model in models]
-    reports = [measure_memory(model, device, limits=limits) for model in loaded]
-    together = measure_shared_memory(loaded, device, limits=limits) if shared else None
-    growth = compare_to_baseline(reports, baseline) if baseline else []
+    reports = [memory.measure_memory(model, device, limits=limits) for model in loaded]
+    together = memory.measure_shared_memory(loaded, device, limits=limits) if shared else None
+    growth = memory.compare_to_baseline(reports, baseline) if baseline else []
     comparison = tables.comparison_table(reports)
-    files = {html: render_page(reports)} if html else {}
+    files = {html: memory.render_page(reports)} if html else {}
     write_files(files | ({csv: tables.as_csv(comparison)} if csv else {}))
     if json:
-        document: dict[str, object] = (
-            {"models": reports} if reports[1:] or shared else asdict(reports[0])
-        )
+        document = {"models": reports} if reports[1:] or shared else reports[0].to_dict()
         document |= {"shared": together} if shared else {}
         print_json(document | ({"growth": growth} if baseline else {}))
     elif reports[1:] or shared:
@@ -71,7 +46,7 @@ def memory(
         _print(reports[0], detail)
     for grown in growth:
         warn(grown, "growth")
-    raise typer.Exit(1 if growth else 0)
+    return not growth
 
 
 def _size(minimum: int, estimates: Sequence[str]) -> str:

@@ -1,23 +1,19 @@
-"""`microtwin optimize`"""
+"""microtwin optimize"""
 
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK, REWRITES
 from microtwin.schema import Location, UsageError, as_tflite, load_model
 from microtwin.tools.cli import options
 from microtwin.tools.cli.options import Flag, flags_of
-from microtwin.tools.cli.terminal import print_json, print_table, say, warn
+from microtwin.tools.cli.terminal import print_json, print_table, say, say_each, warn
 from microtwin.tools.cli.verdicts import resolver_advice
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.memory import measure_memory, render_page
 from microtwin.tools.optimize import OptimizeReport, optimize_model
-
-app = typer.Typer()
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp")
 _ARENA_FIGURES = {"tensors": "head", "overhead": "tail", "minimum": "minimum"}
@@ -38,25 +34,20 @@ _FLAGS = flags_of(
 )
 
 
-@app.command()
-@options.with_flags
-def optimize(
+def command(
     model: options.ModelArgument,
     output: options.NewModelOption,
     *,
     flags: Annotated[dict[str, Any], _FLAGS],
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the memory page, before and after.")
-    ] = None,
+    html: Annotated[str | None, Flag("Write the memory page, before and after.", "FILE")] = None,
     setup: options.FirmwareSetup,
-    as_json: options.JsonOption = False,
-) -> None:
+    json: options.JsonOption = False,
+) -> bool:
     """Write the same network so that it needs a smaller arena."""
     if output.suffix.lower() in _SOURCE_SUFFIXES:
         fix = "End the name in .tflite, then make the C array with microtwin export"
-        raise UsageError(
-            "is named as C source, but optimize writes a model file", Location(str(output)), fix
-        )
+        message = "is named as C source, but optimize writes a model file"
+        raise UsageError(message, Location(str(output)), fix)
     if flags["extra_work"] != DEFAULT_EXTRA_WORK and not (flags["split"] or "ram" in flags):
         raise UsageError("--extra-work only bounds splitting", fix="Add --split")
     loaded, limits = setup.load(model), setup.limits
@@ -76,11 +67,11 @@ def optimize(
     write_files(files)
     for warning in report.warnings:
         warn(warning)
-    if as_json:
-        print_json({"model": model, "output": output, **asdict(report)})
+    if json:
+        print_json({"model": model, "output": output, **report.to_dict()})
     else:
         _print_report(report, output)
-    raise typer.Exit(0 if report.fits else 1)
+    return report.fits
 
 
 def _print_report(report: OptimizeReport, output: Path) -> None:
@@ -113,8 +104,7 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
         indices, now = (", ".join(map(str, kept)) for kept in (report.kept, report.kept_as))
         moved = f" (now {now})" if now != indices else ""
         say(f"Kept tensors: {indices}{moved}. They add {report.keep_cost:,} bytes to the arena.")
-    for reason in report.estimates:
-        say(f"Estimated: {reason}")
+    say_each("Estimated", report.estimates)
     say(f"Level {report.level}: safe for {report.safe_for}.")
     if report.build:
         say(f"Made for the build {report.build}.")

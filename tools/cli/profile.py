@@ -1,24 +1,20 @@
 """microtwin profile"""
 
-from typing import Annotated
-
-import typer
+from dataclasses import astuple
+from typing import Annotated, Literal
 
 from microtwin.tools.cli import options
+from microtwin.tools.cli.options import Flag
 from microtwin.tools.cli.terminal import print_json, print_table, say
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.profiling import profile
 
-app = typer.Typer()
 
-
-@app.command("profile")
-@options.with_flags
 def command(
     model: options.ModelArgument,
-    runs: Annotated[int, typer.Option(min=1, help="How many runs to take the median of.")] = 20,
-    allocator: options.AllocatorOption = "static",
-    inplace: options.InplaceOption = False,
+    runs: Annotated[int, Flag("How many runs to take the median of.", min=1)] = 20,
+    allocator: Annotated[Literal["static", "dynamic"], options.ALLOCATOR] = "static",
+    inplace: Annotated[bool, options.INPLACE] = False,
     *,
     setup: options.HostSetup,
     json: options.JsonOption = False,
@@ -31,18 +27,6 @@ def command(
         print_json(found)
         return
     total = sum(op.microseconds for op in found.operators)
-    print_table(
-        ("#", "operator", "variant", "multiply-adds", "µs", "%"),
-        (
-            (
-                op.index,
-                op.name,
-                op.variant,
-                op.multiply_adds,
-                op.microseconds,
-                round(100 * op.microseconds / total),
-            )
-            for op in found.operators
-        ),
-    )
+    rows = [(*astuple(op), round(100 * op.microseconds / total)) for op in found.operators]
+    print_table(("#", "operator", "variant", "multiply-adds", "µs", "%"), rows)
     say(f"\nOne run takes {found.microseconds:,.1f} µs (median of {runs}, on random input).")

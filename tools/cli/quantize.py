@@ -3,21 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument
 
 from microtwin.devices.latency import rounded_time
 from microtwin.schema import UsageError
-from microtwin.tools.cli import input_options as inputs
+from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
-from microtwin.tools.cli.input_options import InputFlags
 from microtwin.tools.cli.options import Flag, flags_of
-from microtwin.tools.cli.terminal import print_json, print_table, say, warn
-from microtwin.tools.cli.verdicts import describe_findings
+from microtwin.tools.cli.terminal import print_json, print_table, say, say_each, warn
+from microtwin.tools.cli.verdicts import describe_change, print_findings
 from microtwin.tools.common.outputs import refuse_misleading_name
 from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.quantizing import QuantizeReport, quantize_model
-
-app = typer.Typer()
 
 _FLAGS = flags_of(
     quantize_model,
@@ -29,26 +26,24 @@ _FLAGS = flags_of(
 )
 
 
-@app.command()
-@options.with_flags
-def quantize(
+def command(
     model: options.ModelArgument,
     output: options.NewModelOption,
     samples: Annotated[
-        list[str] | None, typer.Argument(metavar="SAMPLES", help="Files or folders, as for eval.")
+        list[str] | None, Argument(metavar="SAMPLES", help="Files or folders, as for eval.")
     ] = None,
     *,
     flags: Annotated[dict[str, Any], _FLAGS],
     setup: options.DeviceSetup,
     json: options.JsonOption = False,
-    input_options: InputFlags,
-) -> None:
+    input_options: given.InputFlags,
+) -> bool:
     """Turn a float model into an int8 one, calibrated on samples."""
     if not (samples or flags["random"]):
         raise UsageError("quantising needs samples", fix="Give about 100 real inputs of the model")
     refuse_misleading_name(output, ".tflite")
     refuse_overwrite(output, [model, *(samples or ()), *setup.files])
-    flags |= {"options": input_options, "limits": setup.limits, "note": inputs.note, "warn": warn}
+    flags |= {"options": input_options, "limits": setup.limits, "note": given.note, "warn": warn}
     result = quantize_model(model, samples or (), setup.device, **flags)
     if result.data is not None:
         write_files({str(output): result.data})
@@ -57,17 +52,15 @@ def quantize(
         print_json({"model": model, "output": written, **result.report.to_dict()})
     else:
         _print(result.report, output)
-    raise typer.Exit(0 if result.report.passed else 1)
+    return result.report.passed
 
 
 def _print(report: QuantizeReport, output: Path) -> None:
-    rows = [
-        ("input", p.name, p.type, p.scale and f"{p.scale:.8g}", p.zero_point) for p in report.inputs
-    ]
-    rows += [
-        ("output", p.name, p.type, p.scale and f"{p.scale:.8g}", p.zero_point)
-        for p in report.outputs
-    ]
+    rows = (
+        (role, port.name, port.type, port.scale and f"{port.scale:.8g}", port.zero_point)
+        for role, ports in (("input", report.inputs), ("output", report.outputs))
+        for port in ports
+    )
     print_table(("", "name", "type", "scale", "zero point"), rows)
     say(f"\nMethod: {report.method}.")
     say(f"On {report.held_back:,} of the {report.samples:,} samples, which were held back:")
@@ -76,28 +69,18 @@ def _print(report: QuantizeReport, output: Path) -> None:
         error = f"largest error {quality.largest_error:.3g}"
         say(f"{quality.name!r}: {quality.snr_db:.1f} dB, {error}{same}")
     if (worst := report.worst_layer) and worst.effect:
-        where = (
-            "the input" if worst.operator is None else f"operator {worst.operator} ({worst.opcode})"
-        )
+        operator = f"operator {worst.operator} ({worst.opcode})"
+        where = "the input" if worst.operator is None else operator
         say(f"worst layer: {where}, which alone would leave {worst.effect.snr_db:.1f} dB")
-    times = report.milliseconds_before, report.milliseconds_after
-    for name, pair, unit in (
-        (
-            "arena",
-            (report.arena_before, report.arena_after),
-            f"bytes on {report.device or 'cortex-m4'}",
-        ),
-        ("flash", (report.flash_before, report.flash_after), "bytes for the model alone"),
-        ("time", times, "ms, estimated"),
-    ):
-        if pair[1] is not None:
-            texts = [rounded_time(x) if name == "time" else f"{x:,}" for x in pair if x is not None]
-            say(f"{name}: {' -> '.join(texts)} {unit}")
+    if report.arena_after is not None:
+        sizes = describe_change(report.arena_before, report.arena_after)
+        say(f"arena: {sizes} bytes on {report.device or 'cortex-m4'}")
+    say(f"flash: {report.flash_before:,} -> {report.flash_after:,} bytes for the model alone")
+    if report.milliseconds_after is not None:
+        times = describe_change(report.milliseconds_before, report.milliseconds_after, rounded_time)
+        say(f"time: {times} ms, estimated")
     if report.still_float:
         say(f"still float, for lack of an integer kernel: {', '.join(report.still_float)}")
-    for line in (
-        *describe_findings("blocker", report.remaining),
-        *(f"note: {n}" for n in report.notes),
-    ):
-        say(line)
+    print_findings(report.remaining)
+    say_each("note", report.notes)
     say(f"Wrote {output}." if report.passed else "Nothing was written, since a blocker remains.")

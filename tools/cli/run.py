@@ -2,19 +2,16 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from microtwin.schema import Array
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options
 from microtwin.tools.cli.options import Flag, flags_of
-from microtwin.tools.cli.terminal import as_fields, print_json_rows, print_table, say, warn
+from microtwin.tools.cli.terminal import print_json_rows, print_table, say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.names import short_name
+from microtwin.tools.common.records import as_fields
 from microtwin.tools.io.files import refuse_overwrite
 from microtwin.tools.run import Run, RunReport, run_model
-
-app = typer.Typer()
 
 _MOST_RUNS_SHOWN = 10
 _MOST_VALUES_SHOWN = 64
@@ -23,21 +20,19 @@ _FLAGS = flags_of(
     random=Flag("Add N runs on random inputs.", "N"),
     seed=Flag("The seed of random inputs.", "S"),
     feeds=given.FEEDS,
-    output=Flag("Save as .npz, .npy, .bin, .csv, .png or .wav.", "FILE", ("--output", "-o")),
+    output=Flag("Save as .npz, .npy, .bin, .csv, .png or .wav.", "FILE", options.OUTPUT),
     real=Flag("Save real values, not the stored integers."),
     labels=given.LABELS,
     top=Flag("How many classes to show.", "N"),
     threshold=Flag("The least score of a detection, or of a single score's class 1.", "T"),
     **given.DECODING,
     draw=Flag("Draw the detections into this image, or folder.", "OUT"),
-    allocator=Flag("One arena, or a heap."),
-    inplace=Flag("Let outputs overwrite dying inputs."),
+    allocator=options.ALLOCATOR,
+    inplace=options.INPLACE,
 )
 
 
-@app.command()
-@options.with_flags
-def run(
+def command(
     model: options.ModelArgument,
     inputs: given.InputsArgument = None,
     *,
@@ -71,10 +66,8 @@ def _print_run(result: Run, report: RunReport, decode: str | None) -> None:
     if rows := result.top or result.detections:
         sides = ("x", "y") if decode == "fomo" else ("top", "left", "bottom", "right")
         header = "class", "label", "score", *(sides if result.detections else ())
-        print_table(
-            header,
-            ((r["class"], r["label"], f"{r['score']:.4f}", *_place(r, decode)) for r in rows),
-        )
+        cells = ((r["class"], r["label"], f"{r['score']:.4f}", *_place(r, decode)) for r in rows)
+        print_table(header, cells)
     if decode:
         return
     values = zip(report.outputs, result.outputs, result.real_outputs, strict=True)

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from microtwin.schema import Location, UsageError
+from microtwin.tools.cli.options import OUTPUT, Flag
 from microtwin.tools.io.files import PathLike, refuse_overwrite, write_files
 
-CheckOption = Annotated[
-    bool, typer.Option("--check", help="Write nothing, and exit 1 if the sources are stale.")
-]
+FolderOption = Annotated[Path, Flag("Where to write the sources.", "FOLDER", OUTPUT)]
+CheckOption = Annotated[bool, Flag("Write nothing, and exit 1 if the sources are stale.")]
+GOLDEN = Flag("Also write this golden as a self-test.", "G.npz")
 
 
 def update_sources(
@@ -29,9 +28,8 @@ def update_sources(
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UsageError(
-                f"cannot be a folder: {error.strerror}", Location(str(folder))
-            ) from None
+            message = f"cannot be a folder: {error.strerror}"
+            raise UsageError(message, Location(str(folder))) from None
         write_files(stale)
     return list(stale)
 

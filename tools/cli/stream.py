@@ -5,22 +5,21 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument
 
 from microtwin.schema import Location, UsageError
 from microtwin.tools.cli import input_options as given
 from microtwin.tools.cli import options, terminal
 from microtwin.tools.cli.options import Flag, flags_of
-from microtwin.tools.cli.terminal import as_fields, say, warn
+from microtwin.tools.cli.terminal import say, warn
 from microtwin.tools.cli.verdicts import warn_about_device
 from microtwin.tools.common.outputs import refuse_misleading_name
+from microtwin.tools.common.records import as_fields
 from microtwin.tools.io.files import refuse_overwrite, write_files
 from microtwin.tools.io.times import describe_seconds
 from microtwin.tools.stream import StreamReport, stream_recordings
 from microtwin.tools.stream.output import render_page, save_scores
 from microtwin.tools.stream.recordings import list_recordings
-
-app = typer.Typer()
 
 _MOST_WARNINGS = 5
 _MOST_CLASSES_SHOWN = 8
@@ -44,26 +43,20 @@ _FLAGS = flags_of(
 )
 
 
-@app.command()
-@options.with_flags
-def stream(
+def command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model, or a microWakeWord .json manifest.")
+        str, Argument(metavar="MODEL", help="A model, or a microWakeWord .json manifest.")
     ],
     recordings: Annotated[
-        list[str],
-        typer.Argument(metavar="RECORDING", help="Sound, tables of sensor rows, or folders."),
+        list[str], Argument(metavar="RECORDING", help="Sound, tables of sensor rows, or folders.")
     ],
     *,
     flags: Annotated[dict[str, Any], _FLAGS],
-    no_events: Annotated[
-        bool, typer.Option("--no-events", help="Every event is a false accept.")
-    ] = False,
+    no_events: Annotated[bool, Flag("Every event is a false accept.")] = False,
     output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save every score: .csv or .npz."),
+        str | None, Flag("Save every score: .csv or .npz.", "FILE", options.OUTPUT)
     ] = None,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the plots.")] = None,
+    html: Annotated[str | None, Flag("Write the plots.", "FILE")] = None,
     setup: options.RunSetup,
     json: options.JsonOption = False,
     input_options: given.InputFlags,

@@ -5,13 +5,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from microtwin.tools.common.records import as_fields as as_fields
 from microtwin.tools.common.records import strict_json
 from microtwin.tools.io.text import one_line, plain
 
 
 def say(text: object = "") -> None:
     print(plain(text))
+
+
+def say_each(kind: str, lines: Iterable[object]) -> None:
+    for line in lines:
+        say(f"{kind}: {line}")
 
 
 def warn(text: object, kind: str = "warning") -> None:
@@ -39,17 +43,12 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table with numbers aligned right. Nothing is wrapped or cut, so that grep works."""
     rows = list(rows)
-    cells = [
-        [_cell(header) for header in headers],
-        *([_cell(value) for value in row] for row in rows),
-    ]
-    columns = range(len(headers))
-    widths = [max(len(row[i]) for row in cells) for i in columns]
-    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in columns]
+    cells = [list(map(_cell, row)) for row in (headers, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in range(len(headers))]
     for row in cells:
-        padded = (
-            row[i].rjust(widths[i]) if numeric[i] else row[i].ljust(widths[i]) for i in columns
-        )
+        columns = zip(row, widths, numeric, strict=True)
+        padded = (text.rjust(n) if right else text.ljust(n) for text, n, right in columns)
         print("  ".join(padded).rstrip())
 
 

@@ -2,25 +2,14 @@
 
 from typing import Annotated
 
-import typer
+from microtwin.tools.cli.options import Flag, flags_of
+from microtwin.tools.common.comparison import Tolerance
 
-from microtwin.tools.cli.options import Flags
-from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
-
-
-def _tolerance(
-    *,
-    steps: Annotated[
-        int, typer.Option(metavar="N", help="How many quantisation steps an integer may be off.")
-    ] = DEFAULT_TOLERANCE.steps,
-    rtol: Annotated[
-        float, typer.Option(help="How far a float may be off, as a share of its channel's largest.")
-    ] = DEFAULT_TOLERANCE.rtol,
-    atol: Annotated[
-        float, typer.Option(help="How much further a float may be off.")
-    ] = DEFAULT_TOLERANCE.atol,
-) -> Tolerance:
-    return Tolerance(steps, rtol, atol)
-
-
-ToleranceFlags = Annotated[Tolerance, Flags(_tolerance)]
+_FLAGS = flags_of(
+    Tolerance,
+    Tolerance,
+    steps=Flag("How many quantisation steps an integer may be off.", "N"),
+    rtol=Flag("How far a float may be off, as a share of its channel's largest."),
+    atol=Flag("How much further a float may be off."),
+)
+ToleranceFlags = Annotated[Tolerance, _FLAGS]

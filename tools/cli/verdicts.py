@@ -1,13 +1,13 @@
-"""Telling users when the device would not give the results that they see."""
+"""Printing findings, and the other lines that several verdicts share."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from microtwin.devices import method_name
 from microtwin.interpreter import Cause, Finding
-from microtwin.tools.cli.terminal import warn
+from microtwin.tools.cli.terminal import say, warn
 from microtwin.tools.common.names import short_name
 from microtwin.tools.common.on_device import OnDevice
 
@@ -15,27 +15,42 @@ _FIGURES = re.compile(r"\[[^\]]*\]|\d[\d.,e+-]*")
 _MOST_LISTED = 8
 
 
-def describe_findings(kind: str, findings: Sequence[Finding]) -> Iterator[str]:
-    """Yield each kind of finding once, with the other places that have it, and its fix."""
-    for fix in dict.fromkeys(finding.fix for finding in findings):
-        for first, *others in _by_fault([f for f in findings if f.fix == fix]):
-            yield f"{kind}: {_placed(first)}"
+def print_findings(findings: Sequence[Finding], indent: str = "") -> None:
+    """Print each kind of finding once, with the other places that have it, and its fix."""
+    for blocks, fix in dict.fromkeys((finding.blocks, finding.fix) for finding in findings):
+        for first, *others in _by_fault(f for f in findings if (f.blocks, f.fix) == (blocks, fix)):
+            say(f"{indent}{severity(first)}: {_placed(first)}")
             if others:
-                yield f"  and {len(others):,} more like it: {_places(others)}"
+                say(f"{indent}  and {len(others):,} more like it: {_places(others)}")
             if first.doubt:
-                yield f"  not certain: {first.doubt}"
+                say(f"{indent}  not certain: {first.doubt}")
         if fix:
-            yield f"  fix: {fix}"
+            say(f"{indent}  fix: {fix}")
 
 
 def summarize_findings(findings: Sequence[Finding]) -> Iterator[str]:
     """Yield one line for each kind of finding."""
     for first, *others in _by_fault(findings):
         more = f" (and {len(others):,} more like it)" if others else ""
-        yield f"{_placed(first)}{more}. {first.fix or ''}".rstrip()
+        yield f"{severity(first)}: {_placed(first)}{more}. {first.fix or ''}".rstrip()
 
 
-def _by_fault(findings: Sequence[Finding]) -> list[list[Finding]]:
+def severity(finding: Finding) -> str:
+    return "blocker" if finding.blocks else "warning"
+
+
+def verdict(passed: bool, device: str | None) -> str:
+    target = device or "TFLM's reference kernels"
+    return f"{'PASS' if passed else 'FAIL'} for {target}"
+
+
+def describe_change(
+    before: float | None, after: float, form: Callable[[float], str] = "{:,}".format
+) -> str:
+    return form(after) if before is None else f"{form(before)} -> {form(after)}"
+
+
+def _by_fault(findings: Iterable[Finding]) -> list[list[Finding]]:
     groups = defaultdict(list)
     for finding in findings:
         same_for_any_operator = finding.cause in (Cause.ENCODING, Cause.DEVICE, Cause.SHAPE)
@@ -65,8 +80,8 @@ def _short_place(finding: Finding) -> str:
     return f"tensor {where.tensor}" if where.operator is None else f"operator {where.operator}"
 
 
-def warn_about_device(result: OnDevice) -> None:
-    if result.warning:
+def warn_about_device(result: OnDevice | None) -> None:
+    if result and result.warning:
         warn(result.warning)
 
 

@@ -87,12 +87,12 @@ def export_firmware(
 def prepare_export(
     models: Sequence[ModelSource],
     setup: Setup,
-    name: str | None,
-    golden: GoldenSource | None,
-    tolerance: Tolerance,
-    probe: bool,
-    force: bool,
-    labels: Labels | None,
+    name: str | None = None,
+    golden: GoldenSource | None = None,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    probe: bool = False,
+    force: bool = False,
+    labels: Labels | None = None,
 ) -> Export:
     setup.require_tflm("export")
     if isinstance(models, str | os.PathLike | bytes | Model):

@@ -39,12 +39,7 @@ from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, require_choice
 from microtwin.tools.inputs.reading import Notify
 from microtwin.tools.io.sources import list_data
-from microtwin.tools.quantizing.report import (
-    OutputQuality,
-    Quantized,
-    QuantizedPort,
-    QuantizeReport,
-)
+from microtwin.tools.quantizing.report import Quantized, QuantizedPort, QuantizeReport, score_output
 
 Activations = Literal["int8", "int16"]
 Sample = list[Array]
@@ -133,7 +128,7 @@ def quantize_model(
         samples=count,
         held_back=len(held),
         inputs=tuple(QuantizedPort.of(new.main.tensors[index]) for index in new.main.inputs),
-        outputs=tuple(map(OutputQuality.of, outputs, expected, results.get(method, ()))),
+        outputs=tuple(map(score_output, outputs, expected, results.get(method, ()))),
         worst_layer=worst,
         still_float=tuple(_float_operators(new)),
         arena_before=before[0],

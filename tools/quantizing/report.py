@@ -1,7 +1,7 @@
 """The report of `quantize`, and how a quantised model's outputs are scored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
@@ -30,32 +30,35 @@ class QuantizedPort:
 
 
 @dataclass(frozen=True, slots=True)
-class OutputQuality:
-    """One output against the original's, in real units, on the samples that were held back."""
+class OutputQuality(QuantizedPort):
+    """An output's `name`, `type`, `shape`, `scale` and `zero_point`, and its error.
 
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    scale: float | None
-    zero_point: int | None
+    That is against the original's output, in real units, on the samples that were held back.
+    """
+
     snr_db: float
     largest_error: float
     rms_error: float
     agreement: float | None
     """For a row of scores: the share of samples in which the same one is highest."""
 
-    @classmethod
-    def of(
-        cls, tensor: Tensor, expected: Sequence[Array], found: Sequence[Array]
-    ) -> "OutputQuality":
-        errors, port = ErrorSum(), QuantizedPort.of(tensor)
-        for truth, values in zip(expected, found, strict=True):
-            errors.add(truth, truth, values)
-        agreement, figures = None, errors.figures()
-        if tensor.size > 1 and tensor.size == class_count(tensor):
-            agreement = float(np.mean(np.argmax(expected, 1) == np.argmax(found, 1)))
-        form = port.name, port.type, port.shape, port.scale, port.zero_point
-        return cls(*form, figures.snr_db, figures.largest, figures.rms, agreement)
+
+def score_output(
+    tensor: Tensor, expected: Sequence[Array], found: Sequence[Array]
+) -> OutputQuality:
+    errors = ErrorSum()
+    for truth, values in zip(expected, found, strict=True):
+        errors.add(truth, truth, values)
+    agreement, figures, port = None, errors.figures(), asdict(QuantizedPort.of(tensor))
+    if tensor.size > 1 and tensor.size == class_count(tensor):
+        agreement = float(np.mean(np.argmax(expected, 1) == np.argmax(found, 1)))
+    return OutputQuality(
+        **port,
+        snr_db=figures.snr_db,
+        largest_error=figures.largest,
+        rms_error=figures.rms,
+        agreement=agreement,
+    )
 
 
 @dataclass(frozen=True, slots=True)
