@@ -16,7 +16,7 @@ from microtwin.tools.memory import measure_memory, render_page
 from microtwin.tools.optimize import OptimizeReport, optimize_model
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp")
-_ARENA_FIGURES = {"tensors": "head", "overhead": "tail", "minimum": "minimum"}
+_TITLES = {"head": "tensors", "tail": "overhead", "multiply_adds": "multiply-adds"}
 _FLAGS = flags_of(
     optimize_model,
     inplace=Flag("Level 2: element-wise and reshaping operators reuse their input."),
@@ -76,16 +76,13 @@ def command(
 
 def _print_report(report: OptimizeReport, output: Path) -> None:
     say(_headline(report))
-    before, after = asdict(report.before), asdict(report.after)
-    figures = [(name, before[key], after[key]) for name, key in _ARENA_FIGURES.items()]
-    if report.costs_before and report.costs_after:
-        before, after = asdict(report.costs_before), asdict(report.costs_after)
-        figures += (
-            (name.replace("_", "-"), old, after[name])
-            for name, old in before.items()
-            if old is not None
-        )
-    rows = ((name, old, new, f"{new / old - 1:+.1%}" if old else "") for name, old, new in figures)
+    before = asdict(report.before) | asdict(report.costs_before)
+    after = asdict(report.after) | asdict(report.costs_after)
+    rows = (
+        (_TITLES.get(key, key), old, after[key], f"{after[key] / old - 1:+.1%}" if old else "")
+        for key, old in before.items()
+        if key != "used" and old is not None
+    )
     print_table(("", "before", "after", "change"), rows)
     for change in report.changes:
         say(f"- {change.description}")
@@ -93,7 +90,7 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
         say(f"Bound by {report.bound_by.message}.")
     if (narrow := report.int8_input_minimum) and (saving := report.after.minimum - narrow) > 0:
         say(f"An int8 input would save at least {saving:,} bytes more: {narrow:,} in all.")
-    if report.new_operators and report.costs_before and report.costs_after:
+    if report.new_operators:
         growth = report.costs_after.code - report.costs_before.code
         say(f"{resolver_advice(report.new_operators)} TFLM's code changes by {growth:+,} bytes.")
     verdict = "proven optimal" if report.optimal else "not proven optimal"
@@ -114,19 +111,16 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
 def _headline(report: OptimizeReport) -> str:
     old, new, device = report.before.minimum, report.after.minimum, report.device
     if not report.fits:
-        return (
-            f"Does not fit {report.ram:,} bytes on {device}: the smallest arena found is {new:,}."
-        )
-    was, now = (costs and costs.instructions for costs in (report.costs_before, report.costs_after))
+        found = f"the smallest arena found is {new:,}"
+        return f"Does not fit {report.ram:,} bytes on {device}: {found}."
+    was, now = report.costs_before.instructions, report.costs_after.instructions
+    arena = f"the arena on {device} "
+    arena += f"stays at {old:,}" if new == old else f"grows from {old:,} to {new:,}"
     if new >= old and was and now and now < was:
-        arena = f"stays at {old:,}" if new == old else f"grows from {old:,} to {new:,}"
-        return f"A run takes {1 - now / was:.1%} fewer instructions; the arena on {device} {arena}."
+        return f"A run takes {1 - now / was:.1%} fewer instructions; {arena}."
     if new == old and report.file_growth < 0 and any("strip" in c.name for c in report.changes):
-        saved = -report.file_growth
-        return f"The file shrinks by {saved:,} bytes; the arena on {device} stays at {old:,}."
-    if new == old:
-        return f"Nothing gained: the arena on {device} stays at {old:,} bytes."
-    if new > old:
-        return f"Nothing gained: the arena on {device} grows from {old:,} to {new:,} bytes."
+        return f"The file shrinks by {-report.file_growth:,} bytes; {arena}."
+    if new >= old:
+        return f"Nothing gained: {arena} bytes."
     within = "" if report.ram is None else f", which fits {report.ram:,}"
     return f"The arena on {device} shrinks from {old:,} to {new:,} bytes{within}."

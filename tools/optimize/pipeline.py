@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Any
 
 from microtwin.devices import measure_arena
 from microtwin.interpreter import Graph
@@ -19,28 +20,37 @@ _FASTER_ATTEMPTS = 3
 
 @dataclass(frozen=True, slots=True)
 class Optimization:
+    """The outcome of the passes."""
+
     rewrite: Rewrite
     """All passes together."""
     planned: Planned
     bottleneck: Bottleneck | None = None
     is_unchanged: bool = False
+    """Whether the file's own plan stays, as all that was found is larger."""
     is_held_back: bool = False
+    """Whether a simplification was left out because some kernel library miscomputes it."""
 
 
 @dataclass(frozen=True, slots=True)
 class OptimizePipeline:
+    """A model, what to plan for, and the keywords of `optimize_model`."""
+
+    graph: Graph
+    request: Request
     simplify: bool
     faster: bool
     strip: bool
     split: bool
     extra_work: float
-    ram: int
+    ram: int | None
     seconds: float
     progress: Progress | None
     effort: float = 1
 
-    def run(self, graph: Graph, request: Request) -> Optimization:
+    def run(self) -> Optimization:
         """Simplify and strip first, so that the search measures the tensors that will remain."""
+        graph, request = self.graph, self.request
         rewrite = unchanged = Rewrite.unchanged(graph.stored_model)
         simplifier = DeviceSimplifier(graph, request)
         if self.simplify:
@@ -55,27 +65,31 @@ class OptimizePipeline:
         source = graph
         if rewrite.changes:
             rewrite, source = with_spare_tensor(rewrite, devices_to_respect(request), graph.limits)
-        wish = request.after(rewrite)
+        rewritten = request.after(rewrite)
         if self.split:
-            result = self._split(rewrite, source, wish)
+            result = self._split(rewrite, source, rewritten)
         else:
-            planned = OfflinePlanner(source, wish).search().finish(self.seconds, self.progress)
+            planned = OfflinePlanner(source, rewritten).search().finish(self.seconds, self.progress)
             result = Optimization(rewrite.followed_by(planned.rewrite), planned)
         if self.strip:
-            result = _no_larger(result, rewrite, source, wish)
+            result = _no_larger(result, rewrite, source, rewritten)
         if self.split or simplified or OFFLINE_PLAN not in graph.model.metadata:
             result = _no_larger(result, unchanged, graph, request)
         if self.faster:
             result = self._faster(result, request.with_origins(graph.model))
         return replace(result, is_held_back=simplifier.is_held_back)
 
-    def _split(self, rewrite: Rewrite, source: Graph, wish: Request) -> Optimization:
-        splitter = Splitter(wish, self.ram, self.progress, self.effort)
+    def rerun(self, **changes: Any) -> Planned:
+        """Return the plan that a quiet search finds with some of the fields changed."""
+        return replace(self, progress=None, **changes).run().planned
+
+    def _split(self, rewrite: Rewrite, source: Graph, request: Request) -> Optimization:
+        splitter = Splitter(request, self.ram or 0, self.progress, self.effort)
         best = splitter.run(source, rewrite, self.extra_work)
         # On tiles the exact search gains next to nothing, and only its clock would end it.
         planned = best.planner.finish(0 if best.options else self.seconds, self.progress)
         rewrite = rewrite.followed_by(best.rewrite).followed_by(planned.rewrite)
-        fits = planned.arena.minimum <= self.ram
+        fits = planned.arena.minimum <= (self.ram or 0)
         return Optimization(rewrite, planned, None if fits else find_bottleneck(splitter))
 
     def _faster(self, result: Optimization, request: Request) -> Optimization:
