@@ -3,15 +3,8 @@
 from collections.abc import Iterator
 from math import inf
 
-from microtwin.devices import (
-    HEAP_ALLOWANCE,
-    Device,
-    Footprint,
-    code_savings,
-    fill_arena,
-    measure_arena,
-    was_probed,
-)
+from microtwin import devices
+from microtwin.devices import HEAP_ALLOWANCE, Device, Footprint
 from microtwin.devices.latency import Latency, check_positive, describe_time
 from microtwin.interpreter import FULL_INTEGER, Cause, Finding, Graph, Verdict
 from microtwin.passes import strip
@@ -21,21 +14,20 @@ from microtwin.tools.check.int8_sizes import as_int8
 NEEDS_PSRAM = "needs-psram"
 
 _ASK_ALONE = "Check this device alone for advice"
-_REFUSES = Verdict.TFLM_REFUSES
+_REFUSES, _MISBEHAVES = Verdict.TFLM_REFUSES, Verdict.TFLM_MISBEHAVES
 _QUANTIZE = "run microtwin quantize with some samples. Or else:"
 _TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_type to tf.int8"
 
 
 def unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Iterator[Finding]:
+    """Yield what cannot be promised for a build that microtwin does not model."""
     if device.modelled:
         return
     where = Location(graph.model.source)
-    if was_probed(graph, device):
+    if devices.was_probed(graph, device):
         message = "the firmware's kernels are unidentified, so their defects are not known"
         fix = "Run the self-test of `microtwin export --golden` on the device"
-        yield Finding(
-            Verdict.TFLM_MISBEHAVES, Cause.DEVICE, where, message, fix, "it may have none"
-        )
+        yield Finding(_MISBEHAVES, Cause.DEVICE, where, message, fix, "it may have none")
         return
     message = f"{device.build.estimate}, so no fit can be promised"
     fix = "Measure its allocations with `microtwin export --probe` and `microtwin calibrate`"
@@ -43,7 +35,7 @@ def unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Iterator[Findin
         yield Finding(_REFUSES, Cause.RAM, where, message, fix)
     else:
         doubt = "it may fit all the same; with --ram this is a blocker"
-        yield Finding(Verdict.TFLM_MISBEHAVES, Cause.RAM, where, message, fix, doubt)
+        yield Finding(_MISBEHAVES, Cause.RAM, where, message, fix, doubt)
 
 
 def arena_findings(
@@ -63,7 +55,11 @@ def arena_findings(
         message = f"its arena needs {needed:,} bytes, {needed - budget:,} over the budget"
         if outside:
             message += f", which also holds {outside:,} of static RAM and stack"
-        elif advise and not device.compiled and (log := fill_arena(graph, device, budget).log):
+        elif (
+            advise
+            and not device.compiled
+            and (log := devices.fill_arena(graph, device, budget).log)
+        ):
             message += f'. TFLM would log "{log}"'
         fix = _smaller_arena(graph, device, int(min(budget, piece))) if advise else _ASK_ALONE
         yield Finding(_REFUSES, Cause.RAM, where, message, fix)
@@ -90,7 +86,7 @@ def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
     computed = [tensor for node in graph.all_nodes for tensor in node.outputs]
     is_float = computed and max(computed, key=lambda tensor: tensor.nbytes).type == "float32"
     if is_float and (narrow := as_int8(graph)):
-        size, short = measure_arena(narrow, device).minimum, ""
+        size, short = devices.measure_arena(narrow, device).minimum, ""
         if size > ram and not ways:
             ways, short = [str(remedy)], ", so it must then be split or made smaller too"
         ways.append(f"As int8 it needs about {size:,} bytes{short}: {_QUANTIZE} {_TO_INT8}")
@@ -118,12 +114,11 @@ def flash_findings(
 def _less_flash(graph: Graph, device: Device, excess: int) -> str:
     if device.compiled:
         return "Try microtwin compile --small, or use fewer weights"
-    savings, room = code_savings(graph, device), len(graph.model.data) - excess
+    savings, room = devices.code_savings(graph, device), len(graph.model.data) - excess
     ways = [f"Building with {way} saves about {saved:,} bytes" for way, saved in savings.items()]
-    smaller = _smaller_file(graph, room)
     if room <= 0:
-        ways.insert(0, "The code alone is over the budget")
-    return ". ".join([*ways, smaller] if room <= 0 else [smaller, *ways])
+        return ". ".join(["The code alone is over the budget", *ways, _smaller_file(graph, room)])
+    return ". ".join([_smaller_file(graph, room), *ways])
 
 
 def _smaller_file(graph: Graph, flash: int) -> str:
@@ -135,11 +130,10 @@ def _smaller_file(graph: Graph, flash: int) -> str:
     narrow = as_int8(graph)
     if not narrow or (as_narrow := _stripped_size(narrow)) >= size:
         return f"Use fewer weights: even stripped it takes about {size:,} bytes"
+    takes = f"int8, and stripped, it takes about {as_narrow:,} bytes"
     if as_narrow <= flash:
-        return (
-            f"As int8, and stripped, it takes about {as_narrow:,} bytes: {_QUANTIZE} {FULL_INTEGER}"
-        )
-    return f"Use fewer weights: even as int8, and stripped, it takes about {as_narrow:,} bytes"
+        return f"As {takes}: {_QUANTIZE} {FULL_INTEGER}"
+    return f"Use fewer weights: even as {takes}"
 
 
 def _stripped_size(graph: Graph) -> int:
@@ -153,11 +147,11 @@ def time_findings(latency: Latency, max_ms: float, where: Location) -> Iterator[
     if time is None:
         reason, _, fix = latency.basis.partition(". ")
         message = f"no time can be promised: {reason}"
-        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix)
+        yield Finding(_REFUSES, Cause.TIME, where, message, fix)
     elif time.high > max_ms:
         doubt = None if time.low > max_ms else "the range straddles the budget"
         message = f"a run takes {describe_time(time)}, against a budget of {max_ms:g} ms"
-        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix, doubt)
+        yield Finding(_REFUSES, Cause.TIME, where, message, fix, doubt)
     elif latency.unbounded:
         message = f"a run may take longer than the budget of {max_ms:g} ms"
-        yield Finding(Verdict.TFLM_REFUSES, Cause.TIME, where, message, fix, latency.unbounded)
+        yield Finding(_REFUSES, Cause.TIME, where, message, fix, latency.unbounded)

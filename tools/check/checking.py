@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Self
 
+from microtwin import devices
 from microtwin.devices import (
     HEAP_ALLOWANCE,
     ArenaSize,
@@ -12,11 +12,6 @@ from microtwin.devices import (
     Footprint,
     OldestTflm,
     OperatorSource,
-    as_compiled,
-    as_graph,
-    oldest_tflm,
-    parse_size,
-    was_probed,
 )
 from microtwin.devices.latency import Milliseconds
 from microtwin.interpreter import Cause, Finding, Graph
@@ -39,10 +34,9 @@ from microtwin.tools.check.budgets import (
 from microtwin.tools.check.needs import Measurements
 from microtwin.tools.check.scores import crushed_scores
 from microtwin.tools.common.names import layer_of
+from microtwin.tools.common.on_device import library_title
 from microtwin.tools.common.records import Report
-from microtwin.tools.common.setup import Setup
-
-Size = int | str | None
+from microtwin.tools.common.setup import Setup, parse_budget
 
 _FIRST_MANIFESTS_ARENA = 45_672
 """What ESPHome gives a wake word whose manifest, of version 1, states no arena."""
@@ -113,16 +107,9 @@ class Budgets:
 
     ram: int | None
     flash: int | None
-    max_ms: float | None
-    mhz: float | None
-    strict: bool
-
-    @classmethod
-    def of(
-        cls, ram: Size, flash: Size, max_ms: float | None, mhz: float | None, strict: bool
-    ) -> Self:
-        ram, flash = (None if size is None else parse_size(size) for size in (ram, flash))
-        return cls(ram, flash, max_ms, mhz, strict)
+    max_ms: float | None = None
+    mhz: float | None = None
+    strict: bool = False
 
 
 @names_wrong_arguments
@@ -145,8 +132,9 @@ def check_model(
     With `strict`, a warning fails the model too. `operators` are all that the firmware registers.
     """
     setup = Setup.of(device, limits=limits, operators=operators)
-    graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setup)
-    return judge_with_hint(graph, setup, budgets)
+    budgets = Budgets(parse_budget(ram), parse_budget(flash), max_ms, mhz, strict)
+    graph, budgets = open_subject(model, budgets, setup)
+    return judge_both_ways(Measurements(graph), setup, budgets)
 
 
 def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Graph, Budgets]:
@@ -157,28 +145,27 @@ def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Gr
         manifest = read_manifest(Path(model))
         if not setup.device_name:
             message = "a wake word's manifest does not name the chip, which decides the arena"
-            raise UsageError(
-                message, Location(str(model)), "Pass --device esp32-s3@esphome, or another"
-            )
+            fix = "Pass --device esp32-s3@esphome, or another"
+            raise UsageError(message, Location(str(model)), fix)
         stated = manifest.micro.tensor_arena_size or _FIRST_MANIFESTS_ARENA
         ram = stated if budgets.ram is None else budgets.ram
         model, budgets = manifest.model, replace(budgets, ram=ram)
-    return as_graph(model, setup.limits), budgets
+    return devices.as_graph(model, setup.limits), budgets
 
 
 def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport:
     """Return the verdict of holding a model's needs against the budgets."""
     graph, advise, needs = measured.graph, measured.advise, measured.on(setup)
-    target, max_ms = setup.device, budgets.max_ms
+    target, max_ms, under_tflm = setup.device, budgets.max_ms, not setup.device.compiled
     budgeted = budgets.ram is not None or (target.ram is not None and not target.whole_chip)
     ram = target.ram if budgets.ram is None else budgets.ram
     flash = target.flash if budgets.flash is None else budgets.flash
     findings = [*needs.findings, *crushed_scores(graph)]
     runs, beside = not any(finding.blocks for finding in findings), needs.footprint
-    findings += () if target.compiled else unknown_fit(graph, target, budgeted)
+    findings += unknown_fit(graph, target, budgeted) if under_tflm else ()
     if needs.arena and ram is not None:
         findings += arena_findings(graph, target, needs.arena.minimum, beside, budgets.ram, advise)
-    if flash is not None and (needs.arena or not target.compiled):
+    if flash is not None and (needs.arena or under_tflm):
         findings += flash_findings(graph, setup.chip, needs.flash, beside, flash, advise)
     latency = needs.latency(budgets.mhz) if runs or max_ms is not None else None
     if latency and max_ms is not None:
@@ -186,7 +173,9 @@ def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport
     findings = [_for_the_user(f, graph.model, needs.repairs.get(f)) for f in findings]
     blockers = tuple(finding for finding in findings if finding.blocks)
     too_large = any(finding.cause in _SIZES for finding in blockers)
-    is_sure = bool(needs.arena) if target.compiled else target.modelled or was_probed(graph, target)
+    is_sure = (
+        (target.modelled or devices.was_probed(graph, target)) if under_tflm else bool(needs.arena)
+    )
     judged = (ram, flash) != (None, None) and (ram is None or is_sure)
     notes = [_WHOLE_CHIP] if target.whole_chip and not budgeted else []
     return CheckReport(
@@ -202,8 +191,8 @@ def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport
         flash_budget=flash,
         firmware=beside,
         basis=target.basis,
-        library=None if target.compiled else target.build.title,
-        oldest_tflm=oldest_tflm(graph, target.build) if advise and not target.compiled else None,
+        library=library_title(target),
+        oldest_tflm=devices.oldest_tflm(graph, target.build) if advise and under_tflm else None,
         notes=(*notes, *target.notes),
         milliseconds=latency.milliseconds if latency else None,
         time_basis=latency.basis if latency else None,
@@ -213,21 +202,16 @@ def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport
     )
 
 
-def judge_with_hint(graph: Graph, setup: Setup, budgets: Budgets) -> CheckReport:
-    """Return the verdict. If it fails under TFLM, say whether compiling would do."""
-    report = judge(measured := Measurements(graph), setup, budgets)
-    if not report.blockers or len(graph.all_nodes) > _MOST_OPERATORS_TO_COMPILE:
-        return report
-    return with_compiled(report, measured, setup, budgets)
+def judge_both_ways(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport:
+    """Return the verdict, with that on the same chip without TFLM unless the firmware is given.
 
-
-def with_compiled(
-    report: CheckReport, measured: Measurements, setup: Setup, budgets: Budgets
-) -> CheckReport:
-    """Add the verdict on the same chip without TFLM, unless the firmware is a given one."""
-    if setup.device.compiled or setup.device.build.firmware:
+    Where advice is wanted, the second verdict is only a hint for a model that fails.
+    """
+    report = judge(measured, setup, budgets)
+    is_hint = report.blockers and len(measured.graph.all_nodes) <= _MOST_OPERATORS_TO_COMPILE
+    if setup.device.compiled or setup.device.build.firmware or (measured.advise and not is_hint):
         return report
-    twin = Setup.of(as_compiled(setup.chip), limits=setup.limits)
+    twin = Setup.of(devices.as_compiled(setup.chip), limits=setup.limits)
     return replace(report, compiled=judge(measured, twin, budgets))
 
 

@@ -5,20 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from microtwin.devices import (
-    ArenaSize,
-    Footprint,
-    measure_arena,
-    measure_footprint,
-)
+from microtwin.devices import ArenaSize, Footprint, measure_arena, measure_footprint
 from microtwin.devices.latency import Latency, estimate_latency
 from microtwin.interpreter import Cause, Finding, Graph, UnsupportedModelError, Verdict
 from microtwin.passes.repair import fix_flags
-from microtwin.schema import (
-    Location,
-    Model,
-    ModelError,
-)
+from microtwin.schema import Location, Model, ModelError
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.setup import Setup
 
@@ -40,8 +31,10 @@ class Needs:
     flash: int
     footprint: Footprint
     latency: Callable[[float | None], Latency | None]
+    """Returns the time of a run at a clock in MHz, or at the device's own."""
     estimates: tuple[str, ...] = ()
     repairs: Mapping[Finding, str] = field(default_factory=dict)
+    """The flags with which `microtwin fix` removes each finding that it can."""
 
 
 class Measurements:

@@ -17,15 +17,13 @@ from microtwin.tools.check.checking import (
     Budgets,
     CheckReport,
     SizeChange,
-    judge,
-    judge_with_hint,
+    judge_both_ways,
     open_subject,
-    with_compiled,
 )
 from microtwin.tools.check.needs import Measurements
 from microtwin.tools.common.baselines import BaselineEntry, pair_entries, read_baseline
 from microtwin.tools.common.records import Report
-from microtwin.tools.common.setup import Setup
+from microtwin.tools.common.setup import Setup, parse_budget
 from microtwin.tools.io.files import PathLike
 
 
@@ -77,10 +75,10 @@ def check_devices(
     if everywhere := "all" in sources:
         sources = [*(source for source in sources if source != "all"), *shipped_names()]
     setups = [Setup.of(source, limits=limits, operators=operators) for source in sources]
-    graph, budgets = open_subject(model, Budgets.of(ram, flash, max_ms, mhz, strict), setups[0])
-    measured, reports = Measurements(graph, advise=False), []
-    for setup in {setup.device.name: setup for setup in setups}.values():
-        reports.append(with_compiled(judge(measured, setup, budgets), measured, setup, budgets))
+    budgets = Budgets(parse_budget(ram), parse_budget(flash), max_ms, mhz, strict)
+    graph, budgets = open_subject(model, budgets, setups[0])
+    measured, each_once = Measurements(graph, advise=False), {s.device.name: s for s in setups}
+    reports = [judge_both_ways(measured, setup, budgets) for setup in each_once.values()]
     passing = [report.passed and (not everywhere or bool(report.fits)) for report in reports]
     return DeviceSurvey((any if everywhere else all)(passing), tuple(sorted(reports, key=_rank)))
 
@@ -88,13 +86,9 @@ def check_devices(
 def _rank(report: CheckReport) -> tuple[object, ...]:
     """Order by the verdict, then the smallest board first."""
     compiles = bool(report.compiled and report.compiled.passed and report.compiled.fits)
-    verdict = (
-        not (report.passed and report.fits),
-        not (report.passed or compiles),
-        not report.passed,
-        report.needs_psram,
-    )
-    return *verdict, report.ram_budget or 0, report.flash_budget or 0
+    best_first = report.passed and report.fits, report.passed or compiles, report.passed
+    sizes = report.ram_budget or 0, report.flash_budget or 0
+    return *(not holds for holds in best_first), report.needs_psram, *sizes
 
 
 @names_wrong_arguments
@@ -115,13 +109,13 @@ def check_models(
     if isinstance(models, str | bytes) or not isinstance(models, Iterable):
         raise UsageError("models must be a list", fix="Use check_model for one")
     setup = Setup.of(device, limits=limits, operators=operators)
-    budgets = Budgets.of(ram, flash, max_ms, mhz, strict)
+    budgets = Budgets(parse_budget(ram), parse_budget(flash), max_ms, mhz, strict)
     entries = [] if baseline is None else read_baseline(baseline, setup.chip.name)
     reports, unreadable = [], []
     for model in models:
         try:
             graph, own = open_subject(model, budgets, setup)
-            reports.append(judge_with_hint(graph, setup, own))
+            reports.append(judge_both_ways(Measurements(graph), setup, own))
         except ModelError as error:
             unreadable.append(Unreadable(error.location.file, str(error)))
     passed = not unreadable and all(report.passed for report in reports)

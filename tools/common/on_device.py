@@ -72,6 +72,11 @@ def gather_findings(graph: Graph, device: Device) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
+def library_title(device: Device) -> str | None:
+    """Return the library that a verdict is for, and its date, in words. Compiled C has none."""
+    return None if device.compiled else device.build.title
+
+
 def loses_state(graph: Graph, device: Device) -> bool:
     """Return whether the device's LSTM kernel starts each run of this model from zero."""
     return any(finding.defect == "lstm-no-state" for finding in device_findings(graph, device))
@@ -100,6 +105,5 @@ def _too_much_scratch(graph: Graph) -> Iterator[Finding]:
     for node in graph.all_nodes:
         if len(node.scratch) > SPARE_REQUESTS:
             message = f"asks for {len(node.scratch)} scratch buffers; TFLM allows {SPARE_REQUESTS}"
-            yield Finding(
-                Verdict.TFLM_REFUSES, Cause.SCRATCH, node.location(), message, "Merge some"
-            )
+            where = node.location()
+            yield Finding(Verdict.TFLM_REFUSES, Cause.SCRATCH, where, message, "Merge some")

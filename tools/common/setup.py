@@ -5,21 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from microtwin.devices import (
-    PINNED_DEVICE,
-    Device,
-    DeviceSource,
-    OperatorSource,
-    load_device,
-    pinned_device,
-    with_operators,
-)
+from microtwin import devices
+from microtwin.devices import PINNED_DEVICE, Device, DeviceSource, OperatorSource
 from microtwin.interpreter import Graph, Interpreter, TargetChoice, load_plugin
 from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, UsageError, load_model
 from microtwin.tools.io.files import PathLike
 
 Subject = ModelSource | Interpreter
 """A model, or an interpreter that is already set up for one."""
+
+
+def parse_budget(size: int | str | None) -> int | None:
+    """Return the bytes of a size such as "256K", or None if there is no budget."""
+    return None if size is None else devices.parse_size(size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +48,8 @@ class Setup:
         plugins = tuple(plugins)
         for plugin in plugins:
             load_plugin(plugin)
-        loaded = with_operators(
-            pinned_device() if device is None else load_device(device), operators
-        )
+        loaded = devices.pinned_device() if device is None else devices.load_device(device)
+        loaded = devices.with_operators(loaded, operators)
         if loaded.name != PINNED_DEVICE:
             arithmetic = arithmetic or loaded.build.arithmetic
         files = (source for source in (device, operators) if isinstance(source, str | os.PathLike))
@@ -68,7 +65,7 @@ class Setup:
         """The device whose arena and time are reported: the named one, or else cortex-m4."""
         if self.device_name:
             return self.device
-        default = load_device()
+        default = devices.load_device()
         return replace(default, build=replace(default.build, firmware=self.device.build.firmware))
 
     @property
@@ -81,9 +78,8 @@ class Setup:
         """Refuse a compiled device for a job whose result is for TFLM."""
         if self.device.compiled:
             message = f"{job} works for TFLM, which {self.device.name} does not use"
-            raise UsageError(
-                message, fix="Use microtwin compile, or name the device without @compiled"
-            )
+            fix = "Use microtwin compile, or name the device without @compiled"
+            raise UsageError(message, fix=fix)
 
     def load(self, model: ModelSource) -> Model:
         return load_model(model, limits=self.limits)

@@ -6,16 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from microtwin import devices
 from microtwin.codegen import identifier
-from microtwin.devices import (
-    Device,
-    DeviceSource,
-    device_findings,
-    load_device,
-    measure_arena,
-    measure_footprint,
-    parse_size,
-)
+from microtwin.devices import Device, DeviceSource
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import UnsupportedModelError
 from microtwin.schema import (
@@ -30,7 +23,7 @@ from microtwin.schema import (
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.compiled import Compiled, compile_for_device
 from microtwin.tools.common.records import Report, as_fields
-from microtwin.tools.common.setup import Setup
+from microtwin.tools.common.setup import Setup, parse_budget
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Golden, check_golden, load_golden
 from microtwin.tools.golden.storage import GoldenSource
@@ -98,7 +91,7 @@ def compile_model(
     layers. An UnsupportedModelError lists whatever cannot be compiled.
     """
     setup = Setup.of(device, limits=limits)
-    loaded, budget = setup.load(model), None if ram is None else parse_size(ram)
+    loaded, budget = setup.load(model), parse_budget(ram)
     prefix = identifier(name or Path(loaded.source or "model").stem)
     prefix += "_model" * (prefix.lower() in _STANDARD_HEADERS)  # Its header would hide that one.
     recorded = None if golden is None else load_golden(golden, limits=limits)
@@ -111,7 +104,7 @@ def compile_model(
         sources = program.files(trace=recorded is not None, original=loaded.data)
     if fits and recorded:
         sources |= _self_test(recorded, loaded, compiled, setup, tolerance)
-    peer = setup.device if setup.device_name else load_device(_PEER_WITHOUT_DEVICE)
+    peer = setup.device if setup.device_name else devices.load_device(_PEER_WITHOUT_DEVICE)
     ours = program.arena, cost.stack, cost.flash, cost.instructions
     theirs = _under_tflm(loaded, peer, setup) or [None] * len(ours)
     arena, stack, flash, instructions = map(Figure, ours, theirs)
@@ -133,10 +126,10 @@ def compile_model(
 def _under_tflm(model: Model, device: Device, setup: Setup) -> list[int | None] | None:
     """Return the arena, stack, flash and instructions, or None if the device refuses the model."""
     graph = setup.graph(model)
-    if any(finding.blocks for finding in device_findings(graph, device)):
+    if any(finding.blocks for finding in devices.device_findings(graph, device)):
         return None
-    firmware = measure_footprint(graph, device)
-    arena, flash = measure_arena(graph, device).minimum, firmware.code + len(model.data)
+    firmware = devices.measure_footprint(graph, device)
+    arena, flash = devices.measure_arena(graph, device).minimum, firmware.code + len(model.data)
     return [arena, firmware.stack, flash, count_instructions(graph, device)]
 
 

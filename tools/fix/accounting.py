@@ -1,27 +1,24 @@
 """What each repair costs in arena and flash, and how far the inexact ones move the outputs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.devices import Device, measure_arena
 from microtwin.interpreter import Graph, Interpreter
 from microtwin.passes.repair import Fidelity, Stage
-from microtwin.schema import (
-    Array,
-    ExecutionError,
-    Location,
-    Model,
-    ModelError,
-    Tensor,
-    squeezed,
-    write_model,
-)
+from microtwin.schema import Array, ExecutionError, Location, Model, ModelError, Tensor
+from microtwin.static_alloc import plan_greedy
+from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.comparison import real_error
 from microtwin.tools.inputs import dequantize
+
+_RANDOM_RUNS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +38,7 @@ class AppliedRepair:
 
 
 def account_for(stages: Sequence[Stage], device: Device) -> tuple[AppliedRepair, ...]:
+    """Return each kind of repair once, with its places and costs over all rounds."""
     rounds = defaultdict(list)
     for repair in _each_round(stages, device):
         rounds[repair.name].append(repair)
@@ -61,7 +59,7 @@ def _each_round(stages: Sequence[Stage], device: Device) -> Iterator[AppliedRepa
     original = stages[0].total.model
     arena = arena_of(stages[0].graph, device)
     # Writing alone shrinks a file, which no repair should be credited with.
-    size = len(write_model(original)) if len(stages) > 1 else 0
+    size = len(schema.write_model(original)) if len(stages) > 1 else 0
     for earlier, stage in pairwise(stages):
         *others, last = {change.name: change for change in stage.step.changes}.values()
         # A round stores the shapes before its own repair, and may list that first.
@@ -117,11 +115,13 @@ class OutputError:
 
 
 def measure_errors(
-    old: Interpreter, new: Interpreter, runs: Sequence[Sequence[Array]]
+    stages: Sequence[Stage], given: Iterable[Any] | None
 ) -> tuple[tuple[OutputError, ...], int]:
     """Return each output's error, and how many of the runs the original could compute."""
+    first = next(stage for stage in stages if stage.is_supported).graph
+    old, new = _interpreter(first), _interpreter(stages[-1].graph)
     before, after = [], []
-    for inputs in runs:
+    for inputs in Runs(given or (), 0 if given else _RANDOM_RUNS).each(old.inputs, old.model):
         try:
             before.append(old.run(*inputs))
         except ExecutionError:  # Such as a random index that is out of range.
@@ -138,9 +138,19 @@ def measure_errors(
     return errors, len(before)
 
 
+def _interpreter(graph: Graph) -> Interpreter:
+    return Interpreter(
+        graph.stored_model,
+        arithmetic=graph.arithmetic.name,
+        planner=plan_greedy,
+        limits=graph.limits,
+        expected_runs=_RANDOM_RUNS,
+    )
+
+
 def _error(tensor: Tensor, expected: Array, found: Array) -> OutputError:
     reals, others = (np.asarray(dequantize(s, tensor), np.float64) for s in (expected, found))
-    error, is_row = real_error(reals, others), len(squeezed(tensor.shape)) == 1
+    error, is_row = real_error(reals, others), len(schema.squeezed(tensor.shape)) == 1
     steps = None if tensor.dtype.kind == "f" else np.abs(expected.astype(np.int64) - found).max()
     return OutputError(
         name=tensor.signature_name or tensor.name,

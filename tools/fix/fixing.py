@@ -6,44 +6,22 @@ from functools import partial, reduce
 from itertools import groupby, pairwise
 from typing import Any
 
-from microtwin.devices import (
-    NOT_REGISTERED,
-    Device,
-    DeviceSource,
-    OperatorSource,
-    as_graph,
-    measure_footprint,
-)
+from microtwin import devices
+from microtwin.devices import NOT_REGISTERED, Device, DeviceSource, OperatorSource
 from microtwin.devices.latency import count_instructions
-from microtwin.interpreter import Cause, Finding, Interpreter, Verdict
+from microtwin.interpreter import Cause, Finding, Verdict
 from microtwin.passes import InputShapes, Rewrite, compare, with_input_shapes
 from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    Model,
-    ModelSource,
-    load_model,
-    names_wrong_arguments,
-)
-from microtwin.static_alloc import OFFLINE_PLAN, plan_greedy
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, names_wrong_arguments
+from microtwin.static_alloc import OFFLINE_PLAN
 from microtwin.tools.check.checking import Budgets, judge
 from microtwin.tools.check.needs import Measurements
-from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report
-from microtwin.tools.common.setup import Setup
-from microtwin.tools.fix.accounting import (
-    AppliedRepair,
-    OutputError,
-    account_for,
-    arena_of,
-    in_original,
-    measure_errors,
-)
+from microtwin.tools.common.setup import Setup, parse_budget
+from microtwin.tools.fix import accounting
+from microtwin.tools.fix.accounting import AppliedRepair, OutputError
 from microtwin.tools.inputs import random_inputs
-
-RANDOM_RUNS = 16
 
 _BUDGET_ADVICE = {
     Cause.RAM: "To repair it all the same, pass a larger --ram. Then try optimize --split",
@@ -54,7 +32,7 @@ _RESIZED = AppliedRepair("input-shape", "gave open inputs their sizes", Fidelity
 
 @dataclass(frozen=True, slots=True)
 class FixReport(Report):
-    """Places are those of the original, and sizes are in bytes."""
+    """What `fix_model` repaired, and what is left. Places are the original's; sizes are bytes."""
 
     device: str | None
     """The device's name; None for the pinned TFLM, whose arena is given for cortex-m4."""
@@ -122,59 +100,62 @@ def fix_model(
     setup.require_tflm("fix")
     original, target = setup.load(model), setup.device
     sized = with_input_shapes(original, input_shapes, limits) if input_shapes else original
-    graph, examine = setup.graph(sized), partial(gather_findings, device=target)
-    stages = repair_model(graph, target, examine, repairs)
+    graph = setup.graph(sized)
+    stages = repair_model(graph, target, partial(gather_findings, device=target), repairs)
     last = stages[-1]
     # What is wrong with a C array's declaration does not concern the file that we write.
-    new = load_model(last.total.model.data, limits=limits)
-    checked = judge(
-        Measurements(as_graph(new, limits)), setup, Budgets.of(ram, flash, None, None, strict=False)
-    )
+    new = setup.load(last.total.model.data)
+    budgets = Budgets(parse_budget(ram), parse_budget(flash))
+    checked = judge(Measurements(devices.as_graph(new, limits)), setup, budgets)
     had, has = ({op.name for s in m.subgraphs for op in s.operators} for m in (original, new))
-
-    def restate(finding: Finding) -> Finding:
-        where = in_original(original, last.total.trace(finding.location))
-        fix = _BUDGET_ADVICE.get(finding.cause) if finding.blocks else None
-        if finding.defect == NOT_REGISTERED and finding.location.opcode not in had:
-            message = f"its repair needs {finding.location.opcode}, but {finding.message}"
-            finding = replace(finding, message=message)
-        return replace(finding, location=where, fix=fix or finding.fix)
-
-    notes = (*_verify(stages), *_losses(original, new)) if checked.passed else ()
-    if (
-        last.blockers
-        and not inexact
-        and "--inexact" in fix_flags(last.graph, target, examine).values()
-    ):
-        notes = ("--inexact repairs the rest, and reports how far that moves the outputs",)
-    if any(finding.cause in (Cause.HYBRID, Cause.FLOAT16) for finding in stages[0].findings):
-        notes = (*notes, "microtwin quantize makes this model int8, which is smaller than float32")
+    restate = partial(_restate, original=original, rewrite=last.total, had=had)
+    notes = [*_verify(stages), *_losses(original, new)] if checked.passed else []
+    notes += _hints(stages, target, inexact)
     differs = checked.passed and any(stage.fidelity != Fidelity.EXACT for stage in stages)
-    errors, runs = _errors(stages, inputs) if differs else ((), 0)
+    errors, runs = accounting.measure_errors(stages, inputs) if differs else ((), 0)
     if differs and not runs:
-        notes = (*notes, "the model fails on those inputs, so the error is unknown. Name others")
+        notes.append("the model fails on those inputs, so the error is unknown. Name others")
     report = FixReport(
         device=checked.device,
         library=checked.library,
         passed=checked.passed,
-        repairs=(*[_RESIZED] * bool(input_shapes), *account_for(stages, target)),
+        repairs=(*[_RESIZED] * bool(input_shapes), *accounting.account_for(stages, target)),
         remaining=tuple(map(restate, checked.blockers)),
         warnings=tuple(map(restate, checked.warnings)),
         new_operators=tuple(sorted(has - had)),
         unused_operators=tuple(sorted(had - has)),
-        arena_before=arena_of(graph, target),
-        arena_after=arena_of(last.graph, target),
+        arena_before=accounting.arena_of(graph, target),
+        arena_after=accounting.arena_of(last.graph, target),
         flash_before=len(original.data),
         flash_after=len(new.data),
-        code_before=measure_footprint(graph, setup.chip).code,
+        code_before=devices.measure_footprint(graph, setup.chip).code,
         code_after=checked.firmware.code,
         instructions_before=_instructions(stages[0], target),
         instructions_after=_instructions(last, target),
         errors=errors,
         runs=runs,
-        notes=notes,
+        notes=tuple(notes),
     )
     return Fixed(new.data if checked.passed else None, report)
+
+
+def _restate(finding: Finding, original: Model, rewrite: Rewrite, had: set[str]) -> Finding:
+    """Return a finding on the new model in terms of the original, which `had` these operators."""
+    if finding.defect == NOT_REGISTERED and finding.location.opcode not in had:
+        message = f"its repair needs {finding.location.opcode}, but {finding.message}"
+        finding = replace(finding, message=message)
+    where = accounting.in_original(original, rewrite.trace(finding.location))
+    fix = _BUDGET_ADVICE.get(finding.cause) if finding.blocks else None
+    return replace(finding, location=where, fix=fix or finding.fix)
+
+
+def _hints(stages: Sequence[Stage], device: Device, inexact: bool) -> Iterator[str]:
+    last, examine = stages[-1], partial(gather_findings, device=device)
+    could_do_more = last.blockers and not inexact
+    if could_do_more and "--inexact" in fix_flags(last.graph, device, examine).values():
+        yield "--inexact repairs the rest, and reports how far that moves the outputs"
+    if any(finding.cause in (Cause.HYBRID, Cause.FLOAT16) for finding in stages[0].findings):
+        yield "microtwin quantize makes this model int8, which is smaller than float32"
 
 
 def _instructions(stage: Stage, device: Device) -> int | None:
@@ -194,24 +175,6 @@ def _verify(stages: Sequence[Stage]) -> Iterator[str]:
         settings = old.arithmetic.name, random_inputs, old.limits
         if comparable and not compare(old.stored_model, rewrite, *settings):
             yield "the model fails on random inputs, so its outputs were not compared"
-
-
-def _errors(
-    stages: Sequence[Stage], inputs: Iterable[Any] | None
-) -> tuple[tuple[OutputError, ...], int]:
-    graphs = next(stage for stage in stages if stage.is_supported).graph, stages[-1].graph
-    old, new = (
-        Interpreter(
-            graph.stored_model,
-            arithmetic=graph.arithmetic.name,
-            planner=plan_greedy,
-            limits=graph.limits,
-            expected_runs=RANDOM_RUNS,
-        )
-        for graph in graphs
-    )
-    runs = list(Runs(inputs or (), 0 if inputs else RANDOM_RUNS).each(old.inputs, old.model))
-    return measure_errors(old, new, runs)
 
 
 def _losses(old: Model, new: Model) -> Iterator[str]:

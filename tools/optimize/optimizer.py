@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from math import isfinite
 
-from microtwin.devices import DeviceSource, OperatorSource, parse_size
+from microtwin.devices import DeviceSource, OperatorSource
 from microtwin.interpreter import Graph, Verdict, unsupported_model
 from microtwin.passes import planning, verify
 from microtwin.passes.planning import Level, Request
@@ -19,7 +19,7 @@ from microtwin.schema import (
 )
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, Progress, has_or_tools
 from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build
-from microtwin.tools.common.setup import Setup
+from microtwin.tools.common.setup import Setup, parse_budget
 from microtwin.tools.inputs import random_inputs
 from microtwin.tools.optimize.pipeline import OptimizePipeline
 from microtwin.tools.optimize.report import OptimizeReport, report_on
@@ -70,7 +70,7 @@ def optimize_model(
     for the exact search, which runs if OR-Tools is installed; 0 turns it off. The searches call
     `progress(head, lower_bound)` as they improve.
     """
-    budget = None if ram is None else parse_size(ram)
+    budget = parse_budget(ram)
     split = split or budget is not None
     level = Level.OVERLAP if overlap else Level.INPLACE if inplace or split else Level.PACK
     setup = Setup.of(device, limits=limits, operators=operators)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from microtwin.devices import Device, DeviceSource, measure_arena
+from microtwin.devices import DeviceSource, measure_arena
 from microtwin.devices.latency import estimate_latency
-from microtwin.interpreter import Graph, Interpreter, Verdict
+from microtwin.interpreter import Graph, Verdict
 from microtwin.passes.quantizing import Recipe, Statistics, prepare_float_graph, quantize_graph
 from microtwin.passes.repair import Stage, allowed_repairs, repair_model
 from microtwin.schema import (
@@ -24,6 +24,7 @@ from microtwin.schema import (
     Model,
     ModelSource,
     Op,
+    Tensor,
     UsageError,
     as_tflite,
     names_wrong_arguments,
@@ -33,7 +34,7 @@ from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.encoding import requantize
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.setup import Setup
-from microtwin.tools.diff import diff_models
+from microtwin.tools.diff import LayerDiff, diff_models
 from microtwin.tools.diff.report import reals
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, require_choice
@@ -43,6 +44,8 @@ from microtwin.tools.quantizing.report import Quantized, QuantizedPort, Quantize
 
 Activations = Literal["int8", "int16"]
 Sample = list[Array]
+Outputs = list[list[Array]]
+"""Each output's real values, for each sample."""
 
 FEWEST_SAMPLES = 10
 _ONE_HELD_BACK_IN = 5
@@ -80,46 +83,27 @@ def quantize_model(
     original = setup.load(model)
     graph, _ = prepare_float_graph(setup.graph(original))
     if not _float_operators(graph.model, conversions=True):
-        raise UsageError(
-            "has no float tensor, so there is nothing to quantise", Location(original.source)
-        )
+        message = "has no float tensor, so there is nothing to quantise"
+        raise UsageError(message, Location(original.source))
     statistics = Statistics(graph)
     runs = Runs(_with_folders_listed(samples), random, seed, options, note, warn)
     held, count = _calibrate(statistics, _each_sample(runs, original, graph))
-
     recipe = Recipe(activations, False, not keep_pools, float_io=float_io)
-    plain = _build(statistics, recipe, setup)
-    if any(f.location.opcode == Op.FULLY_CONNECTED.name for f in plain[0].findings):
-        recipe = replace(recipe, dense_per_channel=False)  # Older libraries take only one scale.
-        plain = _build(statistics, recipe, setup)
-    candidates = {
-        "tuned": _build(statistics, replace(recipe, is_tuned=True), setup),
-        "min/max": plain,
-    }
-    reference = original if _runs(setup.graph(original)) else graph.stored_model
-    expected = _outputs(setup.interpreter(reference, expected_runs=len(held)), held, graph)
+    candidates = _candidates(statistics, recipe, setup)
+    unprepared = setup.graph(original)
+    reference = graph.stored_model if unprepared.findings_of(Verdict.UNSUPPORTED) else original
+    expected = _outputs(reference, held, graph, setup)
     results = {
-        name: _outputs(
-            setup.interpreter(stages[-1].graph.stored_model, expected_runs=len(held)), held, graph
-        )
-        for name, stages in candidates.items()
-        if not stages[-1].blockers
+        name: _outputs(stage.graph.stored_model, held, graph, setup)
+        for name, stage in candidates.items()
+        if not stage.blockers
     }
-    is_worse = len(results) == 2 and _is_clearly_worse(
-        results["tuned"], results["min/max"], expected
-    )
-    method = "min/max" if is_worse or list(results) == ["min/max"] else "tuned"
-    last = candidates[method][-1]
+    method = _better_method(results, expected)
+    last = candidates[method]
     new = as_tflite(last.graph.stored_model, limits)
-    ports = [graph.model.main.tensors[index] for index in graph.model.main.inputs]
-    theirs = [reference.main.tensors[index] for index in reference.main.inputs]
-    blamed = [list(map(requantize, sample, ports, theirs)) for sample in held[:_BLAMED_ON]]
-    first, second = (setup.interpreter(m, expected_runs=_BLAMED_ON) for m in (reference, new))
-    worst = (
-        diff_models(first, second, blamed, limits=limits).worst_layer if method in results else None
-    )
-    before, after = (_on_device(g, setup) for g in (setup.graph(original), last.graph))
+    before, after = _on_device(unprepared, setup), _on_device(last.graph, setup)
     outputs = (new.main.tensors[index] for index in new.main.outputs)
+    note_on_random = f"{random:,} of the samples are random, so real data may be clipped"
     report = QuantizeReport(
         device=setup.device_name,
         passed=not last.blockers,
@@ -127,9 +111,9 @@ def quantize_model(
         method=method,
         samples=count,
         held_back=len(held),
-        inputs=tuple(QuantizedPort.of(new.main.tensors[index]) for index in new.main.inputs),
+        inputs=tuple(map(QuantizedPort.of, _inputs(new))),
         outputs=tuple(map(score_output, outputs, expected, results.get(method, ()))),
-        worst_layer=worst,
+        worst_layer=None if last.blockers else _worst_layer(reference, new, held, graph, setup),
         still_float=tuple(_float_operators(new)),
         arena_before=before[0],
         arena_after=after[0],
@@ -138,10 +122,13 @@ def quantize_model(
         milliseconds_before=before[1],
         milliseconds_after=after[1],
         remaining=tuple(last.blockers),
-        notes=(f"{random:,} of the samples are random, so real data may be clipped",)
-        * bool(random),
+        notes=(note_on_random,) if random else (),
     )
     return Quantized(new.data if report.passed else None, report)
+
+
+def _inputs(model: Model) -> list[Tensor]:
+    return [model.main.tensors[index] for index in model.main.inputs]
 
 
 def _with_folders_listed(samples: Iterable[Any]) -> Iterable[Any]:
@@ -159,7 +146,7 @@ def _with_folders_listed(samples: Iterable[Any]) -> Iterable[Any]:
 
 def _each_sample(runs: Runs, original: Model, graph: Graph) -> Iterator[Sample]:
     """Yield the inputs of the prepared graph, read as the original takes them."""
-    theirs, ours = ([m.main.tensors[i] for i in m.main.inputs] for m in (original, graph.model))
+    theirs, ours = _inputs(original), _inputs(graph.model)
     for given in runs.each(theirs, original):
         yield list(map(requantize, given, theirs, ours))
 
@@ -190,22 +177,25 @@ def _calibrate(statistics: Statistics, samples: Iterable[Sample]) -> tuple[list[
     return held, count
 
 
-def _build(statistics: Statistics, recipe: Recipe, setup: Setup) -> list[Stage]:
-    """Return the quantised model, and then the model after each repair that the device needs."""
-    graph = setup.graph(write_model(quantize_graph(statistics, recipe).model))
-    examine = partial(gather_findings, device=setup.device)
-    return repair_model(graph, setup.device, examine, allowed_repairs(inexact=True))
+def _candidates(statistics: Statistics, recipe: Recipe, setup: Setup) -> dict[str, Stage]:
+    """Return the model as each method quantises it, after the repairs that the device needs."""
+
+    def build(recipe: Recipe) -> list[Stage]:
+        graph = setup.graph(write_model(quantize_graph(statistics, recipe).model))
+        examine = partial(gather_findings, device=setup.device)
+        return repair_model(graph, setup.device, examine, allowed_repairs(inexact=True))
+
+    plain = build(recipe)
+    if any(f.location.opcode == Op.FULLY_CONNECTED.name for f in plain[0].findings):
+        recipe = replace(recipe, dense_per_channel=False)  # Older libraries take only one scale.
+        plain = build(recipe)
+    return {"tuned": build(replace(recipe, is_tuned=True))[-1], "min/max": plain[-1]}
 
 
-def _runs(graph: Graph) -> bool:
-    return not graph.findings_of(Verdict.UNSUPPORTED)
-
-
-def _outputs(
-    interpreter: Interpreter, samples: Sequence[Sample], graph: Graph
-) -> list[list[Array]]:
-    """Return each output's real values for each sample, which are inputs of the graph."""
-    ports, runs = [graph.model.main.tensors[i] for i in graph.model.main.inputs], []
+def _outputs(model: Model, samples: Sequence[Sample], graph: Graph, setup: Setup) -> Outputs:
+    """Run a model on samples that are inputs of the graph."""
+    interpreter = setup.interpreter(model, expected_runs=len(samples))
+    ports, runs = _inputs(graph.model), []
     for sample in samples:
         if interpreter.graph.variables:
             interpreter.reset()
@@ -214,24 +204,32 @@ def _outputs(
     return list(map(list, zip(*runs, strict=True)))
 
 
-def _is_clearly_worse(
-    found: list[list[Array]], other: list[list[Array]], expected: list[list[Array]]
-) -> bool:
-    """Tell whether one model errs more than another in all, and on more samples than by chance.
+def _better_method(results: dict[str, Outputs], expected: Outputs) -> str:
+    """Return "tuned", unless it errs more in all, and on more samples than by chance.
 
     The total alone would not do: behind a softmax, one sample often has most of the error.
     """
-    ours, theirs = (
+    if len(results) < 2:
+        return next(iter(results), "tuned")
+    tuned, plain = (
         sum(
             np.square(np.subtract(a, b)).sum(1) / (np.square(b).sum() or 1)
-            for a, b in zip(side, expected, strict=True)
+            for a, b in zip(results[method], expected, strict=True)
         )
-        for side in (found, other)
+        for method in ("tuned", "min/max")
     )
-    signs = np.sign(np.subtract(ours, theirs))
-    return bool(
-        np.sum(ours) > np.sum(theirs) and signs.sum() >= _SIGNIFICANCE * np.abs(signs).sum() ** 0.5
-    )
+    signs = np.sign(np.subtract(tuned, plain))
+    is_significant = signs.sum() >= _SIGNIFICANCE * np.abs(signs).sum() ** 0.5
+    return "min/max" if np.sum(tuned) > np.sum(plain) and is_significant else "tuned"
+
+
+def _worst_layer(
+    old: Model, new: Model, samples: Sequence[Sample], graph: Graph, setup: Setup
+) -> LayerDiff | None:
+    ports = _inputs(graph.model), _inputs(old)
+    runs = [list(map(requantize, sample, *ports)) for sample in samples[:_BLAMED_ON]]
+    first, second = (setup.interpreter(model, expected_runs=_BLAMED_ON) for model in (old, new))
+    return diff_models(first, second, runs, limits=setup.limits).worst_layer
 
 
 def _float_operators(model: Model, *, conversions: bool = False) -> list[str]:
@@ -248,7 +246,7 @@ def _float_operators(model: Model, *, conversions: bool = False) -> list[str]:
 
 def _on_device(graph: Graph, setup: Setup) -> tuple[int | None, float | None]:
     """Return the arena and the likely time, if the device loads the model."""
-    device: Device = setup.chip
+    device = setup.chip
     findings = gather_findings(graph, device)
     if any(f.blocks and f.verdict != Verdict.TFLM_MISBEHAVES for f in findings):
         return None, None
