@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
@@ -20,13 +20,13 @@ from microtwin.passes.planning import Level, Request
 from microtwin.passes.simplify import DeviceSimplifier
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, ModelSource, names_wrong_arguments
 from microtwin.tools.common.on_device import OnDevice, gather_findings, judge_findings
-from microtwin.tools.common.records import Report
+from microtwin.tools.common.records import Report, as_fields
 from microtwin.tools.common.setup import Setup
 
 __all__ = ["LatencyReport", "predict_latency"]
 
 _WORTH_SAYING = 0.05
-"""The least share of the total."""
+"""The least share of the total time that gets advice."""
 _LEAST_WASTE = 0.01
 """The same for what a command removes, which costs the user nothing."""
 _MOST_NAMED = 4
@@ -69,7 +69,7 @@ def predict_latency(
         latency = estimate_latency(graph, target, mhz, inputs)
         advice = _advise(graph, target, latency, inputs)
     return LatencyReport(
-        **{field.name: getattr(latency, field.name) for field in fields(latency)},
+        **as_fields(latency),
         model=graph.model.source,
         device=target.name,
         advice=tuple(advice),

@@ -22,7 +22,7 @@ class OperatorTime:
     variant: str
     multiply_adds: int
     microseconds: float
-    """With any subgraph that it calls, and Python's cost of calling it alone."""
+    """Its time, with any subgraph that it calls, and Python's cost of calling it alone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Profile(Report):
 
     runs: int
     microseconds: float
-    """Of `run`, input to output. Native operators then share one call, so it can beat their sum."""
+    """The time of a whole run. Native operators then share one call, so it can beat their sum."""
     operators: tuple[OperatorTime, ...]
 
 
@@ -59,14 +59,8 @@ def profile(interpreter: Interpreter, inputs: Sequence[Array], runs: int = 20) -
             interpreter.observe(arrays, observer)
     interpreter.reset()
     operators = tuple(
-        OperatorTime(
-            step.node.operator.index,
-            step.node.name,
-            step.target,
-            step.node.multiply_adds,
-            median(found),
-        )
+        OperatorTime(node.operator.index, node.name, step.target, node.multiply_adds, median(found))
         for step, found in times.items()
-        if step
+        if step and (node := step.node)
     )
     return Profile(runs, median(times[None]), operators)

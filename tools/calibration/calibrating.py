@@ -7,18 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from microtwin.devices import (
-    ArenaSize,
-    Device,
-    DeviceSource,
-    Timing,
-    layer_form,
-    load_device,
-    measure_arena,
-    parse_profile,
-    scale_count,
-    shipped_name,
-)
+from microtwin import devices
+from microtwin.devices import ArenaSize, Device, DeviceSource, Timing
 from microtwin.devices.latency import check_positive, fit_timing
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -28,16 +18,13 @@ from microtwin.schema import (
     UsageError,
     names_wrong_arguments,
 )
-from microtwin.tools.calibration.matching import (
-    Departure,
-    Figure,
-    best_timed,
-    departures,
-    known_builds,
-    timed_runs,
-)
+from microtwin.tools.calibration import matching
+from microtwin.tools.calibration.matching import Departure, Figure, known_builds
 from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
 from microtwin.tools.io.files import PathLike, read_file
+
+Departures = Mapping[Device, Sequence[Departure]]
+"""Where the logs depart from each build."""
 
 _UNIDENTIFIED = "unidentified"
 _SHAPE_DEPENDENT = ("prepare", "scratch")
@@ -91,24 +78,16 @@ def calibrate(
     where = Location()
     for log in [logs] if isinstance(logs, str | os.PathLike | bytes) else logs:
         where = Location(None if isinstance(log, bytes) else str(log))
-        models += read_probe_log(
-            log if isinstance(log, bytes) else read_file(log, limits), where, limits
-        )
+        content = log if isinstance(log, bytes) else read_file(log, limits)
+        models += read_probe_log(content, where, limits)
     if not models:
         raise UsageError("there is no log to read")
     chip = _chip(device, models[0])
-    found = {known: departures(models, known) for known in known_builds(chip)}
-    for known in [known for known in found if known.build.release and known is not chip]:
-        if any(departure.node is None for departure in found[known]):
-            del found[known]  # A library with other structure sizes is not this one.
-    fewest = min(map(len, found.values()))
-    nearest = [known for known in found if len(found[known]) == fewest]
-    if not fewest and chip not in nearest:
-        _require_same_defects(nearest, where)
-    base = chip if chip and chip in nearest else best_timed(nearest, models)
+    found = _compare_with_builds(models, chip)
+    base = _nearest(found, models, chip, where)
     text = "\n".join(_profile(models, base, found[base], chip or base)) + "\n"
-    profile = parse_profile(text, Path("calibrated.toml"))
-    timing = fit_timing(timed_runs(models, mhz), profile, mhz)
+    profile = devices.parse_profile(text, Path("calibrated.toml"))
+    timing = fit_timing(matching.timed_runs(models, mhz), profile, mhz)
     matches = tuple(known.name for known in found if not found[known])
     return Calibration(
         profile=f"{text}\n{timing.as_toml()}" if timing else text,
@@ -123,25 +102,47 @@ def calibrate(
 
 def _chip(device: DeviceSource, model: ProbedModel) -> Device | None:
     if device is None:
-        return load_device(model.exported_for) if shipped_name(model.exported_for) else None
-    chip = load_device(device)
+        return (
+            devices.load_device(model.exported_for)
+            if devices.shipped_name(model.exported_for)
+            else None
+        )
+    chip = devices.load_device(device)
     if chip.compiled:
         raise UsageError("a probe measures TFLM", fix="Name the device without @compiled")
-    if not shipped_name(chip.name):
+    if not devices.shipped_name(chip.name):
         raise UsageError(f"{chip.name} is a profile", fix="Name a chip or core, or no device")
-    return load_device(chip.name)
+    return devices.load_device(chip.name)
 
 
-def _require_same_defects(builds: Sequence[Device], where: Location) -> None:
-    """Refuse to choose among builds that all match the log, if they miscompute different layers."""
-    if len({frozenset(defect.name for defect in each.build.defects) for each in builds}) > 1:
-        message = f"matches builds with different defects: {', '.join(b.name for b in builds)}"
+def _compare_with_builds(models: Sequence[ProbedModel], chip: Device | None) -> Departures:
+    """Compare the logs with each known build, but for libraries with other structure sizes."""
+    found = {known: matching.departures(models, known) for known in known_builds(chip)}
+    return {
+        known: departures
+        for known, departures in found.items()
+        if known is chip or not known.build.release or all(each.node for each in departures)
+    }
+
+
+def _nearest(
+    found: Departures, models: Sequence[ProbedModel], chip: Device | None, where: Location
+) -> Device:
+    """Choose among the closest builds, unless all match and they miscompute different layers."""
+    fewest = min(map(len, found.values()))
+    nearest = [known for known in found if len(found[known]) == fewest]
+    if chip and chip in nearest:
+        return chip
+    defects = {frozenset(defect.name for defect in each.build.defects) for each in nearest}
+    if not fewest and len(defects) > 1:
+        message = f"matches builds with different defects: {', '.join(b.name for b in nearest)}"
         fix = "Pass yours as --device, or probe a model with more kinds of layer"
         raise InputError(message, where, fix)
+    return matching.best_timed(nearest, models)
 
 
 def _reproduced(model: ProbedModel, profile: Device, where: Location) -> ArenaSize:
-    arena = measure_arena(model.graph, profile).figures
+    arena = devices.measure_arena(model.graph, profile).figures
     if (arena.head, arena.tail) != (model.head, model.tail):
         message = (
             f"shows a head of {model.head:,} and a tail of {model.tail:,} bytes, but no profile "
@@ -182,14 +183,9 @@ def _profile(
 ) -> Iterator[str]:
     other_kernels = any(departure.field in _SHAPE_DEPENDENT for departure in found)
     yield "# Written by microtwin calibrate. Add `ram` and `flash` budgets as you need them."
-    yield from _table(
-        {
-            "extends": base.name,
-            "description": "Calibrated from a probe's log",
-            "tflm": _UNIDENTIFIED if found else None,
-            "kernels": _UNIDENTIFIED if other_kernels else None,
-        }
-    )
+    yield from _table({"extends": base.name, "description": "Calibrated from a probe's log"})
+    yield from _table({"tflm": _UNIDENTIFIED if found else None})
+    yield from _table({"kernels": _UNIDENTIFIED if other_kernels else None})
     if chip.name.partition("@")[0] != base.name.partition("@")[0]:
         yield from _table({"ram": chip.ram, "flash": chip.flash, "mhz": chip.mhz, "fpu": chip.fpu})
     if sizes := {departure.field: departure.found for departure in found if not departure.node}:
@@ -205,7 +201,7 @@ def _profile(
 def _ignores_channel_scales(departure: Departure) -> bool:
     """Return whether a per-channel FULLY_CONNECTED got no multipliers, as in older TFLM."""
     node = departure.node
-    if not (node and node.name == "FULLY_CONNECTED" and scale_count(node.input(1)) > 1):
+    if not (node and node.name == "FULLY_CONNECTED" and devices.scale_count(node.input(1)) > 1):
         return False
     return departure.field == "prepare" and not departure.found
 
@@ -220,7 +216,7 @@ def _operators(models: Sequence[ProbedModel], found: Sequence[Departure]) -> Ite
         changes[departure.node][departure.field] = departure.found
     layers: dict[str, dict[str, dict[str, Figure]]] = defaultdict(dict)
     for node in (node for model in models for node in model.graph.all_nodes):
-        layers[node.name].setdefault(layer_form(node), {}).update(changes[node])
+        layers[node.name].setdefault(devices.layer_form(node), {}).update(changes[node])
     for name, forms in layers.items():
         shared = {}
         for field in ("options", "init"):

@@ -3,17 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from microtwin.devices import (
-    Allocations,
-    Device,
-    all_releases,
-    is_espressif,
-    list_devices,
-    load_device,
-    measured_versions,
-    node_allocations,
-    view_bytes,
-)
+from microtwin import devices
+from microtwin.devices import Allocations, Device, load_device
 from microtwin.devices.latency import Runs, misfit
 from microtwin.interpreter import Node
 from microtwin.static_alloc import align
@@ -43,21 +34,22 @@ class Departure:
 
 def known_builds(hint: Device | None) -> list[Device]:
     """Return a device for each build: the hint itself, then on its chip, then on a bare core."""
-    chips = [name for name in list_devices() if name.startswith(("cortex-", "esp32"))]
+    chips = [name for name in devices.list_devices() if name.startswith(("cortex-", "esp32"))]
     chips.sort(key=len)
     names = []
     # A probe sees their larger structures. Any other library must be named by the hint.
     libraries = [
         name + suffix
-        for name, release in all_releases().items()
+        for name, release in devices.all_releases().items()
         for suffix in ("", "+cmsis-nn")[: 1 + release.optional_cmsis_nn]
         if release.measured and not release.static_memory and not release.note
     ]
     for chip in [hint.name.partition("@")[0], *chips] if hint else chips:
-        espressif = is_espressif(chip)
-        versions = measured_versions(load_device(chip).build.library.variant) if espressif else []
+        espressif = devices.is_espressif(chip)
+        variant = load_device(chip).build.library.variant
+        versions = devices.measured_versions(variant) if espressif else []
         names += [f"{chip}@{version}" for version in versions] or [chip, f"{chip}@reference"]
-        names += [f"{chip}@{name}" for name in libraries] * (not espressif)
+        names += [] if espressif else [f"{chip}@{name}" for name in libraries]
     builds: dict[str, Device] = {}
     for device in [*filter(None, [hint]), *map(load_device, names)]:
         builds.setdefault(device.build.name, device)
@@ -74,9 +66,9 @@ def departures(models: Sequence[ProbedModel], device: Device) -> list[Departure]
     ]
     measured = replace(known, **sizes)
     for model in models:
-        expected = node_allocations(model.graph, device).items()
+        expected = devices.node_allocations(model.graph, device).items()
         for (node, rule), seen in zip(expected, model.allocations, strict=True):
-            found += _of_node(node, rule, seen, view_bytes(node, rule, measured))
+            found += _of_node(node, rule, seen, devices.view_bytes(node, rule, measured))
     return found
 
 
@@ -86,7 +78,7 @@ def _of_node(node: Node, rule: Allocations, seen: Allocations, views: int) -> It
         "init": (rule.init, seen.init),
         "prepare": (rule.prepare, seen.prepare),
         "scratch": (tuple(map(align, rule.scratch)), seen.scratch),
-        "view_bytes": (views, seen.view_bytes or 0),
+        "devices.view_bytes": (views, seen.view_bytes or 0),
     }
     for field, (expected, found) in fields.items():
         if expected != found:
@@ -111,9 +103,9 @@ def timed_runs(models: Sequence[ProbedModel], mhz: float | None) -> Runs:
     return runs
 
 
-def best_timed(devices: Sequence[Device], models: Sequence[ProbedModel]) -> Device:
+def best_timed(candidates: Sequence[Device], models: Sequence[ProbedModel]) -> Device:
     """Return the first device, unless the ticks follow another's formulas far more closely."""
     runs = timed_runs(models, 1)
-    misfits = [misfit(runs, device) for device in devices]
+    misfits = [misfit(runs, device) for device in candidates]
     best = min(misfits)
-    return devices[misfits.index(best) if best < misfits[0] / 2 else 0]
+    return candidates[misfits.index(best) if best < misfits[0] / 2 else 0]

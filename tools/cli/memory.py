@@ -41,7 +41,7 @@ def command(
     elif reports[1:] or shared:
         if together:
             _print_shared(together, reports)
-        print_table(comparison.headers, comparison.rows)
+        print_table(*comparison)
     else:
         _print(reports[0], detail)
     for grown in growth:
@@ -57,9 +57,8 @@ def _print_shared(arena: SharedArena, reports: Sequence[MemoryReport]) -> None:
     apart, device = sum(report.arena.minimum for report in reports), reports[0].device
     size = _size(arena.minimum, arena.estimates)
     say(f"On {device}, one arena of {size} serves them all, in place of {apart:,} apart.")
-    say(
-        f"tensors {arena.head:,}, overhead {arena.tail:,}, used {arena.used:,} ({reports[0].basis})"
-    )
+    parts = f"tensors {arena.head:,}, overhead {arena.tail:,}, used {arena.used:,}"
+    say(f"{parts} ({reports[0].basis})")
     say("They must take turns, and a run overwrites the others' inputs and outputs.")
     for reason in arena.estimates:
         say(f"Estimated: {reason}.")
@@ -79,7 +78,7 @@ def _print(report: MemoryReport, detail: bool) -> None:
     others += tables.peak_table(report), tables.operator_table(report)
     for table in (arena, *others) if detail else (arena,):
         say()
-        print_table(table.headers, table.rows)
+        print_table(*table)
     say()
     for remark in tables.remarks(report):
         say(remark)

@@ -2,15 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from microtwin.codegen import (
-    CompiledCost,
-    Core,
-    Program,
-    Target,
-    compile_graph,
-    estimate_cost,
-    graph_for_compiling,
-)
+from microtwin import codegen
+from microtwin.codegen import CompiledCost, Core, Program
 from microtwin.devices import ArenaSize, Device, Footprint
 from microtwin.devices.latency import Latency, estimate_latency
 from microtwin.interpreter import UnsupportedModelError, unsupported_model
@@ -30,8 +23,10 @@ _CORES: dict[str | None, Core] = {
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    """A model as C, with its estimated cost."""
+
     program: Program
-    """Of the model after its exact simplifications."""
+    """The C of the model after its exact simplifications."""
     origins: Origins
     """Which of the original's operators and tensors the program's are."""
     cost: CompiledCost
@@ -75,7 +70,7 @@ class Compilations:
         if (core, fpu, "costed") not in self._known:
             found = self._known[target]
             if isinstance(found, Compiled):
-                found = replace(found, cost=estimate_cost(found.program, core))
+                found = replace(found, cost=codegen.estimate_cost(found.program, core))
             self._known[core, fpu, "costed"] = found
         return self._known[core, fpu, "costed"]
 
@@ -89,17 +84,17 @@ def compile_for_device(
     small: bool = False,
     input_rows: bool = False,
 ) -> Compiled:
-    """Raise an UnsupportedModelError that lists whatever cannot be compiled."""
+    """Simplify and compile a model. An UnsupportedModelError lists what cannot be compiled."""
     arithmetic, core = setup.arithmetic or "tflm", setup.device.core if setup.device_name else None
     simplified = simplify_model(model, unroll=True, arithmetic=arithmetic, limits=setup.limits)
-    graph = graph_for_compiling(simplified.model, arithmetic, setup.limits)
-    target = Target(_CORES.get(core, "portable"), setup.chip.fpu, small)
+    graph = codegen.graph_for_compiling(simplified.model, arithmetic, setup.limits)
+    target = codegen.Target(_CORES.get(core, "portable"), setup.chip.fpu, small)
+    origins = simplified.origins.operators[0]
     try:
-        origins = simplified.origins.operators[0]
-        program = compile_graph(
+        program = codegen.compile_graph(
             graph, name, target, ram=ram, input_rows=input_rows, origins=origins
         )
     except UnsupportedModelError as error:
         found = [replace(f, location=simplified.trace(f.location)) for f in error.findings]
         raise unsupported_model(model.source, found) from None
-    return Compiled(program, simplified.origins, estimate_cost(program, core))
+    return Compiled(program, simplified.origins, codegen.estimate_cost(program, core))

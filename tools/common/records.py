@@ -50,18 +50,14 @@ class Report:
 
     def _repr_html_(self) -> str:
         data = self.to_dict()
-        lists = {
-            k: v for k, v in data.items() if isinstance(v, list) and v and isinstance(v[0], dict)
-        }
+        lists = {k: v for k, v in data.items() if type(v) is list and v and type(v[0]) is dict}
         figures = _flat({key: value for key, value in data.items() if key not in lists})
         tables = [_table(type(self).__name__, [], [[*pair] for pair in figures])]
         for key, records in lists.items():
             rows = [dict(_flat(record)) for record in records[:_MOST_ROWS]]
             columns = [*dict.fromkeys(column for row in rows for column in row)]
-            caption = key + f" (the first {len(rows)} of {len(records):,})" * (
-                len(rows) < len(records)
-            )
-            tables.append(_table(caption, columns, [[row.get(c) for c in columns] for row in rows]))
+            cut = f" (the first {len(rows)} of {len(records):,})" if records[_MOST_ROWS:] else ""
+            tables.append(_table(key + cut, columns, [[*map(row.get, columns)] for row in rows]))
         return plain("".join(tables))
 
 

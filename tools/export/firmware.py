@@ -7,20 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import wrap
 
+from microtwin import devices
 from microtwin.codegen import byte_list, comment, describe_ports, identifier, string
-from microtwin.devices import (
-    HEAP_ALLOWANCE,
-    IDF_COMPONENT,
-    Device,
-    DeviceSource,
-    as_graph,
-    count_resource_variables,
-    idf_component,
-    int8_registrations,
-    measure_arena,
-    measure_shared_arena,
-    method_name,
-)
+from microtwin.devices import Device, DeviceSource
 from microtwin.interpreter import CONFIGURE, CONFIGURE_CUSTOM, Finding, Graph, unsupported_model
 from microtwin.schema import (
     DEFAULT_LIMITS,
@@ -29,7 +18,6 @@ from microtwin.schema import (
     ModelError,
     ModelSource,
     Op,
-    Tensor,
     UsageError,
     as_tflite,
     names_wrong_arguments,
@@ -46,6 +34,9 @@ from microtwin.tools.golden import Tolerance, load_golden
 from microtwin.tools.golden.storage import GoldenSource
 from microtwin.tools.inputs.labels import Labels, class_names
 from microtwin.tools.io.templates import render
+
+Values = dict[str, object]
+"""The variables of a template."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +67,8 @@ def export_firmware(
     `device` may be left out only for a probe, or for models that were optimised for one build.
     Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
     """
-    export = prepare_export(
-        models, Setup.of(device, limits=limits), name, golden, tolerance, probe, force, labels
-    )
+    setup = Setup.of(device, limits=limits)
+    export = prepare_export(models, setup, name, golden, tolerance, probe, force, labels)
     if not export.files:
         raise unsupported_model(export.blockers[0].location.file, export.blockers)
     return export.files
@@ -94,6 +84,7 @@ def prepare_export(
     force: bool = False,
     labels: Labels | None = None,
 ) -> Export:
+    """Do as `export_firmware` does, but return the findings too."""
     setup.require_tflm("export")
     if isinstance(models, str | os.PathLike | bytes | Model):
         models = [models]
@@ -103,9 +94,8 @@ def prepare_export(
     if len(loaded) > 1 and (golden is not None or labels is not None):
         given = "the labels belong" if golden is None else "a golden belongs"
         raise UsageError(f"{given} to one model, but there are {len(loaded)}")
-    graphs = dict(
-        zip(_names(loaded, name), (as_graph(m, setup.limits) for m in loaded), strict=True)
-    )
+    named = zip(_names(loaded, name), loaded, strict=True)
+    graphs = {own: devices.as_graph(model, setup.limits) for own, model in named}
     recorded = None if golden is None else load_golden(golden, limits=setup.limits)
     if not setup.device_name:
         setup = Setup.of(_recorded_device(loaded, probe), limits=setup.limits)
@@ -121,22 +111,16 @@ def prepare_export(
     prefix = identifier(name or "models") if others else first
     files: dict[str, str] = {}
     for own, graph in graphs.items():
-        values = _model(own, graph, setup, findings[own]) | _labels(graph.model, labels)
-        files |= _render(own, ("model.h", "model.c"), values)
-    variables = {own: count_resource_variables(graph.model) for own, graph in graphs.items()}
-    shared = _shared(list(graphs.values()), setup.device) if others and setup.device_name else None
-    # A probe is meant to meet a build that is not yet known.
-    checks = None if probe else build_checks(list(graphs.values()), setup.device)
-    values = _operators(list(graphs.values()), setup.device) | _library(setup.device)
-    values |= {"variables": variables, "shared": shared, "checks": checks}
-    files |= _render(prefix, ("ops.h",), values)
+        values = _model(own, graph, setup, findings[own], labels)
+        files |= render_files(own, ("model.h", "model.c"), values)
+    files |= render_files(prefix, ("ops.h",), _resolver(graphs, setup, probe))
     if recorded:
         values = self_test_values(recorded, graphs[first].model, tolerance)
-        files |= _render(prefix, ("golden.h", "golden.c", "golden_tflm.h"), values)
+        files |= render_files(prefix, ("golden.h", "golden.c", "golden_tflm.h"), values)
     if probe:
-        files |= _render(prefix, ("probe.h",), _probe(graphs, setup.device_name or ""))
-    if component := idf_component(setup.device):
-        files[IDF_COMPONENT] = component
+        files |= render_files(prefix, ("probe.h",), _probe(graphs, setup.device_name or ""))
+    if component := devices.idf_component(setup.device):
+        files[devices.IDF_COMPONENT] = component
     return Export(files, setup.device_name, blockers, warnings)
 
 
@@ -154,9 +138,14 @@ def _recorded_device(models: Sequence[Model], probe: bool) -> Device | None:
     )
 
 
-def _model(name: str, graph: Graph, setup: Setup, findings: Sequence[Finding]) -> dict[str, object]:
+def _model(
+    name: str, graph: Graph, setup: Setup, findings: Sequence[Finding], labels: Labels | None
+) -> Values:
     device, model = setup.device, as_tflite(graph.stored_model, setup.limits)
-    arena = measure_arena(graph, device)
+    arena = devices.measure_arena(graph, device)
+    main = graph.model.main
+    inputs, outputs = ([main.tensors[i] for i in side] for side in (main.inputs, main.outputs))
+    classes = outputs[0].shape[-1] if outputs and outputs[0].shape else 1
     notes = [plan_note(graph, device)]
     for finding in findings:
         told = sentence(finding.message, replace(finding.location, file=None))
@@ -164,45 +153,41 @@ def _model(name: str, graph: Graph, setup: Setup, findings: Sequence[Finding]) -
     return {
         "data": byte_list(model.data),
         "size": len(model.data),
-        "ports": describe_ports(name, model.data, *_ports(graph.model)),
-        **_library(device),
+        "ports": describe_ports(name, model.data, inputs, outputs),
+        "labels": [] if labels is None else list(map(string, class_names(labels, classes))),
+        "library": comment(device.build.title),
         "arena": arena.minimum if setup.device_name else None,
-        "heap_allowance": HEAP_ALLOWANCE,
+        "heap_allowance": devices.HEAP_ALLOWANCE,
         "device": comment(device.name),
         "estimates": [comment(reason) for reason in arena.estimates],
-        "variables": count_resource_variables(model),
+        "variables": devices.count_resource_variables(model),
         "notes": [comment(note) for note in notes if note],
     }
 
 
-def _ports(model: Model) -> list[list[Tensor]]:
-    main = model.main
-    return [[main.tensors[index] for index in side] for side in (main.inputs, main.outputs)]
+def _resolver(named: Mapping[str, Graph], setup: Setup, probe: bool) -> Values:
+    graphs, device = list(named.values()), setup.device
+    return _operators(graphs, device) | {
+        "library": comment(device.build.title),
+        "header": device.build.release and device.build.release.header,
+        "variables": {
+            name: devices.count_resource_variables(graph.model) for name, graph in named.items()
+        },
+        "shared": _shared(graphs, device) if graphs[1:] and setup.device_name else None,
+        # A probe is meant to meet a build that is not yet known.
+        "checks": None if probe else build_checks(graphs, device),
+    }
 
 
-def _labels(model: Model, labels: Labels | None) -> dict[str, object]:
-    """Return the names of the first output's classes as C strings."""
-    if labels is None:
-        return {"labels": []}
-    outputs = _ports(model)[1]
-    count = outputs[0].shape[-1] if outputs and outputs[0].shape else 1
-    return {"labels": list(map(string, class_names(labels, count)))}
-
-
-def _library(device: Device) -> dict[str, object]:
-    release = device.build.release
-    return {"library": comment(device.build.title), "header": release and release.header}
-
-
-def _shared(graphs: Sequence[Graph], device: Device) -> dict[str, object] | None:
+def _shared(graphs: Sequence[Graph], device: Device) -> Values | None:
     try:
-        arena = measure_shared_arena(graphs, device)
+        arena = devices.measure_shared_arena(graphs, device)
     except ModelError:  # One of them cannot share, which `memory --shared` explains.
         return None
     return {"minimum": arena.minimum, "estimates": list(map(comment, arena.estimates))}
 
 
-def _probe(graphs: Mapping[str, Graph], device: str) -> dict[str, object]:
+def _probe(graphs: Mapping[str, Graph], device: str) -> Values:
     subjects = [
         {
             "name": name,
@@ -211,13 +196,12 @@ def _probe(graphs: Mapping[str, Graph], device: str) -> dict[str, object]:
         }
         for name, graph in graphs.items()
     ]
-    return {
-        "subjects": subjects,
-        "most_nodes": max(1, *(len(g.all_nodes) for g in graphs.values())),
-    }
+    most_nodes = max(1, *(len(graph.all_nodes) for graph in graphs.values()))
+    return {"subjects": subjects, "most_nodes": most_nodes}
 
 
-def _render(name: str, templates: Sequence[str], values: Mapping[str, object]) -> dict[str, str]:
+def render_files(name: str, templates: Sequence[str], values: Values) -> dict[str, str]:
+    """Return the text of each template, by the name of its file."""
     names = {"name": name, "NAME": name.upper()}
     return {
         f"{name}_{t}": render("microtwin.tools.export", t, **names, **values) for t in templates
@@ -233,16 +217,16 @@ def _names(models: Sequence[Model], chosen: str | None) -> list[str]:
     return names
 
 
-def _operators(graphs: Sequence[Graph], device: Device) -> dict[str, object]:
+def _operators(graphs: Sequence[Graph], device: Device) -> Values:
     nodes = [node for graph in graphs for node in graph.all_nodes]
-    headers = int8_registrations(nodes, device.build)
+    headers = devices.int8_registrations(nodes, device.build)
     calls, custom = set(), set()
     for name, opcode in {node.name: node.operator.opcode for node in nodes}.items():
         if opcode == Op.CUSTOM and not resolver_method(opcode, name):
             custom.add(name)
         else:  # If TFLM has no such method, the firmware adds one, or the export was forced.
             kernel = f"tflite::Register_{name}_INT8()" if name in headers else ""
-            calls.add(f"{method_name(name)}({kernel})")
+            calls.add(f"{devices.method_name(name)}({kernel})")
     functions: dict[str, str] = {}
     for name in sorted(custom):
         function = f"Register_{identifier(name)}"
@@ -256,4 +240,4 @@ def resolver_method(opcode: int, name: str) -> str | None:
         known = name == "ethos-u" or (name in CONFIGURE_CUSTOM and CONFIGURE_CUSTOM[name].types)
     else:
         known = opcode in CONFIGURE and CONFIGURE[opcode].types
-    return method_name(name) if known else None
+    return devices.method_name(name) if known else None

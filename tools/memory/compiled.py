@@ -68,18 +68,16 @@ def _blocks(compiled: Compiled) -> Iterator[PlacedBuffer]:
         for access in (*loop.reads, *loop.writes):
             if (touches := access.first[rows] < access.end[rows]).any():
                 start, end = access.first[rows][touches].min(), access.end[rows][touches].max()
-                uses[access.storage].append(
-                    (start * access.row_bytes, end * access.row_bytes, step)
-                )
+                span = start * access.row_bytes, end * access.row_bytes
+                uses[access.storage].append((*span, step))
     for storage, offsets in schedule.offsets.items():
         block, is_state = schedule.block_bytes[storage], storage.initial is not None
         kind: BufferKind = "input" if storage.is_input else "activation"
         kind = "variable" if is_state else "output" if storage.is_output else kind
         starts, ends, steps = np.array(uses[storage], int).reshape(-1, 3).T
         edges = {*starts.tolist(), *ends.tolist(), *range(0, storage.nbytes, block or 1)}
-        for start, end in pairwise(
-            sorted({min(e, storage.nbytes) for e in edges} | {storage.nbytes})
-        ):
+        edges = {min(edge, storage.nbytes) for edge in (*edges, storage.nbytes)}
+        for start, end in pairwise(sorted(edges)):
             touching = steps[(starts < end) & (ends > start)].tolist()
             touching += [0] * (is_state or storage.is_input)
             touching += [len(schedule.calls) - 1] * (is_state or storage.is_output)

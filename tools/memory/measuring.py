@@ -7,17 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from microtwin.devices import (
-    Basis,
-    DeviceSource,
-    SharedArena,
-    as_graph,
-    load_device,
-    measure_arena,
-    measure_footprint,
-    measure_shared_arena,
-    was_probed,
-)
+from microtwin import devices, static_alloc
+from microtwin.devices import DeviceSource, SharedArena
 from microtwin.interpreter import Graph
 from microtwin.passes.planning import recorded_origins
 from microtwin.schema import (
@@ -30,18 +21,7 @@ from microtwin.schema import (
     UsageError,
     names_wrong_arguments,
 )
-from microtwin.static_alloc import (
-    Buffer,
-    Plan,
-    TensorKey,
-    align,
-    find_timeline,
-    live_bytes,
-    merge_aliases,
-    occupied_bytes,
-    plan_greedy,
-    plan_shared,
-)
+from microtwin.static_alloc import Buffer, Plan, TensorKey, plan_greedy
 from microtwin.tools.common.baselines import SAVE_AGAIN, pair_entries, read_baseline
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.io.files import PathLike
@@ -61,27 +41,23 @@ def measure_memory(
     model: ModelSource, device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> MemoryReport:
     """Size the arena, the flash and the other RAM that a model takes, without running it."""
-    graph, device = as_graph(model, limits), load_device(device)
+    graph, device = devices.as_graph(model, limits), devices.load_device(device)
     if device.compiled:  # The compiler is slow to load.
         from microtwin.tools.common.compiled import compile_for_device
         from microtwin.tools.memory.compiled import compiled_report
 
         compiled = compile_for_device(graph.stored_model, Setup.of(device, limits=limits))
         return compiled_report(compiled, graph.model.source, device)
-    layout, model = measure_arena(graph, device), graph.model
+    layout, model = devices.measure_arena(graph, device), graph.model
     # A split model's slices lie within their parents, and must not count twice.
-    live = (
-        occupied_bytes(layout.plan) if recorded_origins(model) else live_bytes(layout.plan.buffers)
-    )
-    buffers = tuple(_placed(model, layout.plan))
+    is_split, plan = bool(recorded_origins(model)), layout.plan
+    live = static_alloc.occupied_bytes(plan) if is_split else static_alloc.live_bytes(plan.buffers)
+    buffers = tuple(_placed(model, plan))
     operators = tuple(_operator_uses(model, live))
     peak = max(operators, key=lambda use: use.live_bytes, default=None)
     at_peak = [b for b in buffers if peak and b.first_step <= peak.step <= b.last_step]
-    ports = {buffer.tensor: buffer for buffer in buffers if not buffer.subgraph}
-    inputs, outputs = (
-        {position: ports[index] for position, index in enumerate(indices) if index in ports}
-        for indices in (model.main.inputs, model.main.outputs)
-    )
+    inputs, outputs = (_ports(side, buffers) for side in (model.main.inputs, model.main.outputs))
+    common = {(i, o): _common_bytes(inputs[i], outputs[o]) for i in inputs for o in outputs}
     return MemoryReport(
         model=model.source,
         device=device.name,
@@ -89,28 +65,17 @@ def measure_memory(
         minimum_set_by=layout.minimum_set_by,
         estimates=layout.estimates,
         tail_parts=layout.tail_parts,
-        flash=measure_flash(model),
-        firmware=measure_footprint(graph, device),
+        flash=_flash(model),
+        firmware=devices.measure_footprint(graph, device),
         lower_bound=max(live),
         peak=peak,
         peak_buffers=tuple(sorted(at_peak, key=lambda buffer: -buffer.size)),
-        shared=tuple(
-            SharedBytes(i, o, size)
-            for i, source in inputs.items()
-            for o, result in outputs.items()
-            if (size := _common_bytes(source, result))
-        ),
-        overwritten_inputs=tuple(
-            position
-            for position, source in inputs.items()
-            if any(
-                b is not source and b.first_step > 0 and _common_bytes(source, b) for b in buffers
-            )
-        ),
-        strategies=_strategies(graph, layout.plan),
+        shared=tuple(SharedBytes(*pair, size) for pair, size in common.items() if size),
+        overwritten_inputs=tuple(i for i in inputs if _is_overwritten(inputs[i], buffers)),
+        strategies=_strategies(graph, plan),
         operators=operators,
         buffers=buffers,
-        basis=Basis.USER if was_probed(graph, device) else device.basis,
+        basis=devices.Basis.USER if devices.was_probed(graph, device) else device.basis,
         notes=device.notes,
         ram_budget=device.ram,
         flash_budget=device.flash,
@@ -127,14 +92,25 @@ def measure_shared_memory(
     if not models:
         raise UsageError("there are no models to share an arena")
     Setup.of(device).require_tflm("a shared arena")
-    return measure_shared_arena([as_graph(model, limits) for model in models], device)
+    graphs = [devices.as_graph(model, limits) for model in models]
+    return devices.measure_shared_arena(graphs, device)
 
 
-def measure_flash(model: Model) -> Flash:
+def _flash(model: Model) -> Flash:
     tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
     weights = sum({t.buffer: len(t.data) for t in tensors if t.data is not None}.values())
     weights = min(weights, len(model.data))  # Buffers may share their bytes.
     return Flash(len(model.data), weights, len(model.data) - weights)
+
+
+def _ports(tensors: Sequence[int], buffers: Sequence[PlacedBuffer]) -> dict[int, PlacedBuffer]:
+    """Return the buffers of the main subgraph's inputs or outputs, by their position."""
+    main = {buffer.tensor: buffer for buffer in buffers if not buffer.subgraph}
+    return {position: main[index] for position, index in enumerate(tensors) if index in main}
+
+
+def _is_overwritten(source: PlacedBuffer, buffers: Sequence[PlacedBuffer]) -> bool:
+    return any(b is not source and b.first_step > 0 and _common_bytes(source, b) for b in buffers)
 
 
 def _common_bytes(a: PlacedBuffer, b: PlacedBuffer) -> int:
@@ -157,26 +133,23 @@ def _placed(model: Model, plan: Plan) -> Iterator[PlacedBuffer]:
 
 
 def _operator_uses(model: Model, live: Sequence[int]) -> Iterator[StepUse]:
-    for (subgraph, index), (step, _) in sorted(find_timeline(model).operators.items(), key=_step):
-        name = model.subgraphs[subgraph].operators[index].name
+    steps = static_alloc.find_timeline(model).operators
+    for subgraph, index in sorted(steps, key=lambda place: steps[place][0]):
+        step, name = steps[subgraph, index][0], model.subgraphs[subgraph].operators[index].name
         yield StepUse(step, subgraph, index, name, live[step] if step < len(live) else 0)
-
-
-def _step(entry: tuple[object, tuple[int, int]]) -> int:
-    return entry[1][0]
 
 
 def _strategies(graph: Graph, plan: Plan) -> Strategies:
     aliases = graph.inplace_aliases()
     free = [Buffer(b.key, b.size, b.first, b.last) for b in plan.buffers]
-    merged = merge_aliases(free, aliases)[0]
+    merged = static_alloc.merge_aliases(free, aliases)[0]
     return Strategies(
-        no_reuse=sum(align(buffer.size) for buffer in free),
-        no_reuse_inplace=sum(align(buffer.size) for buffer in merged),
-        dynamic=max(live_bytes(free, alignment=1)),
-        dynamic_inplace=max(live_bytes(merged, alignment=1)),
+        no_reuse=sum(static_alloc.align(buffer.size) for buffer in free),
+        no_reuse_inplace=sum(static_alloc.align(buffer.size) for buffer in merged),
+        dynamic=max(static_alloc.live_bytes(free, alignment=1)),
+        dynamic_inplace=max(static_alloc.live_bytes(merged, alignment=1)),
         static=plan.size,
-        static_inplace=plan_shared(plan.buffers, aliases, plan_greedy).size,
+        static_inplace=static_alloc.plan_shared(plan.buffers, aliases, plan_greedy).size,
     )
 
 

@@ -1,7 +1,6 @@
 """The self-contained HTML page."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 from math import log10
 
 from microtwin.tools.io.templates import render
@@ -29,9 +28,8 @@ def render_page(reports: Sequence[MemoryReport], *, same_scale: bool = False) ->
 
 def _answer(report: MemoryReport, before: MemoryReport | None = None) -> str:
     size, budget = report.arena.minimum, report.ram_budget
-    text = (
-        f"On {report.device} it needs an arena of {'about ' * bool(report.estimates)}{size:,} bytes"
-    )
+    about = "about " * bool(report.estimates)
+    text = f"On {report.device} it needs an arena of {about}{size:,} bytes"
     if budget is None:
         text += ", with no budget set"
     elif size > budget:
@@ -47,46 +45,42 @@ def _answer(report: MemoryReport, before: MemoryReport | None = None) -> str:
 
 
 def _section(report: MemoryReport, alike: Sequence[MemoryReport]) -> dict[str, object]:
-    arena, flash = report.arena, report.flash
+    flash, code = report.flash, report.firmware.code
     height = max(max(each.arena.minimum, each.lower_bound, 1) for each in alike)
     peak = max(max(each.lower_bound, 1) for each in alike)
     steps = 1 + max((buffer.last_step for buffer in report.buffers), default=0)
-    # The tail grows down from the arena's end, and what is only borrowed lies beneath it.
-    borrowed = (
-        f"only needed while {report.minimum_set_by}"
-        if arena.minimum - arena.used >= 16
-        else "padding"
-    )
-    bands = [("borrowed", borrowed, arena.minimum - arena.used)]
-    bands += (
-        ("overhead", tables.TAIL_PARTS[k], size)
-        for k, size in reversed([*report.tail_parts.items()])
-    )
-    starts = accumulate((size for *_, size in bands), initial=arena.head)
+    # A chart of the page's full width has room for twice the ticks of one beside another.
+    operators_per_tick = _tick_spacing(len(report.operators) / (1 if alike[1:] else 2))
     return {
         "report": report,
         "answer": _answer(report),
         "steps": max(steps, 1),
         "height": height,
-        "bands": [
-            (*band, start) for band, start in zip(bands, starts, strict=False) if band[2] > 0
-        ],
+        "bands": list(_bands(report)),
         "byte_ticks": range(0, height + 1, _tick_spacing(height)),
         "peak": peak,
         "live_ticks": range(0, peak + 1, _tick_spacing(2 * peak)),
-        "step_ticks": report.operators[
-            :: _tick_spacing(len(report.operators) / (3 - len(alike[:2])))
-        ],
-        "flash": {
-            "weights": flash.weights,
-            "structure": flash.structure,
-            "code": report.firmware.code,
-        },
+        "step_ticks": report.operators[::operators_per_tick],
+        "flash": {"weights": flash.weights, "structure": flash.structure, "code": code},
         "flash_scale": max(each.flash.total + each.firmware.code for each in alike),
         "summary": tables.summary_tables(report),
         "details": [tables.peak_table(report), tables.operator_table(report)],
         "remarks": tables.remarks(report),
     }
+
+
+def _bands(report: MemoryReport) -> Iterator[tuple[str, str, int, int]]:
+    """Yield the kind, name, size and offset of what lies above the tensors.
+
+    The tail grows down from the arena's end, and what is only borrowed lies beneath it.
+    """
+    offset, spare = report.arena.head, report.arena.minimum - report.arena.used
+    borrowed = f"only needed while {report.minimum_set_by}" if spare >= 16 else "padding"
+    tail = [("overhead", tables.TAIL_PARTS[part], n) for part, n in report.tail_parts.items()]
+    for kind, name, size in (("borrowed", borrowed, spare), *reversed(tail)):
+        if size > 0:
+            yield kind, name, size, offset
+        offset += size
 
 
 def _tick_spacing(span: float) -> int:

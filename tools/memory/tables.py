@@ -3,7 +3,8 @@
 import csv
 import io
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
+from typing import NamedTuple
 
 from microtwin.tools.common.names import short_name
 from microtwin.tools.io.text import spreadsheet_text
@@ -22,8 +23,7 @@ TAIL_PARTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class ReportTable:
+class ReportTable(NamedTuple):
     headers: tuple[str, ...]
     rows: Sequence[tuple[object, ...]]
 
@@ -44,34 +44,25 @@ def summary_tables(report: MemoryReport) -> list[ReportTable]:
     if report.is_compiled:
         whole = ReportTable(("arena", "bytes", ""), [("minimum", arena.minimum, "ARENA_SIZE")])
         return [whole, ReportTable(("flash", "bytes"), [row for row in stored if row[1]])]
+    overhead = [(TAIL_PARTS[part], size) for part, size in report.tail_parts.items() if size]
+    outside = [("static", beside.static_ram), ("stack", beside.stack)]
     return [
         ReportTable(("arena", "bytes", ""), figures),
-        ReportTable(
-            ("overhead", "bytes"), [(TAIL_PARTS[k], v) for k, v in report.tail_parts.items() if v]
-        ),
+        ReportTable(("overhead", "bytes"), overhead),
         ReportTable(("flash", "bytes"), stored),
-        ReportTable(
-            ("other RAM", "bytes"), [("static", beside.static_ram), ("stack", beside.stack)]
-        ),
+        ReportTable(("other RAM", "bytes"), outside),
         ReportTable(("strategy", "bytes", "in place"), list(strategies)),
     ]
 
 
 def operator_table(report: MemoryReport) -> ReportTable:
-    several = any(use.subgraph for use in report.operators)
+    """Return a row for the first step of each operator."""
+    several, rows = any(use.subgraph for use in report.operators), []
     once = {(use.subgraph, use.operator, use.opcode): use for use in reversed(report.operators)}
-    return ReportTable(
-        ("#", "operator", "live bytes", ""),
-        [
-            (
-                f"{use.subgraph}:{use.operator}" if several else use.operator,
-                use.opcode,
-                use.live_bytes,
-                "peak" if use == report.peak else "",
-            )
-            for use in sorted(once.values(), key=lambda use: use.step)
-        ],
-    )
+    for use in sorted(once.values(), key=lambda use: use.step):
+        place = f"{use.subgraph}:{use.operator}" if several else use.operator
+        rows.append((place, use.opcode, use.live_bytes, "peak" if use == report.peak else ""))
+    return ReportTable(("#", "operator", "live bytes", ""), rows)
 
 
 def peak_table(report: MemoryReport) -> ReportTable:
@@ -96,25 +87,17 @@ def remarks(report: MemoryReport) -> list[str]:
 
 
 def comparison_table(reports: Sequence[MemoryReport]) -> ReportTable:
-    arena = "head", "tail", "used", "minimum"
-    return ReportTable(
-        ("model", "device", *arena, "lower_bound", "flash", "weights", "estimated"),
-        [
-            (
-                *(report.model, report.device, *astuple(report.arena), report.lower_bound),
-                *(report.flash.total, report.flash.weights, "yes" if report.estimates else "no"),
-            )
-            for report in reports
-        ],
-    )
+    arena, rows = ("head", "tail", "used", "minimum"), []
+    for report in reports:
+        sizes = *astuple(report.arena), report.lower_bound, report.flash.total, report.flash.weights
+        rows.append((report.model, report.device, *sizes, "yes" if report.estimates else "no"))
+    headers = "model", "device", *arena, "lower_bound", "flash", "weights", "estimated"
+    return ReportTable(headers, rows)
 
 
 def as_csv(table: ReportTable) -> str:
     """Return the table as CSV. Text that a spreadsheet would evaluate gets an apostrophe."""
-
-    def as_text(cell: object) -> object:
-        return spreadsheet_text(cell) if isinstance(cell, str) else cell
-
-    text = io.StringIO()
-    csv.writer(text).writerows([table.headers, *(map(as_text, row) for row in table.rows)])
+    writer = csv.writer(text := io.StringIO())
+    for row in (table.headers, *table.rows):
+        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row)
     return text.getvalue()

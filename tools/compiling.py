@@ -1,4 +1,4 @@
-"""The job behind `microtwin compile`: the C files, and their figures beside TFLM's."""
+"""Compiling a model to C that needs no runtime."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,10 +24,12 @@ from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.compiled import Compiled, compile_for_device
 from microtwin.tools.common.records import Report, as_fields
 from microtwin.tools.common.setup import Setup, parse_budget
+from microtwin.tools.export.firmware import render_files
 from microtwin.tools.export.self_test import self_test_values
 from microtwin.tools.golden import Golden, check_golden, load_golden
 from microtwin.tools.golden.storage import GoldenSource
-from microtwin.tools.io.templates import render
+
+__all__ = ["CompileReport", "Figure", "compile_model"]
 
 _PEER_WITHOUT_DEVICE = "cortex-m4-cmsis-nn"
 _WITH_VECTOR_CODE = "esp32-s3", "esp32-p4"
@@ -106,8 +108,7 @@ def compile_model(
         sources |= _self_test(recorded, loaded, compiled, setup, tolerance)
     peer = setup.device if setup.device_name else devices.load_device(_PEER_WITHOUT_DEVICE)
     ours = program.arena, cost.stack, cost.flash, cost.instructions
-    theirs = _under_tflm(loaded, peer, setup) or [None] * len(ours)
-    arena, stack, flash, instructions = map(Figure, ours, theirs)
+    arena, stack, flash, instructions = map(Figure, ours, _under_tflm(loaded, peer, setup))
     return CompileReport(
         model=loaded.source,
         device=setup.device_name,
@@ -123,11 +124,11 @@ def compile_model(
     )
 
 
-def _under_tflm(model: Model, device: Device, setup: Setup) -> list[int | None] | None:
-    """Return the arena, stack, flash and instructions, or None if the device refuses the model."""
+def _under_tflm(model: Model, device: Device, setup: Setup) -> list[int | None]:
+    """Return the arena, stack, flash and instructions, or Nones if the model is blocked."""
     graph = setup.graph(model)
     if any(finding.blocks for finding in devices.device_findings(graph, device)):
-        return None
+        return [None] * 4
     firmware = devices.measure_footprint(graph, device)
     arena, flash = devices.measure_arena(graph, device).minimum, firmware.code + len(model.data)
     return [arena, firmware.stack, flash, count_instructions(graph, device)]
@@ -160,8 +161,4 @@ def _self_test(
         for layer in recorded
         if layer["tensor"] in traced
     ]
-    names = {"name": program.name, "NAME": program.name.upper(), "compiled": program}
-    return {
-        f"{program.name}_{file}": render("microtwin.tools.export", file, **names, **values)
-        for file in ("golden.h", "golden.c")
-    }
+    return render_files(program.name, ("golden.h", "golden.c"), values | {"compiled": program})
