@@ -42,6 +42,8 @@ def command(
         if together:
             _print_shared(together, reports)
         print_table(*comparison)
+        if library := reports[0].library:
+            say(f"Library: {library}.")
     else:
         _print(reports[0], detail)
     for grown in growth:

@@ -102,6 +102,7 @@ def _print_report(report: OptimizeReport, output: Path) -> None:
         moved = f" (now {now})" if now != indices else ""
         say(f"Kept tensors: {indices}{moved}. They add {report.keep_cost:,} bytes to the arena.")
     say_each("Estimated", report.estimates)
+    say(f"Library: {report.library}.")
     say(f"Level {report.level}: safe for {report.safe_for}.")
     if report.build:
         say(f"Made for the build {report.build}.")

@@ -82,5 +82,7 @@ def _print(report: QuantizeReport, output: Path) -> None:
     if report.still_float:
         say(f"still float, for lack of an integer kernel: {', '.join(report.still_float)}")
     print_findings(report.remaining)
+    if report.library:
+        say(f"library: {report.library}")
     say_each("note", report.notes)
     say(f"Wrote {output}." if report.passed else "Nothing was written, since a blocker remains.")

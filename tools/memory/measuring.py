@@ -76,6 +76,7 @@ def measure_memory(
         operators=operators,
         buffers=buffers,
         basis=devices.Basis.USER if devices.was_probed(graph, device) else device.basis,
+        library=device.build.title,
         notes=device.notes,
         ram_budget=device.ram,
         flash_budget=device.flash,

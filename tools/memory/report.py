@@ -95,6 +95,8 @@ class MemoryReport(Report):
     buffers: tuple[PlacedBuffer, ...]
     basis: str = ""
     """What the arena's figures rest on, such as "measured on an emulator"."""
+    library: str | None = None
+    """The library that the figures are for, with its date; None for compiled C."""
     notes: tuple[str, ...] = ()
     """What else to know about the device."""
     ram_budget: int | None = None

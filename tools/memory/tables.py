@@ -72,7 +72,7 @@ def peak_table(report: MemoryReport) -> ReportTable:
 
 def remarks(report: MemoryReport) -> list[str]:
     bound = f"Lower bound: {report.lower_bound:,} bytes, unless live tensors overlap."
-    lines = [] if report.is_compiled else [bound]
+    lines = [] if report.is_compiled else [f"Library: {report.library}.", bound]
     lines += (
         f"Input {pair.input} and output {pair.output} share {pair.size:,} bytes."
         for pair in report.shared

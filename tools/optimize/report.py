@@ -41,6 +41,8 @@ class OptimizeReport(Report):
     """What `optimize_model` changed, and what that gains and costs. All sizes are in bytes."""
 
     device: str
+    library: str
+    """The library that the figures are for, with its date."""
     level: int
     safe_for: str
     """The kernel libraries under which the new file gives the same outputs."""
@@ -98,6 +100,7 @@ def report_on(job: OptimizePipeline, result: Optimization, new: Graph, runs: int
     free = job.rerun(request=replace(request, kept=frozenset())) if kept else result.planned
     return OptimizeReport(
         device=device.name,
+        library=device.build.title,
         level=int(made.level),
         safe_for=safe_for(new, made.level, device) + _new_defects(old, new, result.rewrite),
         before=devices.measure_arena(old, device).figures,

@@ -32,7 +32,7 @@ from microtwin.schema import (
 )
 from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.encoding import requantize
-from microtwin.tools.common.on_device import gather_findings
+from microtwin.tools.common.on_device import gather_findings, library_title
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.diff import LayerDiff, diff_models
 from microtwin.tools.diff.report import reals
@@ -106,6 +106,7 @@ def quantize_model(
     note_on_random = f"{random:,} of the samples are random, so real data may be clipped"
     report = QuantizeReport(
         device=setup.device_name,
+        library=library_title(setup.device),
         passed=not last.blockers,
         activations=activations,
         method=method,

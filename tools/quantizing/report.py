@@ -63,9 +63,11 @@ def score_output(
 
 @dataclass(frozen=True, slots=True)
 class QuantizeReport(Report):
-    """Sizes are in bytes. A figure is None where the device does not run that model."""
+    """What quantising did. Sizes are in bytes, and a figure is None for a model that is refused."""
 
     device: str | None
+    library: str | None
+    """The library that the model was judged by, with its date."""
     passed: bool
     """Whether `check` finds no blocker in the new model, memory aside."""
     activations: str

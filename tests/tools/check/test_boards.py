@@ -1,5 +1,6 @@
 """RAM in one piece, PSRAM, the table of devices, and warnings that hold on any of them."""
 
+import re
 from itertools import combinations
 
 import pytest
@@ -17,7 +18,7 @@ from microtwin import (
 from microtwin.tools.memory import render_page
 from support.builder import Builder
 from support.cli import microtwin
-from support.digits import INT8
+from support.digits import FLOAT, INT8
 from support.shared import SHARED, needs_shared
 
 
@@ -159,3 +160,25 @@ def test_other_jobs_reports_are_their_commands_json():
         untimed = {"seconds_per_run": 0}
         assert report.to_dict() | untimed == microtwin(*command, "--json").json | untimed
         assert "<td>" in report._repr_html_()
+
+
+@pytest.mark.parametrize("command", ["check", "fix", "optimize", "quantize", "memory"])
+def test_a_verdict_names_its_library_and_date(command, tmp_path):
+    output = "-o", tmp_path / "new.tflite"
+    arguments = {
+        "fix": (INT8, *output),
+        "optimize": (INT8, *output, "--time-limit", 0),
+        "quantize": (FLOAT, *output, "--random", 10),
+    }
+    words = command, *arguments.get(command, [INT8]), "--device", "arduino-nano-33-ble-sense"
+    library = microtwin(*words, "--json").json["library"]
+    assert re.search(r"Chirale.* TFLM of 2023-\d\d-\d\d with CMSIS-NN", library)
+    assert library in microtwin(*words).out
+
+
+def test_every_form_of_the_memory_report_names_its_library():
+    library = measure_memory(INT8, "rp2040@pico-tflmicro").library
+    assert "pico-tflmicro" in library
+    assert library in microtwin("memory", INT8, FLOAT, "--device", "rp2040@pico-tflmicro").out
+    assert library in render_page([measure_memory(INT8, "rp2040@pico-tflmicro")])
+    assert "Library" not in microtwin("memory", INT8, "--device", "rp2040@compiled").out
