@@ -21,6 +21,7 @@ from microtwin.schema import (
 from microtwin.tools.calibration import matching
 from microtwin.tools.calibration.matching import Departure, Figure, known_builds
 from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
+from microtwin.tools.common.records import Report
 from microtwin.tools.io.files import PathLike, read_file
 
 Departures = Mapping[Device, Sequence[Departure]]
@@ -41,7 +42,7 @@ _ONE_SCALE = {
 
 
 @dataclass(frozen=True, slots=True)
-class Calibration:
+class Calibration(Report):
     """A profile, and how it stands to the builds that microtwin knows."""
 
     profile: str

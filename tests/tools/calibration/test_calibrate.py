@@ -41,6 +41,13 @@ def test_a_known_build_is_named_and_its_arena_is_exact(tmp_path):
         assert found.arena == measure_memory(model, "cortex-m4-cmsis-nn").arena
 
 
+def test_the_result_is_a_report_like_the_others(tmp_path):
+    found = calibrate(ARDUINO)
+    printed = microtwin("calibrate", ARDUINO, "-o", tmp_path / "b.toml", "--json")
+    assert found.to_dict() == printed.json
+    assert "<caption>arenas</caption>" in found._repr_html_()
+
+
 def test_it_says_when_the_log_cannot_tell_builds_apart_or_contradicts_the_chip():
     found = calibrate(CMSIS_NN)
     assert set(found.matches) == {"cortex-m0-cmsis-nn", "cortex-m4-cmsis-nn"}
