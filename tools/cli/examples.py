@@ -5,20 +5,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from microtwin.schema import Location, UsageError
-from microtwin.tools.cli.options import JsonOption
+from microtwin.tools.cli.options import OUTPUT, Flag, JsonOption
 from microtwin.tools.cli.terminal import print_json, say
 
-app = typer.Typer()
 
-
-@app.command()
-def examples(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="A folder that does not exist.")
-    ] = Path("examples"),
+def command(
+    output: Annotated[Path, Flag("A folder that does not exist.", "DIR", OUTPUT)] = Path(
+        "examples"
+    ),
     json: JsonOption = False,
 ) -> None:
     """Copy the models and data that the tutorial and the manual use."""
