@@ -53,10 +53,11 @@ def dask_pool(work: Callable[[Any], Any], address: str) -> Iterator[Pool]:
         # As a task's result, the work is sent to each worker once and survives the loss of any.
         # Inside a function, neither it nor an item is searched by Dask for tasks.
         shared = client.submit(lambda: work, pure=False)
-        yield (
-            lambda item: partial(wait, client.submit(lambda do: do(item), shared, pure=False)),
-            threads,
-        )
+
+        def start(item: Any) -> Callable[[], Any]:
+            return partial(wait, client.submit(lambda do: do(item), shared, pure=False))
+
+        yield start, threads
     except Exception as error:  # Dask has no one class for a client that lost its scheduler.
         if client.status == "running" or isinstance(error, MicrotwinError):
             raise

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from microtwin.interpreter import Interpreter, load_plugin
@@ -14,23 +13,17 @@ from microtwin.schema import Model, UsageError
 from microtwin.tools.common.cluster import Pool, dask_pool
 from microtwin.tools.common.setup import Setup
 
-Job = TypeVar("Job")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _kept = threading.local()
 
 
 def map_in_order(
-    function: Callable[[Job, Item], Result],
-    job: Job,
-    items: Iterable[Item],
-    workers: int = 1,
-    scheduler: str | None = None,
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, scheduler: str | None
 ) -> Iterator[Result]:
-    """Yield `function(job, item)` for each item. For Dask, all of these must pickle."""
+    """Yield `work(item)` for each item. For Dask, all of these must pickle."""
     if workers < 1:
         raise UsageError(f"workers is {workers}, but must be at least 1")
-    work = partial(function, job)
     with dask_pool(work, scheduler) if scheduler else _threads(work, workers) as (start, width):
         pending: deque[Callable[[], Result]] = deque()
         for item in items:

@@ -1,16 +1,16 @@
 """The true boxes of a folder's images, from YOLO's label files, COCO's JSON or Edge Impulse's."""
 
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
-from microtwin.schema import Array, InputError, Location
+from microtwin.schema import Array, Location
 from microtwin.tools.inputs.labels import Classes
 from microtwin.tools.io.records import read_record
-from microtwin.tools.io.sources import index_by_name, list_files, text_lines
+from microtwin.tools.io.sources import InputFile, find_by_name, index_by_name, list_files
 from microtwin.tools.io.tables import parse_numbers, split_rows
 
 
@@ -22,41 +22,37 @@ class TrueBoxes(NamedTuple):
 
 
 def read_annotations(
-    path: Path, images: Sequence[str], classes: Classes, are_backgrounds: bool
+    file: InputFile, images: Sequence[str], classes: Classes, are_backgrounds: bool
 ) -> list[TrueBoxes]:
     """Return each image's true boxes. An image with no entry is an error, or else a background."""
-    entries: Sequence[tuple[str, Path | TrueBoxes]]
-    if path.is_dir():
-        entries = [(n[:-4], path / n) for n in list_files(path) if n.lower().endswith(".txt")]
+    entries: Sequence[tuple[str, InputFile | TrueBoxes]]
+    if (path := Path(file.path)).is_dir():
+        names = (name for name in list_files(path) if name.lower().endswith(".txt"))
+        entries = [(name[:-4], InputFile(str(path / name))) for name in names]
     else:
-        reader = _edge_impulse if path.suffix.lower() == ".labels" else _coco
-        entries = reader(path, classes)
+        entries = (_edge_impulse if file.suffix == ".labels" else _coco)(file, classes)
     index, found = index_by_name(list(map(Path, images))), dict[int, TrueBoxes]()
     for name, entry in entries:
-        parts = PureWindowsPath(name).parts  # It takes either kind of slash.
-        ends = ("/".join(parts[first:]) for first in range(len(parts)))
-        if (number := next((index[end] for end in ends if end in index), None)) is None:
+        if (number := find_by_name(name, index)) is None:
             continue
         if number in found:
-            raise InputError(f"has two entries for {images[number]}", Location(str(path)))
-        found[number] = _yolo(entry, classes.count) if isinstance(entry, Path) else entry
+            raise file.error(f"has two entries for {images[number]}")
+        found[number] = _yolo(entry, classes.count) if isinstance(entry, InputFile) else entry
     missing = [image for number, image in enumerate(images) if number not in found]
     if missing and not (found and are_backgrounds):
         message = f"has no labels for {missing[0]} and {len(missing) - 1:,} more"
         fix = "If they show no object, pass --unlabeled background" if found else None
-        raise InputError(message, Location(str(path)), fix)
+        raise file.error(message, fix)
     return [found.get(number, TrueBoxes(np.zeros((0, 6)))) for number in range(len(images))]
 
 
-def _yolo(file: Path, classes: int) -> TrueBoxes:
+def _yolo(file: InputFile, classes: int) -> TrueBoxes:
     boxes = []
-    for row in split_rows(text_lines(file), " ", file):
+    for row in split_rows(file, " "):
         number, *box = parse_numbers(row.cells).tolist()
         if len(box) != 4 or number not in range(classes) or not all(0 <= x <= 1.01 for x in box):
             fix = f"Write a class of 0 to {classes - 1}, then x, y, width and height from 0 to 1"
-            raise InputError(
-                f"line {row.line} is {' '.join(row.cells[:6])!r}", Location(str(file)), fix
-            )
+            raise file.error(f"line {row.line} is {' '.join(row.cells[:6])!r}", fix)
         x, y, width, height = box
         boxes.append([y - height / 2, x - width / 2, y + height / 2, x + width / 2, 0, number])
     return TrueBoxes(np.reshape(boxes, (-1, 6)))
@@ -87,7 +83,7 @@ class _Coco(BaseModel):
     categories: list[_CocoCategory]
 
 
-def _coco(file: Path, classes: Classes) -> list[tuple[str, TrueBoxes]]:
+def _coco(file: InputFile, classes: Classes) -> list[tuple[str, TrueBoxes]]:
     """Categories are matched by name. Without names they must be the classes, in the ids' order."""
     coco, where = read_record(file, _Coco, "a COCO JSON of boxes"), Location(str(file))
     names = {category.id: category.name for category in coco.categories}
@@ -95,7 +91,7 @@ def _coco(file: Path, classes: Classes) -> list[tuple[str, TrueBoxes]]:
         names = {key: str(number) for number, key in enumerate(sorted(names))}
     rows: dict[int | str, list[list[float]]] = {image.id: [] for image in coco.images}
     if odd := [a for a in coco.annotations if a.image_id not in rows or a.category_id not in names]:
-        raise InputError(f"lacks the image or the category of the annotation {odd[0]}", where)
+        raise file.error(f"lacks the image or the category of the annotation {odd[0]}")
     numbers = classes.indices([names[a.category_id] for a in coco.annotations], "auto", where)
     for found, number in zip(coco.annotations, numbers.tolist(), strict=True):
         x, y, width, height = found.bbox
@@ -123,7 +119,7 @@ class _BoxedFiles(BaseModel):
     files: list[_BoxedFile]
 
 
-def _edge_impulse(file: Path, classes: Classes) -> list[tuple[str, TrueBoxes]]:
+def _edge_impulse(file: InputFile, classes: Classes) -> list[tuple[str, TrueBoxes]]:
     entries = []
     for entry in read_record(file, _BoxedFiles, "Edge Impulse's info.labels of boxes").files:
         numbers = classes.indices([box.label for box in entry.boxes], "auto", Location(str(file)))

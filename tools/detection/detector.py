@@ -24,6 +24,7 @@ from microtwin.schema import (
     open_member,
 )
 from microtwin.tools.detection.decoders import DECODERS, Decode, Size, anchor_axis
+from microtwin.tools.detection.metrics import BOX_METRICS, CENTER_METRICS
 from microtwin.tools.inputs.conversion import first_quantized
 from microtwin.tools.inputs.labels import Labels, foreground_names
 from microtwin.tools.inputs.options import InputOptions, require_choice
@@ -51,13 +52,16 @@ class Detector:
     def finds_centers(self) -> bool:
         return self.decode is not None and self.iou is None
 
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return CENTER_METRICS if self.finds_centers else BOX_METRICS
+
     def detect(self, real_outputs: Sequence[Array], region: ImageRegion | None) -> Array:
         """Return rows of top, left, bottom and right as fractions of the image, score and class."""
         if self.decode is None:
             boxes, classes, scores, count = (real_outputs[i].reshape(-1) for i in self.positions)
-            rows = np.column_stack(
-                [boxes.reshape(-1, 4), scores, classes.clip(0, self.classes - 1)]
-            )
+            classes = classes.clip(0, self.classes - 1)
+            rows = np.column_stack([boxes.reshape(-1, 4), scores, classes])
             slots = np.arange(min(round(count.item()) * self.slots_per_box, len(rows)))
             rows = rows[slots[slots % self.slots_per_box < self.classes]].astype(float)
             rows = rows[rows[:, 4] >= self.threshold]
@@ -157,11 +161,9 @@ def likely_decoder(interpreter: Interpreter) -> str | None:
 
 
 def needs_decoder(interpreter: Interpreter, name: str, other_fix: str = "") -> UsageError:
-    message = (
-        f"gives {interpreter.outputs[0].describe()}, which looks like a {name} detector's output"
-    )
-    fix = f"Pass --decode {name}{other_fix}"
-    return UsageError(message, Location(interpreter.model.source), fix)
+    given, where = interpreter.outputs[0].describe(), Location(interpreter.model.source)
+    message = f"gives {given}, which looks like a {name} detector's output"
+    return UsageError(message, where, f"Pass --decode {name}{other_fix}")
 
 
 def _input_size(interpreter: Interpreter) -> Size | None:
@@ -176,7 +178,6 @@ def _unbatched(tensor: Tensor) -> Shape:
 def _exported(model: Model) -> dict[str, Any]:
     """Return the task and the class names that Ultralytics appends to a file, as a zip archive."""
     with suppress(Exception), zipfile.ZipFile(io.BytesIO(model.data)) as archive:
-        return dict(
-            json.loads(open_member(archive, archive.getinfo("metadata.json")).read(1 << 20))
-        )
+        member = open_member(archive, archive.getinfo("metadata.json"))
+        return dict(json.loads(member.read(1 << 20)))
     return {}

@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from microtwin.schema import Location, UsageError
+from microtwin.tools.inputs.images import read_eight_bits
 from microtwin.tools.io.files import PathLike, atomic_file, refuse_overwrite
-from microtwin.tools.io.images import read_image, to_eight_bits
-from microtwin.tools.io.sources import IMAGES
+from microtwin.tools.io.sources import IMAGES, InputFile
 from microtwin.tools.io.text import one_line
 
 _LEAST_SIDE = 320
@@ -28,9 +28,8 @@ def draw_all(
     """Draw each image's detections into the file `out`, or under its name into that folder."""
     targets, place = _paths(out, images), Path(out).resolve()
     if any(Path(path).resolve() in (place, *place.parents) for path in inputs if path):
-        raise UsageError(
-            "is an input, or in a folder of them", Location(str(out)), "Draw elsewhere"
-        )
+        where = Location(str(out))
+        raise UsageError("is an input, or in a folder of them", where, "Draw elsewhere")
     refuse_overwrite(targets, images)
     for source, rows, target in zip(images, detections, targets, strict=True):
         _draw(source, rows, as_centers, target)
@@ -49,7 +48,7 @@ def _paths(out: PathLike, images: Sequence[str]) -> list[Path]:
 
 
 def _draw(source: str, rows: Sequence[dict[str, Any]], as_centers: bool, out: Path) -> None:
-    image = to_eight_bits(read_image(Path(source)), True, Location(source)).convert("RGB")
+    image = read_eight_bits(InputFile(source), may_be_dark=True).convert("RGB")
     zoom = -(-_LEAST_SIDE // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     pen, line = ImageDraw.Draw(image), max(2, round(max(image.size) / 320))
@@ -61,10 +60,8 @@ def _draw(source: str, rows: Sequence[dict[str, Any]], as_centers: bool, out: Pa
         if as_centers:
             x, y, radius = (left + right) / 2, (top + bottom) / 2, 4 * line
             top, left, bottom, right = y - radius, x - radius, y + radius, x + radius
-        corners = *sorted((left, right)), *sorted((top, bottom))
-        (pen.ellipse if as_centers else pen.rectangle)(
-            corners[::2] + corners[1::2], None, color, line
-        )
+        corners = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
+        (pen.ellipse if as_centers else pen.rectangle)(corners, None, color, line)
         label = row["label"] or f"class {row['class']}:"
         text = f"{one_line(label)} {row['score']:.2f}"
         *_, width, height = pen.textbbox((line, line), text, font)

@@ -80,10 +80,8 @@ def center_figures(images: Sequence[ImageBoxes], classes: int) -> Figures:
         groups = found[is_right], found[~is_right], np.delete(true, nearest, axis=0)
         counts += [np.bincount(rows[:, 5].astype(int), minlength=classes) for rows in groups]
     wholes = right + wrong, right + missed, right + (wrong + missed) / 2
-    return {
-        name: (
-            float(right.sum() / max(whole.sum(), 0.5)),
-            np.where(counts.any(axis=0), right / np.maximum(whole, 0.5), np.nan),
-        )
-        for name, whole in zip(CENTER_METRICS, wholes, strict=True)
-    }
+    figures = {}
+    for name, whole in zip(CENTER_METRICS, wholes, strict=True):
+        each = np.where(counts.any(axis=0), right / np.maximum(whole, 0.5), np.nan)
+        figures[name] = float(right.sum() / max(whole.sum(), 0.5)), each
+    return figures

@@ -1,6 +1,7 @@
 """From a model and a dataset to its metrics."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from numpy.typing import ArrayLike
 
@@ -21,12 +22,9 @@ from microtwin.tools.common.setup import Setup
 from microtwin.tools.common.workers import WorkerModels, map_in_order
 from microtwin.tools.detection.decoders import Decode
 from microtwin.tools.detection.detector import with_makers_range
-from microtwin.tools.detection.metrics import (
-    BOX_METRICS,
-    CENTER_METRICS,
-)
 from microtwin.tools.evaluation.datasets import Data, describe_data, open_dataset
 from microtwin.tools.evaluation.metrics import (
+    AREAS,
     ERRORS,
     Metric,
     MetricSums,
@@ -34,9 +32,8 @@ from microtwin.tools.evaluation.metrics import (
     parse_gate,
     parse_metric,
 )
-from microtwin.tools.evaluation.report import Evaluation
+from microtwin.tools.evaluation.report import Evaluation, summarize
 from microtwin.tools.evaluation.scoring import EvaluationJob, Scored, score_shard
-from microtwin.tools.evaluation.summary import summarize
 from microtwin.tools.evaluation.task import Score, Task, detection_task, find_task
 from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec, Unlabeled
 from microtwin.tools.inputs.labels import Classes, Labels, class_names
@@ -137,7 +134,7 @@ def evaluate(
     kinds = {metric.kind for metric in wanted}
     job = EvaluationJob(WorkerModels(models, setup), tasks, options, skip_unreadable, kinds)
     total = Scored([MetricSums() for _ in models])
-    for scored in map_in_order(score_shard, job, dataset.shards, workers, scheduler):
+    for scored in map_in_order(partial(score_shard, job), dataset.shards, workers, scheduler):
         total.add(scored)
         if progress:
             progress(total.counts["samples"] + len(total.unreadable), dataset.count)
@@ -171,11 +168,8 @@ def _with_defaults(
         if not (has_truth or metric.kind == "agreement" or (rebuilds and metric.kind in ERRORS)):
             fix = "Give it with --truth or --truth-column"
             raise InputError(f"holds no ground truth, which {metric.name} needs", where, fix)
-    usual = ("auc", "pauc") if rebuilds else ("accuracy", "precision", "recall", "f1")
-    if detector := spec.task.detector:
-        return asked or list(
-            map(parse_metric, CENTER_METRICS if detector.finds_centers else BOX_METRICS)
-        )
+    usual: Sequence[str] = AREAS if rebuilds else ("accuracy", "precision", "recall", "f1")
+    usual = spec.task.detector.metrics if spec.task.detector else usual
     return asked or list(map(parse_metric, usual if has_truth else ERRORS if rebuilds else ()))
 
 
@@ -188,10 +182,8 @@ def _refuse_misread_truth(
     if may_rebuild_input and len(cells) and true.max() < 2:
         raise _may_be_autoencoder(spec.task)
     # A set that lacks its last class passes for one that counts from 0.
-    is_shifted = (
-        2 * count[true == predicted + 1].sum() > count.sum() and 0 < true.min() < true.max()
-    )
-    if is_shifted and spec.numbers_as == "auto":
+    is_shifted = 2 * count[true == predicted + 1].sum() > count.sum()
+    if is_shifted and 0 < true.min() < true.max() and spec.numbers_as == "auto":
         raise InputError(
             "the true classes seem to count from 1: none is 0, and most are one above the model's",
             fix="If so, name them 1, 2... in a file for --labels and pass --truth-as names. "

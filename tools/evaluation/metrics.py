@@ -136,6 +136,10 @@ class MetricSums:
         filled = sorted((*pair, n) for pair, n in self.pairs.items() if pair[0] != UNKNOWN)
         return np.array(filled, np.int64).reshape(-1, 3)
 
+    def accuracy(self) -> float | None:
+        true, predicted, count = self.cells().T
+        return int(count[true == predicted].sum()) / int(count.sum()) if len(count) else None
+
     def by_class(self, classes: int) -> tuple[Array, Array, Array]:
         """Return each class's hits, its number of samples, and how often it was predicted."""
         true, predicted, count = self.cells().T
@@ -155,7 +159,7 @@ def chosen_class(metric: Metric, classes: Classes) -> int | None:
 
 
 def measure(
-    metric: Metric, sums: MetricSums, classes: Classes, max_fpr: float, may_be_logits: bool
+    sums: MetricSums, classes: Classes, max_fpr: float, may_be_logits: bool, metric: Metric
 ) -> float:
     if metric.kind in ERRORS:
         mean = (sums.absolute_error if metric.kind == "mae" else sums.squared_error) / sums.values

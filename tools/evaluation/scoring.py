@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from microtwin.interpreter import Interpreter
-from microtwin.schema import Array, InputError, Location, Model, Tensor, UsageError
+from microtwin.schema import Array, InputError, Model, Tensor, UsageError, dequantize
 from microtwin.tools.common.encoding import same_encoding
 from microtwin.tools.common.workers import WorkerModels
 from microtwin.tools.detection.detector import Detector
@@ -15,11 +15,12 @@ from microtwin.tools.detection.metrics import ImageBoxes
 from microtwin.tools.evaluation.datasets import Shard
 from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, MetricSums, are_shares
 from microtwin.tools.evaluation.task import Task
-from microtwin.tools.inputs import InputOptions, dequantize
 from microtwin.tools.inputs.conversion import Converted, convert
+from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.reading import open_samples
 from microtwin.tools.inputs.samples import ImageRegion, Samples, refuse_reordered
-from microtwin.tools.io.sources import HeldFile
+from microtwin.tools.inputs.scores import with_both_classes
+from microtwin.tools.io.sources import InputFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,9 +92,8 @@ def score_shard(job: EvaluationJob, shard: Shard) -> Scored:
         all_scores.append(scores)
     scored.counts["samples"] = len(places)
     if choices and choices[0] is not None and choices[-1] is not None:
-        scored.counts.update(
-            choices=choices[0].size, agreeing=int(np.sum(choices[0] == choices[-1]))
-        )
+        agreeing = np.count_nonzero(choices[0] == choices[-1])
+        scored.counts.update(choices=len(choices[0]), agreeing=int(agreeing))
     if len(all_scores) > 1:
         scored.largest_difference = float(np.abs(all_scores[0] - all_scores[1]).max())
     return scored
@@ -108,17 +108,16 @@ def _convert_shard(
         scored.orders.setdefault(samples.columns, samples.source)
         part = convert(samples, tensor, job.options, model)
         if (odd := ~np.isfinite(part.stored).reshape(len(part.stored), -1).all(axis=1)).any():
-            where = Location(samples.locate(int(odd.argmax())))
-            raise InputError("holds a value that is not finite", where)
+            raise samples.error("holds a value that is not finite", sample=int(odd.argmax()))
         return part
 
-    def decoded(file: HeldFile | InputError) -> Samples:
+    def decoded(file: InputFile | InputError) -> Samples:
         if isinstance(file, InputError):
             raise file
-        (found,) = open_samples(file, None, tensors, job.options)
+        (found,) = open_samples(file, tensors, job.options)
         if found.count > 1 and job.tasks[0].kind != "reconstruction":
             fix = "For long recordings, use microtwin stream"
-            raise InputError(f"holds {found.count:,} samples, not one", Location(str(file)), fix)
+            raise file.error(f"holds {found.count:,} samples, not one", fix)
         return next(found.batches(found.count))
 
     count, groups, places = len(shard.files or shard.arrays[0].values), [], []
@@ -193,7 +192,7 @@ def _by_class(outputs: Array, task: Task) -> Array:
     if task.is_index:
         return np.asarray(outputs.reshape(-1, 1) == np.arange(task.classes), float)
     if task.has_one_score:
-        return np.stack([2 * (task.threshold or 0) - outputs.ravel(), outputs.ravel()], axis=1)
+        return with_both_classes(outputs.reshape(-1, 1), task.threshold or 0)
     if task.channels_first:
         outputs = outputs.reshape(len(outputs), task.classes, -1).swapaxes(1, 2)
     return outputs.reshape(-1, task.classes)

@@ -80,15 +80,14 @@ def detection_task(
         threshold = _LEAST_SCORE_FOR_MAP
     if not (detector := find_detector(interpreter, decode, labels, threshold, iou)):
         if likely := likely_decoder(interpreter):
-            raise needs_decoder(
-                interpreter, likely, ", or --metric iou for masks" * (likely == "fomo")
-            )
+            or_masks = ", or --metric iou for masks" if likely == "fomo" else ""
+            raise needs_decoder(interpreter, likely, or_masks)
         if kinds & {*BOX_METRICS}:
             raise UsageError("map needs a detector", fix="Pass --decode yolov5 or yolov8")
         return None
-    suiting = CENTER_METRICS if detector.finds_centers else BOX_METRICS
-    if odd := sorted(kinds - {*suiting}):
-        raise UsageError(f"{odd[0]} does not suit this detector", fix=f"Use {', '.join(suiting)}")
+    if odd := sorted(kinds - {*detector.metrics}):
+        fix = f"Use {', '.join(detector.metrics)}"
+        raise UsageError(f"{odd[0]} does not suit this detector", fix=fix)
     if not detector.finds_centers:
         load_cocoeval()
     return Task("detections", 0, interpreter.outputs[0], (), detector.classes, detector=detector)

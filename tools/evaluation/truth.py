@@ -81,9 +81,7 @@ def truth_from_array(array: LazyArray, count: int, spec: TruthSpec) -> TruthBatc
     def batches(step: int) -> Iterator[Array]:
         for rows in array.batches(count, step):
             rows = rows if is_plain else _from_one_hot(_numbers(rows, where), task.classes, where)
-            yield (
-                _mask(_numbers(rows, where), task.classes, where) if task.kind == "masks" else rows
-            )
+            yield _mask(rows, task.classes, where) if task.kind == "masks" else rows
 
     if task.kind == "masks":
         return batches
@@ -112,7 +110,8 @@ def resolve_255(masks: TruthBatches, spec: TruthSpec) -> TruthBatches:
     return lambda step: (np.where(batch == 255, value, batch) for batch in masks(step))
 
 
-def _mask(pixels: Array, classes: int, where: Location) -> Array:
+def _mask(rows: Array, classes: int, where: Location) -> Array:
+    pixels = _numbers(rows, where)
     if (odd := (pixels != 255) & ((pixels < 0) | (pixels >= classes) | (pixels % 1 != 0))).any():
         message = f"has a pixel of {pixels[odd][0]:g}, but the classes are 0 to {classes - 1}"
         raise InputError(message, where, "If they are values to predict, pass --metric mae")
@@ -130,9 +129,8 @@ def _from_one_hot(rows: Array, classes: int, where: Location) -> Array:
 
 def _texts(values: Array, where: Location) -> list[str]:
     texts = values.reshape(-1)
-    texts = (
-        np.strings.decode(texts, errors="replace") if texts.dtype.kind == "S" else texts
-    ).astype(str)
+    texts = np.strings.decode(texts, errors="replace") if texts.dtype.kind == "S" else texts
+    texts = texts.astype(str)
     if np.frombuffer(texts.tobytes(), texts.dtype.byteorder + "u4").max(initial=0) > sys.maxunicode:
         raise InputError("holds damaged text", where)
     return [text.strip() for text in texts.tolist()]

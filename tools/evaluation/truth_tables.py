@@ -13,15 +13,8 @@ from microtwin.tools.evaluation.truth import TruthBatches, TruthSpec, held_truth
 from microtwin.tools.inputs.samples import SampleFile, Samples
 from microtwin.tools.inputs.tables import input_columns, label_column, table_samples
 from microtwin.tools.io.arrays import held_array
-from microtwin.tools.io.sources import InputFile, index_by_name
-from microtwin.tools.io.tables import (
-    Row,
-    Table,
-    header_role,
-    is_number,
-    parse_numbers,
-    read_table,
-)
+from microtwin.tools.io.sources import InputFile, find_by_name, index_by_name
+from microtwin.tools.io.tables import Row, Table, header_role, is_number, parse_numbers, read_table
 
 _ROWS_TO_JUDGE = 20_000
 
@@ -34,7 +27,7 @@ def labelled_samples(
     inputs = input_columns(table, spec.options, tensor.size, columns)
     if spec.source is None and (both := sorted({*inputs} & {*columns})):
         message = f"has the column {table.describe(both)} both as an input and as the truth"
-        raise table.error(message, "Change --columns or --truth-column")
+        raise table.file.error(message, "Change --columns or --truth-column")
     samples, rows = table_samples(table, tensor, spec.options, columns), table.rows()
     if spec.source is not None or not columns:
         keys = table.with_role("id")[-1:] if len(inputs) == tensor.size else []
@@ -49,7 +42,7 @@ def labelled_samples(
         except InputError as error:
             faults[index] = error.message
     if not distinct:
-        raise table.error(faults[0])
+        raise table.file.error(faults[0])
 
     def batches(step: int) -> Iterator[Samples]:
         for number, batch in enumerate(samples.batches(step)):
@@ -67,7 +60,7 @@ def truth_in_order(file: InputFile, count: int, spec: TruthSpec, ids: list[str])
         return _from_cells(table, [[cell] for cell in rows[0].cells], spec, count)
     if len(rows) != count:
         fix = "If the first is a header, pass --header" if len(rows) == count + 1 else None
-        raise table.error(f"has {len(rows):,} rows for {count:,} samples", fix)
+        raise table.file.error(f"has {len(rows):,} rows for {count:,} samples", fix)
     key = _id_column(table, rows, spec)
     if key is not None and spec.order != "rows":
         rows = [rows[index] for index in _order(table, key, rows, ids, spec)]
@@ -82,33 +75,26 @@ def truth_by_file(file: InputFile, files: Sequence[str], spec: TruthSpec) -> Tru
     def merit(column: int) -> tuple[int, bool, bool]:
         """Classes and indexes look like stems, but a class repeats and an index has no header."""
         cells = [table.cells(row, [column])[0] for row in rows]
-        named = {_place(cell, index) for cell in cells} - {None}
+        named = {find_by_name(cell, index) for cell in cells} - {None}
         return len(named), not is_number(cells[-1]), bool(table.names(column))
 
     key, by_place = max(range(table.width), key=merit), dict[int, Row]()
     for row in rows:
-        if (place := _place(table.cells(row, [key])[0], index)) is None:
+        if (place := find_by_name(table.cells(row, [key])[0], index)) is None:
             message = f"line {row.line} names no one file of the folder: {row.cells}"
-            raise table.error(message, "Write rows such as cat1.png,3")
+            raise table.file.error(message, "Write rows such as cat1.png,3")
         if (other := by_place.setdefault(place, row)).cells != row.cells:
-            raise table.error(f"lines {other.line} and {row.line} are both for {files[place]}")
+            raise table.file.error(f"lines {other.line} and {row.line} are both for {files[place]}")
     if missing := [name for place, name in enumerate(files) if place not in by_place]:
-        raise table.error(f"has no row for {missing[0]} and {len(missing) - 1:,} more")
+        raise table.file.error(f"has no row for {missing[0]} and {len(missing) - 1:,} more")
     return _from_rows(table, [by_place[place] for place in range(len(files))], key, spec)
-
-
-def _place(cell: str, index: dict[str, int | None]) -> int | None:
-    """Return the file that a path ends in, whichever folder it was written from."""
-    path = cell[:1000].replace("\\", "/")
-    ends = (path[cut.end() :] for cut in re.finditer("^|/", path))
-    return next((index[end] for end in ends if end in index), None)
 
 
 def _read(
     file: InputFile, count: int, spec: TruthSpec, files: dict[str, int | None]
 ) -> tuple[Table, list[Row]]:
     def is_value(cell: str) -> bool:
-        return _may_be_truth(cell, spec) or bool(files and _place(cell, files) is not None)
+        return _may_be_truth(cell, spec) or bool(files and find_by_name(cell, files) is not None)
 
     def read(header: bool | None) -> tuple[Table, list[Row]]:
         try:
@@ -167,7 +153,7 @@ def _order(
         return as_they_stand
     why = "are not those of the samples" if sample_ids else "are out of order"
     fix = "Pass --truth-order rows if the rows are in the samples' order, or ids to sort them"
-    raise table.error(f"has ids that {why}: {', '.join(ids[:4])}...", fix)
+    raise table.file.error(f"has ids that {why}: {', '.join(ids[:4])}...", fix)
 
 
 def _from_rows(table: Table, rows: Sequence[Row], key: int | None, spec: TruthSpec) -> TruthBatches:
@@ -185,7 +171,7 @@ def _from_rows(table: Table, rows: Sequence[Row], key: int | None, spec: TruthSp
             len(columns) > 1 and not spec.classes.count
         ):
             message = f"has no single column of truth among {table.describe(range(table.width))}"
-            raise table.error(message, "Pass --truth-column with a header or a number")
+            raise table.file.error(message, "Pass --truth-column with a header or a number")
         columns = columns[:1]
     return _from_cells(table, [table.cells(row, columns) for row in rows], spec)
 
@@ -201,10 +187,12 @@ def _sample_truth(table: Table, rows: Sequence[Row], columns: Sequence[int]) -> 
     first = table.cells(rows[0], columns)
     # "None" and "null" are common names of a class.
     if any(cell.lower() in ("", "nan") or cell.startswith("#") for cell in first):
-        raise table.error(f"line {rows[0].line} has no truth, but {first}")
+        raise table.file.error(f"line {rows[0].line} has no truth, but {first}")
     for row in rows[1:]:
         if (cells := table.cells(row, columns)) != first:
-            raise table.error(f"line {row.line} has {cells}, but its sample starts with {first}")
+            raise table.file.error(
+                f"line {row.line} has {cells}, but its sample starts with {first}"
+            )
     return first
 
 
@@ -219,7 +207,7 @@ def _truth_columns(table: Table, tensor: Tensor, spec: TruthSpec) -> list[int]:
         if len(found := _class_ends(table, inputs, spec)) != 1:
             ends = table.describe([inputs[0], inputs[-1]])
             fix = "Pass --truth-column with its header, 0 or -1, or the inputs as --columns"
-            raise table.error(f"has a column more than the input needs: is it {ends}?", fix)
+            raise table.file.error(f"has a column more than the input needs: is it {ends}?", fix)
         return found
     texts = [c for c in table.with_role(None) if c not in inputs and table.holds_text(c)]
     named = [c for c in texts if any(_may_be_truth(cell, spec) for cell in table.first_cells(c))]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,8 +26,8 @@ from microtwin.tools.inputs.samples import (
     expectation,
     image_layout,
 )
-from microtwin.tools.io.arrays import LazyArray, held_array
-from microtwin.tools.io.sources import HeldFile, InputFile, open_file, text_lines
+from microtwin.tools.io.arrays import LazyArray, array_names, held_array, open_array
+from microtwin.tools.io.sources import InputFile
 from microtwin.tools.io.tables import parse_numbers
 
 _INPUT_WORDS = {"x", "input", "inputs", "images", "features", "data", "samples"}
@@ -47,67 +48,64 @@ def array_samples(array: LazyArray, tensor: Tensor) -> SampleFile:
 
     def batches(step: int) -> Iterator[Samples]:
         for index, batch in enumerate(array.batches(count, step)):
-            values, first = batch.reshape(len(batch), *tensor.shape), index * step
-            yield Samples(
-                array.source, values, "numbers", notes, channels, first if count > 1 else None
-            )
+            values = batch.reshape(len(batch), *tensor.shape)
+            first = index * step if count > 1 else None
+            yield Samples(array.source, values, "numbers", notes, channels, first)
 
     return SampleFile(count, batches)
 
 
 def raw_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> SampleFile:
     """Return raw bytes as values of the tensor's type, unless --values says otherwise."""
-    with open_file(file) as stream:
-        length, where = stream.seek(0, 2), Location(str(file))
+    length = file.size()
     dtype = np.dtype(np.uint8) if options.values == "pixels" else tensor.dtype
     dtype = np.dtype(np.float32) if is_quantized(tensor) and options.values == "real" else dtype
     needed, layout = tensor.size * dtype.itemsize, image_layout(tensor.shape)
     if not length or not needed or length % needed:
         message = f"has {length:,} bytes, but {expectation(tensor)}: {needed:,} bytes of {dtype}"
         fix = "If each byte is a pixel, pass --values pixels" if length == tensor.size else None
-        raise InputError(message, where, fix)
+        raise file.error(message, fix)
     if options.values == "auto" and is_quantized(tensor):
         may_be_image = options.scales or (layout and (layout.channels > 1 or pixel_range(tensor)))
         if may_be_image and dtype == np.int8:
             message = "has bytes that may be int8, or a camera's pixels of 0 to 255"
-            raise InputError(message, where, "Pass --values quantized or --values pixels")
+            raise file.error(message, "Pass --values quantized or --values pixels")
         if length == 4 * tensor.size > needed:
             message = f"has the size of one sample in float32, and of several in {tensor.type}"
-            raise InputError(message, where, "Pass --values real or --values quantized")
-    return array_samples(
-        LazyArray(str(file), (length // needed, *tensor.shape), dtype, file), tensor
-    )
+            raise file.error(message, "Pass --values real or --values quantized")
+    shape = length // needed, *tensor.shape
+    return array_samples(LazyArray(str(file), shape, dtype, file), tensor)
 
 
-def c_samples(
-    file: InputFile, name: str | None, tensor: Tensor, options: InputOptions
-) -> SampleFile:
+def c_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> SampleFile:
     """Return the named C array, or the only one that is long enough. Bytes count as a raw file."""
-    code = array_code("".join(text_lines(file)).encode())
+    code = array_code("".join(file.lines()).encode())
     found = [(declaration_before(code, m.start()), m[0]) for m in _INITIALIZER.finditer(code)]
     suiting = [
         (array, text)
         for array, text in found
-        if name == array.name or (name is None and text.count(b",") + 1 >= tensor.size)
+        if file.member == array.name
+        or (file.member is None and text.count(b",") + 1 >= tensor.size)
     ]
     if len(suiting) != 1:
         message = f"has the arrays {[a.name for a, _ in found[:10]]}, and {expectation(tensor)}"
-        fix = f"Choose one of {tensor.size:,} values as {file}:NAME"
-        raise InputError(message, Location(str(file)), fix)
-    source, (array, text) = f"{file}:{suiting[0][0].name}", suiting[0]
-    values = _c_values(text, array.element_type, Location(source))
+        fix = f"Choose one of {tensor.size:,} values as {file.path}:NAME"
+        raise InputError(message, Location(file.path), fix)
+    array, text = suiting[0]
+    file = InputFile(f"{file.path}:{array.name}")
+    values = _c_values(text, array.element_type, file)
     if values.dtype == np.uint8:
-        return raw_samples(HeldFile(source, values.tobytes()), tensor, options)
+        return raw_samples(replace(file, content=values.tobytes()), tensor, options)
     if len(values) > tensor.size > 0 and not len(values) % tensor.size:
         values = values.reshape(-1, tensor.size)
-    return array_samples(held_array(source, values), tensor)
+    return array_samples(held_array(str(file), values), tensor)
 
 
-def _c_values(initializer: bytes, element_type: str | None, where: Location) -> Array:
+def _c_values(initializer: bytes, element_type: str | None, file: InputFile) -> Array:
     bodies = re.findall(rb"\{([^{}]*+)\}", initializer)
     rows = [body.rstrip().removesuffix(b",").split(b",") for body in bodies]
     if len(set(map(len, rows))) > 1:
-        raise InputError("has rows of different lengths", where, "Write out every value")
+        raise file.error("has rows of different lengths", "Write out every value")
     texts = [text.strip() for row in rows for text in row]
     whole = list(map(parse_integer, texts))
     pairs = zip(texts, whole, strict=True)
@@ -121,8 +119,15 @@ def _c_values(initializer: bytes, element_type: str | None, where: Location) -> 
         misfits |= (numbers % 1 != 0) | (numbers < -span / 2) | (numbers >= span)
     if misfits.any():
         shown = texts[index := int(misfits.argmax())].decode()[:40]
-        raise InputError(f"element {index:,} is {shown!r}, not a valid {element_type}", where)
+        raise file.error(f"element {index:,} is {shown!r}, not a valid {element_type}")
     return numbers if dtype.kind == "f" else numbers.astype(np.int64).astype(dtype)
+
+
+def input_arrays(file: InputFile, tensors: Sequence[Tensor]) -> list[LazyArray]:
+    """Return a .npy's or the chosen array, or else the array of a .npz for each of the tensors."""
+    if file.member or file.kind() == "npy":
+        return [open_array(file)]
+    return [open_array(file, name) for name in input_names(array_names(file), tensors, file.path)]
 
 
 def input_names(names: Sequence[str], tensors: Sequence[Tensor], source: str) -> list[str]:

@@ -1,6 +1,6 @@
 """What a file's values mean for a tensor: real values, stored integers, pixels or sound."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,6 @@ from microtwin.interpreter import Trait, traits_of
 from microtwin.schema import (
     Array,
     InputError,
-    Location,
     Model,
     Op,
     Tensor,
@@ -52,7 +51,7 @@ def convert(
 ) -> Converted:
     """Return the samples in the tensor's type. The `model` may say more about its input."""
     if samples.faults:
-        raise InputError(samples.faults[min(samples.faults)], Location(samples.source))
+        raise samples.error(samples.faults[min(samples.faults)])
     if not tensor.is_numeric or (samples.values.dtype.kind == "c" and tensor.dtype.kind != "c"):
         raise _misfit(samples, f"holds {samples.values.dtype.name}", tensor)
     found, quantized = _convert(samples, tensor, options, model), first_quantized(tensor, model)
@@ -74,12 +73,33 @@ def convert(
         is_image = image_layout(tensor.shape) and pixel_range(quantized)
         if np.mean(np.abs(found.real) > reach) > 0.05 or (is_coarse and is_image):
             span = f"values from {found.real.min():g} to {found.real.max():g}"
-            message = f"holds {span}, but {_describe_range(quantized)}"
-            raise InputError(message, Location(samples.source), _SAY_WHICH)
-    few = f"quantising leaves at most {_FEWEST_LEVELS} levels of these values: "
-    return replace(
-        found, clipped=clipped, coarseness=few + _describe_range(quantized) if is_coarse else None
-    )
+            raise samples.error(f"holds {span}, but {_describe_range(quantized)}", _SAY_WHICH)
+    few = f"quantising leaves at most {_FEWEST_LEVELS} levels of these values"
+    coarseness = f"{few}: {_describe_range(quantized)}" if is_coarse else None
+    return replace(found, clipped=clipped, coarseness=coarseness)
+
+
+class FileConverter:
+    """Converts a file's samples batch by batch, and keeps what to warn of at its end."""
+
+    def __init__(self, tensor: Tensor, options: InputOptions, model: Model | None) -> None:
+        self._tensor, self._options, self._model = tensor, options, model
+        self._clipped = self._total = 0
+        self._coarseness: set[str | None] = set()
+
+    def convert(self, samples: Samples) -> Converted:
+        converted = convert(samples, self._tensor, self._options, self._model)
+        self._clipped += converted.clipped
+        self._total += converted.stored.size
+        self._coarseness.add(converted.coarseness)
+        return converted
+
+    def warnings(self) -> Iterator[str]:
+        if None not in self._coarseness:
+            yield from filter(None, self._coarseness)
+        if self._clipped:
+            quantized = first_quantized(self._tensor, self._model)
+            yield describe_clipping(self._clipped, self._total, quantized)
 
 
 def describe_clipping(clipped: int, total: int, tensor: Tensor) -> str:
@@ -101,9 +121,8 @@ def pixel_range(tensor: Tensor) -> tuple[int, int] | None:
 
 
 def _describe_range(tensor: Tensor) -> str:
-    return "the quantised input {!r} holds {:.6g} to {:.6g}".format(
-        tensor.name, *real_range(tensor)
-    )
+    low, high = real_range(tensor)
+    return f"the quantised input {tensor.name!r} holds {low:.6g} to {high:.6g}"
 
 
 def _convert(
@@ -120,13 +139,10 @@ def _convert(
         return _normalized(samples, options.mean or (0,), options.std or (1,), tensor)
     if options.values == "real":
         return _as_real(samples, values, tensor)
-    if samples.kind != "numbers":
-        is_audio = samples.kind == "audio"
-        return (
-            _convert_audio(samples, tensor)
-            if is_audio
-            else _convert_pixels(samples, tensor, options, model)
-        )
+    if samples.kind == "audio":
+        return _convert_audio(samples, tensor)
+    if samples.kind == "pixels":
+        return _convert_pixels(samples, tensor, options, model)
     if dtype.kind in "fc" or (dtype.name == tensor.dtype.name and not is_quantized(tensor)):
         return _as_real(samples, values, tensor)
     if dtype.name == tensor.dtype.name:
@@ -159,7 +175,7 @@ def _convert_pixels(
     if shown := pixel_range(first_quantized(tensor, model)):
         return scaled_to(shown, ", as the input's scale shows")
     message = f"holds pixels, and {expectation(tensor)}, which does not show their range"
-    raise InputError(message, Location(samples.source), _SAY_RANGE)
+    raise samples.error(message, _SAY_RANGE)
 
 
 def _convert_audio(samples: Samples, tensor: Tensor) -> Converted:
@@ -176,16 +192,12 @@ def _convert_audio(samples: Samples, tensor: Tensor) -> Converted:
 def _normalized(
     samples: Samples, mean: Sequence[float], std: Sequence[float], tensor: Tensor, why: str = ""
 ) -> Converted:
-    last = (tensor.shape or (1,))[-1], 1
-    length = max(len(mean), len(std))
-    channels, run = (
-        samples.channels
-        if samples.channels and (samples.kind == "pixels" or length != last[0])
-        else last
-    )
+    channels, run = (tensor.shape or (1,))[-1], 1
+    if samples.channels and (samples.kind == "pixels" or max(len(mean), len(std)) != channels):
+        channels, run = samples.channels
     if not {len(mean), len(std)} <= {1, channels}:
         message = f"has {channels} channels, but --mean and --std have {len(mean)} and {len(std)}"
-        raise InputError(f"{message} numbers", Location(samples.source))
+        raise samples.error(f"{message} numbers")
     with np.errstate(over="ignore"):
         values = samples.values.reshape(-1, channels, run)
         real = (values - np.array(mean, float)[:, None]) / np.array(std, float)[:, None]
@@ -224,12 +236,11 @@ def _refuse(
     if misfits.any():
         position = np.unravel_index(misfits.argmax(), misfits.shape)
         but = f", but {expectation(tensor)}" if tensor else ""
-        where = Location(samples.locate(int(position[0])))
-        raise InputError(f"holds the value {values[position]:g}{but}", where, fix)
+        raise samples.error(f"holds the value {values[position]:g}{but}", fix, int(position[0]))
 
 
 def _misfit(samples: Samples, found: str, tensor: Tensor, fix: str | None = None) -> InputError:
-    return InputError(f"{found}, but {expectation(tensor)}", Location(samples.source), fix)
+    return samples.error(f"{found}, but {expectation(tensor)}", fix)
 
 
 def first_quantized(tensor: Tensor, model: Model | None) -> Tensor:

@@ -7,13 +7,12 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
 from microtwin.schema import Array, InputError, Location
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.sources import text_lines
+from microtwin.tools.io.sources import InputFile, input_file
 from microtwin.tools.io.tables import NO_SEPARATOR, is_number, parse_numbers, split_rows
 
 Labels = PathLike | Sequence[str]
@@ -88,15 +87,15 @@ def _key(text: str) -> str | float:
 
 def read_labels(path: PathLike, classes: int) -> list[str]:
     """Return a model's class names: one a line, numbered or not, in a table, or in JSON or YAML."""
-    file = Path(path)
-    lines = [unicodedata.normalize("NFC", line.rstrip()) for line in text_lines(file)]
+    file = input_file(path)
+    lines = [unicodedata.normalize("NFC", line.rstrip()) for line in file.lines()]
     lines = [line for line in lines if line.strip(",;\t ") and not line.startswith("```")]
     names = _in_document(lines, file) or _in_table(lines, classes, file)
     if not names and len(lines) == 1 and classes > 1:
-        splits = [next(split_rows([lines[0].strip("[]")], m, file)).cells for m in ",;\t "]
+        splits = [next(split_rows(file, m, [lines[0].strip("[]")])).cells for m in ",;\t "]
         names = max(splits, key=lambda cells: len(cells) == classes)
     elif not names:
-        rows = split_rows([line.rstrip(",;") for line in lines], NO_SEPARATOR, file)
+        rows = split_rows(file, NO_SEPARATOR, [line.rstrip(",;") for line in lines])
         names = [row.cells[0] for row in rows]
         # A header counts as one only if there are more lines than classes.
         if len(names) > classes and _HEADER.fullmatch(names[-classes - 1]):
@@ -104,7 +103,7 @@ def read_labels(path: PathLike, classes: int) -> list[str]:
     if len(names) != classes:
         message = f"names {len(names):,} classes, but the model has {classes:,}"
         fix = "Give one name a line, in the order of the model's scores, and no title"
-        raise InputError(message, Location(str(path)), fix)
+        raise file.error(message, fix)
     return names
 
 
@@ -129,9 +128,9 @@ def foreground_names(labels: Labels, count: int) -> list[str]:
     return class_names(labels, count)
 
 
-def _in_document(lines: list[str], file: Path) -> list[str] | None:
+def _in_document(lines: list[str], file: InputFile) -> list[str] | None:
     """Read a list, or a mapping between numbers and names, alone or under YOLO's key `names`."""
-    text, is_yaml = "\n".join(lines), file.suffix.lower() in (".yaml", ".yml")
+    text, is_yaml = "\n".join(lines), file.suffix in (".yaml", ".yml")
     if not is_yaml and not re.search(r"^\s*(\{|\[\s*[\"'\n])", text, re.MULTILINE):
         return None
     import yaml
@@ -146,13 +145,13 @@ def _in_document(lines: list[str], file: Path) -> list[str] | None:
             found = [found[str(index + ("0" not in found))] for index in range(len(found))]
         if isinstance(found, list) and all(isinstance(name, str | int | float) for name in found):
             return [unicodedata.normalize("NFC", str(name).strip()) for name in found]
-    raise InputError("is not a valid JSON or YAML list of names", Location(str(file)))
+    raise file.error("is not a valid JSON or YAML list of names")
 
 
-def _in_table(lines: list[str], classes: int, file: Path) -> list[str] | None:
+def _in_table(lines: list[str], classes: int, file: InputFile) -> list[str] | None:
     """Read the column headed as the name, or what stands beside the classes' numbers."""
     for mark in ";\t,: ":
-        rows = [row.cells for row in split_rows(lines, mark, file)]
+        rows = [row.cells for row in split_rows(file, mark, lines)]
         body, above = rows[-classes:], rows[:-classes][-1:]
         if len(body) < classes or (width := min(map(len, body))) < 2:
             continue

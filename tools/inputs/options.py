@@ -1,7 +1,7 @@
 """What a user can say about how files become tensors."""
 
 from dataclasses import dataclass
-from math import isfinite
+from math import inf, isfinite
 from typing import Any, Literal, get_args
 
 from microtwin.schema import UsageError
@@ -20,10 +20,6 @@ def require_choice(name: str, value: object, choices: Any) -> None:
     if value not in get_args(choices):
         fix = f"Use one of: {', '.join(get_args(choices))}"
         raise UsageError(f"invalid {name} {value!r}", fix=fix)
-
-
-def _is_range(ends: tuple[float, ...]) -> bool:
-    return len(ends) == 2 and isfinite(sum(ends)) and ends[0] != ends[1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,9 +54,10 @@ class InputOptions:
             raise UsageError(f"invalid columns {self.columns!r}", fix='Give a tuple, as ("x", "y")')
         if not all(map(isfinite, (*self.mean, *self.std))) or 0 in self.std:
             raise UsageError("mean and std must be finite, and std must not be 0")
-        if self.pixel_range and (self.scales or not _is_range(self.pixel_range)):
+        ends = self.pixel_range
+        if ends and (self.scales or len(ends) != 2 or not 0 < abs(ends[1] - ends[0]) < inf):
             fix = "Give the values of black and white, as 0,1, without --mean and --std"
-            raise UsageError(f"invalid pixel range {self.pixel_range}", fix=fix)
+            raise UsageError(f"invalid pixel range {ends}", fix=fix)
         if self.scales and self.values == "quantized":
             raise UsageError("mean and std apply to real values, not to quantized ones")
         if self.sample_rate is not None and not 0 < self.sample_rate <= 1_000_000:

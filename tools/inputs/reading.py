@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from microtwin.schema import Array, InputError, Location, Model, Tensor, split_choice
-from microtwin.tools.inputs.conversion import convert, describe_clipping, first_quantized
+from microtwin.schema import Array, InputError, Location, Model, Tensor
+from microtwin.tools.inputs.conversion import FileConverter
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
 from microtwin.tools.inputs.samples import ImageRegion, SampleFile, refuse_reordered
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.sources import InputFile, kind_of, list_data, rereadable
+from microtwin.tools.io.sources import InputFile, input_file, list_data
 
 Notify = Callable[[str], object]
 
@@ -61,30 +61,24 @@ def read_batches(
     noted, orders = set[str](), dict[tuple[str, ...], str]()
 
     def stored(file: SampleFile, tensor: Tensor) -> Iterator[Batch]:
-        clipped, coarseness = 0, set()
+        converter = FileConverter(tensor, options, model)
         for samples in file.batches(batch_length(tensors)):
             orders.setdefault(samples.columns, samples.source)
             refuse_reordered(orders)
-            converted = convert(samples, tensor, options, model)
+            converted = converter.convert(samples)
             for text in converted.notes:
                 if note and text not in noted:
                     note(f"{samples.source}: {text}")
                     noted.add(text)
-            clipped += converted.clipped
-            coarseness.add(converted.coarseness)
             yield Batch(len(samples.values), [converted.stored], samples.source, samples.region)
-        if all(coarseness):
-            warn(f"{samples.source}: {coarseness.pop()}")
-        if clipped:
-            total, quantized = file.count * tensor.size, first_quantized(tensor, model)
-            warn(f"{samples.source}: {describe_clipping(clipped, total, quantized)}")
+        for text in converter.warnings():
+            warn(f"{samples.source}: {text}")
 
     files: list[SampleFile] = []
-    for source in (file for path in paths for file in list_inputs(path, len(tensors))):
+    for source in (file for path in paths for file in _list_inputs(path, len(tensors))):
         if not tensors:
             raise InputError("is not needed: the model takes no input", Location(str(source)))
-        path, member = split_choice(source)
-        files += open_samples(rereadable(path), member, tensors[len(files) :], options)
+        files += open_samples(input_file(source), tensors[len(files) :], options)
         if len(files) == len(tensors):
             common_count([file.count for file in files], str(source))
             for parts in zip(*map(stored, files, tensors), strict=True):
@@ -96,7 +90,7 @@ def read_batches(
         raise InputError(message, fix="Give a file for each, in order, or one .npz with them all")
 
 
-def list_inputs(path: PathLike, inputs: int = 1) -> list[PathLike]:
+def _list_inputs(path: PathLike, inputs: int) -> list[PathLike]:
     """Return a folder's input files, or else the path itself."""
     if not Path(path).is_dir():
         return [path]
@@ -119,25 +113,17 @@ def common_count(counts: Sequence[int], source: str) -> int:
 
 
 def open_samples(
-    file: InputFile, member: str | None, tensors: Sequence[Tensor], options: InputOptions
+    file: InputFile, tensors: Sequence[Tensor], options: InputOptions
 ) -> list[SampleFile]:
     """Return a file's samples for the first of the tensors, or a .npz's for each of them."""
     # Each reader loads when it is needed, so that a short command does not pay for all.
     from microtwin.tools.inputs import arrays, tables
-    from microtwin.tools.io.arrays import array_names, open_array
 
-    kind, tensor = kind_of(file), tensors[0]
-    if member is not None and kind not in ("npz", "c"):
-        raise InputError(f"has no array {member!r}: only .npz and C files do", Location(str(file)))
-    if kind == "npz":
-        names = [member] if member else arrays.input_names(array_names(file), tensors, str(file))
-        return list(map(arrays.array_samples, (open_array(file, n) for n in names), tensors))
-    if kind == "npy":
-        return [arrays.array_samples(open_array(file), tensor)]
-    if kind == "raw":
-        return [arrays.raw_samples(file, tensor, options)]
-    if kind == "c":
-        return [arrays.c_samples(file, member, tensor, options)]
+    kind, tensor = file.kind(), tensors[0]
+    if kind in ("npy", "npz"):
+        return list(map(arrays.array_samples, arrays.input_arrays(file, tensors), tensors))
+    if kind in ("raw", "c"):
+        return [(arrays.raw_samples if kind == "raw" else arrays.c_samples)(file, tensor, options)]
     if kind == "table":
         return [tables.table_samples(tables.open_table(file, options), tensor, options)]
     if kind == "image":

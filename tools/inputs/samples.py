@@ -46,8 +46,11 @@ class Samples:
             faults={0: self.faults[sample]} if sample in self.faults else {},
         )
 
-    def locate(self, sample: int) -> str:
-        return self.source if self.first is None else f"{self.source}, sample {self.first + sample}"
+    def error(self, message: str, fix: str | None = None, sample: int | None = None) -> InputError:
+        """Return an error about their file, or about one of them."""
+        if sample is None or self.first is None:
+            return InputError(message, Location(self.source), fix)
+        return InputError(message, Location(f"{self.source}, sample {self.first + sample}"), fix)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +67,8 @@ def refuse_reordered(files: Mapping[tuple[str, ...], str]) -> None:
     seen: dict[tuple[str, ...], str] = {}
     for columns, file in files.items():
         if (other := seen.setdefault(tuple(sorted(columns)), file)) != file:
-            message = f"has its columns in another order than {other}"
-            raise InputError(
-                message, Location(file), "Name them in the model's order with --columns"
-            )
+            fix = "Name them in the model's order with --columns"
+            raise InputError(f"has its columns in another order than {other}", Location(file), fix)
 
 
 class ImageLayout(NamedTuple):

@@ -18,12 +18,11 @@ _SERIES = re.compile(r"(.*?)([0-9]{1,9}|[xyz])")
 
 def as_table(file: InputFile) -> InputFile:
     """Return Edge Impulse's JSON recordings and `info.labels` as CSV, and any other file as is."""
-    if file.suffix.lower() not in (".json", ".labels"):
+    if file.suffix not in (".json", ".labels"):
         return file
-    from microtwin.tools.io import edge_impulse  # pydantic is slow to load.
+    from microtwin.tools.io.edge_impulse import labels_table, recording_table  # It loads pydantic.
 
-    is_recording = file.suffix.lower() == ".json"
-    return (edge_impulse.recording_table if is_recording else edge_impulse.labels_table)(file)
+    return recording_table(file) if file.suffix == ".json" else labels_table(file)
 
 
 def open_table(file: InputFile, options: InputOptions) -> Table:
@@ -66,7 +65,7 @@ def table_samples(
     if not _fits(table, columns, height, tensor, bool(options.columns)):
         for row in table.rows():
             table.cells(row, ())
-        raise table.error(
+        raise table.file.error(
             f"has {height:,} rows of {len(columns):,} values{without}, but {expectation(tensor)}",
             f"Put each sample's {tensor.size:,} values in one row, or choose them with --columns. "
             "--header drops a first row of numbers. Decimal commas need semicolons between values",
@@ -161,4 +160,4 @@ def _refuse_disorder(table: Table, columns: Sequence[int]) -> None:
         if pair := next((pair for pair in pairwise(members) if pair[0] > pair[1]), None):
             message = f"has the columns {table.describe(members[p] for p in pair)} in that order"
             fix = "Give --columns in the model's order; FIRST:LAST takes them as they stand"
-            raise table.error(message, fix)
+            raise table.file.error(message, fix)

@@ -1,10 +1,9 @@
 """Arrays in files or in memory, read in batches so that their size does not matter."""
 
-import io
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from tokenize import TokenError
 from typing import IO, Any
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from microtwin.schema import Array, InputError, Location, Shape, naming_damage, open_member
-from microtwin.tools.io.sources import InputFile, open_file
+from microtwin.tools.io.sources import InputFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +23,6 @@ class LazyArray:
     shape: Shape
     dtype: np.dtype[Any]
     values: Array | InputFile
-    member: str | None = None
     offset: int = 0
     fortran_order: bool = False
 
@@ -32,7 +30,7 @@ class LazyArray:
         """Yield the array as `count` flat samples in C order, `step` at a time."""
         size, values = prod(self.shape) // count, self.values
         if not isinstance(values, np.ndarray):
-            with _opened(values, self.member) as (stream, _):
+            with _opened(values) as (stream, _):
                 stream.read(self.offset)
                 if not self.fortran_order:
                     for taken in (min(step, count - first) for first in range(0, count, step)):
@@ -56,10 +54,11 @@ def held_array(source: str, values: object) -> LazyArray:
 
 
 def open_array(file: InputFile, member: str | None = None) -> LazyArray:
-    with _opened(file, member) as (stream, length):
+    """Open a .npy, or a member of a .npz: this one, or else the one that the user chose."""
+    file = replace(file, member=member or file.member)
+    with _opened(file) as (stream, length):
         shape, fortran_order, dtype = read_npy_header(stream, length)
-        source = f"{file}:{member}" if member else str(file)
-        return LazyArray(source, shape, dtype, file, member, stream.tell(), fortran_order)
+        return LazyArray(str(file), shape, dtype, file, stream.tell(), fortran_order)
 
 
 def read_npy_header(stream: IO[bytes], length: int) -> tuple[Shape, bool, np.dtype[Any]]:
@@ -78,24 +77,21 @@ def read_npy_header(stream: IO[bytes], length: int) -> tuple[Shape, bool, np.dty
 
 
 def array_names(file: InputFile) -> list[str]:
-    with _opened(file, None) as (stream, _), zipfile.ZipFile(stream) as archive:
+    with _opened(replace(file, member=None)) as (stream, _), zipfile.ZipFile(stream) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
 @contextmanager
-def _opened(file: InputFile, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
-    """Open a file or a member of it, and give its length too."""
-    where = Location(f"{file}:{member}" if member else str(file))
-    damage = naming_damage(lambda cause: InputError(f"is not a valid array file: {cause}", where))
-    with damage, open_file(file) as stream:
-        if member is None:
-            length = stream.seek(0, io.SEEK_END)
-            stream.seek(0)
-            yield stream, length
+def _opened(file: InputFile) -> Iterator[tuple[IO[bytes], int]]:
+    """Open a file or its member, and give its length too."""
+    damage = naming_damage(lambda cause: file.error(f"is not a valid array file: {cause}"))
+    with damage, file.open() as stream:
+        if file.member is None:
+            yield stream, file.size()
             return
-        if member not in (names := array_names(file)):
-            raise InputError(f"has no array {member!r}, only {names}", Location(str(file)))
+        if file.member not in (names := array_names(file)):
+            raise InputError(f"has no array {file.member!r}, only {names}", Location(file.path))
         with zipfile.ZipFile(stream) as archive:
-            entry = archive.getinfo(f"{member}.npy")
+            entry = archive.getinfo(f"{file.member}.npy")
             with open_member(archive, entry) as inside:
                 yield inside, entry.file_size

@@ -1,7 +1,6 @@
 """Reading users' files, and writing files so that nothing is lost."""
 
 import io
-import json
 import os
 import shutil
 import sys
@@ -9,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeGuard
+from typing import IO, TypeGuard
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from microtwin.schema import (
     Limits,
     Location,
     UsageError,
-    decode_text,
     split_choice,
 )
 
@@ -40,13 +38,6 @@ def read_file(source: PathLike, limits: Limits = DEFAULT_LIMITS) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", where) from None
-
-
-def read_json(source: PathLike, fix: str | None = None) -> Any:
-    try:
-        return json.loads(decode_text(read_file(source), Location(str(source))))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is not valid JSON: {error}", Location(str(source)), fix) from None
 
 
 def refuse_overwrite(

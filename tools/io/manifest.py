@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from microtwin.schema import InputError, Location
 from microtwin.tools.io.records import read_record
+from microtwin.tools.io.sources import InputFile
 
 
 class WakeWordSettings(BaseModel):
@@ -27,12 +27,12 @@ class Manifest(BaseModel):
 
 
 def read_manifest(path: Path) -> Manifest:
-    manifest, where = read_record(path, Manifest, "a microWakeWord manifest"), Location(str(path))
+    manifest = read_record(file := InputFile(str(path)), Manifest, "a microWakeWord manifest")
     if manifest.version > 1 and "feature_step_size" not in manifest.micro.model_fields_set:
-        raise InputError("lacks micro.feature_step_size", where)
+        raise file.error("lacks micro.feature_step_size")
     named = manifest.model
     model = path.parent / (named.rpartition("/")[2] if "://" in named else named)
     if not model.is_file():
         fix = f"Nothing is downloaded: put it at {model}"
-        raise InputError(f"names the model {named!r}, which is not there", where, fix)
+        raise file.error(f"names the model {named!r}, which is not there", fix)
     return manifest.model_copy(update={"model": str(model)})

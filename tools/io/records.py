@@ -2,8 +2,7 @@
 
 from typing import TypeVar
 
-from microtwin.schema import InputError, Location
-from microtwin.tools.io.sources import InputFile, text_lines
+from microtwin.tools.io.sources import InputFile
 
 Record = TypeVar("Record")
 
@@ -23,6 +22,6 @@ def parse_record(text: str | bytes, form: type[Record]) -> Record:
 def read_record(file: InputFile, form: type[Record], what: str) -> Record:
     """Return the file's content as `form`, or say where it is not `what`."""
     try:
-        return parse_record("".join(text_lines(file)), form)
+        return parse_record("".join(file.lines()), form)
     except ValueError as error:
-        raise InputError(f"is not {what} ({error})", Location(str(file))) from None
+        raise file.error(f"is not {what} ({error})") from None

@@ -3,12 +3,13 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from microtwin.schema import InputError, Location, text_encoding
+from microtwin.schema import InputError, Location, split_choice, text_encoding
+from microtwin.tools.io.files import PathLike, is_path
 
 FileKind = Literal["npy", "npz", "raw", "table", "image", "sound", "c"]
 
@@ -43,67 +44,73 @@ _BYTES_FOR_KIND, _BYTES_FOR_ENCODING = 1 << 12, 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class HeldFile:
-    """The bytes of a pipe, or of a file that travels to a worker with no shared disk."""
+class InputFile:
+    """A file on disk or in memory, or a named array in one."""
 
     path: str
-    content: bytes
+    member: str | None = None
+    content: bytes | None = None
+    """The bytes of a pipe, or of a file that travels to a worker with no shared disk."""
 
     def __str__(self) -> str:
-        return self.path
+        return f"{self.path}:{self.member}" if self.member else self.path
 
     @property
     def suffix(self) -> str:
-        return Path(self.path).suffix
+        return Path(self.path).suffix.lower()
+
+    def error(self, message: str, fix: str | None = None) -> InputError:
+        return InputError(message, Location(str(self)), fix)
+
+    def open(self) -> BinaryIO:
+        try:
+            return Path(self.path).open("rb") if self.content is None else io.BytesIO(self.content)
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}") from None
+
+    def size(self) -> int:
+        with self.open() as stream:
+            return stream.seek(0, io.SEEK_END)
+
+    def in_memory(self) -> "InputFile":
+        with self.open() as stream:
+            return replace(self, content=stream.read())
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines of a text of any size, in the encoding of its first megabyte."""
+        with self.open() as stream:
+            head = stream.read(_BYTES_FOR_ENCODING)
+            if len(head) == _BYTES_FOR_ENCODING and b"\0" not in head:
+                head = head.rstrip(bytes(range(128, 256)))  # The cut may split a UTF-8 character.
+            stream.seek(0)
+            yield from io.TextIOWrapper(stream, text_encoding(head, Location(self.path)), "replace")
+
+    def kind(self) -> FileKind:
+        """Return what the file's suffix says that it is, or else what its first bytes say."""
+        suffix = self.suffix
+        if kind := next((kind for kind, ends in _BY_SUFFIX.items() if suffix in ends), None):
+            return kind
+        with self.open() as stream:
+            head = stream.read(_BYTES_FOR_KIND)
+        if kind := next((k for k, s in _BY_START.items() if re.match(s, head, re.DOTALL)), None):
+            return kind
+        head = head.replace(b"\0", b"") if re.match(rb"\xff\xfe([\t-~]\0){4}", head) else head
+        is_mostly_ascii = 2 * len(head.decode("ascii", "ignore")) > len(head)
+        if suffix == ".txt" or (_TEXT.fullmatch(head) and is_mostly_ascii):
+            return "c" if _C_TEXT.search(head) else "table"
+        if suffix in ("", ".dat"):
+            return "raw"
+        fix = f"Move it away, or convert it to one of: {' '.join(SUFFIXES)}"
+        raise self.error("is not a known kind of input", fix)
 
 
-InputFile = Path | HeldFile
-
-
-def open_file(file: InputFile) -> BinaryIO:
-    try:
-        return io.BytesIO(file.content) if isinstance(file, HeldFile) else file.open("rb")
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", Location(str(file))) from None
-
-
-def in_memory(file: InputFile) -> HeldFile:
-    with open_file(file) as stream:
-        return HeldFile(str(file), stream.read())
-
-
-def rereadable(path: Path) -> InputFile:
-    """Return a file that can be read several times, which a pipe cannot."""
-    return in_memory(path) if path.is_fifo() else path
-
-
-def text_lines(file: InputFile) -> Iterator[str]:
-    """Yield the lines of a text of any size, in the encoding of its first megabyte."""
-    with open_file(file) as stream:
-        head = stream.read(_BYTES_FOR_ENCODING)
-        if len(head) == _BYTES_FOR_ENCODING and b"\0" not in head:
-            head = head.rstrip(bytes(range(128, 256)))  # The cut may split a UTF-8 character.
-        stream.seek(0)
-        yield from io.TextIOWrapper(stream, text_encoding(head, Location(str(file))), "replace")
-
-
-def kind_of(file: InputFile) -> FileKind:
-    """Return what the file's suffix says that it is, or else what its first bytes say."""
-    suffix = file.suffix.lower()
-    if kind := next((kind for kind, ends in _BY_SUFFIX.items() if suffix in ends), None):
-        return kind
-    with open_file(file) as stream:
-        head = stream.read(_BYTES_FOR_KIND)
-    if kind := next((k for k, s in _BY_START.items() if re.match(s, head, re.DOTALL)), None):
-        return kind
-    head = head.replace(b"\0", b"") if re.match(rb"\xff\xfe([\t-~]\0){4}", head) else head
-    is_mostly_ascii = 2 * len(head.decode("ascii", "ignore")) > len(head)
-    if suffix == ".txt" or (_TEXT.fullmatch(head) and is_mostly_ascii):
-        return "c" if _C_TEXT.search(head) else "table"
-    if suffix in ("", ".dat"):
-        return "raw"
-    fix = f"Move it away, or convert it to one of: {' '.join(SUFFIXES)}"
-    raise InputError("is not a known kind of input", Location(str(file)), fix)
+def input_file(given: PathLike) -> InputFile:
+    """Return the file of a PATH or a PATH:NAME. A pipe is held, since it can be read only once."""
+    path, member = split_choice(given)
+    file = InputFile(str(path)).in_memory() if path.is_fifo() else InputFile(str(path))
+    if member and file.kind() not in ("npz", "c"):
+        raise file.error(f"has no array {member!r}: only .npz and C files do")
+    return replace(file, member=member)
 
 
 def list_files(folder: Path, prefix: str = "", seen: set[Path] | None = None) -> Iterator[str]:
@@ -126,11 +133,8 @@ def list_data(folder: Path, others: Iterable[object] = ()) -> list[str]:
 
     A file of an unknown kind is listed too, so that reading it fails.
     """
-    paths = (other for other in others if isinstance(other, str | os.PathLike))
-    root, places = (
-        folder.resolve(),
-        (Path(path).parent.resolve() / Path(path).name for path in paths),
-    )
+    root = folder.resolve()
+    places = (Path(path).parent.resolve() / Path(path).name for path in filter(is_path, others))
     taken = {place.relative_to(root) for place in places if root in place.parents}
     files = [
         file
@@ -153,3 +157,10 @@ def index_by_name(paths: Sequence[Path]) -> dict[str, int | None]:
         for name in {*ends, *(end.removesuffix(path.suffix) for end in ends)}:
             index[name] = None if name in index else number
     return index | {path.as_posix(): number for number, path in enumerate(paths)}
+
+
+def find_by_name(path: str, index: Mapping[str, int | None]) -> int | None:
+    """Return the index of the file that a path ends in, whichever folder it was written from."""
+    parts = [part for part in path[:1000].replace("\\", "/").split("/") if part not in ("", ".")]
+    ends = ("/".join(parts[first:]) for first in range(len(parts)))
+    return next((index[end] for end in ends if end in index), None)

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from microtwin.schema import Array, InputError, Location
-from microtwin.tools.io.sources import InputFile, text_lines
+from microtwin.schema import Array, InputError
+from microtwin.tools.io.sources import InputFile
 
 IsValue = Callable[[str], bool]
 """Tells a cell of data, such as a number or a class's name, from one of a title or a header."""
@@ -85,13 +84,10 @@ class Table:
     def width(self) -> int:
         return len(self.headers)
 
-    def error(self, message: str, fix: str | None = None) -> InputError:
-        return InputError(message, Location(str(self.file)), fix)
-
     def rows(self) -> Iterator[Row]:
         """Yield the rows of data, with decimal points in their numbers."""
         first = self.head[0].line
-        for row in split_rows(text_lines(self.file), self.separator, self.file):
+        for row in split_rows(self.file, self.separator):
             if row.line == first or (row.line > first and not _is_comment(row, self.width)):
                 yield self._with_decimal_points(row) if self.has_decimal_commas else row
 
@@ -99,7 +95,7 @@ class Table:
         """Return some cells of a row. One of another width is an error, as its cells may slip."""
         if not len(row.cells) <= self.width <= row.room:
             count = f"{len(row.cells):,} values, but the table has {self.width:,}"
-            raise self.error(f"line {row.line} has {count}")
+            raise self.file.error(f"line {row.line} has {count}")
         padded = row.cells + [""] * (self.width - len(row.cells))
         return [padded[column] for column in columns]
 
@@ -140,7 +136,7 @@ class Table:
             if (first := ends[0]) is None or (last := ends[-1]) is None:
                 fix = f"Give {flag} a header, a number from 0 to {self.width - 1}, or FIRST:LAST"
                 known = self.describe(range(self.width))
-                raise self.error(f"has no column {choice!r}, only {known}", fix)
+                raise self.file.error(f"has no column {choice!r}, only {known}", fix)
             columns += range(first, last + 1) if first <= last else range(first, last - 1, -1)
         return columns
 
@@ -156,29 +152,29 @@ class Table:
     def _with_decimal_points(self, row: Row) -> Row:
         if odd := next((cell for cell in row.cells if "." in cell and is_number(cell)), None):
             fix = "Save the numbers with one decimal mark, and without thousands separators"
-            raise self.error(f"line {row.line} has {odd!r} among decimal commas", fix)
+            raise self.file.error(f"line {row.line} has {odd!r} among decimal commas", fix)
         return row._replace(cells=[c.replace(",", ".") if is_number(c) else c for c in row.cells])
 
 
 def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = is_number) -> Table:
     """Open a table. Its data start at the first row that has values where the later rows do."""
-    where, lines, plain_lines = Location(str(file)), [], 0
-    for line in islice(filter(str.strip, text_lines(file)), _MOST_COMMENTS):
+    lines, plain_lines = [], 0
+    for line in islice(filter(str.strip, file.lines()), _MOST_COMMENTS):
         lines.append(line[:4000])
         if (plain_lines := plain_lines + (line[0] != "#")) > _HEAD_ROWS:
             break
     separator = _find_separator([line for line in lines if line[0] != "#"] or lines, is_value)
-    rows = list(islice(split_rows(text_lines(file), separator, file), len(lines)))
+    rows = list(islice(split_rows(file, separator), len(lines)))
     counts = [sum(map(is_value, row.cells)) for row in rows]
     if not any(counts):
-        raise InputError(f"has no data, only {rows[-1].cells[:4]}" if rows else "is empty", where)
+        raise file.error(f"has no data, only {rows[-1].cells[:4]}" if rows else "is empty")
     ranks = [(n and row.cells[0][:1] != "#", n) for n, row in zip(counts, rows, strict=True)]
     pattern = rows[max(reversed(range(len(rows))), key=ranks.__getitem__)]
     body = [row for row in rows if row is pattern or not _is_comment(row, len(pattern.cells))]
     start = next(i for i, row in enumerate(body) if _is_data(row, pattern.cells, is_value))
     is_headed = start and len(body[start - 1].cells) >= len(pattern.cells)
     if header is not False and not is_headed and body[start + 1 :]:
-        start += header or _is_header_of_values(body[start], body[start + 1 :], where)
+        start += header or _is_header_of_values(body[start], body[start + 1 :], file)
     head = body[start:]
     above = [_uncommented(row.cells, separator) for row in rows if row.line < head[0].line]
     # Empty cells at a row's end are a column only if another row, or a header, fills it.
@@ -187,7 +183,7 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
     last = " ".join(above[-1]) if above else ""
     if header is None and width == 1 and re.search(r"(^|\s)\W?\d", last):
         message = f"has {last!r} above its data, which may be a header or a mistyped value"
-        raise InputError(message, where, "Mend it, or pass --header")
+        raise file.error(message, "Mend it, or pass --header")
     headers = [cells for cells in above if len(cells) == width]
     if above and not headers:  # It may name a column that is always empty, or space off its units.
         words = [cell for cell in above[-1] if not _UNIT.fullmatch(cell)]
@@ -195,17 +191,18 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
         is_cut = all("".join(row.cells).strip("-").isdecimal() for row in head)
         if is_cut and (separator, len(words), width) == (",", 1, 2):
             message = f"line {head[0].line} may be two values, or one with a decimal comma"
-            raise InputError(message, where, "Give each column a header, or use decimal points")
+            raise file.error(message, "Give each column a header, or use decimal points")
     columns = list(zip(*headers, strict=True)) or [()] * width
     return Table(file, separator, _has_decimal_commas(file, separator), head, columns)
 
 
-def split_rows(lines: Iterable[str], separator: str, file: InputFile) -> Iterator[Row]:
-    """Yield the rows that are not empty."""
+def split_rows(file: InputFile, mark: str, lines: Iterable[str] | None = None) -> Iterator[Row]:
+    """Yield the rows that are not empty, of a file or some of its lines, split at each `mark`."""
+    lines = file.lines() if lines is None else lines
     lines = ("nan" if line == '""\n' else line for line in lines)  # A gap in pandas' only column.
-    if separator == " ":
+    if mark == " ":
         lines = (line.replace("\t", " ").strip(" \n") for line in lines)
-    reader, line = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True), 1
+    reader, line = csv.reader(chain(lines, [_END]), delimiter=mark, skipinitialspace=True), 1
     try:
         for record in reader:
             if record != [_END] and "".join(record[-1:]).endswith(_END):
@@ -217,7 +214,7 @@ def split_rows(lines: Iterable[str], separator: str, file: InputFile) -> Iterato
                 yield Row(line, cells, len(record))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"line {line} cannot be split: {error}", Location(str(file))) from None
+        raise file.error(f"line {line} cannot be split: {error}") from None
 
 
 def header_role(cell: str) -> str | None:
@@ -231,7 +228,7 @@ def _find_separator(lines: Sequence[str], is_value: IsValue) -> str:
         whole = values = 0
         for line in lines[-10:]:
             with suppress(InputError):
-                for row in split_rows([line], separator, Path()):
+                for row in split_rows(InputFile(""), separator, [line]):
                     whole += not any(is_text(cell, is_value) for cell in row.cells)
                     values += sum(map(is_value, row.cells))
         # A space is as often part of a name or a date.
@@ -242,17 +239,16 @@ def _find_separator(lines: Sequence[str], is_value: IsValue) -> str:
 
 
 def _has_decimal_commas(file: InputFile, separator: str) -> bool:
-    """A mark that always has three digits after it may group thousands. Semicolons then speak for
-    decimal commas, and other separators for points."""
-    rows = split_rows(text_lines(file), separator, file)
+    """Return whether most numbers have a decimal comma. Where each mark has three digits after it
+    and may group thousands, only semicolons between the values speak for decimal commas."""
+    rows = split_rows(file, separator)
     cells = list(islice((cell for row in rows for cell in row.cells), _CELLS_FOR_DECIMAL_MARK))
     marked = list(islice((c for c in cells if ("," in c or "." in c) and is_number(c)), 100))
     clear = [number for number in marked if not _GROUPED.fullmatch(number)]
     if clear:
         return 2 * sum("," in number for number in clear) > len(clear)
-    return (
-        separator == ";" and any(cell.isdecimal() or "," in cell for cell in cells) and bool(marked)
-    )
+    has_whole_or_comma = any(cell.isdecimal() or "," in cell for cell in cells)
+    return separator == ";" and has_whole_or_comma and bool(marked)
 
 
 def _is_comment(row: Row, width: int) -> bool:
@@ -275,7 +271,7 @@ def _is_data(row: Row, pattern: Sequence[str], is_value: IsValue) -> bool:
     return 2 * texts < len(cells) or texts == 1 < len(cells)
 
 
-def _is_header_of_values(row: Row, below: Sequence[Row], where: Location) -> bool:
+def _is_header_of_values(row: Row, below: Sequence[Row], file: InputFile) -> bool:
     """Return whether a row that looks like data is a header, such as 400,410,label or 0,1,2."""
     later = {cell for other in below for cell in other.cells}
     if any(header_role(cell) and cell not in later for cell in row.cells if is_text(cell)):
@@ -289,7 +285,7 @@ def _is_header_of_values(row: Row, below: Sequence[Row], where: Location) -> boo
     if other_kinds or (floats and (len(row.cells) > 4 or floats >= {*below[0].cells})):
         return True
     message = f"line {row.line} counts 0, 1, 2..., and may be data or the header of pandas"
-    raise InputError(message, where, "Pass --header or --no-header")
+    raise file.error(message, "Pass --header or --no-header")
 
 
 def _uncommented(cells: list[str], separator: str) -> list[str]:

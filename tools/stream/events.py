@@ -5,22 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from microtwin.schema import Array
-from microtwin.tools.stream.windows import WindowCutter
 
 _MOST_POINTS = 2048
 _ROUNDING = 1e-9
 """Times are quotients, so a gap of just the refractory time may come out a little shorter."""
-
-
-class Smoother:
-    """The mean of the last `runs` scores, once there are so many."""
-
-    def __init__(self, runs: int) -> None:
-        self._windows = WindowCutter(runs, 1)
-
-    def push(self, times: Array, scores: Array) -> tuple[Array, Array]:
-        means = self._windows.push(scores).mean(axis=-1)
-        return times[len(times) - len(means) :], means
 
 
 class Triggers:

@@ -2,32 +2,25 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import nan, prod
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
-from microtwin.schema import Array, InputError, Location, Tensor, UsageError, split_choice, squeezed
-from microtwin.tools.inputs.arrays import array_samples, input_names
+from microtwin.schema import Array, Tensor, UsageError, squeezed
+from microtwin.tools.inputs.arrays import array_samples, input_arrays
+from microtwin.tools.inputs.conversion import FileConverter
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.reading import batch_length
 from microtwin.tools.inputs.samples import Samples
 from microtwin.tools.inputs.tables import input_columns, open_table, table_samples
-from microtwin.tools.io.arrays import array_names, open_array
+from microtwin.tools.io.arrays import array_names
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.sources import (
-    HeldFile,
-    InputFile,
-    kind_of,
-    list_data,
-    open_file,
-    rereadable,
-    text_lines,
-)
+from microtwin.tools.io.sources import InputFile, input_file, list_data
 from microtwin.tools.io.tables import Table, parse_numbers
 from microtwin.tools.io.times import parse_time, split_unit
 
@@ -36,91 +29,95 @@ Recordings = PathLike | Array | Iterable[PathLike | Array]
 _MOST_BLOCK_ROWS = 4096
 
 
-class RecordingFile(NamedTuple):
-    file: InputFile
-    member: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.member}" if self.member else str(self.file)
-
-    @property
-    def size(self) -> int:
-        return self.file.stat().st_size if isinstance(self.file, Path) else len(self.file.content)
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Recording:
-    width: int
-    rows: int
+    """A recording's rows, and what reading them has shown so far."""
+
+    file: InputFile
+    row: Tensor
+    """The model's input, in the shape of one row."""
+    length: int
     rate: Fraction
     """The number of rows in a second."""
     blocks: Iterator[Samples]
     is_sound: bool = False
+    rows_read: int = 0
+    notes: dict[str, None] = field(default_factory=dict)
+    columns: tuple[str, ...] = ()
+
+    def read(
+        self, converter: FileConverter, progress: Callable[[float], object] | None
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yield how many rows have arrived at each row of a block, and the block as stored."""
+        for samples in self.blocks:
+            converted = converter.convert(samples)
+            yield self.rows_read + 1 + np.arange(len(converted.stored)), converted.stored
+            self.rows_read += len(converted.stored)
+            self.notes |= dict.fromkeys(converted.notes)
+            self.columns = samples.columns
+            if progress:
+                progress(self.rows_read / max(self.length, self.rows_read, 1))
 
 
-def list_recordings(recordings: Recordings, others: Iterable[object] = ()) -> list[RecordingFile]:
+def list_recordings(recordings: Recordings, others: Iterable[object] = ()) -> list[InputFile]:
     """Return the recordings. A folder stands for its files, but for `others` and saved scores."""
-    found: list[RecordingFile] = []
+    found: list[InputFile] = []
     is_one = isinstance(recordings, str | os.PathLike | np.ndarray)
     for given in cast("Iterable[PathLike | Array]", [recordings] if is_one else recordings):
         if isinstance(given, np.ndarray):
             np.save(content := io.BytesIO(), given)
-            found.append(RecordingFile(HeldFile(f"array {len(found)}", content.getvalue())))
-            continue
-        path, member = split_choice(given)
-        if path.is_dir():
-            files = (path / name for name in list_data(path, others))
-            found += (RecordingFile(file) for file in files if not _holds_scores(file))
+            found.append(InputFile(f"array {len(found)}", content=content.getvalue()))
+        elif Path(given).is_dir():
+            files = (InputFile(str(Path(given, name))) for name in list_data(Path(given), others))
+            found += (file for file in files if not _holds_scores(file))
         else:
-            found.append(RecordingFile(rereadable(path), member))
-    for recording in found:
-        open_file(recording.file).close()
+            found.append(input_file(given))
+    for file in found:
+        file.open().close()
     if not found:
         raise UsageError("there are no recordings")
     return found
 
 
-def _holds_scores(file: Path) -> bool:
+def _holds_scores(file: InputFile) -> bool:
     """Return whether `stream -o` wrote the file."""
-    if file.suffix.lower() == ".npz":
+    if file.suffix == ".npz":
         return array_names(file)[:3] == ["recording", "seconds", "scores"]
-    is_table = file.suffix.lower() == ".csv"
-    return is_table and next(text_lines(file), "").startswith("recording,seconds,")
+    return file.suffix == ".csv" and next(file.lines(), "").startswith("recording,seconds,")
 
 
-def open_recording(source: RecordingFile, tensor: Tensor, options: InputOptions) -> Recording:
-    (file, member), where, stated = source, Location(str(source)), None
-    kind = "sound" if file.suffix.lower() == ".pcm" else kind_of(file)
+def open_recording(file: InputFile, tensor: Tensor, options: InputOptions) -> Recording:
+    kind, stated = "sound" if file.suffix == ".pcm" else file.kind(), None
     if kind == "sound":
         from microtwin.tools.inputs.sounds import sound_samples  # Its libraries are slow to load.
 
         channels, length, rate, blocks = sound_samples(file, tensor, options)
-        return Recording(channels, length, Fraction(str(rate)), blocks, is_sound=True)
+        row = replace(tensor, shape=(channels,))
+        return Recording(file, row, length, Fraction(str(rate)), blocks, is_sound=True)
     if kind == "table":
         table = open_table(file, options)
         columns = input_columns(table, options)
         row = replace(tensor, shape=(len(columns) or 1,))
-        if (
-            len(rising := [c for c in columns if _only_rises(table, c)]) == 1 < len(columns)
-            and not options.columns
-        ):
+        rising = [column for column in columns if _only_rises(table, column)]
+        if len(rising) == 1 < len(columns) and not options.columns:
             message = f"has the column {table.describe(rising)}, which only rises, as a clock does"
-            raise table.error(message, "Name the model's inputs with --columns")
-        samples, stated = table_samples(table, row, options), _stated_rate(table, options)
+            raise table.file.error(message, "Name the model's inputs with --columns")
+        samples, stated = (
+            table_samples(table, row, options),
+            _stated_rate(table, options.sample_rate),
+        )
     elif kind in ("npy", "npz"):
-        if kind == "npz" and not member:
-            (member,) = input_names(array_names(file), [tensor], str(file))
-        array = open_array(file, member)
+        (array,) = input_arrays(file, [tensor])
         row = replace(tensor, shape=(prod(squeezed(array.shape)[1:]),))
         samples = array_samples(array, row)
     else:
         fix = "Give sound, a table, a .npy or a .npz. In a folder, move other files away"
-        raise InputError("is not a known kind of recording", where, fix)
+        raise file.error("is not a known kind of recording", fix)
     if not (given := options.sample_rate or stated):
         message = "does not state the time between its rows"
-        raise InputError(message, where, "Pass --sample-rate with the number of rows in a second")
+        raise file.error(message, "Pass --sample-rate with the number of rows in a second")
     blocks = samples.batches(batch_length([row], _MOST_BLOCK_ROWS))
-    return Recording(row.size, samples.count, Fraction(f"{given:.9g}"), blocks)
+    return Recording(file, row, samples.count, Fraction(f"{given:.9g}"), blocks)
 
 
 def _only_rises(table: Table, column: int) -> bool:
@@ -128,7 +125,7 @@ def _only_rises(table: Table, column: int) -> bool:
     return len(steps) >= 50 and bool(np.all(steps > 0))
 
 
-def _stated_rate(table: Table, options: InputOptions) -> float | None:
+def _stated_rate(table: Table, given: float | None) -> float | None:
     """Return the rows in a second, by the first column of times whose unit is known."""
     for column in table.with_role("time"):
         unit = split_unit(table.headers[column])[1] or nan
@@ -139,16 +136,14 @@ def _stated_rate(table: Table, options: InputOptions) -> float | None:
         period = (times[-1] - times[0]) / max(len(times) - 1, 1)
         error = np.abs(times - times[0] - period * np.arange(len(times))).max()
         is_even = period > 0 and error <= max(period, 0.05)
-        if not is_even and not options.sample_rate:
+        if not is_even and not given:
             fix = "Split it at its gaps, or pass --sample-rate to take the rows as evenly spaced"
-            raise table.error(f"has uneven times in {table.describe([column])}", fix)
+            raise table.file.error(f"has uneven times in {table.describe([column])}", fix)
         # Rounded times give the rate only to within their rounding.
         slack = 0.02 + (np.diff(times).max(initial=0) - period) / (period * len(times) or 1)
-        if is_even and options.sample_rate and abs(options.sample_rate * period - 1) > 2 * slack:
-            message = (
-                f"has {1 / period:.6g} rows a second by its times, not {options.sample_rate:g}"
-            )
-            raise table.error(message, "Resample it, or leave out --sample-rate")
+        if is_even and given and abs(given * period - 1) > 2 * slack:
+            message = f"has {1 / period:.6g} rows a second by its times, not {given:g}"
+            raise table.file.error(message, "Resample it, or leave out --sample-rate")
         if is_even:
             return float(1 / period)
     return None

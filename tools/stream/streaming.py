@@ -1,6 +1,5 @@
 """From a model and recordings to events."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -13,15 +12,7 @@ import numpy as np
 
 from microtwin.devices import DeviceSource
 from microtwin.interpreter import TargetChoice
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    InputError,
-    Limits,
-    Location,
-    ModelSource,
-    UsageError,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource, UsageError, names_wrong_arguments
 from microtwin.tools.common.feeding import Feeder, Feeds
 from microtwin.tools.common.on_device import Outcome, on_device
 from microtwin.tools.common.setup import Setup
@@ -29,16 +20,17 @@ from microtwin.tools.common.workers import WorkerModels, map_in_order
 from microtwin.tools.inputs.labels import Labels
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions
 from microtwin.tools.inputs.samples import refuse_reordered
-from microtwin.tools.io.sources import in_memory
+from microtwin.tools.io.files import is_path
+from microtwin.tools.io.sources import InputFile
 from microtwin.tools.io.times import parse_duration
-from microtwin.tools.stream.pipeline import require_one_input
+from microtwin.tools.stream.pipeline import Stepping, require_one_input
 from microtwin.tools.stream.processing import (
     RecordingResult,
     RecordingTask,
     StreamJob,
     process_recording,
 )
-from microtwin.tools.stream.recordings import RecordingFile, Recordings, list_recordings
+from microtwin.tools.stream.recordings import Recordings, list_recordings
 from microtwin.tools.stream.report import OperatingPoint, StreamReport
 from microtwin.tools.stream.scoring import choose_scoring
 from microtwin.tools.stream.truth import Occurrence, TruthSource, read_truth
@@ -93,19 +85,16 @@ def stream_recordings(
     `progress(done, total)` counts the recordings' bytes.
     """
     setup, wake_word = Setup.of(device, arithmetic, target, plugins, limits), None
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".json":
+    if is_path(model) and Path(model).suffix.lower() == ".json":
         from microtwin.tools.io.manifest import read_manifest  # pydantic is slow to load.
 
         manifest = read_manifest(Path(model))
-        model, wake_word, step = (
-            manifest.model,
-            manifest.wake_word,
-            manifest.micro.feature_step_size,
-        )
-        hop = f"{step}ms" if hop is None else hop
-        smooth = manifest.micro.sliding_window_size if smooth is None else smooth
-        threshold = manifest.micro.probability_cutoff if threshold is None else threshold
-        refractory = step * _ESPHOME_REFRACTORY_FRAMES / 1000 if refractory is None else refractory
+        model, wake_word, settings = manifest.model, manifest.wake_word, manifest.micro
+        hop = f"{settings.feature_step_size}ms" if hop is None else hop
+        smooth = settings.sliding_window_size if smooth is None else smooth
+        threshold = settings.probability_cutoff if threshold is None else threshold
+        if refractory is None:
+            refractory = settings.feature_step_size * _ESPHOME_REFRACTORY_FRAMES / 1000
     for name, count in (("smooth", smooth), ("stride", stride)):
         if count is not None and not (isinstance(count, Integral) and 1 <= count <= _MOST_RUNS):
             raise UsageError(f"invalid {name} {count!r}", fix=f"Give 1 to {_MOST_RUNS:,}")
@@ -118,9 +107,8 @@ def stream_recordings(
             raise UsageError("--hop must be more than 0")
 
     models = list(map(setup.load, [model] if front_end is None else [model, front_end]))
-    probes = list(
-        map(Feeder, (setup.interpreter(m, target="fallback") for m in models), (feeds, ()))
-    )
+    interpreters = (setup.interpreter(loaded, target="fallback") for loaded in models)
+    probes = list(map(Feeder, interpreters, (feeds, ())))
     for feeder in probes:
         require_one_input(feeder)
     wanted = [part.strip() for part in watch.split(",")] if isinstance(watch, str) else watch
@@ -140,9 +128,7 @@ def stream_recordings(
         models=WorkerModels(models, setup),
         feeds=probes[0].feeds,
         options=options,
-        hop=rows_or_time,
-        stride=stride,
-        resets=reset,
+        stepping=Stepping(rows_or_time, stride, reset),
         scoring=scoring,
         smooth=int(smooth or 1),
         thresholds=thresholds,
@@ -156,7 +142,7 @@ def stream_recordings(
     streamed = tuple(result.recording for result in results)
     if not any(recording.runs for recording in streamed):
         message = f"is too short for one run of the model, which takes {results[0].windows}"
-        raise InputError(message, Location(str(sources[0])))
+        raise sources[0].error(message)
 
     points = [] if truth is None else _operating_points(job, results, sum(map(len, occurrences)))
     notes, features = [note for result in results for note in result.notes], "the recording itself"
@@ -164,15 +150,14 @@ def stream_recordings(
         features = f"the front end model {models[1].source or 'given as bytes'}"
         notes += [_ESPHOME_FEATURES] if wake_word else []
     curves = np.concatenate([recording.curve[:, 1:] for recording in streamed])
+    peaks = np.fmax.reduce(curves).tolist() if len(curves) else []
     verdicts = [on_device(feeder.interpreter.graph, setup.device) for feeder in probes]
     return StreamReport(
         events=tuple(event for result in results for event in result.events),
         seconds=sum(recording.seconds for recording in streamed),
         runs=sum(recording.runs for recording in streamed),
         watched=scoring.watched,
-        highest=dict(zip(scoring.watched, np.fmax.reduce(curves).tolist(), strict=True))
-        if len(curves)
-        else {},
+        highest=dict(zip(scoring.watched, peaks, strict=False)),
         scores_from=scoring.describe(),
         threshold=threshold,
         smooth=job.smooth,
@@ -190,13 +175,13 @@ def stream_recordings(
 
 def _process_all(
     job: StreamJob,
-    sources: Sequence[RecordingFile],
+    sources: Sequence[InputFile],
     truth: Sequence[Sequence[Occurrence]],
     workers: int,
     scheduler: str | None,
     progress: Progress | None,
 ) -> Iterator[RecordingResult]:
-    sizes = [source.size for source in sources]
+    sizes = [source.size() for source in sources]
     shares, total, done = [0] * len(sources), sum(sizes), 0
     turn, ended = threading.Lock(), threading.Event()
 
@@ -211,13 +196,13 @@ def _process_all(
                 progress(done, total)
 
     tasks = (
-        RecordingTask(source._replace(file=in_memory(source.file)), truth[number])
+        RecordingTask(source.in_memory(), truth[number])
         if scheduler
         else RecordingTask(source, truth[number], partial(advance, number))
         for number, source in enumerate(sources)
     )
     try:
-        results = map_in_order(process_recording, job, tasks, workers, scheduler)
+        results = map_in_order(partial(process_recording, job), tasks, workers, scheduler)
         for number, result in enumerate(results):
             advance(number, 1)
             yield result
@@ -234,7 +219,6 @@ def _operating_points(
     for threshold, (hits, wrong, above) in zip(job.thresholds, counts, strict=True):
         misses = expected - hits
         rate = misses / expected if expected else None
-        points.append(
-            OperatingPoint(threshold, hits, misses, rate, wrong, wrong / hours, above / runs)
-        )
+        figures = hits, misses, rate, wrong, wrong / hours, above / runs
+        points.append(OperatingPoint(threshold, *figures))
     return points

@@ -14,7 +14,7 @@ from microtwin.schema import InputError, Location, UsageError
 from microtwin.tools.inputs.labels import Classes
 from microtwin.tools.inputs.tables import as_table
 from microtwin.tools.io.files import PathLike
-from microtwin.tools.io.sources import index_by_name, rereadable
+from microtwin.tools.io.sources import index_by_name, input_file
 from microtwin.tools.io.tables import Table, read_table
 from microtwin.tools.io.times import parse_time, split_unit
 from microtwin.tools.stream.scoring import Scoring
@@ -59,29 +59,28 @@ def read_truth(
             return "start"
         return "recording" if _file_name(cell) in index and classes.find(cell) is None else None
 
+    def is_value(cell: str) -> bool:
+        return bool(role_of(cell)) or classes.find(cell) is not None
+
     if isinstance(source, str | os.PathLike):
-        where, file = str(source), as_table(rereadable(Path(source)))
+        where, file = str(source), as_table(input_file(source))
         try:
-            table = read_table(
-                file, False, lambda c: bool(role_of(c)) or classes.find(c) is not None
-            )
+            table = read_table(file, False, is_value)
         except InputError as error:
             raise InputError(error.message, error.location, error.fix or _FORM) from None
         # Audacity puts a label's frequencies on a line that starts with a backslash.
-        rows = [
-            (r.line, table.cells(r, range(table.width))) for r in table.rows() if r.cells[0] != "\\"
-        ]
+        events = (row for row in table.rows() if row.cells[0] != "\\")
+        rows = [(row.line, table.cells(row, range(table.width))) for row in events]
         header = _header(table) if table.headers[0] else None
     else:
         rows = list(enumerate((list(map(str, np.ravel(np.array(x, object)))) for x in source), 1))
     found, named = [list[Occurrence]() for _ in recordings], set[int | None]()
-    watched = {number: column for column, number in enumerate(scoring.columns)}
+    watched: dict[int | None, int] = {n: column for column, n in enumerate(scoring.columns)}
     for line, cells in rows:
         try:
             roles = header or _roles(cells, list(map(role_of, cells)), classes)
-            row = {
-                role: (cell, unit) for (role, unit), cell in zip(roles, cells, strict=True) if cell
-            }
+            by_role = zip(roles, cells, strict=True)
+            row = {role: (cell, unit) for (role, unit), cell in by_role if cell}
             start, end = (0, inf) if where.endswith(".labels") else _times(row)
             label, name = (row.get(role, ("", 1))[0] for role in ("label", "recording"))
             if (number := classes.find(label) if label else None) is None and label:
@@ -93,9 +92,7 @@ def read_truth(
             raise InputError(f"line {line} {fault}", Location(where), _FORM) from None
         named.add(number)
         if number is None or number in watched:
-            found[recording].append(
-                Occurrence(start, end, None if number is None else watched[number])
-            )
+            found[recording].append(Occurrence(start, end, watched.get(number)))
     if not scoring.is_chosen and (None in named or len(named) < len(scoring.names)):
         message = "every class is watched, so that one such as silence would count as an event"
         raise UsageError(message, fix="Name the classes of events with --watch")
@@ -110,23 +107,20 @@ def _header(table: Table) -> list[tuple[str, float]]:
     """Return each column's role, and the seconds in its unit."""
     names, units = zip(*map(split_unit, table.headers), strict=True)
     roles = [_HEADERS.get(n or "start" * bool(unit)) for n, unit in zip(names, units, strict=True)]
-    if odd := [
-        c for c, role in enumerate(roles) if role is None or (role and roles.count(role) > 1)
-    ]:
+    repeated = {role for role in roles if role and roles.count(role) > 1}
+    if odd := [column for column, role in enumerate(roles) if role is None or role in repeated]:
         message = f"has the unknown or repeated header {table.describe(odd)}"
-        raise table.error(message, f"{_FORM}. Head any other column note")
-    times = {
-        unit
-        for role, unit in zip(roles, units, strict=True)
-        if role in ("start", "end", "duration")
-    }
+        raise table.file.error(message, f"{_FORM}. Head any other column note")
+    times = {units[c] for c, role in enumerate(roles) if role in ("start", "end", "duration")}
     if None in times and times - {None, 1}:
-        raise table.error("gives the unit of only some times", "Give each its own, as end (ms)")
+        raise table.file.error(
+            "gives the unit of only some times", "Give each its own, as end (ms)"
+        )
     return [(role or "", unit or 1) for role, unit in zip(roles, units, strict=True)]
 
 
 def _roles(
-    cells: Sequence[str], kinds: Sequence[str | None], classes: Classes
+    cells: list[str], kinds: Sequence[str | None], classes: Classes
 ) -> list[tuple[str, float]]:
     """Return the roles in a row that has no header: its times in order, and its names."""
     times = iter(("start", "end", "label"))
@@ -134,26 +128,18 @@ def _roles(
         "" if not cell else next(times, "start") if kind == "start" else kind or "label"
         for cell, kind in zip(cells, kinds, strict=True)
     ]
-    if (
-        "end" in roles
-        and "label" not in roles
-        and cells[roles.index("end")] in (classes.names or ())
-    ):
+    end = cells[roles.index("end")] if "end" in roles else None
+    if "label" not in roles and end in (classes.names or ()):
         raise ValueError("has a number that may be an end or a class")
     if any(role and roles.count(role) > 1 for role in roles):
-        raise ValueError(
-            f"has the cells {list(cells)}, which are none of the recordings or unclear"
-        )
+        raise ValueError(f"has the cells {cells}, which are none of the recordings or unclear")
     return [(role, 1) for role in roles]
 
 
 def _times(row: dict[str, tuple[str, float]]) -> tuple[float, float | None]:
     start = parse_time(*row.get("start", ("", 1)))
-    end = (
-        parse_time(*row["end"])
-        if "end" in row
-        else start + parse_time(*row.get("duration", ("0", 1)))
-    )
+    duration = parse_time(*row.get("duration", ("0", 1)))
+    end = parse_time(*row["end"]) if "end" in row else start + duration
     if not 0 <= start <= end:
         raise ValueError("needs a start in seconds, and no earlier end")
     return start, end if end > start else None
@@ -168,12 +154,8 @@ class Scorecard:
 
     def __init__(self, truth: Sequence[Occurrence], tolerance: float) -> None:
         spans = (
-            (
-                x.start - (tolerance if x.end is None else 0),
-                (x.end or x.start) + tolerance,
-                x.column,
-            )
-            for x in truth
+            (start - tolerance if end is None else start, (end or start) + tolerance, column)
+            for start, end, column in truth
         )
         self._ahead = sorted(spans, key=lambda span: -span[0])
         self._unhit: dict[int | None, list[float]] = defaultdict(list)

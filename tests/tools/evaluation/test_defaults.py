@@ -1,6 +1,8 @@
 """With default settings, eval gives the right figure or names the flag that it needs."""
 
 import json
+import os
+import threading
 import tracemalloc
 
 import numpy as np
@@ -154,3 +156,16 @@ def test_memory_is_linear_in_the_classes():
     tracemalloc.stop()
     assert (found.accuracy, found.metrics["f1"], found.confusion) == (1, 1, None)
     assert found.confusion_cells.tolist() == [[n, n, 1] for n in truth] and peak < 40e6
+
+
+def test_a_name_after_a_table_is_not_ignored(tmp_path):
+    (truth := tmp_path / "truth.csv").write_text("label,coarse\n0,1\n1,0\n")
+    with pytest.raises(MicrotwinError, match="has no array 'coarse'"):
+        evaluate(classifier(2), np.eye(2), truth=f"{truth}:coarse")
+
+
+def test_labels_may_come_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "labels")
+    threading.Thread(target=pipe.write_text, args=["no\nyes\n"], daemon=True).start()
+    found = evaluate(classifier(2), np.eye(2), truth=["no", "yes"], labels=pipe)
+    assert (found.class_names, found.accuracy) == (("no", "yes"), 1)

@@ -8,8 +8,7 @@ import pytest
 import soundfile
 
 from microtwin import Interpreter, quantize, stream_recordings
-from microtwin.tools.inputs import InputOptions
-from microtwin.tools.io import audio
+from microtwin.tools.inputs import InputOptions, sounds
 from support.builder import Builder
 from support.cli import microtwin
 from support.peers import needs_tflm, run_tflm
@@ -30,7 +29,7 @@ def clips(tmp_path):
 @needs_shared
 @needs_tflm
 def test_joined_clips_give_no_and_yes_with_the_wheels_scores(clips, tmp_path, monkeypatch):
-    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 7001)
+    monkeypatch.setattr(sounds, "_BLOCK_SAMPLES", 7001)
     (tmp_path / "labels.txt").write_text("silence\nunknown\nyes\nno\n")
     result = microtwin(
         *("stream", SPEECH, clips[0], *FRONT_END, "--hop", "20ms", "--watch", "yes,no"),

@@ -8,7 +8,7 @@ from microtwin import stream_recordings
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.stream import recordings
 from microtwin.tools.stream.events import Curve
-from microtwin.tools.stream.windows import WindowCutter
+from microtwin.tools.stream.pipeline import WindowCutter
 from support.builder import Builder
 from support.cli import microtwin
 from support.networks import HOSTILE_NAMES, chain
@@ -172,3 +172,11 @@ def test_labels_stay_text_in_the_page_and_the_table(bursts, tmp_path):
         f"recording,seconds,{HOSTILE_NAMES[0]},'=1+1",
         "a.npy,0.1,0.0,0.0",
     ]
+
+
+@pytest.mark.parametrize(("amplitude", "warnings"), [(0.5, 1), (50, 0)])
+def test_rows_that_quantising_flattens_are_reported(amplitude, warnings):
+    b = Builder()
+    b.op("RESHAPE", [b.input((1, 4), "int8", 1.0, 0)], [b.output((4,), "int8", 1.0, 0)])
+    report = stream_recordings(b.build(), amplitude * np.sin(np.arange(40.0)), options=TEN_HERTZ)
+    assert sum("at most 3 levels" in text for text in report.warnings) == warnings
