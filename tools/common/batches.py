@@ -23,7 +23,7 @@ _BATCHES_AHEAD = 32
 
 @dataclass(frozen=True, slots=True)
 class Runs:
-    """The inputs, then `random` runs. If that is None and there are no inputs, one random run."""
+    """Given inputs, then `random` random ones. None stands for one if no input is given."""
 
     inputs: Iterable[Any]
     """Files, or for each run an array, or a list or dict of arrays, as for `Interpreter.run`.
@@ -87,7 +87,7 @@ class Runs:
 
 
 def _stacked(runs: Iterator[list[Array]], tensors: Sequence[Tensor]) -> Iterator[Batch]:
-    """Each run is copied at once, since a generator may refill one array."""
+    """Yield the runs in batches. Each is copied at once, as a generator may refill one array."""
     copies = ([array.copy() for array in run] for run in runs)
     while some := list(islice(copies, batch_length(tensors))):
         yield Batch(len(some), [np.array(arrays) for arrays in zip(*some, strict=True)])

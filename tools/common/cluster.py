@@ -1,4 +1,4 @@
-"""Sending work to a Dask cluster, which would itself wait for ever on workers that cannot do it."""
+"""Sending work to a Dask cluster, and failing where Dask itself would wait for ever."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from typing import Any
 from microtwin.schema import Location, MicrotwinError, UsageError
 
 Pool = tuple[Callable[[Any], Callable[[], Any]], int]
-"""What starts an item and gives a wait for its result, and how many can be worked on at once."""
+"""A function that submits an item and returns one to wait with, and the number of threads."""
 
 _CONNECT_SECONDS = 10
 _PATIENCE_SECONDS = 30

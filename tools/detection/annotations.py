@@ -84,7 +84,7 @@ class _Coco(BaseModel):
 
 
 def _coco(file: InputFile, classes: Classes) -> list[tuple[str, TrueBoxes]]:
-    """Categories are matched by name. Without names they must be the classes, in the ids' order."""
+    """Read COCO's JSON. Without class names, its categories are the classes in the ids' order."""
     coco, where = read_record(file, _Coco, "a COCO JSON of boxes"), Location(str(file))
     names = {category.id: category.name for category in coco.categories}
     if classes.names is None and len(names) == classes.count:

@@ -57,12 +57,12 @@ def _join(groups: list[Array], box: Array) -> bool:
 
 
 def _yolov5(rows: Array, size: Size, threshold: float, iou: float) -> Array:
-    """Each row is a centre's x and y, a width, a height, the objectness and the classes' scores."""
+    """Decode rows of a centre's x and y, width, height, objectness and the classes' scores."""
     return _suppress(rows[:, :4], rows[:, 4:5] * rows[:, 5:], size, threshold, iou)
 
 
 def _yolov8(rows: Array, size: Size, threshold: float, iou: float) -> Array:
-    """Each row is a centre's x and y, a width, a height and the classes' scores."""
+    """Decode rows of a centre's x and y, width, height and the classes' scores."""
     return _suppress(rows[:, :4], rows[:, 4:], size, threshold, iou)
 
 

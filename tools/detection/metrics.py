@@ -68,7 +68,7 @@ def box_figures(images: Sequence[ImageBoxes], classes: int) -> Figures:
 
 
 def center_figures(images: Sequence[ImageBoxes], classes: int) -> Figures:
-    """A centre is right if it is near a true one of its class, even one that is found already."""
+    """Score centres. One is right near a true one of its class, even one found already."""
     right, wrong, missed = counts = np.zeros((3, classes))
     for found, true, span in images:
         true = true[true[:, 4] == 0]

@@ -126,7 +126,7 @@ class MetricSums:
         self.pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
 
     def add_ranks(self, truth: Array, scores: Array) -> None:
-        """Of equal scores the later class comes first, as in scikit-learn."""
+        """Count each true class's rank. Of equal scores the later wins, as in scikit-learn."""
         own = np.take_along_axis(scores, truth[:, None], axis=1)
         is_later = np.arange(scores.shape[1]) > truth[:, None]
         self.ranks.update(((scores > own) | ((scores == own) & is_later)).sum(axis=1).tolist())
@@ -177,7 +177,7 @@ def measure(
     wanted = np.unique(truth) if one is None else np.array([one])
     if len(np.unique(truth)) < 2 or not np.isin(wanted, truth).all():
         raise InputError(f"{metric.name} needs samples both of a class and of others")
-    scores = _log_softmax(scores) if may_be_logits and not are_shares(scores) else scores
+    scores = _log_softmax(scores) if may_be_logits and not are_probabilities(scores) else scores
     limit = max_fpr if metric.kind == "pauc" else 1.0
     return float(np.mean([_area_under_roc(scores[:, c], truth == c, limit) for c in wanted]))
 
@@ -188,13 +188,13 @@ def class_ratios(kind: str, *counts: Array) -> Array:
     return np.asarray(part / np.maximum(whole, 1))
 
 
-def are_shares(scores: Array) -> bool:
+def are_probabilities(scores: Array) -> bool:
     """Return whether every row of scores is a probability distribution already."""
     return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=0.02))
 
 
 def _log_softmax(logits: Array) -> Array:
-    """A logit means something only beside the others. log1p keeps sure samples apart."""
+    """Return scores that compare between samples. log1p keeps very confident ones apart."""
     shifted = logits - logits.max(axis=1, keepdims=True)
     others = np.exp(shifted)
     others[np.arange(len(others)), shifted.argmax(axis=1)] = 0

@@ -13,7 +13,7 @@ from microtwin.tools.common.workers import WorkerModels
 from microtwin.tools.detection.detector import Detector
 from microtwin.tools.detection.metrics import ImageBoxes
 from microtwin.tools.evaluation.datasets import Shard
-from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, MetricSums, are_shares
+from microtwin.tools.evaluation.metrics import AREAS, ERRORS, UNKNOWN, MetricSums, are_probabilities
 from microtwin.tools.evaluation.task import Task
 from microtwin.tools.inputs.conversion import Converted, convert
 from microtwin.tools.inputs.options import InputOptions
@@ -213,7 +213,7 @@ def _classify(
         sums.add_errors(scores[known, 1] - truth[known])
     if not task.chooses:
         return None
-    if task.threshold is not None and task.may_be_logits and not are_shares(scores):
+    if task.threshold is not None and task.may_be_logits and not are_probabilities(scores):
         message = "the model gives two logits, and the second means nothing without the first"
         raise UsageError(message, fix="Leave out --threshold: the larger one is chosen")
     chosen = scores.argmax(axis=1) if task.threshold is None else scores[:, 1] > task.threshold

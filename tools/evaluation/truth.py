@@ -21,7 +21,7 @@ from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.tables import parse_numbers
 
 TruthBatches = Callable[[int], Iterator[Array]]
-"""Yields the ground truth from the start, as a flat row for each of so many samples at a time."""
+"""It takes a batch's length, and yields the ground truth as a flat row for each sample."""
 TruthOrder = Literal["auto", "ids", "rows"]
 TruthAs = Literal["auto", "numbers", "names"]
 Mask255 = Literal["auto", "class", "void"]

@@ -73,7 +73,7 @@ def truth_by_file(file: InputFile, files: Sequence[str], spec: TruthSpec) -> Tru
     table, rows = _read(file, len(files), spec, index)
 
     def merit(column: int) -> tuple[int, bool, bool]:
-        """Classes and indexes look like stems, but a class repeats and an index has no header."""
+        """Rate a column as the files' names: a class repeats, and an index has no header."""
         cells = [table.cells(row, [column])[0] for row in rows]
         named = {find_by_name(cell, index) for cell in cells} - {None}
         return len(named), not is_number(cells[-1]), bool(table.names(column))
@@ -111,7 +111,8 @@ def _may_be_truth(cell: str, spec: TruthSpec) -> bool:
     return is_number(cell) or spec.classes.find(cell) is not None
 
 
-def _are_places(ids: Sequence[str]) -> bool:
+def _are_positions(ids: Sequence[str]) -> bool:
+    """Return whether the ids are the positions from 0 or from 1, in any order."""
     numbers = np.sort(parse_numbers(ids))
     return numbers[0] in (0, 1) and np.array_equal(numbers, numbers[0] + np.arange(len(ids)))
 
@@ -127,7 +128,7 @@ def _id_column(table: Table, rows: Sequence[Row], spec: TruthSpec) -> int | None
     for end in {0, table.width - 1} & {*table.with_role(None)}:
         others = rows[0].cells[:end] + rows[0].cells[end + 1 :]
         has_truth_beside = spec.is_alphabetical or any(_may_be_truth(c, spec) for c in others)
-        if has_truth_beside and _are_places([table.cells(row, [end])[0] for row in rows]):
+        if has_truth_beside and _are_positions([table.cells(row, [end])[0] for row in rows]):
             return end
     return None
 
@@ -143,13 +144,16 @@ def _order(
     keys = parse_numbers(ids) if all(map(is_number, ids)) else ids
     order: list[int] = np.argsort(keys, stable=True).tolist()
     # pandas keeps the old index when it shuffles samples and classes together.
-    is_pandas, are_places = bool(table.headers[key]) and not table.names(key), _are_places(ids)
-    if spec.order == "ids" or (are_places and not is_pandas and not sample_ids):
+    is_pandas, are_positions = (
+        bool(table.headers[key]) and not table.names(key),
+        _are_positions(ids),
+    )
+    if spec.order == "ids" or (are_positions and not is_pandas and not sample_ids):
         spec.notes += ["the truth is sorted by its ids"] * (order != as_they_stand)
         return order
-    if order == as_they_stand and (are_places or not sample_ids):
+    if order == as_they_stand and (are_positions or not sample_ids):
         return order
-    if is_pandas and not are_places and not sample_ids:
+    if is_pandas and not are_positions and not sample_ids:
         return as_they_stand
     why = "are not those of the samples" if sample_ids else "are out of order"
     fix = "Pass --truth-order rows if the rows are in the samples' order, or ids to sort them"

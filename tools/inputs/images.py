@@ -148,7 +148,7 @@ def resize_image(image: Image.Image, width: int, height: int, fit: str, filter: 
 
 
 def _interpolate(rows: Array, start: float, span: float, count: int) -> Array:
-    """Each new row mixes the two old ones nearest to its centre, however many it covers."""
+    """Return `count` rows, each a mix of the two old ones nearest to its centre."""
     places = np.clip(start + (np.arange(count) + 0.5) * span / count - 0.5, 0, len(rows) - 1)
     above, below = (rows[end(places).astype(int)].astype(np.float32) for end in (np.floor, np.ceil))
     return np.asarray(above + (below - above) * (places % 1)[:, None, None], np.float32)

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """A stack for each input."""
     source: str | None = None
     region: ImageRegion | None = None
-    """These two are of the first input's file."""
+    """`source` and `region` describe the first input's file."""
 
     def each_run(self) -> Iterator[list[Array]]:
         return ([stack[run, ...] for stack in self.stacks] for run in range(self.runs))

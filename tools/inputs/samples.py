@@ -15,7 +15,7 @@ class ImageRegion(NamedTuple):
     """The image's pixels."""
     start: tuple[float, float] = (0, 0)
     span: tuple[float, float] = (1, 1)
-    """These two are fractions of the image. A letterbox reaches beyond it."""
+    """`start` and `span` are fractions of the image. A letterbox reaches beyond it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Samples:
     channels: tuple[int, int] | None = None
     """The number of the file's channels or columns, and how many values in a row each has."""
     first: int | None = None
-    """Where these begin in a file of several samples."""
+    """The index of the first of them, in a file of several samples."""
     faults: Mapping[int, str] = field(default_factory=dict)
     """Why some of them could not be read. Their values mean nothing."""
     region: ImageRegion | None = None
@@ -59,7 +59,7 @@ class SampleFile:
 
     count: int
     batches: Callable[[int], Iterator[Samples]]
-    """Reads from the start, so many samples at a time."""
+    """It takes a batch's length, and yields the samples from the start."""
 
 
 def refuse_reordered(files: Mapping[tuple[str, ...], str]) -> None:

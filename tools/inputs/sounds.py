@@ -61,7 +61,7 @@ def clip_sample(file: InputFile, tensor: Tensor, options: InputOptions) -> Sampl
 
 
 def _suits_sound(tensor: Tensor, options: InputOptions) -> bool:
-    """Sound swings both ways, and not far. A user who scales it knows better."""
+    """Return whether the input's range is that of sound, or the user has said how to scale it."""
     if tensor.type == "int16" or not is_quantized(tensor):
         return True
     low, high = real_range(tensor)

@@ -135,7 +135,7 @@ def _value_type(table: Table, columns: Sequence[int], tensor: Tensor) -> type:
 def _fits(
     table: Table, columns: Sequence[int], height: int, tensor: Tensor, is_chosen: bool
 ) -> bool:
-    """A row must be a sample, one value of it, or a slice along its last axes."""
+    """Return whether a row is a sample, one value of it, or a slice along its last axes."""
     width = len(columns)
     if not width or not tensor.size or tensor.size % width or height * width % tensor.size:
         return False
@@ -150,7 +150,7 @@ def _fits(
 
 
 def _refuse_disorder(table: Table, columns: Sequence[int]) -> None:
-    """A model does not name its features, but p0, p1, p10, p2 or z, y, x are hardly meant so."""
+    """Refuse headers out of their own order, such as p0, p1, p10, p2 or z, y, x."""
     series: dict[str, dict[str, int]] = {}
     for column in (column for column in columns if table.names(column)):
         match = _SERIES.fullmatch(min(table.names(column))[-100:])

@@ -158,16 +158,13 @@ class Table:
 
 def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = is_number) -> Table:
     """Open a table. Its data start at the first row that has values where the later rows do."""
-    lines, plain_lines = [], 0
-    for line in islice(filter(str.strip, file.lines()), _MOST_COMMENTS):
-        lines.append(line[:4000])
-        if (plain_lines := plain_lines + (line[0] != "#")) > _HEAD_ROWS:
-            break
+    lines = _first_lines(file)
     separator = _find_separator([line for line in lines if line[0] != "#"] or lines, is_value)
     rows = list(islice(split_rows(file, separator), len(lines)))
     counts = [sum(map(is_value, row.cells)) for row in rows]
     if not any(counts):
         raise file.error(f"has no data, only {rows[-1].cells[:4]}" if rows else "is empty")
+    # The last row with the most values, if possible not a comment, shows what data look like.
     ranks = [(n and row.cells[0][:1] != "#", n) for n, row in zip(counts, rows, strict=True)]
     pattern = rows[max(reversed(range(len(rows))), key=ranks.__getitem__)]
     body = [row for row in rows if row is pattern or not _is_comment(row, len(pattern.cells))]
@@ -176,6 +173,7 @@ def read_table(file: InputFile, header: bool | None = None, is_value: IsValue = 
     if header is not False and not is_headed and body[start + 1 :]:
         start += header or _is_header_of_values(body[start], body[start + 1 :], file)
     head = body[start:]
+
     above = [_uncommented(row.cells, separator) for row in rows if row.line < head[0].line]
     # Empty cells at a row's end are a column only if another row, or a header, fills it.
     room = Counter(row.room for row in head).most_common(1)[0][0]
@@ -221,6 +219,16 @@ def header_role(cell: str) -> str | None:
     return next((role for role, form in _ROLES.items() if form.fullmatch(_plain(cell))), None)
 
 
+def _first_lines(file: InputFile) -> list[str]:
+    """Return enough lines to judge a table by, even below a long comment."""
+    lines, plain_lines = [], 0
+    for line in islice(filter(str.strip, file.lines()), _MOST_COMMENTS):
+        lines.append(line[:4000])
+        if (plain_lines := plain_lines + (line[0] != "#")) > _HEAD_ROWS:
+            break
+    return lines
+
+
 def _find_separator(lines: Sequence[str], is_value: IsValue) -> str:
     """Return the separator that splits the last lines into values only, or else into the most."""
 
@@ -252,7 +260,7 @@ def _has_decimal_commas(file: InputFile, separator: str) -> bool:
 
 
 def _is_comment(row: Row, width: int) -> bool:
-    """A row of the table's width is data whatever it starts with, unless it is "# " and words."""
+    """Return whether a row starts with #, and is prose or lacks the table's width."""
     if not (first := row.cells[0]).startswith("#"):
         return False
     is_prose = first[1:2] in ("", " ") and not any(map(is_number, row.cells))
@@ -260,7 +268,7 @@ def _is_comment(row: Row, width: int) -> bool:
 
 
 def _is_data(row: Row, pattern: Sequence[str], is_value: IsValue) -> bool:
-    """A row with a typo or a gap must count as data, or it would be dropped as a title."""
+    """Return whether a row has values where `pattern` does, allowing for a typo or a gap."""
     cells = [c for c, like in zip(row.cells, pattern, strict=False) if c and is_value(like)]
     texts = sum(is_text(cell, is_value) for cell in cells)
     words = sum(is_text(cell, is_value) for cell in row.cells)
@@ -289,7 +297,7 @@ def _is_header_of_values(row: Row, below: Sequence[Row], file: InputFile) -> boo
 
 
 def _uncommented(cells: list[str], separator: str) -> list[str]:
-    """np.savetxt writes its header as a comment."""
+    """Return a header's cells without the # that np.savetxt puts before them."""
     first = cells[0].strip('# "') if cells[0].startswith("#") else cells[0]
     return [first] * bool(first or separator != " ") + cells[1:]
 

@@ -33,7 +33,7 @@ class StreamJob:
     scoring: Scoring
     smooth: int
     thresholds: Sequence[float]
-    """The one for events, then those of the sweep."""
+    """The threshold for events, then those of the sweep."""
     refractory: float
     tolerance: float
     keep_outputs: bool
@@ -77,7 +77,7 @@ def process_recording(job: StreamJob, task: RecordingTask) -> RecordingResult:
         runs += len(times)
         if job.keep_outputs:
             kept.add([times, scores, *outputs])
-        scores = smoother.push(scores).mean(axis=-1)  # None until there are `smooth` runs.
+        scores = smoother.push(scores).mean(axis=-1)  # The first needs `smooth` runs.
         times = times[len(times) - len(scores) :]
         curve.push(times, scores)
         for level, run, column in triggers.push(times, scores):

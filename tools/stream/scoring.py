@@ -21,7 +21,7 @@ class Scoring:
     """Whether the one score is the mean squared error between the input and the output."""
     names: tuple[str, ...]
     columns: tuple[int, ...]
-    """The watched classes."""
+    """The numbers of the watched classes."""
     is_chosen: bool
     """Whether the user said which classes to watch, or there is only one."""
 
