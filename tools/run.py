@@ -9,18 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, measure_arena
 from microtwin.interpreter import Allocator, Interpreter, TargetChoice
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    InputError,
-    Limits,
-    Tensor,
-    UsageError,
-    dequantize,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Tensor, UsageError
 from microtwin.tools.common.batches import Runs, Stacks
 from microtwin.tools.common.feeding import Feeder, Feeds, likely_feeds
 from microtwin.tools.common.names import TensorSummary, summarize_tensor
@@ -99,7 +91,7 @@ class RunReport(Report):
         return as_fields(self, "stacks") | {"runs": list(self.runs)}
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def run_model(
     model: Subject,
     inputs: Iterable[Any] = (),
@@ -300,7 +292,7 @@ class _LazyRuns(Sequence[Run]):
 
     def _runs(self, first: int, stop: int) -> Iterator[Run]:
         stored = [stack[first:stop] for stack in self.stacks]
-        real = list(map(dequantize, stored, self.tensors))
+        real = list(map(schema.dequantize, stored, self.tensors))
         ranked = self.classifier.rank(stored) if self.classifier else None
         for run in range(stop - first):
             file = self.files[bisect_right(self.files, first + run, key=lambda f: f.first_run) - 1]

@@ -48,3 +48,14 @@ def carrier(source: Tensor, target: Tensor) -> Callable[[Array], Array]:
         table = requantize(codes, source, replace(target, shape=codes.shape))
         return lambda values: table[values.view(np.uint8)]
     return lambda values: requantize(values, source, replace(target, shape=values.shape))
+
+
+def reals(values: Array, tensor: Tensor) -> Array:
+    """Return one run's real values, flat."""
+    return np.asarray(dequantize(values.reshape(tensor.shape), tensor), np.float64).ravel()
+
+
+def stored(real: Array, tensor: Tensor) -> Array:
+    """Return flat real values as the tensor stores them. For integers, NaN counts as 0."""
+    usable = real if tensor.dtype.kind == "f" else np.nan_to_num(real)
+    return quantize(usable.reshape(tensor.shape), tensor)

@@ -10,19 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.interpreter import Interpreter
 from microtwin.interpreter.core.primitives import DetectionPostProcess
-from microtwin.schema import (
-    Array,
-    InputError,
-    Location,
-    Model,
-    Shape,
-    Tensor,
-    UsageError,
-    input_normalization,
-    open_member,
-)
+from microtwin.schema import Array, InputError, Location, Model, Shape, Tensor, UsageError
 from microtwin.tools.detection.decoders import DECODERS, Decode, Size, anchor_axis
 from microtwin.tools.detection.metrics import BOX_METRICS, CENTER_METRICS
 from microtwin.tools.inputs.conversion import first_quantized
@@ -98,10 +89,11 @@ class Detector:
 
 def with_makers_range(options: InputOptions, model: Model) -> InputOptions:
     """Return the options with the makers' pixels of 0 to 1, if no other range is known."""
-    tensors = [first_quantized(model.main.tensors[index], model) for index in model.main.inputs[:1]]
-    is_open = all(t.dtype.kind == "f" and not input_normalization(model, t.index) for t in tensors)
-    is_given = options.pixel_range or options.scales or options.values == "real"
-    return replace(options, pixel_range=(0, 1)) if is_open and not is_given else options
+    if options.pixel_range or options.scales or options.values == "real" or not model.main.inputs:
+        return options
+    tensor = first_quantized(model.main.tensors[model.main.inputs[0]], model)
+    is_known = tensor.dtype.kind != "f" or schema.input_normalization(model, tensor.index)
+    return options if is_known else replace(options, pixel_range=(0, 1))
 
 
 def find_detector(
@@ -178,6 +170,6 @@ def _unbatched(tensor: Tensor) -> Shape:
 def _exported(model: Model) -> dict[str, Any]:
     """Return the task and the class names that Ultralytics appends to a file, as a zip archive."""
     with suppress(Exception), zipfile.ZipFile(io.BytesIO(model.data)) as archive:
-        member = open_member(archive, archive.getinfo("metadata.json"))
+        member = schema.open_member(archive, archive.getinfo("metadata.json"))
         return dict(json.loads(member.read(1 << 20)))
     return {}

@@ -12,12 +12,13 @@ from microtwin.interpreter import Interpreter
 from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Op, is_quantized, names_wrong_arguments
 from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance, compare
-from microtwin.tools.common.encoding import requantize, same_encoding
+from microtwin.tools.common.encoding import reals, requantize, same_encoding, stored
 from microtwin.tools.common.feeding import Feeder, Feeds, Values
 from microtwin.tools.common.layers import LayerTensor
 from microtwin.tools.common.names import layer_of
 from microtwin.tools.common.on_device import judge_findings, on_device
 from microtwin.tools.common.setup import Setup, Subject
+from microtwin.tools.diff import report
 from microtwin.tools.diff.effects import Effects, Sample
 from microtwin.tools.diff.pairing import Pair, pair_up
 from microtwin.tools.diff.report import (
@@ -26,9 +27,6 @@ from microtwin.tools.diff.report import (
     ErrorFigures,
     ErrorSum,
     LayerDiff,
-    by_blame,
-    reals,
-    stored,
 )
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
@@ -67,7 +65,7 @@ def diff_models(
         for given in comparison.inputs(Runs(runs, random, seed, options, note, warn)):
             comparison.add(given)
         layers = comparison.layers()
-    ranked, earliest = by_blame(layers), comparison.first_difference()
+    ranked, earliest = report.by_blame(layers), comparison.first_difference()
     findings = (f for side in (first, second) for f in on_device(side.graph, setup.device).findings)
     return DiffReport(
         same=not any(layer.differs for layer in layers),

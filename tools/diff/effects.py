@@ -7,8 +7,9 @@ import numpy as np
 
 from microtwin.interpreter import Interpreter
 from microtwin.schema import Array, ExecutionError, Tensor
+from microtwin.tools.common.encoding import reals, stored
 from microtwin.tools.common.feeding import Feeder
-from microtwin.tools.diff.report import ErrorFigures, ErrorSum, reals, stored
+from microtwin.tools.diff.report import ErrorFigures, ErrorSum
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 64, 2
 _MOST_KEPT_VALUES = 1 << 23

@@ -7,13 +7,8 @@ from dataclasses import dataclass
 from microtwin.interpreter import Interpreter
 from microtwin.passes.quantizing import equalized_tensors
 from microtwin.schema import Model, Tensor, UsageError, squeezed
-from microtwin.tools.common.layers import (
-    CONVERSIONS,
-    LayerTensor,
-    Outline,
-    match_layers,
-    outline_of,
-)
+from microtwin.tools.common import layers
+from microtwin.tools.common.layers import CONVERSIONS, LayerTensor, Outline
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,10 +25,10 @@ def pair_up(first: Interpreter, second: Interpreter) -> tuple[list[Pair], tuple[
 
     Inputs and outputs are paired by position, and the other layers as a golden's are.
     """
-    old, new = outline_of(first), outline_of(second)
+    old, new = layers.outline_of(first), layers.outline_of(second)
     matched = [
         (old.layers[number], layer)
-        for number, layer in match_layers(old, new).items()
+        for number, layer in layers.match_layers(old, new).items()
         if squeezed(old.layers[number].tensor.shape) == squeezed(layer.tensor.shape)
     ]
     couples = [*matched, *_ports(old, new)]

@@ -5,19 +5,10 @@ from math import inf
 
 import numpy as np
 
-from microtwin.schema import Array, Tensor, dequantize, is_quantized, quantize, real_range
+from microtwin.schema import Array, Tensor, is_quantized, real_range
 from microtwin.tools.common.comparison import real_error
 from microtwin.tools.common.on_device import OnDevice
 from microtwin.tools.common.records import Report
-
-
-def reals(values: Array, tensor: Tensor) -> Array:
-    return np.asarray(dequantize(values.reshape(tensor.shape), tensor), np.float64).ravel()
-
-
-def stored(real: Array, tensor: Tensor) -> Array:
-    usable = real if tensor.dtype.kind == "f" else np.nan_to_num(real)
-    return quantize(usable.reshape(tensor.shape), tensor)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,24 +4,11 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, measure_arena
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    InputError,
-    Limits,
-    Location,
-    Model,
-    names_wrong_arguments,
-)
-from microtwin.tools.common.comparison import (
-    DEFAULT_TOLERANCE,
-    Difference,
-    Tolerance,
-    compare,
-    difference_at,
-    gather_differences,
-)
+from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Location, Model
+from microtwin.tools.common import comparison
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Difference, Tolerance
 from microtwin.tools.common.encoding import describe_encoding, requantize, same_encoding
 from microtwin.tools.common.feeding import Feeder, Values
 from microtwin.tools.common.layers import LayerTensor, Outline, match_layers, outline_of
@@ -93,7 +80,7 @@ class GoldenReport(Report):
         return "\n".join((*lines, *(f"note: {note}" for note in self.notes)))
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def check_golden(
     model: Subject,
     golden: GoldenSource,
@@ -114,7 +101,7 @@ def check_golden(
     require_same_ports(golden, outline)
     matches = match_layers(golden._outline, outline)
     found = _differences(Feeder(interpreter, golden.feeds), golden, outline, matches, tolerance)
-    first, differences = gather_differences(found, golden.resets)
+    first, differences = comparison.gather_differences(found, golden.resets)
 
     current = measure_arena(graph, ARENA_DEVICE).minimum
     growth = current - golden.arena_minimum
@@ -180,19 +167,19 @@ def _differences(
     for run in range(golden.runs):
         outputs, written = replay(feeder, golden, run, watch=bool(golden.layers))
         for (old, new), stack, actual in zip(ports, golden.outputs, outputs, strict=True):
-            yield compare(old.tensor, stack[run, ...], new, actual, run, tolerance)
+            yield comparison.compare(old.tensor, stack[run, ...], new, actual, run, tolerance)
         for number, new in matches.items():
             old, stack = golden._outline.layers[number], golden.layers[number]
             values = written.get(new.tensor.index)
             if (values is not None) != (number < golden.layers_reached[run]):
                 yield reach_difference(new, run, reached=values is not None)
             elif values is not None and (old.tensor.index, new.tensor.index) not in compared:
-                yield compare(old.tensor, stack[run, ...], new, values, run, tolerance)
+                yield comparison.compare(old.tensor, stack[run, ...], new, values, run, tolerance)
 
 
 def reach_difference(layer: LayerTensor, run: int, reached: bool) -> Difference:
     early = "the recorded run ended before it" if reached else "the run ended before it"
-    return difference_at(layer, run, early)
+    return comparison.difference_at(layer, run, early)
 
 
 def _notes(

@@ -8,33 +8,13 @@ from math import isfinite
 
 import numpy as np
 
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    InputError,
-    Limits,
-    Location,
-    ModelSource,
-    load_model,
-    names_wrong_arguments,
-)
-from microtwin.tools.common.comparison import (
-    DEFAULT_TOLERANCE,
-    Difference,
-    Tolerance,
-    compare,
-    difference_at,
-    float_allowance,
-    gather_differences,
-)
+from microtwin import schema
+from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Location, ModelSource
+from microtwin.tools.common import comparison
+from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Difference, Tolerance
 from microtwin.tools.common.layers import match_layers, outline_of_model
-from microtwin.tools.golden.checking import (
-    NO_LAYERS,
-    GoldenReport,
-    model_changed,
-    reach_difference,
-    require_same_ports,
-)
+from microtwin.tools.golden import checking
+from microtwin.tools.golden.checking import NO_LAYERS, GoldenReport
 from microtwin.tools.golden.storage import Golden, GoldenSource, golden_id, load_golden, read_source
 from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.log_lines import LogLine, Session, read_sessions
@@ -64,7 +44,8 @@ def sum_allowance(values: Array, tolerance: Tolerance) -> float:
     """Return how far a float layer's sum may be off. Errors of random sign add in quadrature."""
     if not isfinite(expected := _as_float(checksum(values))):
         return 0.0
-    return float(np.linalg.norm(float_allowance(values, tolerance))) + abs(expected) * 2**-22
+    each = comparison.float_allowance(values, tolerance)
+    return float(np.linalg.norm(each)) + abs(expected) * 2**-22
 
 
 def is_judged(values: Array, tolerance: Tolerance) -> bool:
@@ -76,7 +57,7 @@ def _as_float(bits: int) -> float:
     return float(np.uint32(bits).view(np.float32))
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def check_log(
     log: PathLike | bytes,
     golden: GoldenSource,
@@ -94,15 +75,15 @@ def check_log(
     data, where = read_source(log, limits)
     judge, changed = _Judge(golden, tolerance, where), None
     if model is not None:
-        model = load_model(model, limits=limits)
-        current, changed = outline_of_model(model), model_changed(golden, model)
-        require_same_ports(golden, current)
+        model = schema.load_model(model, limits=limits)
+        current, changed = outline_of_model(model), checking.model_changed(golden, model)
+        checking.require_same_ports(golden, current)
         judge.outputs = current.outputs
         judge.layers |= match_layers(golden._outline, current)
 
     sessions = _sessions_of(data, golden_id(golden), where)
     for number, judged in enumerate(sessions, 1):  # The first that differs counts, or the last.
-        first, differences = gather_differences(judge.differences(judged), golden.resets)
+        first, differences = comparison.gather_differences(judge.differences(judged), golden.resets)
         notes = [f"this is self-test {number} of {len(sessions)} in the log"] * (len(sessions) > 1)
         if first:
             break
@@ -205,7 +186,7 @@ class _Judge:
         for number, runs in reached.items() if whole else ():
             due = np.flatnonzero(golden.layers_reached > number)
             if missed := set(due.tolist()) - runs:
-                yield reach_difference(self.layers[number], min(missed), reached=False)
+                yield checking.reach_difference(self.layers[number], min(missed), reached=False)
 
     def _compare_output(self, line: LogLine, dump: bytes) -> Difference | None:
         expected = self._golden.outputs[line.index][line.run, ...]
@@ -215,12 +196,12 @@ class _Judge:
         # The device stores values as the golden does, whatever the model given for names says.
         stored = replace(tensor, index=named.tensor.index, name=named.tensor.name)
         layer = replace(named, tensor=stored)
-        return compare(tensor, expected, layer, actual, line.run, self._tolerance)
+        return comparison.compare(tensor, expected, layer, actual, line.run, self._tolerance)
 
     def _compare_layer(self, line: LogLine) -> Difference | None:
         layer, expected = self.layers[line.index], self._golden.layers[line.index][line.run, ...]
         if line.index >= self._golden.layers_reached[line.run]:
-            return reach_difference(layer, line.run, reached=True)
+            return checking.reach_difference(layer, line.run, reached=True)
         if not is_judged(expected, self._tolerance):
             return None
         recorded, found = checksum(expected), int(line.value, 16)
@@ -230,7 +211,7 @@ class _Judge:
             passes = abs(_as_float(found) - total) <= sum_allowance(expected, self._tolerance)
         else:
             passes = not isfinite(_as_float(found))
-        return None if passes else difference_at(layer, line.run, "its checksum differs")
+        return None if passes else comparison.difference_at(layer, line.run, "its checksum differs")
 
     def _validate(self, line: LogLine) -> None:
         counts = {"layer": len(self.layers), "output": len(self.outputs), "data": len(self.outputs)}

@@ -9,18 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, measure_arena
 from microtwin.interpreter import Interpreter, TargetChoice
-from microtwin.schema import (
-    ABSENT,
-    DEFAULT_LIMITS,
-    Limits,
-    Location,
-    Model,
-    UsageError,
-    load_model,
-    names_wrong_arguments,
-)
+from microtwin.schema import ABSENT, DEFAULT_LIMITS, Limits, Location, Model, UsageError
 from microtwin.tools.common.batches import Runs, Stacks
 from microtwin.tools.common.feeding import Feeds
 from microtwin.tools.common.layers import CONVERSIONS, outline_of
@@ -34,7 +26,7 @@ from microtwin.tools.inputs.reading import Notify
 ARENA_DEVICE = "cortex-m4"
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def record_golden(
     model: Subject,
     runs: Iterable[Any],
@@ -61,7 +53,7 @@ def record_golden(
         raise UsageError(f"a sequence cannot have {reset_every} runs")
     setup = Setup.of(device, arithmetic, limits=limits)
     if not isinstance(model, Interpreter):
-        model = load_model(model, limits=limits)
+        model = schema.load_model(model, limits=limits)
         target = portable_target(model, target)
     given = Runs(runs, random, seed, options, note, warn)
     feeder, batches = given.start(model, feeds, setup, target=target)

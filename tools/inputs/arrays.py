@@ -6,17 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from microtwin.schema import (
-    Array,
-    InputError,
-    Location,
-    Tensor,
-    array_code,
-    declaration_before,
-    is_quantized,
-    parse_integer,
-    squeezed,
-)
+from microtwin import schema
+from microtwin.schema import Array, InputError, Location, Tensor
 from microtwin.tools.inputs.conversion import pixel_range
 from microtwin.tools.inputs.options import InputOptions
 from microtwin.tools.inputs.samples import (
@@ -41,8 +32,8 @@ def array_samples(array: LazyArray, tensor: Tensor) -> SampleFile:
     if not count or not tensor.size or array.dtype.kind not in "biufc":
         message = f"holds {array.dtype.name}{list(array.shape)}, but {expectation(tensor)}"
         raise InputError(message, Location(array.source))
-    sample = squeezed(array.shape[count > 1 :])
-    is_flattened = len(sample) > max(len(squeezed(tensor.shape)), 1)
+    sample = schema.squeezed(array.shape[count > 1 :])
+    is_flattened = len(sample) > max(len(schema.squeezed(tensor.shape)), 1)
     notes = (f"each {list(sample)} flattened row by row",) * is_flattened
     channels = (sample[-1], 1) if is_flattened else None
 
@@ -59,13 +50,14 @@ def raw_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> Sampl
     """Return raw bytes as values of the tensor's type, unless --values says otherwise."""
     length = file.size()
     dtype = np.dtype(np.uint8) if options.values == "pixels" else tensor.dtype
-    dtype = np.dtype(np.float32) if is_quantized(tensor) and options.values == "real" else dtype
+    if options.values == "real" and schema.is_quantized(tensor):
+        dtype = np.dtype(np.float32)
     needed, layout = tensor.size * dtype.itemsize, image_layout(tensor.shape)
     if not length or not needed or length % needed:
         message = f"has {length:,} bytes, but {expectation(tensor)}: {needed:,} bytes of {dtype}"
         fix = "If each byte is a pixel, pass --values pixels" if length == tensor.size else None
         raise file.error(message, fix)
-    if options.values == "auto" and is_quantized(tensor):
+    if options.values == "auto" and schema.is_quantized(tensor):
         may_be_image = options.scales or (layout and (layout.channels > 1 or pixel_range(tensor)))
         if may_be_image and dtype == np.int8:
             message = "has bytes that may be int8, or a camera's pixels of 0 to 255"
@@ -79,8 +71,9 @@ def raw_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> Sampl
 
 def c_samples(file: InputFile, tensor: Tensor, options: InputOptions) -> SampleFile:
     """Return the named C array, or the only one that is long enough. Bytes count as a raw file."""
-    code = array_code("".join(file.lines()).encode())
-    found = [(declaration_before(code, m.start()), m[0]) for m in _INITIALIZER.finditer(code)]
+    code = schema.array_code("".join(file.lines()).encode())
+    matches = _INITIALIZER.finditer(code)
+    found = [(schema.declaration_before(code, match.start()), match[0]) for match in matches]
     suiting = [
         (array, text)
         for array, text in found
@@ -107,7 +100,7 @@ def _c_values(initializer: bytes, element_type: str | None, file: InputFile) -> 
     if len(set(map(len, rows))) > 1:
         raise file.error("has rows of different lengths", "Write out every value")
     texts = [text.strip() for row in rows for text in row]
-    whole = list(map(parse_integer, texts))
+    whole = list(map(schema.parse_integer, texts))
     pairs = zip(texts, whole, strict=True)
     numbers = parse_numbers([t.rstrip(b"fF").decode() if n is None else str(n) for t, n in pairs])
     if element_type is None:  # Only the spelling tells.

@@ -2,20 +2,9 @@
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.interpreter import Trait, traits_of
-from microtwin.schema import (
-    Array,
-    Location,
-    Model,
-    Op,
-    Operator,
-    Tensor,
-    UsageError,
-    dequantize,
-    is_quantized,
-    real_range,
-    squeezed,
-)
+from microtwin.schema import Array, Location, Model, Op, Operator, Tensor, UsageError
 
 
 def origin(model: Model, tensor: Tensor) -> tuple[Operator | None, int]:
@@ -36,7 +25,10 @@ def is_probability(model: Model, tensor: Tensor) -> bool:
     source = model.main.tensors[index]
     if source.type == "bool" or (operator and operator.opcode in (Op.SOFTMAX, Op.LOGISTIC)):
         return True
-    return is_quantized(source) and real_range(source)[0] >= 0 and real_range(source)[1] <= 1.001
+    if not schema.is_quantized(source):
+        return False
+    low, high = schema.real_range(source)
+    return low >= 0 and high <= 1.001
 
 
 def default_threshold(model: Model, tensor: Tensor, *other_flags: str) -> float:
@@ -50,14 +42,14 @@ def default_threshold(model: Model, tensor: Tensor, *other_flags: str) -> float:
 
 def class_count(tensor: Tensor) -> int | None:
     """Return the number of classes of a vector of scores. A single score stands for two."""
-    if len(squeezed(tensor.shape)) > 1 or not tensor.size or tensor.dtype.kind not in "biuf":
+    if len(schema.squeezed(tensor.shape)) > 1 or not tensor.size or tensor.dtype.kind not in "biuf":
         return None
     return max(tensor.size, 2)
 
 
 def real_rows(stack: Array, tensor: Tensor) -> Array:
     """Return a flat row of real values for each sample."""
-    return np.asarray(dequantize(stack, tensor), np.float64).reshape(len(stack), -1)
+    return np.asarray(schema.dequantize(stack, tensor), np.float64).reshape(len(stack), -1)
 
 
 def with_both_classes(scores: Array, threshold: float = 0.5) -> Array:

@@ -12,15 +12,8 @@ from typing import IO, TypeGuard
 
 import numpy as np
 
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    InputError,
-    Limits,
-    Location,
-    UsageError,
-    split_choice,
-)
+from microtwin import schema
+from microtwin.schema import DEFAULT_LIMITS, Array, InputError, Limits, Location, UsageError
 
 PathLike = str | os.PathLike[str]
 
@@ -47,7 +40,8 @@ def refuse_overwrite(
 
     An input may be a `path:name`, or a folder, all of whose files then count.
     """
-    sources = [path for source in inputs if source and (path := split_choice(source)[0]).exists()]
+    paths = (schema.split_choice(source)[0] for source in inputs if source)
+    sources = [path for path in paths if path.exists()]
     replaced: set[Path] = set()
     for output in filter(None, [outputs] if isinstance(outputs, str | os.PathLike) else outputs):
         target, where = _destination(output), Location(str(output))

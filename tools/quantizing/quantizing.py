@@ -31,11 +31,10 @@ from microtwin.schema import (
     write_model,
 )
 from microtwin.tools.common.batches import Runs
-from microtwin.tools.common.encoding import requantize
+from microtwin.tools.common.encoding import reals, requantize
 from microtwin.tools.common.on_device import gather_findings, library_title
 from microtwin.tools.common.setup import Setup
 from microtwin.tools.diff import LayerDiff, diff_models
-from microtwin.tools.diff.report import reals
 from microtwin.tools.inputs import InputOptions
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, require_choice
 from microtwin.tools.inputs.reading import Notify
