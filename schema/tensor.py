@@ -111,7 +111,7 @@ class Tensor:
             pairs = np.frombuffer(self.data, np.int8, self.stored_bytes)
             nibbles = np.stack([(pairs << 4) >> 4, pairs >> 4], axis=1)
             return nibbles.reshape(-1)[: self.size].reshape(self.shape)
-        return np.frombuffer(self.data, self.dtype, self.size).reshape(self.shape)
+        return np.ndarray(self.shape, self.dtype, self.data)
 
     def describe(self) -> str:
         """Return the type and shape, such as "int8[1, 49, 10]"."""

@@ -57,16 +57,19 @@ def register_kernel(operator: str, target: str, kernel: KernelSource) -> None:
 
 
 class TargetSelector:
-    """In falling precedence: the argument for an operator, the argument for all, the environment
-    for an operator, the environment for all, the default."""
+    """Chooses each node's target.
+
+    In falling precedence: the argument for an operator, the argument for all, the environment for
+    an operator, the environment for all, the default.
+    """
 
     def __init__(self, choice: TargetChoice) -> None:
         load_installed_plugins()
         argument = {_EVERY_OPERATOR: choice} if isinstance(choice, str) else dict(choice or {})
         environment = {
             name.removeprefix(_VARIABLE).removeprefix("_") or _EVERY_OPERATOR: target
-            for name, target in os.environ.items()
-            if target and (name == _VARIABLE or name.startswith(_VARIABLE + "_"))
+            for name in os.environ
+            if f"{name}_".startswith(f"{_VARIABLE}_") and (target := os.environ[name])
         }
         self.choices = argument if _EVERY_OPERATOR in argument else environment | argument
         for operator, target in self.choices.items():

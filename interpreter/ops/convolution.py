@@ -30,9 +30,10 @@ _STEP_COST = 10
 def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -> Axis:
     """Return one axis, under the padding in the node's options."""
     for name, value in (("kernel size", kernel), ("stride", stride), ("dilation", dilation)):
-        node.require(value > 0, f"has a {name} of {value}, but it must be positive")
-    padding = node.options.padding
-    node.require(padding in tuple(Padding), f"has the unknown padding {padding}")
+        if value <= 0:
+            raise node.error(f"has a {name} of {value}, but it must be positive")
+    if (padding := node.options.padding) not in (Padding.SAME, Padding.VALID):
+        raise node.error(f"has the unknown padding {padding}")
     effective = (kernel - 1) * dilation + 1
     output = -(-(size if padding == Padding.SAME else size - effective + 1) // stride)
     if output <= 0:

@@ -1,9 +1,9 @@
 """Operators that cut tensors apart and join them: slices, splits, CONCATENATION and PACK."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,8 +46,7 @@ def configure_slice(node: Node) -> Primitive:
     return primitives.DynamicSlice((1, 2)) if slides else primitive
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
+class _Entry(NamedTuple):
     """One item of a subscript such as x[..., None, 2, 1:5:2]."""
 
     begin: int | None
@@ -117,7 +116,7 @@ def _strided(node: Node, begin: Array, end: Array, strides: Array) -> tuple[Slic
     return movement.make_slice(node, taken), shape
 
 
-def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
+def _compare_with_tflm(node: Node, entries: Sequence[_Entry], taken: list[range]) -> None:
     """Report where TFLM differs: it knows no ellipsis, new axis or offset."""
     extents = node.input(0).shape
     fix = "Write the slice with an item for every axis, as x[:, :, :, :2] for x[..., :2]"
@@ -129,7 +128,7 @@ def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
         node.tflm_misbehaves("slice-short-indices", message, node.input(1), fix)
         return
     message = "TFLM ignores an ellipsis, a new axis and an offset"
-    plain = [replace(entry, end_is_length=False) for entry in entries[: len(extents)]]
+    plain = [entry._replace(end_is_length=False) for entry in entries[: len(extents)]]
     if not all(entry.stride for entry in plain):
         node.tflm_refuses("slice-masks", message, fix=fix)
         return
@@ -138,31 +137,34 @@ def _compare_with_tflm(node: Node, entries: Sequence[_Entry]) -> None:
     shape = tuple(len(r) for r, entry in zip(theirs, plain, strict=True) if not entry.shrinks)
     if shape != node.output.shape:
         node.tflm_refuses("slice-masks", message, fix=fix)
-    elif theirs != _subscript(node, entries)[0]:
+    elif theirs != taken:
         node.tflm_misbehaves("slice-masks", message, fix=fix)
 
 
-def _has_fixed_extent(node: Node, entry: _Entry) -> bool:
-    whole = entry.begin is None and entry.end is None
-    sized = entry.end_is_length and node.known(2) is not None
-    return whole or sized or entry.shrinks or entry.is_ellipsis or entry.is_new_axis
+def _has_fixed_shape(node: Node, strides: Array) -> bool:
+    """Return whether the output has one shape, whatever begin and end turn out to be."""
+    sized = node.options.offset and node.known(2) is not None
+    return all(
+        sized or e.begin is e.end is None or e.shrinks or e.is_ellipsis or e.is_new_axis
+        for e in _entries(node, strides, strides, strides)
+    )
 
 
 @moves(Op.STRIDED_SLICE, row="T, int32, int32, int32 -> T", types=_SLICED_TYPES)
 def configure_strided_slice(node: Node) -> Primitive:
     checks.report_rank_limit(node, node.input(0), 4)
     strides = node.constant(3)
-    pattern = _entries(node, strides, strides, strides)
     is_computed = node.known(1) is None or node.known(2) is None
-    if is_computed and all(_has_fixed_extent(node, entry) for entry in pattern):
+    if is_computed and _has_fixed_shape(node, strides):
         message = "TFLM needs stored constants for begin and end"
         fix = "Use tf.slice or tf.gather"
         node.tflm_refuses("computed-operand", message, fix=fix, cause=Cause.SHAPE)
-    else:
-        entries = _entries(node, node.constant(1), node.constant(2), strides)
-        checks.set_checked_shape(node, _subscript(node, entries)[1])
-        _compare_with_tflm(node, entries)
-    return movement.layout(node, [1, 2, 3], _strided)
+        return movement.layout(node, [1, 2, 3], _strided)
+    entries = _entries(node, node.constant(1), node.constant(2), strides)
+    taken, shape = _subscript(node, entries)
+    checks.set_checked_shape(node, shape)
+    _compare_with_tflm(node, entries, taken)
+    return movement.make_slice(node, taken)
 
 
 @moves(

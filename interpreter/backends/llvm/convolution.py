@@ -34,8 +34,7 @@ def convolve(lowering: NativeLowering, op: primitives.Convolution) -> None:
     filter = make_filter(op.sum, lowering.node.output.dtype, present(op.filters))
     batches, height, width, depth = data.shape
     image = Image(data.dtype, batches, depth, window)
-    axes = window.rows, window.columns
-    if all(axis.kernel_size == axis.stride == 1 and axis.input == axis.output for axis in axes):
+    if window.rows.is_identity and window.columns.is_identity:
         image = matrix(data.dtype, batches * height * width, depth)
     elif filter.weights.shape[3] == 1 < depth == len(filter.weights):
         _convolve_depthwise(lowering, image, filter)

@@ -17,12 +17,13 @@ def _with_tables(expression: Expr) -> Expr:
     """Return it with a lookup for each rescaling of one 8-bit input."""
     new: dict[Expr, Expr] = {}
     for node in expression.nodes():
-        operands = tuple(new[x] for x in node.operands)
-        new[node] = Expr(node.operation, node.dtype, operands, node.value)
         if node.operation == "requantize" and (table := tabulate(node, 1)) is not None:
             (source,) = node.inputs().items()
             new[node] = lookup(table, operand(*source).to(np.uint8))
-    return new[expression]
+        elif not new.keys().isdisjoint(node.operands):
+            operands = tuple(new.get(x, x) for x in node.operands)
+            new[node] = Expr(node.operation, node.dtype, operands, node.value)
+    return new.get(expression, expression)
 
 
 @prepares(primitives.Map)

@@ -125,7 +125,15 @@ def prepare_convolution(op: primitives.Convolution, node: Node) -> Execute:
     def arrange(weights: Array) -> Array:
         return weights.reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2)
 
-    return _step(Summer(op.sum, arrange, lambda x, w: _multiply_patches(op.window.patches(x), w)))
+    window = op.window.simplified()
+    if op.groups == 1 and window.rows.is_identity and window.columns.is_identity:
+        return _step(Summer(op.sum, lambda w: arrange(w)[0], _multiply_pixels))
+    return _step(Summer(op.sum, arrange, lambda x, w: _multiply_patches(window.patches(x), w)))
+
+
+def _multiply_pixels(image: Array, weights: Array) -> Array:
+    sums: Array = image.reshape(-1, len(weights)) @ weights
+    return sums.reshape(*image.shape[:3], -1)
 
 
 def _multiply_patches(patches: Array, weights: Array) -> Array:
@@ -143,21 +151,21 @@ def _multiply_patches(patches: Array, weights: Array) -> Array:
 
 @prepares(primitives.DepthwiseConvolution)
 def prepare_depthwise(op: primitives.DepthwiseConvolution, node: Node) -> Execute:
-    def arrange(weights: Array) -> Array:
-        return weights.reshape(*weights.shape[1:3], op.groups, -1)
+    window, channels = op.window.simplified(), node.output.shape[3]
 
-    return _step(Summer(op.sum, arrange, partial(_multiply_depthwise, op.window.simplified())))
+    def by_row(data: Array, weights: Array) -> Array:
+        patches = window.patches(data)
+        lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(*patches.shape[:2], *weights.shape)
+        return np.asarray(np.einsum("nyhwk,hwk->nyk", lines, weights)).reshape(node.output.shape)
 
+    def by_pixel(data: Array, weights: Array) -> Array:
+        sums: Array = np.einsum("nyxhwc,hwcm->nyxcm", window.patches(data), weights)
+        return sums.reshape(node.output.shape)
 
-def _multiply_depthwise(window: primitives.Window, data: Array, weights: Array) -> Array:
-    patches, (rows, columns, depth, copies) = window.patches(data), weights.shape
-    if copies == 1 and window.columns.stride == 1:
+    if channels == op.groups and window.columns.stride == 1:
         # NumPy is fastest along a long last axis, and here a whole row can be one.
-        lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(*patches.shape[:2], rows, columns, -1)
-        sums = np.einsum("nyhwk,hwk->nyk", lines, np.tile(weights[..., 0], patches.shape[2]))
-    else:
-        sums = np.einsum("nyxhwc,hwcm->nyxcm", patches, weights)
-    return np.asarray(sums).reshape(*patches.shape[:3], depth * copies)
+        return _step(Summer(op.sum, lambda w: np.tile(w[0], window.columns.output), by_row))
+    return _step(Summer(op.sum, lambda w: w.reshape(*w.shape[1:3], op.groups, -1), by_pixel))
 
 
 @prepares(primitives.TransposedConvolution)

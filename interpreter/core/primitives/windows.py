@@ -41,10 +41,17 @@ class Axis:
         """How many real inputs lie within the span."""
         return max(min(self.input, self.span - self.pad_before), 0)
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether output i reads just input i."""
+        return self.kernel_size == self.stride == 1 and self.input == self.output
+
     def simplified(self) -> "Axis":
         """Return it with 1 for a stride or dilation that is never taken, and so may be huge."""
         stride = self.stride if self.output > 1 else 1
         dilation = self.dilation if self.kernel_size > 1 else 1
+        if stride == self.stride and dilation == self.dilation:
+            return self
         return Axis(self.input, self.output, self.kernel_size, stride, dilation, self.pad_before)
 
     def trimmed(self) -> "Axis":
@@ -80,12 +87,12 @@ class Window:
     def pad(self, image: Array, fill: float = 0) -> Array:
         """Pad or crop [N, H, W, C] to [N, rows.span, columns.span, C]."""
         rows, columns = self.rows, self.columns
-        used = image[:, : rows.used, : columns.used]
-        if (rows.used, columns.used) == (rows.span, columns.span):
-            return used
-        padded = np.full((len(image), rows.span, columns.span, image.shape[3]), fill, image.dtype)
+        height, width, *spans = rows.used, columns.used, rows.span, columns.span
+        if spans == [height, width]:
+            return image[:, :height, :width]
+        padded = np.full((len(image), *spans, image.shape[3]), fill, image.dtype)
         top, left = rows.pad_before, columns.pad_before
-        padded[:, top : top + rows.used, left : left + columns.used] = used
+        padded[:, top : top + height, left : left + width] = image[:, :height, :width]
         return padded
 
     def patches(self, image: Array, fill: float = 0) -> Array:
