@@ -77,8 +77,15 @@ def quantize(real: ArrayLike, tensor: Tensor) -> Array:
         raise InputError(f"NaN cannot be stored in {tensor.name!r}, which is {tensor.type}")
     if is_quantized(tensor):
         return quantize_counting(values, tensor)[0]
-    whole = np.rint(values) if values.dtype.kind == "f" else values
-    return np.asarray(np.clip(whole, *stored_range(tensor)), tensor.dtype)
+    if values.dtype.kind == "f":
+        return np.asarray(_clipped(np.rint(values.astype(np.float64)), tensor), tensor.dtype)
+    return np.asarray(np.clip(values, *stored_range(tensor)), tensor.dtype)
+
+
+def _clipped(whole: Array, tensor: Tensor) -> Array:
+    """Clip float64 values. The largest 64-bit integers have none, and would round up and wrap."""
+    low, high = stored_range(tensor)
+    return np.asarray(np.clip(whole, low, min(high, np.nextafter(float(high + 1), 0) // 1)))
 
 
 def quantize_counting(real: Array, tensor: Tensor) -> tuple[Array, int]:
@@ -90,9 +97,7 @@ def quantize_counting(real: Array, tensor: Tensor) -> tuple[Array, int]:
     with np.errstate(over="ignore"):
         steps = (real.astype(np.float32) / scales).astype(np.float64)
     rounded = np.trunc(steps + np.copysign(0.5, steps)) + zero_points
-    low, high = stored_range(tensor)
-    # The largest 64-bit integers have no float64, and would round up and wrap.
-    stored = np.clip(rounded, low, min(high, np.nextafter(float(high + 1), 0) // 1))
+    stored = _clipped(rounded, tensor)
     return stored.astype(tensor.dtype), int(np.count_nonzero(stored != rounded))
 
 
