@@ -21,7 +21,6 @@ from microtwin.interpreter.core.primitives import Axis
 from microtwin.interpreter.core.registry import (
     CONFIGURE,
     CONFIGURE_CUSTOM,
-    EXECUTE,
     FALLBACK,
     NATIVE,
     Decline,
@@ -29,7 +28,7 @@ from microtwin.interpreter.core.registry import (
     roles_of,
     traits_of,
 )
-from microtwin.interpreter.core.traits import Roles, Trait
+from microtwin.interpreter.core.traits import Trait
 from microtwin.interpreter.core.type_rules import any_matches
 from microtwin.interpreter.extensions.c_kernel import load_c_kernel
 from microtwin.interpreter.extensions.targets import (
