@@ -29,7 +29,7 @@ from microtwin.tools.detection.detector import (
     with_makers_range,
 )
 from microtwin.tools.inputs import InputOptions
-from microtwin.tools.inputs.labels import Labels, class_names
+from microtwin.tools.inputs.labels import Labels, class_names, rereadable
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS
 from microtwin.tools.inputs.reading import Notify, batch_length
 from microtwin.tools.inputs.samples import ImageRegion
@@ -241,7 +241,7 @@ def _find_classifier(
     interpreter: Interpreter, labels: Labels, top: int, threshold: float | None
 ) -> _Classifier:
     """Return the first output that has as many classes as there are labels."""
-    faults = []
+    labels, faults = rereadable(labels), []
     for position, tensor in enumerate(interpreter.outputs):
         try:
             names = (classes := class_count(tensor)) and class_names(labels, classes)

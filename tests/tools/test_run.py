@@ -1,5 +1,6 @@
 """The run job: feeds, the signature's names, detectors and many runs."""
 
+import os
 import tracemalloc
 from contextlib import redirect_stdout
 
@@ -192,3 +193,16 @@ def test_long_names_are_shortened_to_what_tells_them_apart():
     assert short_name(fused) == "digits/conv/Relu;..."
     assert short_name("a/" * 40 + "block_7/Relu") == "..." + ("a/" * 40 + "block_7/Relu")[-45:]
     assert short_name("a;b") == "a;b"
+
+
+def test_labels_from_a_pipe_are_tried_on_each_output():
+    b = Builder()
+    for size in (3, 2):
+        b.op("RESHAPE", [b.input((1, size))], [b.output((1, size))])
+    reader, writer = os.pipe()
+    os.write(writer, b"no\nyes\n")
+    os.close(writer)
+    inputs = [[np.float32([[1, 0, 0]]), np.float32([[0, 1]])]]
+    report = run_model(b.build(), inputs, labels=f"/dev/fd/{reader}")
+    os.close(reader)
+    assert report.runs[0].top[0]["label"] == "yes"

@@ -36,7 +36,7 @@ from microtwin.tools.evaluation.report import Evaluation, summarize
 from microtwin.tools.evaluation.scoring import EvaluationJob, Scored, score_shard
 from microtwin.tools.evaluation.task import Score, Task, detection_task, find_task
 from microtwin.tools.evaluation.truth import Mask255, TruthAs, TruthOrder, TruthSpec, Unlabeled
-from microtwin.tools.inputs.labels import Classes, Labels, class_names
+from microtwin.tools.inputs.labels import Classes, Labels, class_names, rereadable
 from microtwin.tools.inputs.options import DEFAULT_OPTIONS, InputOptions, require_choice
 from microtwin.tools.io.files import PathLike
 
@@ -98,9 +98,10 @@ def evaluate(
     for probe in probes:
         probe.prepare()
     is_alphabetical = isinstance(labels, str) and labels == "alphabetical"
-    names, is_open = None if is_alphabetical else labels, score == "auto" and output_index is None
+    names = None if labels is None or is_alphabetical else rereadable(labels)
+    may_detect = decode or (score == "auto" and output_index is None)
     tasks = [
-        (detection_task(probe, asked, decode, names, threshold, iou) if is_open or decode else None)
+        (detection_task(probe, asked, decode, names, threshold, iou) if may_detect else None)
         or find_task(probe, asked, score, output_index, threshold)
         for probe in probes
     ]

@@ -15,7 +15,7 @@ from microtwin.tools.io.files import PathLike
 from microtwin.tools.io.sources import InputFile, input_file
 from microtwin.tools.io.tables import NO_SEPARATOR, is_number, parse_numbers, split_rows
 
-Labels = PathLike | Sequence[str]
+Labels = PathLike | InputFile | Sequence[str]
 """A file of class names, or the names."""
 
 BOOLEANS = {"false": 0.0, "true": 1.0}
@@ -87,7 +87,37 @@ def _key(text: str) -> str | float:
 
 def read_labels(path: PathLike, classes: int) -> list[str]:
     """Return a model's class names: one a line, numbered or not, in a table, or in JSON or YAML."""
-    file = input_file(path)
+    return _in_file(input_file(path), classes)
+
+
+def rereadable(labels: Labels) -> InputFile | Sequence[str]:
+    """Return labels that can be tried against several outputs, even if they come from a pipe."""
+    return input_file(labels) if isinstance(labels, str | os.PathLike) else labels
+
+
+def class_names(labels: Labels, count: int) -> list[str]:
+    if isinstance(labels := rereadable(labels), InputFile):
+        return _in_file(labels, count)
+    if len(labels) != count:
+        raise InputError(f"labels names {len(labels):,} classes, but the model has {count:,}")
+    return [str(label) for label in labels]
+
+
+def foreground_names(labels: Labels, count: int) -> list[str]:
+    """Return the names of the classes beside the background, which a list may name first."""
+    labels = rereadable(labels)
+    with suppress(InputError):
+        background, *names = class_names(labels, count + 1)
+        if background.strip("_? ").lower() in ("", "background", "unlabeled"):
+            return names
+        with suppress(InputError):
+            return class_names(labels, count)
+        if count == 1:
+            return names
+    return class_names(labels, count)
+
+
+def _in_file(file: InputFile, classes: int) -> list[str]:
     lines = [unicodedata.normalize("NFC", line.rstrip()) for line in file.lines()]
     lines = [line for line in lines if line.strip(",;\t ") and not line.startswith("```")]
     names = _in_document(lines, file) or _in_table(lines, classes, file)
@@ -105,27 +135,6 @@ def read_labels(path: PathLike, classes: int) -> list[str]:
         fix = "Give one name a line, in the order of the model's scores, and no title"
         raise file.error(message, fix)
     return names
-
-
-def class_names(labels: Labels, count: int) -> list[str]:
-    if isinstance(labels, str | os.PathLike):
-        return read_labels(labels, count)
-    if len(labels) != count:
-        raise InputError(f"labels names {len(labels):,} classes, but the model has {count:,}")
-    return [str(label) for label in labels]
-
-
-def foreground_names(labels: Labels, count: int) -> list[str]:
-    """Return the names of the classes beside the background, which a list may name first."""
-    with suppress(InputError):
-        background, *names = class_names(labels, count + 1)
-        if background.strip("_? ").lower() in ("", "background", "unlabeled"):
-            return names
-        with suppress(InputError):
-            return class_names(labels, count)
-        if count == 1:
-            return names
-    return class_names(labels, count)
 
 
 def _in_document(lines: list[str], file: InputFile) -> list[str] | None:
