@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from microtwin.devices import ArenaSize, Footprint, measure_arena, measure_footprint
 from microtwin.devices.latency import Latency, estimate_latency
 from microtwin.interpreter import Cause, Finding, Graph, UnsupportedModelError, Verdict
-from microtwin.passes.repair import fix_flags
 from microtwin.schema import Location, Model, ModelError
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.setup import Setup
@@ -57,16 +56,17 @@ class Measurements:
     def _compilations(self) -> "Compilations":
         from microtwin.tools.common.compiled import Compilations  # Most checks need no compiler.
 
-        return Compilations(self.graph.stored_model)
+        return Compilations(self.graph)
 
 
 def _under_tflm(graph: Graph, setup: Setup, advise: bool) -> Needs:
-    target = setup.device
-    examine = partial(gather_findings, device=target)
-    findings = examine(graph)
+    target, repairs = setup.device, {}
+    findings = gather_findings(graph, target)
     small = len(graph.all_nodes) <= _MOST_OPERATORS_TO_TRY
-    worth_a_try = advise and any(finding.blocks or small for finding in findings)
-    repairs = fix_flags(graph, target, examine) if worth_a_try else {}
+    if advise and any(finding.blocks or small for finding in findings):
+        from microtwin.passes.repair import fix_flags  # Most checks need not wait for it.
+
+        repairs = fix_flags(graph, target, partial(gather_findings, device=target))
     try:
         layout = measure_arena(graph, target)
     except ModelError as error:

@@ -1,12 +1,13 @@
 """Compiling a model for a job's device, as `compile` and the `@compiled` devices do."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from microtwin import codegen
 from microtwin.codegen import CompiledCost, Core, Program
 from microtwin.devices import ArenaSize, Device, Footprint
 from microtwin.devices.latency import Latency, estimate_latency
-from microtwin.interpreter import UnsupportedModelError, unsupported_model
+from microtwin.interpreter import ARITHMETICS, Graph, UnsupportedModelError, unsupported_model
 from microtwin.passes import simplify_model
 from microtwin.schema import Model, Origins
 from microtwin.tools.common.setup import Setup
@@ -29,7 +30,12 @@ class Compiled:
     """The C of the model after its exact simplifications."""
     origins: Origins
     """Which of the original's operators and tensors the program's are."""
-    cost: CompiledCost
+    core: str | None
+    """The core that the cost is estimated for."""
+
+    @cached_property
+    def cost(self) -> CompiledCost:
+        return codegen.estimate_cost(self.program, self.core)
 
     @property
     def arena(self) -> ArenaSize:
@@ -54,25 +60,29 @@ class Compiled:
 
 
 class Compilations:
-    """One model, compiled once for each instruction set that its devices have."""
+    """One model on many devices. Those whose C differs only in its constants share a program."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._known: dict[object, Compiled | UnsupportedModelError] = {}
+    def __init__(self, graph: Graph) -> None:
+        self._model = graph.stored_model
+        operands = (tensor for node in graph.all_nodes for tensor in (*node.inputs, *node.outputs))
+        self._has_floats = any(tensor.dtype.kind in "fc" for tensor in operands)
+        self._has_sums = any(node.name in ("MEAN", "SUM") for node in graph.all_nodes)
+        self._programs: dict[object, Compiled | UnsupportedModelError] = {}
+        self._on_core: dict[object, Compiled] = {}
 
     def for_device(self, setup: Setup) -> Compiled | UnsupportedModelError:
-        core, fpu = setup.device.core, setup.device.fpu
-        if (target := (_CORES.get(core), fpu)) not in self._known:
+        core, arithmetic = setup.device.core, ARITHMETICS[setup.arithmetic or "tflm"]
+        sums_in_float = self._has_sums and arithmetic.reduces_in_float
+        uses_fpu = setup.device.fpu and (self._has_floats or sums_in_float)
+        key = _CORES.get(core), uses_fpu, sums_in_float, arithmetic.rounding
+        if key not in self._programs:
             try:
-                self._known[target] = compile_for_device(self._model, setup)
+                self._programs[key] = compile_for_device(self._model, setup)
             except UnsupportedModelError as error:
-                self._known[target] = error
-        if (core, fpu, "costed") not in self._known:
-            found = self._known[target]
-            if isinstance(found, Compiled):
-                found = replace(found, cost=codegen.estimate_cost(found.program, core))
-            self._known[core, fpu, "costed"] = found
-        return self._known[core, fpu, "costed"]
+                self._programs[key] = error
+        if isinstance(found := self._programs[key], UnsupportedModelError):
+            return found
+        return self._on_core.setdefault((key, core), replace(found, core=core))
 
 
 def compile_for_device(
@@ -97,4 +107,4 @@ def compile_for_device(
     except UnsupportedModelError as error:
         found = [replace(f, location=simplified.trace(f.location)) for f in error.findings]
         raise unsupported_model(model.source, found) from None
-    return Compiled(program, simplified.origins, codegen.estimate_cost(program, core))
+    return Compiled(program, simplified.origins, core)

@@ -182,3 +182,16 @@ def test_every_form_of_the_memory_report_names_its_library():
     assert library in microtwin("memory", INT8, FLOAT, "--device", "rp2040@pico-tflmicro").out
     assert library in render_page([measure_memory(INT8, "rp2040@pico-tflmicro")])
     assert "Library" not in microtwin("memory", INT8, "--device", "rp2040@compiled").out
+
+
+def test_a_compiled_row_is_that_of_the_device_alone():
+    """The library of 2023 averages in float, which takes other code than today's integers."""
+    b = Builder()
+    image, axes = b.input((1, 4, 4, 8), "int8", 0.1, 0), b.constant([1, 2], "int32")
+    b.op("MEAN", [image, axes], [b.output((1, 8), "int8", 0.07, 3)], keepDims=False)
+    names = "rp2040", "rp2040@chirale", "nrf52840", "nrf52840@chirale", "esp32-c3", "esp32-p4"
+    for model in (b.build(), FLOAT):
+        together = {report.device: report for report in check_devices(model, names).devices}
+        for name in names:
+            (alone,) = check_devices(model, [name]).devices
+            assert together[alone.device].compiled == alone.compiled
