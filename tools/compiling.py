@@ -6,20 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from microtwin import devices
+from microtwin import devices, schema
 from microtwin.codegen import identifier
 from microtwin.devices import Device, DeviceSource
 from microtwin.devices.latency import count_instructions
 from microtwin.interpreter import UnsupportedModelError
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    InputError,
-    Limits,
-    Location,
-    Model,
-    ModelSource,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, Model, ModelSource
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE, Tolerance
 from microtwin.tools.common.compiled import Compiled, compile_for_device
 from microtwin.tools.common.records import Report, as_fields
@@ -45,7 +37,7 @@ class Figure:
 
     compiled: int
     tflm: int | None
-    """None if TFLM does not run the model on this device, or the measure is not known there."""
+    """It is None if TFLM does not run the model on this device, or the measure is not known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +66,7 @@ class CompileReport(Report):
         return as_fields(self, "sources")
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def compile_model(
     model: ModelSource,
     device: DeviceSource = None,

@@ -3,15 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from microtwin.interpreter import NATIVE, Finding, Graph, TargetChoice, TargetSelector, Verdict
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    ModelSource,
-    Tensor,
-    load_model,
-    names_wrong_arguments,
-)
+from microtwin import interpreter, schema
+from microtwin.interpreter import Finding, Graph, Node, TargetChoice, Verdict
+from microtwin.schema import DEFAULT_LIMITS, Limits, ModelSource, Tensor
 from microtwin.tools.common.feeding import likely_feeds
 from microtwin.tools.common.names import TensorSummary, summarize_tensor
 from microtwin.tools.common.records import Report
@@ -58,36 +52,23 @@ class Inspection(Report):
     """Outputs that look like the next run's inputs, by their sizes alone."""
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def inspect_model(
     source: ModelSource, *, target: TargetChoice = None, limits: Limits = DEFAULT_LIMITS
 ) -> Inspection:
     """Describe a model, even one that cannot be run; `findings` then says why."""
-    selector = TargetSelector(target)
-    graph = Graph(load_model(source, limits=limits), limits=limits)
-    model = graph.model
-    refused = {
-        (finding.location.subgraph, finding.location.operator)
-        for finding in graph.findings_of(Verdict.UNSUPPORTED)
-    }
+    selector = interpreter.TargetSelector(target)
+    graph = Graph(schema.load_model(source, limits=limits), limits=limits)
+    model, main = graph.model, graph.model.main
+    unsupported = graph.findings_of(Verdict.UNSUPPORTED)
+    refused = {(finding.location.subgraph, finding.location.operator) for finding in unsupported}
     operators = []
     for node in graph.all_nodes:
         runs = (node.subgraph, node.operator.index) not in refused
         operators.append(
-            OperatorSummary(
-                subgraph=node.subgraph,
-                index=node.operator.index,
-                name=node.name,
-                inputs=tuple(map(summarize_tensor, node.inputs)),
-                outputs=tuple(map(summarize_tensor, node.outputs)),
-                multiply_adds=int(node.multiply_adds),
-                weight_bytes=_weight_bytes(node.inputs),
-                target=selector.step(node, NATIVE).target if runs else None,
-            )
+            _summarize(node, selector.step(node, interpreter.NATIVE).target if runs else None)
         )
-    inputs, outputs = (
-        [model.main.tensors[i] for i in ports] for ports in (model.main.inputs, model.main.outputs)
-    )
+    inputs, outputs = ([main.tensors[i] for i in side] for side in (main.inputs, main.outputs))
     return Inspection(
         format=model.format,
         file_bytes=len(model.data),
@@ -103,6 +84,19 @@ def inspect_model(
         stateful=bool(graph.state),
         state_bytes=graph.state.nbytes,
         likely_feeds=tuple(map(str, likely_feeds(inputs, outputs))),
+    )
+
+
+def _summarize(node: Node, target: str | None) -> OperatorSummary:
+    return OperatorSummary(
+        subgraph=node.subgraph,
+        index=node.operator.index,
+        name=node.name,
+        inputs=tuple(map(summarize_tensor, node.inputs)),
+        outputs=tuple(map(summarize_tensor, node.outputs)),
+        multiply_adds=int(node.multiply_adds),
+        weight_bytes=_weight_bytes(node.inputs),
+        target=target,
     )
 
 

@@ -7,17 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from microtwin import devices
+from microtwin import devices, schema
 from microtwin.devices import ArenaSize, Device, DeviceSource, Timing
 from microtwin.devices.latency import check_positive, fit_timing
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    InputError,
-    Limits,
-    Location,
-    UsageError,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, InputError, Limits, Location, UsageError
 from microtwin.tools.calibration import matching
 from microtwin.tools.calibration.matching import Departure, Figure, known_builds
 from microtwin.tools.calibration.probe_log import ProbedModel, read_probe_log
@@ -43,7 +36,7 @@ _ONE_SCALE = {
 
 @dataclass(frozen=True, slots=True)
 class Calibration(Report):
-    """A profile, and how it stands to the builds that microtwin knows."""
+    """A profile, and how it compares with the builds that microtwin knows."""
 
     profile: str
     """The text of a .toml file for `--device`."""
@@ -60,7 +53,7 @@ class Calibration(Report):
     notes: tuple[str, ...]
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def calibrate(
     logs: PathLike | bytes | Sequence[PathLike | bytes],
     device: DeviceSource = None,

@@ -1,6 +1,7 @@
 """Holding a model's memory and time against their budgets, with advice that can reach them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import inf
 
 from microtwin import devices
@@ -10,6 +11,8 @@ from microtwin.interpreter import FULL_INTEGER, Cause, Finding, Graph, Verdict
 from microtwin.passes import strip
 from microtwin.schema import Location, write_model
 from microtwin.tools.check.int8_sizes import as_int8
+from microtwin.tools.check.needs import Needs
+from microtwin.tools.common.setup import Setup
 
 NEEDS_PSRAM = "needs-psram"
 
@@ -19,26 +22,59 @@ _QUANTIZE = "run microtwin quantize with some samples. Or else:"
 _TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_type to tf.int8"
 
 
-def unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Iterator[Finding]:
-    """Yield what cannot be promised for a build that microtwin does not model."""
-    if device.modelled:
-        return
+@dataclass(frozen=True, slots=True)
+class Budgets:
+    """What the user asked of a model. A size that is None is the device's own."""
+
+    ram: int | None
+    flash: int | None
+    max_ms: float | None = None
+    mhz: float | None = None
+    strict: bool = False
+
+    def sizes_on(self, device: Device) -> tuple[int | None, int | None]:
+        """Return the budgets for RAM and flash that hold on a device."""
+        ram = device.ram if self.ram is None else self.ram
+        return ram, device.flash if self.flash is None else self.flash
+
+
+def size_findings(
+    graph: Graph, setup: Setup, needs: Needs, budgets: Budgets, advise: bool
+) -> Iterator[Finding]:
+    """Hold the arena and the flash against their budgets."""
+    device, beside = setup.device, needs.footprint
+    ram, flash = budgets.sizes_on(device)
+    if not (device.compiled or device.modelled):
+        budgeted = budgets.ram is not None or (ram is not None and not device.whole_chip)
+        yield _unknown_fit(graph, device, budgeted)
+    if needs.arena and ram is not None:
+        yield from _arena_findings(graph, device, needs.arena.minimum, beside, budgets.ram, advise)
+    was_built = needs.arena or not device.compiled
+    if was_built and flash is not None and (excess := needs.flash + beside.code - flash) > 0:
+        message = (
+            f"the model's {needs.flash:,} bytes and {'about ' * beside.estimated}{beside.code:,} "
+            f"of code are {excess:,} over the flash budget"
+        )
+        fix = _less_flash(graph, setup.chip, excess) if advise else _ASK_ALONE
+        yield Finding(_REFUSES, Cause.FLASH, Location(graph.model.source), message, fix)
+
+
+def _unknown_fit(graph: Graph, device: Device, budgeted: bool) -> Finding:
+    """Return what cannot be promised for a build that microtwin does not model."""
     where = Location(graph.model.source)
     if devices.was_probed(graph, device):
         message = "the firmware's kernels are unidentified, so their defects are not known"
         fix = "Run the self-test of `microtwin export --golden` on the device"
-        yield Finding(_MISBEHAVES, Cause.DEVICE, where, message, fix, "it may have none")
-        return
+        return Finding(_MISBEHAVES, Cause.DEVICE, where, message, fix, "it may have none")
     message = f"{device.build.estimate}, so no fit can be promised"
     fix = "Measure its allocations with `microtwin export --probe` and `microtwin calibrate`"
     if budgeted:
-        yield Finding(_REFUSES, Cause.RAM, where, message, fix)
-    else:
-        doubt = "it may fit all the same; with --ram this is a blocker"
-        yield Finding(_MISBEHAVES, Cause.RAM, where, message, fix, doubt)
+        return Finding(_REFUSES, Cause.RAM, where, message, fix)
+    doubt = "it may fit all the same; with --ram this is a blocker"
+    return Finding(_MISBEHAVES, Cause.RAM, where, message, fix, doubt)
 
 
-def arena_findings(
+def _arena_findings(
     graph: Graph, device: Device, needed: int, beside: Footprint, ram: int | None, advise: bool
 ) -> Iterator[Finding]:
     """Hold an arena against `ram`, or else against what the runtime leaves of the device's RAM."""
@@ -96,19 +132,6 @@ def _smaller_arena(graph: Graph, device: Device, ram: int) -> str:
             f"and no rewrite goes below {remedy.minimum:,} bytes"
         )
     return ". ".join(ways)
-
-
-def flash_findings(
-    graph: Graph, device: Device, size: int, beside: Footprint, flash: int, advise: bool
-) -> Iterator[Finding]:
-    """Hold the model's `size` and the runtime's code together against the budget."""
-    if (excess := size + beside.code - flash) > 0:
-        message = (
-            f"the model's {size:,} bytes and {'about ' * beside.estimated}{beside.code:,} of "
-            f"code are {excess:,} over the flash budget"
-        )
-        fix = _less_flash(graph, device, excess) if advise else _ASK_ALONE
-        yield Finding(_REFUSES, Cause.FLASH, Location(graph.model.source), message, fix)
 
 
 def _less_flash(graph: Graph, device: Device, excess: int) -> str:

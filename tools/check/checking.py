@@ -4,33 +4,12 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from microtwin import devices
-from microtwin.devices import (
-    HEAP_ALLOWANCE,
-    ArenaSize,
-    DeviceSource,
-    Footprint,
-    OldestTflm,
-    OperatorSource,
-)
+from microtwin import devices, schema
+from microtwin.devices import ArenaSize, DeviceSource, Footprint, OldestTflm, OperatorSource
 from microtwin.devices.latency import Milliseconds
 from microtwin.interpreter import Cause, Finding, Graph
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    Location,
-    Model,
-    ModelSource,
-    UsageError,
-    names_wrong_arguments,
-)
-from microtwin.tools.check.budgets import (
-    NEEDS_PSRAM,
-    arena_findings,
-    flash_findings,
-    time_findings,
-    unknown_fit,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, Location, Model, ModelSource
+from microtwin.tools.check.budgets import NEEDS_PSRAM, Budgets, size_findings, time_findings
 from microtwin.tools.check.needs import Measurements
 from microtwin.tools.check.scores import crushed_scores
 from microtwin.tools.common.names import layer_of
@@ -44,8 +23,8 @@ _CONVERT_AGAIN = "Convert the model again with a current converter, or replace t
 _MOST_OPERATORS_TO_COMPILE = 1000
 _SIZES = (Cause.RAM, Cause.FLASH)
 _WHOLE_CHIP = (
-    "the budgets are the whole chip's, of which your application needs a part. Pass --ram for "
-    f"what is left for the arena, and allow {HEAP_ALLOWANCE} bytes more for one from the heap"
+    "the budgets are the whole chip's, of which your application needs a part. Pass --ram for what "
+    f"is left for the arena, and allow {devices.HEAP_ALLOWANCE} bytes more for one from the heap"
 )
 
 
@@ -101,18 +80,7 @@ class CheckReport(Report):
         return any(finding.defect == NEEDS_PSRAM for finding in self.warnings)
 
 
-@dataclass(frozen=True, slots=True)
-class Budgets:
-    """What the user asked of a model. A size that is None is the device's own."""
-
-    ram: int | None
-    flash: int | None
-    max_ms: float | None = None
-    mhz: float | None = None
-    strict: bool = False
-
-
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def check_model(
     model: ModelSource,
     device: DeviceSource = None,
@@ -146,7 +114,7 @@ def open_subject(model: ModelSource, budgets: Budgets, setup: Setup) -> tuple[Gr
         if not setup.device_name:
             message = "a wake word's manifest does not name the chip, which decides the arena"
             fix = "Pass --device esp32-s3@esphome, or another"
-            raise UsageError(message, Location(str(model)), fix)
+            raise schema.UsageError(message, Location(str(model)), fix)
         stated = manifest.micro.tensor_arena_size or _FIRST_MANIFESTS_ARENA
         ram = stated if budgets.ram is None else budgets.ram
         model, budgets = manifest.model, replace(budgets, ram=ram)
@@ -157,27 +125,19 @@ def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport
     """Return the verdict of holding a model's needs against the budgets."""
     graph, advise, needs = measured.graph, measured.advise, measured.on(setup)
     target, max_ms, under_tflm = setup.device, budgets.max_ms, not setup.device.compiled
-    budgeted = budgets.ram is not None or (target.ram is not None and not target.whole_chip)
-    ram = target.ram if budgets.ram is None else budgets.ram
-    flash = target.flash if budgets.flash is None else budgets.flash
+    ram, flash = budgets.sizes_on(target)
     findings = [*needs.findings, *crushed_scores(graph)]
-    runs, beside = not any(finding.blocks for finding in findings), needs.footprint
-    findings += unknown_fit(graph, target, budgeted) if under_tflm else ()
-    if needs.arena and ram is not None:
-        findings += arena_findings(graph, target, needs.arena.minimum, beside, budgets.ram, advise)
-    if flash is not None and (needs.arena or under_tflm):
-        findings += flash_findings(graph, setup.chip, needs.flash, beside, flash, advise)
+    runs = not any(finding.blocks for finding in findings)
+    findings += size_findings(graph, setup, needs, budgets, advise)
     latency = needs.latency(budgets.mhz) if runs or max_ms is not None else None
     if latency and max_ms is not None:
         findings += time_findings(latency, max_ms, Location(graph.model.source))
     findings = [_for_the_user(f, graph.model, needs.repairs.get(f)) for f in findings]
     blockers = tuple(finding for finding in findings if finding.blocks)
     too_large = any(finding.cause in _SIZES for finding in blockers)
-    is_sure = (
-        (target.modelled or devices.was_probed(graph, target)) if under_tflm else bool(needs.arena)
-    )
+    is_sure = (target.modelled or devices.was_probed(graph, target)) if under_tflm else needs.arena
     judged = (ram, flash) != (None, None) and (ram is None or is_sure)
-    notes = [_WHOLE_CHIP] if target.whole_chip and not budgeted else []
+    notes = [_WHOLE_CHIP] if target.whole_chip and budgets.ram is None else []
     return CheckReport(
         model=graph.model.source,
         device=setup.device_name,
@@ -189,7 +149,7 @@ def judge(measured: Measurements, setup: Setup, budgets: Budgets) -> CheckReport
         flash_bytes=needs.flash,
         ram_budget=ram,
         flash_budget=flash,
-        firmware=beside,
+        firmware=needs.footprint,
         basis=target.basis,
         library=library_title(target),
         oldest_tflm=devices.oldest_tflm(graph, target.build) if advise and under_tflm else None,

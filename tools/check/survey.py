@@ -4,22 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, OperatorSource, shipped_names
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    ModelError,
-    ModelSource,
-    UsageError,
-    names_wrong_arguments,
-)
-from microtwin.tools.check.checking import (
-    Budgets,
-    CheckReport,
-    SizeChange,
-    judge_both_ways,
-    open_subject,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, ModelError, ModelSource, UsageError
+from microtwin.tools.check.budgets import Budgets
+from microtwin.tools.check.checking import CheckReport, SizeChange, judge_both_ways, open_subject
 from microtwin.tools.check.needs import Measurements
 from microtwin.tools.common.baselines import BaselineEntry, pair_entries, read_baseline
 from microtwin.tools.common.records import Report
@@ -29,6 +18,8 @@ from microtwin.tools.io.files import PathLike
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
+    """A file that holds no valid model."""
+
     model: str | None
     error: str
 
@@ -55,7 +46,7 @@ class DeviceSurvey(Report):
     devices: tuple[CheckReport, ...]
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def check_devices(
     model: ModelSource,
     devices: Iterable[DeviceSource] | Literal["all"] = "all",
@@ -91,7 +82,7 @@ def _rank(report: CheckReport) -> tuple[object, ...]:
     return *(not holds for holds in best_first), report.needs_psram, *sizes
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def check_models(
     models: Iterable[ModelSource],
     device: DeviceSource = None,

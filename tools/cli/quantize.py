@@ -76,8 +76,8 @@ def _print(report: QuantizeReport, output: Path) -> None:
         sizes = describe_change(report.arena_before, report.arena_after)
         say(f"arena: {sizes} bytes on {report.device or 'cortex-m4'}")
     say(f"flash: {report.flash_before:,} -> {report.flash_after:,} bytes for the model alone")
-    if report.milliseconds_after is not None:
-        times = describe_change(report.milliseconds_before, report.milliseconds_after, rounded_time)
+    if (time := report.milliseconds_after) is not None:
+        times = describe_change(report.milliseconds_before, time, rounded_time)
         say(f"time: {times} ms, estimated")
     if report.still_float:
         say(f"still float, for lack of an integer kernel: {', '.join(report.still_float)}")

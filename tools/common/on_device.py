@@ -31,7 +31,7 @@ _CONSEQUENCES = {
 
 @dataclass(frozen=True, slots=True)
 class OnDevice:
-    """How a job's numbers stand to the device's."""
+    """Whether the device computes the numbers that a job shows."""
 
     device: str | None = None
     """The device's name; None for the pinned TFLM with its reference kernels."""

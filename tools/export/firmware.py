@@ -2,27 +2,16 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import wrap
 
-from microtwin import devices
+from microtwin import devices, schema
 from microtwin.codegen import byte_list, comment, describe_ports, identifier, string
 from microtwin.devices import Device, DeviceSource
 from microtwin.interpreter import CONFIGURE, CONFIGURE_CUSTOM, Finding, Graph, unsupported_model
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    Model,
-    ModelError,
-    ModelSource,
-    Op,
-    UsageError,
-    as_tflite,
-    names_wrong_arguments,
-    sentence,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, Op, UsageError
 from microtwin.tools.common.comparison import DEFAULT_TOLERANCE
 from microtwin.tools.common.model_outline import pack_outline
 from microtwin.tools.common.plans import device_of_build, recorded_build
@@ -41,6 +30,8 @@ Values = dict[str, object]
 
 @dataclass(frozen=True, slots=True)
 class Export:
+    """The sources of a firmware, and the findings on its models."""
+
     files: dict[str, str]
     """The sources by file name; empty if there is a blocker that was not forced."""
     device: str | None
@@ -49,7 +40,7 @@ class Export:
     warnings: tuple[Finding, ...]
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def export_firmware(
     models: Sequence[ModelSource],
     device: DeviceSource = None,
@@ -62,8 +53,9 @@ def export_firmware(
     labels: Labels | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> dict[str, str]:
-    """Return {file name: source}. `name` starts the C names of one model, or of several's resolver.
+    """Return each source file's text by its name.
 
+    `name` starts the C names of a single model, or of the resolver that several share.
     `device` may be left out only for a probe, or for models that were optimised for one build.
     Unless `force` is set, an UnsupportedModelError lists whatever the device would get wrong.
     """
@@ -86,21 +78,15 @@ def prepare_export(
 ) -> Export:
     """Do as `export_firmware` does, but return the findings too."""
     setup.require_tflm("export")
-    if isinstance(models, str | os.PathLike | bytes | Model):
-        models = [models]
-    loaded = [setup.load(model) for model in models]
-    if not loaded:
-        raise UsageError("there are no models to export")
-    if len(loaded) > 1 and (golden is not None or labels is not None):
+    graphs = _load(models, name, setup)
+    first, *others = graphs
+    if others and (golden is not None or labels is not None):
         given = "the labels belong" if golden is None else "a golden belongs"
-        raise UsageError(f"{given} to one model, but there are {len(loaded)}")
-    named = zip(_names(loaded, name), loaded, strict=True)
-    graphs = {own: devices.as_graph(model, setup.limits) for own, model in named}
+        raise UsageError(f"{given} to one model, but there are {len(graphs)}")
     recorded = None if golden is None else load_golden(golden, limits=setup.limits)
     if not setup.device_name:
-        setup = Setup.of(_recorded_device(loaded, probe), limits=setup.limits)
+        setup = Setup.of(_recorded_device(graphs.values(), probe), limits=setup.limits)
     findings = {own: list(model_findings(g, setup.device, probe)) for own, g in graphs.items()}
-    first, *others = graphs
     if recorded:
         findings[first] += golden_findings(graphs[first], recorded, setup, tolerance)
     everything = [finding for found in findings.values() for finding in found]
@@ -124,9 +110,25 @@ def prepare_export(
     return Export(files, setup.device_name, blockers, warnings)
 
 
-def _recorded_device(models: Sequence[Model], probe: bool) -> Device | None:
+def _load(sources: Sequence[ModelSource], chosen: str | None, setup: Setup) -> dict[str, Graph]:
+    """Return each model by its name in C, which is its file's unless one is chosen for it alone."""
+    if isinstance(sources, str | os.PathLike | bytes | Model):
+        sources = [sources]
+    models = [setup.load(source) for source in sources]
+    if not models:
+        raise UsageError("there are no models to export")
+    stems = [Path(model.source or "model").stem for model in models]
+    names = [identifier(stem) for stem in ([chosen] if chosen and not stems[1:] else stems)]
+    if len({name.upper() for name in names}) < len(names):
+        message = f"the models would get the same name in C: {', '.join(names)}"
+        raise UsageError(message, fix="Rename one of the files")
+    graphs = (devices.as_graph(model, setup.limits) for model in models)
+    return dict(zip(names, graphs, strict=True))
+
+
+def _recorded_device(graphs: Iterable[Graph], probe: bool) -> Device | None:
     """Return the build that all the models were optimised for. A probe may do without one."""
-    builds = set(map(recorded_build, models))
+    builds = {recorded_build(graph.model) for graph in graphs}
     device = device_of_build(*builds) if len(builds) == 1 else None
     if device or probe:
         return device
@@ -141,14 +143,14 @@ def _recorded_device(models: Sequence[Model], probe: bool) -> Device | None:
 def _model(
     name: str, graph: Graph, setup: Setup, findings: Sequence[Finding], labels: Labels | None
 ) -> Values:
-    device, model = setup.device, as_tflite(graph.stored_model, setup.limits)
+    device, model = setup.device, schema.as_tflite(graph.stored_model, setup.limits)
     arena = devices.measure_arena(graph, device)
     main = graph.model.main
     inputs, outputs = ([main.tensors[i] for i in side] for side in (main.inputs, main.outputs))
     classes = outputs[0].shape[-1] if outputs and outputs[0].shape else 1
     notes = [plan_note(graph, device)]
     for finding in findings:
-        told = sentence(finding.message, replace(finding.location, file=None))
+        told = schema.sentence(finding.message, replace(finding.location, file=None))
         notes.append(f"{'Forced in spite of a blocker' if finding.blocks else 'Warning'}: {told}.")
     return {
         "data": byte_list(model.data),
@@ -182,7 +184,7 @@ def _resolver(named: Mapping[str, Graph], setup: Setup, probe: bool) -> Values:
 def _shared(graphs: Sequence[Graph], device: Device) -> Values | None:
     try:
         arena = devices.measure_shared_arena(graphs, device)
-    except ModelError:  # One of them cannot share, which `memory --shared` explains.
+    except schema.ModelError:  # One of them cannot share, which `memory --shared` explains.
         return None
     return {"minimum": arena.minimum, "estimates": list(map(comment, arena.estimates))}
 
@@ -206,15 +208,6 @@ def render_files(name: str, templates: Sequence[str], values: Values) -> dict[st
     return {
         f"{name}_{t}": render("microtwin.tools.export", t, **names, **values) for t in templates
     }
-
-
-def _names(models: Sequence[Model], chosen: str | None) -> list[str]:
-    stems = [Path(model.source or "model").stem for model in models]
-    names = [identifier(stem) for stem in ([chosen] if chosen and not stems[1:] else stems)]
-    if len({name.upper() for name in names}) < len(names):
-        message = f"the models would get the same name in C: {', '.join(names)}"
-        raise UsageError(message, fix="Rename one of the files")
-    return names
 
 
 def _operators(graphs: Sequence[Graph], device: Device) -> Values:

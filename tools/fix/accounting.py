@@ -29,9 +29,9 @@ class AppliedRepair:
     """A stable identifier."""
     description: str
     fidelity: Fidelity
-    """exact, corrected or inexact."""
+    """Whether it is exact, corrected or inexact."""
     operators: tuple[Location, ...]
-    """Where, in the original."""
+    """The operators of the original that it changed."""
     arena_bytes: int | None
     """What it adds to the arena's minimum. None if the model cannot be planned."""
     flash_bytes: int
@@ -107,7 +107,7 @@ class OutputError:
     largest: float
     rms: float
     magnitude: float
-    """The original's largest."""
+    """The largest magnitude in the original's output."""
     steps: int | None
     """The largest error in the stored integers; None for floats."""
     same_class: float | None

@@ -14,7 +14,8 @@ from microtwin.passes import InputShapes, Rewrite, compare, with_input_shapes
 from microtwin.passes.repair import Fidelity, Stage, allowed_repairs, fix_flags, repair_model
 from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, names_wrong_arguments
 from microtwin.static_alloc import OFFLINE_PLAN
-from microtwin.tools.check.checking import Budgets, judge
+from microtwin.tools.check.budgets import Budgets
+from microtwin.tools.check.checking import judge
 from microtwin.tools.check.needs import Measurements
 from microtwin.tools.common.on_device import gather_findings
 from microtwin.tools.common.records import Report

@@ -7,20 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from microtwin import devices, static_alloc
+from microtwin import devices, schema, static_alloc
 from microtwin.devices import DeviceSource, SharedArena
 from microtwin.interpreter import Graph
 from microtwin.passes.planning import recorded_origins
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    InputError,
-    Limits,
-    Location,
-    Model,
-    ModelSource,
-    UsageError,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, Model, ModelSource, UsageError
 from microtwin.static_alloc import Buffer, Plan, TensorKey, plan_greedy
 from microtwin.tools.common.baselines import SAVE_AGAIN, pair_entries, read_baseline
 from microtwin.tools.common.setup import Setup
@@ -36,7 +27,7 @@ from microtwin.tools.memory.report import (
 )
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def measure_memory(
     model: ModelSource, device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> MemoryReport:
@@ -83,7 +74,7 @@ def measure_memory(
     )
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def measure_shared_memory(
     models: Sequence[ModelSource], device: DeviceSource = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> SharedArena:
@@ -178,7 +169,7 @@ def compare_to_baseline(reports: Sequence[MemoryReport], baseline: PathLike) -> 
         before, after = position in pairs and pairs[position].arena, asdict(report.arena)
         if not before or not before.keys() >= after.keys():
             message = f"has no arena for exactly one model named {Path(report.model or '').name!r}"
-            raise InputError(message, Location(str(baseline)), SAVE_AGAIN)
+            raise schema.InputError(message, schema.Location(str(baseline)), SAVE_AGAIN)
         figures = (name for name in after if after[name] > before[name])
         grown += (Growth(report.model, name, before[name], after[name]) for name in figures)
     return grown

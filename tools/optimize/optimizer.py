@@ -4,19 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from math import isfinite
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, OperatorSource
 from microtwin.interpreter import Graph, Verdict, unsupported_model
 from microtwin.passes import planning, verify
 from microtwin.passes.planning import Level, Request
 from microtwin.passes.splitting import DEFAULT_EXTRA_WORK
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Limits,
-    MicrotwinError,
-    ModelSource,
-    UsageError,
-    names_wrong_arguments,
-)
+from microtwin.schema import DEFAULT_LIMITS, Limits, MicrotwinError, ModelSource, UsageError
 from microtwin.static_alloc import DEFAULT_TIME_LIMIT, Progress, has_or_tools
 from microtwin.tools.common.plans import build_to_record, device_of_build, recorded_build
 from microtwin.tools.common.setup import Setup, parse_budget
@@ -34,7 +28,7 @@ class Optimized:
     report: OptimizeReport
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def optimize_model(
     model: ModelSource,
     *,

@@ -23,7 +23,7 @@ class Optimization:
     """The outcome of the passes."""
 
     rewrite: Rewrite
-    """All passes together."""
+    """The rewrite of all passes together."""
     planned: Planned
     bottleneck: Bottleneck | None = None
     is_unchanged: bool = False

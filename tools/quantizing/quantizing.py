@@ -10,26 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from microtwin import schema
 from microtwin.devices import DeviceSource, measure_arena
 from microtwin.devices.latency import estimate_latency
 from microtwin.interpreter import Graph, Verdict
 from microtwin.passes.quantizing import Recipe, Statistics, prepare_float_graph, quantize_graph
 from microtwin.passes.repair import Stage, allowed_repairs, repair_model
-from microtwin.schema import (
-    DEFAULT_LIMITS,
-    Array,
-    InputError,
-    Limits,
-    Location,
-    Model,
-    ModelSource,
-    Op,
-    Tensor,
-    UsageError,
-    as_tflite,
-    names_wrong_arguments,
-    write_model,
-)
+from microtwin.schema import DEFAULT_LIMITS, Array, Limits, Model, ModelSource, Op, Tensor
 from microtwin.tools.common.batches import Runs
 from microtwin.tools.common.encoding import reals, requantize
 from microtwin.tools.common.on_device import gather_findings, library_title
@@ -55,7 +42,7 @@ _BLAMED_ON = 4
 """How many samples find the worst layer."""
 
 
-@names_wrong_arguments
+@schema.names_wrong_arguments
 def quantize_model(
     model: ModelSource,
     samples: Iterable[Any],
@@ -83,7 +70,7 @@ def quantize_model(
     graph, _ = prepare_float_graph(setup.graph(original))
     if not _float_operators(graph.model, conversions=True):
         message = "has no float tensor, so there is nothing to quantise"
-        raise UsageError(message, Location(original.source))
+        raise schema.UsageError(message, schema.Location(original.source))
     statistics = Statistics(graph)
     runs = Runs(_with_folders_listed(samples), random, seed, options, note, warn)
     held, count = _calibrate(statistics, _each_sample(runs, original, graph))
@@ -92,14 +79,11 @@ def quantize_model(
     unprepared = setup.graph(original)
     reference = graph.stored_model if unprepared.findings_of(Verdict.UNSUPPORTED) else original
     expected = _outputs(reference, held, graph, setup)
-    results = {
-        name: _outputs(stage.graph.stored_model, held, graph, setup)
-        for name, stage in candidates.items()
-        if not stage.blockers
-    }
+    sound = {name: s.graph.stored_model for name, s in candidates.items() if not s.blockers}
+    results = {name: _outputs(candidate, held, graph, setup) for name, candidate in sound.items()}
     method = _better_method(results, expected)
     last = candidates[method]
-    new = as_tflite(last.graph.stored_model, limits)
+    new = schema.as_tflite(last.graph.stored_model, limits)
     before, after = _on_device(unprepared, setup), _on_device(last.graph, setup)
     outputs = (new.main.tensors[index] for index in new.main.outputs)
     note_on_random = f"{random:,} of the samples are random, so real data may be clipped"
@@ -157,7 +141,7 @@ def _calibrate(statistics: Statistics, samples: Iterable[Sample]) -> tuple[list[
     first, varies, stride, count = None, False, _ONE_HELD_BACK_IN, 0
     for count, sample in enumerate(samples, 1):
         if not all(np.isfinite(values).all() for values in sample):
-            raise InputError(f"sample {count - 1} has a value that is NaN or infinite")
+            raise schema.InputError(f"sample {count - 1} has a value that is NaN or infinite")
         first = first or [values.copy() for values in sample]
         varies = varies or not all(map(np.array_equal, sample, first))
         if count % stride or statistics.graph.state.resources:  # A stream must not skip a step.
@@ -171,9 +155,9 @@ def _calibrate(statistics: Statistics, samples: Iterable[Sample]) -> tuple[list[
                 held, stride = held[1::2], 2 * stride
     if count < FEWEST_SAMPLES:
         message = f"quantising needs at least {FEWEST_SAMPLES} samples, but there are {count}"
-        raise InputError(message, fix="Give about 100 that cover what the device will meet")
+        raise schema.InputError(message, fix="Give about 100 that cover what the device will meet")
     if not varies:
-        raise InputError(f"all {count:,} samples are the same, so they show no ranges")
+        raise schema.InputError(f"all {count:,} samples are the same, so they show no ranges")
     return held, count
 
 
@@ -181,7 +165,7 @@ def _candidates(statistics: Statistics, recipe: Recipe, setup: Setup) -> dict[st
     """Return the model as each method quantises it, after the repairs that the device needs."""
 
     def build(recipe: Recipe) -> list[Stage]:
-        graph = setup.graph(write_model(quantize_graph(statistics, recipe).model))
+        graph = setup.graph(schema.write_model(quantize_graph(statistics, recipe).model))
         examine = partial(gather_findings, device=setup.device)
         return repair_model(graph, setup.device, examine, allowed_repairs(inexact=True))
 
