@@ -8,7 +8,7 @@ import numpy as np
 
 from microtwin.devices import LONGEST_DENSE_ROW, MOST_PADDED_BYTES
 from microtwin.interpreter import with_extent
-from microtwin.interpreter.core.primitives import Convolution
+from microtwin.interpreter.core.primitives import Convolution, Svdf
 from microtwin.passes.builder import GraphBuilder, Result
 from microtwin.passes.calls import per_tensor, shaped, symmetric, take
 from microtwin.passes.tiling.windows import inputs_of
@@ -25,9 +25,9 @@ def bias_quantization(data: Tensor, weights: Tensor) -> Quantization | None:
 
 
 def _zero_bias(b: GraphBuilder) -> Tensor:
-    node, is_svdf = b.node, b.node.operator.opcode == Op.SVDF
-    # An SVDF adds its bias to the product of its state and its time weights.
-    data, weights = (node.input(4), node.input(2)) if is_svdf else (node.data, node.input(1))
+    node, data, weights = b.node, b.node.data, b.node.input(1)
+    if node.operator.opcode == Op.SVDF:  # It adds its bias to the product of these two.
+        data, weights = node.input(Svdf.STATE), node.input(Svdf.TIME)
     kind = "float32" if data.type == "float32" else "int32"
     if node.output.type == "int16" and node.weighted_sum.wide:
         kind = "int64"  # The bias's type decides how the sum is rounded.
@@ -39,7 +39,8 @@ def _bias(b: GraphBuilder) -> Tensor:
 
 
 def add_zero_bias(b: GraphBuilder) -> Result:
-    return b.clone_op([*b.node.operands[: b.node.roles.bias], _zero_bias(b)])
+    position = Svdf.BIAS if b.node.operator.opcode == Op.SVDF else b.node.roles.bias
+    return b.clone_op([*b.node.operands[:position], _zero_bias(b)])
 
 
 def _padded_input(b: GraphBuilder) -> Tensor:

@@ -345,6 +345,13 @@ def no_bias(b, type, depthwise):
     convolution(b, data(b, (1, 5, 5, 8), type), (3, 3), 8, depthwise=depthwise, bias=False)
 
 
+@case("zero-bias")
+def svdf_without_bias(b):
+    feature, time = (b.constant(b.rng.normal(size=shape), "float32") for shape in ((4, 5), (4, 3)))
+    inputs = [b.input((1, 5)), feature, time, None, b.tensor((1, 12), is_variable=True)]
+    b.op("SVDF", inputs, [b.output((1, 2))], rank=2)
+
+
 @case("multiplier")
 def wrong_multiplier(b):
     convolution(b, data(b, (1, 5, 5, 2)), (3, 3), 6, depthwise=True)
