@@ -142,6 +142,8 @@ class _Converter:
         if node.weights:
             is_stored = node.weights.is_constant and (not node.bias or node.bias.is_constant)
             return is_stored and isinstance(primitive, Weighted)
+        if node.operator.opcode == Op.PRELU and self._is_wide:
+            return node.input(1).is_constant  # The int16 kernel takes int8 slopes.
         if node.operator.opcode in (Op.QUANTIZE, Op.DEQUANTIZE) or _as_factor(node) is not None:
             return True
         is_function = isinstance(primitive, Map) and len(node.inputs) == 1 and not primitive.failure

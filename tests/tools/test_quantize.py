@@ -138,6 +138,14 @@ def test_16x8_keeps_an_lstm_fused():
     assert assert_sound(SMALL["lstm"], activations="int16").report.outputs[0].snr_db > 35
 
 
+def test_16x8_leaves_a_prelu_with_computed_slopes_float():
+    b = Builder()
+    b.op("PRELU", [b.input((1, 32)), b.input((1, 32))], [b.output((1, 32))])
+    result = quantize_model(b.build(), [], random=20, activations="int16")
+    assert result.report.still_float and result.report.outputs[0].snr_db > 60
+    assert check_model(result.data).passed
+
+
 def test_diff_blames_no_layer_for_being_equalised():
     model = SMALL["separable"]
     result = quantize_model(model, samples_for(model))
