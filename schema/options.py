@@ -43,9 +43,6 @@ class Options(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._fields.get(name, default)
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
 
