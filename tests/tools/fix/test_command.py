@@ -138,7 +138,7 @@ def test_a_wrong_repair_is_never_returned(monkeypatch):
     def twice_the_first_row(b):
         return b.concatenated([b.sliced(b.node.input(0), 0, 0, 1)] * 4, 0)
 
-    wrong = catalog.Repair("tile", "", twice_the_first_row, operators=["TILE"])
+    wrong = catalog.Repair("tile", "", twice_the_first_row, operators="TILE")
     monkeypatch.setattr(catalog, "REPAIRS", (wrong,))
     b = Builder()
     b.op("TILE", [b.input((2, 3)), b.constant([2, 1], "int32")], [b.output((4, 3))])
