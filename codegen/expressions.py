@@ -298,9 +298,6 @@ class Printer:
             if operation == "and" and (masks := [x.high for x in (a, b) if x.low >= 0]):
                 low, high = 0, min(masks)
             return _integer(f"{a} {_SYMBOLS[operation]} {b}", low, high, a.is_wide or b.is_wide)
-        if operation == "pow":
-            call = f"{self._source.helper('wrapping_power')}({a.text}, {b.text})"
-            return self._typed(f"({c_type(dtype)}){call}", dtype)
         return self._binary(operation, a, b, dtype)
 
     def _binary(self, operation: str, a: _Value, b: _Value, dtype: DType) -> _Value:
