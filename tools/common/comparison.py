@@ -100,6 +100,8 @@ def compare(
 
 def real_error(a: Array, b: Array) -> Array:
     """Return |a - b|. NaN and infinities equal themselves, and are infinitely far from all else."""
+    if np.result_type(a, b).kind in "biu":
+        return _distance(a, b).astype(np.float64)
     same = (a == b) | (np.isnan(a) & np.isnan(b))
     return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
 

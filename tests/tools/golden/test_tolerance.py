@@ -107,3 +107,17 @@ def test_sound_float_models_pass_between_targets_and_against_tflm(name):
         for run, trace in enumerate(traces):
             theirs = trace[layer.tensor.index]
             assert not compare(layer.tensor, recorded[run], layer, theirs, run, DEFAULT_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("operator", "type", "largest"), [("GREATER", "bool", 1), ("MAXIMUM", "int8", 200)]
+)
+def test_booleans_and_plain_integers_differ_by_their_true_distance(operator, type, largest):
+    def against(limit):
+        b = Builder()
+        b.op(operator, [b.input((2,), "int8"), b.constant([limit], "int8")], [b.output((2,), type)])
+        return b.build()
+
+    old, new, runs = against(-100), against(100), [np.int8([-100, 0])]
+    assert check_golden(new, record_golden(old, runs)).first_difference.max_real == largest
+    assert diff_models(old, new, runs).first_difference.total.largest == largest
