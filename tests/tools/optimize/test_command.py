@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from microtwin import check_model
+from microtwin import check_model, static_alloc
 from microtwin.interpreter import Interpreter
-from microtwin.passes.planning import planner
 from microtwin.schema import MicrotwinError, load_model
 from microtwin.static_alloc import TensorKey, find_conflicts
 from microtwin.static_alloc.offline import read_offline_plan
@@ -91,9 +90,9 @@ def test_level_1_overlaps_nothing():
 
 
 def test_a_faulty_planner_writes_nothing(monkeypatch):
-    encode = planner.encode_offline_plan
+    encode = static_alloc.encode_offline_plan
     monkeypatch.setattr(
-        planner, "encode_offline_plan", lambda m, at: encode(m, dict.fromkeys(at, 0))
+        static_alloc, "encode_offline_plan", lambda m, at: encode(m, dict.fromkeys(at, 0))
     )
     with pytest.raises(MicrotwinError, match="unsafe"):
         optimize_model(INT8)
