@@ -48,7 +48,7 @@ def work_counts(layer: Layer) -> dict[str, float]:
     """Return what a layer's instructions grow with. A name with a space is common to kernels."""
     counts = defaultdict[str, float](float, iteration=1, statement=count_tokens(*layer.lines))
     for call in layer.calls:
-        for name, amount in {"call": 1, **call.work}.items():
+        for name, amount in {"call": call.repeats, **call.work}.items():
             counts[name if " " in name else f"{call.template}:{name}"] += amount
     return {name: amount * layer.loop.iterations for name, amount in counts.items()}
 

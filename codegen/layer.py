@@ -109,6 +109,8 @@ class KernelCall:
     template: str
     work: Mapping[str, float]
     """What its instructions grow with, such as products and outputs, in an average iteration."""
+    repeats: int = 1
+    """How often the loops round it make this call in an iteration."""
 
 
 @dataclass(eq=False)

@@ -16,8 +16,8 @@ from scipy.optimize import nnls
 
 from microtwin.codegen.costs import code_counts, work_counts
 from microtwin.interpreter import Interpreter, UnsupportedModelError
+from support import branching
 from support.bare_metal import BOARDS, measure
-from support.branching import branching_network
 from support.compare import random_runs
 from support.compiled import compiled
 from support.shared import ROOT, SHARED, model_path
@@ -32,11 +32,13 @@ FITTED = (
     *("micro_speech_quantized", "pretrainedResnet_quant", "rnnoise_int8", "speech_enhance_16x8"),
     *("tenet_on_off", "trained_lstm", "trained_lstm_int8", "transformer_csi", "unet_skips"),
     *("vad_v2", "vww_96_int8", "vww_96_float", "anomaly_dynamic_batch", "okay_nabu_v1"),
+    "keyword_scrambled_8bit",
 )
 KERAS = (
     "cnn_float tcn_16x8 tcn_int8 lstm_unrolled_float unet_float unet_int8 dilated2d_batch1_int8 "
     "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8"
 )
+GENERATORS = branching.narrow_network, branching.dense_network, branching.temporal_network
 SMALL = "kws_ref_model", "pretrainedResnet_quant", "unet_skips"
 TRACING = "tracing"
 """What timing each layer adds to an iteration. It is fitted, and no program counts it."""
@@ -51,7 +53,11 @@ def measured(model, core, /, **changes):
 
 
 def samples(core):
-    models = [*map(model_path, FITTED), *(branching_network(seed)[0] for seed in range(10))]
+    models = [
+        *map(model_path, FITTED),
+        *(branching.branching_network(seed)[0] for seed in range(10)),
+    ]
+    models += [make(seed) for make in GENERATORS for seed in range(10)]
     models += [SHARED / "keras" / f"{name}.tflite" for name in KERAS.split()]
     jobs = [(model, {}) for model in models] + [(model_path(n), {"small": True}) for n in SMALL]
     if core == "m4":  # Without a device, `compile` reports portable C on this core.

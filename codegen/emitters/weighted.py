@@ -15,7 +15,7 @@ from microtwin.interpreter.core.primitives import (
     Weighted,
     WeightedSum,
 )
-from microtwin.schema import Array
+from microtwin.schema import Activation, Array
 
 _QUANTIZE = "Make it float with `microtwin fix --inexact`, or int8 with `microtwin quantize`"
 
@@ -76,7 +76,10 @@ class Sum:
 
     def work(self, products: float, outputs: float) -> dict[str, float]:
         kind = self.type.removesuffix("_t")
-        return {f"{kind}_product": products, f"{kind}_output": outputs}
+        work = {f"{kind}_product": products, f"{kind}_output": outputs}
+        if self.is_real and not _follows_relu(self._layer):
+            work["nonzero_product"] = products  # Floats in software are quick with a zero.
+        return work
 
     def start(self) -> str:
         return f"{self.type} total = 0;"
@@ -115,6 +118,14 @@ class Sum:
         numbers = map(np.asarray, stage.multiplier.numbers()) if stage.multiplier else ()
         mantissa_and_shift = map(self._per_channel, ("mantissa", "shift"), numbers)
         return f"({c_type(dtype)})({requantized(source, value, stage, *mantissa_and_shift)})"
+
+
+def _follows_relu(layer: Layer) -> bool:
+    assert layer.node
+    subgraph = layer.node.graph.model.subgraphs[layer.node.subgraph]
+    writer = subgraph.writer(layer.node.operator.inputs[layer.node.data_positions[0]])
+    activation = writer and writer.options.get("fused_activation_function")
+    return activation in (Activation.RELU, Activation.RELU6)
 
 
 def operands(layer: Layer) -> tuple[COperand, COperand, COperand | None]:

@@ -6,11 +6,12 @@ from support.builder import Builder
 
 
 class _Network:
-    def __init__(self, seed):
+    def __init__(self, seed, size=None, depths=(1, 3, 4, 8)):
         self.b = b = Builder(seed)
         self.type = b.choice("int8", "int8", "int8", "float32", "int16")
-        size = b.choice((b.integer(20, 44), b.integer(12, 24)), (1, b.integer(200, 400)), (32, 16))
-        self.tensors = [b.input((1, *size, b.choice(1, 3, 4, 8)), self.type, *self.quantization())]
+        sizes = (b.integer(20, 44), b.integer(12, 24)), (1, b.integer(200, 400)), (32, 16)
+        size = size or b.choice(*sizes)
+        self.tensors = [b.input((1, *size, b.choice(*depths)), self.type, *self.quantization())]
         self.read = set()
 
     def quantization(self):
@@ -177,3 +178,34 @@ def branching_network(seed):
     for end in [tensor for tensor in net.tensors if tensor.index not in net.read]:
         b.graph.outputs.append(net.conv(end, 2).index)
     return b.build(), [b.sample(), b.sample()]
+
+
+def narrow_network(seed):
+    """A chain with so few channels that calls and loops cost as much as the products."""
+    net = _Network(seed, depths=(1, 2))
+    b, x = net.b, net.tensors[0]
+    for _ in range(3):
+        x = net.conv(x, b.integer(1, 5))
+    b.graph.outputs.append(x.index)
+    return b.build()
+
+
+def dense_network(seed):
+    """Three small dense layers, as for a few sensors."""
+    net = _Network(seed, size=(1, 1), depths=(1, 3, 6, 20))
+    b, x = net.b, net.tensors[0]
+    for channels in (b.integer(4, 33), b.integer(4, 33), b.integer(1, 6)):
+        inputs = [x, *net.weights(x, (channels, x.shape[-1]), 0)]
+        x = net.add("FULLY_CONNECTED", inputs, (1, channels), fused_activation_function=1)
+    b.graph.outputs.append(x.index)
+    return b.build()
+
+
+def temporal_network(seed):
+    """Separable convolutions along the rows of an image of width 1, as in a wake-word model."""
+    net = _Network(seed, size=(30, 1), depths=(8, 20, 40))
+    b, x = net.b, net.tensors[0]
+    for _ in range(2):
+        x = net.conv(net.depthwise(x), b.integer(8, 40))
+    b.graph.outputs.append(x.index)
+    return b.build()

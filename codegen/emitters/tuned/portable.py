@@ -241,7 +241,7 @@ def emit_products(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
     for tile in each_tile(products, padded_row(products), tiles_of(axis, pixels)):
         run, steps = tile.windows.shape["length"], tile.repeats * length
         for arguments, size, part in _channel_calls(tile, weights, outputs, layer, length, most):
-            count = len(part)
+            count, unrolling = len(part), _unrolling(run, 8 if tile.pixels == 1 else 4, layer)
             layer.call(
                 "portable/product",
                 tile.windows.arguments | arguments,
@@ -251,13 +251,15 @@ def emit_products(primitive: Convolution | MatrixProduct, layer: Layer) -> None:
                     "input": steps * tile.pixels * (count / size + is_unsigned),
                     "weight": steps * count,
                     "run": steps / run * count / size,
+                    "turn": steps / unrolling["unroll"] * count / size,
+                    "tile": tile.repeats * count / size,
                 },
                 pixels=tile.pixels,
                 size=size,
                 is_unsigned=is_unsigned,
                 input_type=c_type(products.data.dtype),
                 **outputs.options,
-                **_unrolling(run, 8 if tile.pixels == 1 else 4, layer),
+                **unrolling,
             )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from textwrap import indent
 
@@ -78,8 +78,9 @@ def even_size(count: int, most: int) -> int:
 @contextmanager
 def each(layer: Layer, name: str, values: range) -> Iterator[None]:
     """Put the statements of the block into a loop, in which `at` gives offsets."""
-    start = len(layer.lines)
+    start, first = len(layer.lines), len(layer.calls)
     yield
+    layer.calls[first:] = [replace(x, repeats=x.repeats * len(values)) for x in layer.calls[first:]]
     if len(values) > 1:
         step = f"{name} += {values.step}" if values.step > 1 else f"++{name}"
         body = indent("\n".join(layer.lines[start:]), "  ")
