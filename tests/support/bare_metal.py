@@ -132,6 +132,8 @@ def measure(program, reference, runs, core, *, compiler="gcc", level="-O2", load
         for ours, theirs in zip(plain, traced, strict=True):
             assert ours.status == theirs.status
             assert [x.tobytes() for x in ours.outputs] == [x.tobytes() for x in theirs.outputs]
+        lost = sum(traced[-1].by_layer) - plain[-1].instructions
+        assert lost < 2**31, "the run is too long for the board's 32-bit counter"
         return Measured(
             plain[-1].instructions,
             max(run.stack for run in plain),
