@@ -69,29 +69,30 @@ def code_counts(program: Program) -> dict[str, Counter[str]]:
             own[f"inlined {helper}"] += function.code.count(f"{helper}(")
         used |= names
     work = {kind for layer in program.layers for call in layer.calls for kind in call.work}
-    needs = used & _LIBRARY | {
-        kind for kind in work if kind.startswith(("float", "double", "int64"))
-    }
+    needs = used & _LIBRARY | {need for kind in work for need in _ROUTINES.get(kind, "").split()}
     return counts | {"library": Counter(f"library {need}" for need in needs)}
 
 
 _LIBRARY = {
-    *(
-        "rescale_double",
-        "rescale_wide",
-        "float",
-        "double",
-        "int64_t",
-        "memcpy",
-        "memset",
-        "memmove",
-        "expf",
-        "expm1f",
-        "logf",
-    ),
-    *("tanhf", "sqrtf", "sinf", "cosf", "powf", "erfcf", "exp", "log", "tanh", "sqrt", "pow"),
+    *("rescale_double", "rescale_wide", "double", "memcpy", "memset", "memmove"),
+    *("expf", "expm1f", "logf", "tanhf", "sqrtf", "sinf", "cosf", "powf", "erfcf"),
+    *("exp", "log", "tanh", "sqrt", "pow"),
 }
 """The words that make a linker add routines of the C library or the compiler's."""
+_ROUTINES = {
+    "float_product": "float_add float_multiply",
+    "float_output": "float_compare",
+    "float32_element": "float_add",
+    "float32_total": "float_add float_divide",
+    "float operation": "float_convert",
+    "float multiply": "float_multiply",
+    "float divide": "float_divide",
+    "float function": "float_add float_multiply float_divide",
+    "double_output": "int64_round",
+    "int64 operation": "int64_shift",
+    "int64 multiply": "int64_multiply",
+}
+"""The compiler's routines that each kind of work needs on a core with no instruction for it."""
 
 
 def estimate_cost(program: Program, core: str | None) -> CompiledCost:

@@ -32,13 +32,17 @@ FITTED = (
     *("micro_speech_quantized", "pretrainedResnet_quant", "rnnoise_int8", "speech_enhance_16x8"),
     *("tenet_on_off", "trained_lstm", "trained_lstm_int8", "transformer_csi", "unet_skips"),
     *("vad_v2", "vww_96_int8", "vww_96_float", "anomaly_dynamic_batch", "okay_nabu_v1"),
-    "keyword_scrambled_8bit",
+    *("keyword_scrambled_8bit", "detection_postprocess_uint8"),
 )
 KERAS = (
     "cnn_float tcn_16x8 tcn_int8 lstm_unrolled_float unet_float unet_int8 dilated2d_batch1_int8 "
-    "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8"
+    "cnn_badly_calibrated_int8 two_inputs_int8 transformer_batch1_int8 "
+    "gru_unrolled_batch1_16x8 lstm_unrolled_batch1_int8"
 )
-GENERATORS = branching.narrow_network, branching.dense_network, branching.temporal_network
+GENERATORS = (
+    *(branching.narrow_network, branching.dense_network),
+    *(branching.temporal_network, branching.resizing_network, branching.attention_network),
+)
 SMALL = "kws_ref_model", "pretrainedResnet_quant", "unet_skips"
 TRACING = "tracing"
 """What timing each layer adds to an iteration. It is fitted, and no program counts it."""
@@ -119,11 +123,12 @@ def fit_core(core):
         others = (n for n in sizes if n in ours - counts.keys() or n.startswith("program0_"))
         sizes["other"] = sum(sizes[name] for name in list(others))
         sizes["library"] = found.code - sum(sizes[name] for name in counts if name != "library")
+        weight = found.code / (found.code + 2000)  # Tiny programs would rule the fit.
         functions += [
-            (counts[n], sizes[n], (max(sizes[n], 1) / found.code) ** 0.75) for n in counts
+            (counts[n], sizes[n], weight * (max(sizes[n], 1) / found.code) ** 0.75) for n in counts
         ]
         # Fitted one by one, functions come out too small in all.
-        functions.append((sum(counts.values(), Counter()), found.code, 3))
+        functions.append((sum(counts.values(), Counter()), found.code, 3 * weight))
     return {"instructions": fit(layers), "code": fit(functions), "stack": fit_stack(results)}
 
 

@@ -209,3 +209,23 @@ def temporal_network(seed):
         x = net.conv(net.depthwise(x), b.integer(8, 40))
     b.graph.outputs.append(x.index)
     return b.build()
+
+
+def resizing_network(seed):
+    """A pool and a bilinear resizing, as in a segmenter."""
+    net = _Network(seed, size=(12, 10), depths=(3, 8, 20))
+    b, x = net.b, net.tensors[0]
+    if net.type != "int16":
+        shape = 1, b.integer(13, 30), b.integer(11, 30), x.shape[3]
+        x = net.add("RESIZE_BILINEAR", [x, b.constant(shape[1:3], "int32")], shape, x)
+    b.graph.outputs.append(net.pool(x).index)
+    return b.build()
+
+
+def attention_network(seed):
+    """The two products of computed matrices in an attention layer."""
+    net = _Network(seed, size=(2, 4 + 3 * seed), depths=(4, 10, 24))
+    x = net.tensors[0]
+    scores = net.add("BATCH_MATMUL", [x, x], (*x.shape[:3], x.shape[2]), adj_y=True)
+    net.b.graph.outputs.append(net.add("BATCH_MATMUL", [scores, x], x.shape).index)
+    return net.b.build()
