@@ -84,8 +84,7 @@ def test_arenas(report):
     ]
     headers = "Device", f"All {len(NAMES)}", f"The {len(large)} of 64 KiB or more", "Slowest, s"
     report("optimize --split: minimum after / before", headers, rows)
-    assert means[M4][0] <= 0.60
-    assert means[M4][1] <= 0.50
+    assert all(every <= 0.60 and large <= 0.47 for every, large in means.values())
 
 
 def test_time_and_memory(report, tmp_path):

@@ -23,6 +23,9 @@ _MOST_STEPS = 600_000
 """How many steps one search may measure. Counting steps, not time, keeps the result repeatable."""
 _PATIENCE, _NOTICEABLE = 60_000, 0.995
 """A search ends once it has doubled its steps, and added these, without a noticeable gain."""
+_PROMISING, _STEPS_PER_REGION = 0.75, 500
+"""While estimates promise less than this share of the size, it goes on for so many steps a region:
+nothing may be gained until every region round the peak has been measured."""
 _STEPS_PER_PROBE = 80
 _PATHS_FOLLOWED = 4
 _CHOICES = 12
@@ -97,6 +100,8 @@ class RegionSearch:
             if real[0].size < best * _NOTICEABLE:
                 best, patience = real[0].size, 2 * self._steps - first + _PATIENCE
             patience -= len(self._starts) // 4  # Finding the paths takes about as long.
+            if estimated[0].size < real[0].size * _PROMISING:
+                patience = max(patience, first + _STEPS_PER_REGION * len(self._starts))
             followed = (*estimated[:_PATHS_FOLLOWED], *real[:_PATHS_FOLLOWED])
             options = (o for choice in followed for o in choice.options if o not in self._expanded)
             waiting = list(dict.fromkeys(options))
