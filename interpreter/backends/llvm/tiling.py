@@ -18,11 +18,11 @@ from microtwin.schema import Array, Shape
 # Tiles as (pixels, registers of channels), by the number of registers that the processor has.
 _DENSE_TILES = {
     32: [(4, 4), (5, 4), (3, 4), (7, 3), (4, 3), (8, 2), (7, 2), (4, 2), (8, 1), (1, 8), (1, 4)],
-    16: [(6, 2), (4, 2), (4, 3), (8, 1), (1, 8), (1, 4)],
+    16: [(6, 2), (5, 2), (4, 2), (4, 3), (3, 3), (8, 1), (1, 8), (1, 4)],
 }
 _DEPTHWISE_TILES = {
     32: [(4, 4), (3, 4), (8, 2), (8, 1), (1, 4)],
-    16: [(2, 4), (4, 2), (8, 1), (1, 4)],
+    16: [(2, 4), (6, 2), (4, 2), (8, 1), (1, 4)],
 }
 _SPLIT_TILES = {  # With the words of a step.
     32: [(8, 1, 2), (8, 2, 2), (6, 3, 2), (4, 5, 2), (1, 4, 4), (1, 8, 4)],
