@@ -98,7 +98,8 @@ class PackedFilter:
             **stage_fields(filter.stage, filter.output),
         }
         if self.form.skips_zeros:
-            self._fields["step_offsets"] = lowering.working(4 * (tiling.steps + 1))
+            self._fields["step_offsets"] = lowering.working(8 * (tiling.steps + 1))
+        self._bits = lowering.working(4 * tiling.steps * self.form.skips_zeros)
         self._buffer = lowering.working(tiling.staging.nbytes)
         self._spill = (-tiling.channels % width) * filter.output.itemsize
         band_bytes = tiling.staging.most_pixels * self._pixel_bytes
@@ -113,8 +114,15 @@ class PackedFilter:
             start, nbytes = band.first_pixel * self._pixel_bytes, band.pixels * self._pixel_bytes
             fits = start + nbytes + self._spill <= target.size
             if self.form.skips_zeros:
-                row, offsets = staged.cut(0, 4 * tiling.steps), self._fields["step_offsets"]
-                lowering.call(list_nonzero, source=row, count=tiling.steps, offsets=offsets)
+                lowering.call(
+                    list_nonzero,
+                    source=staged.cut(0, 4 * band.pixels * tiling.steps),
+                    rows=band.pixels,
+                    count=tiling.steps,
+                    step_bytes=4 * self.form.channels,
+                    bits=self._bits,
+                    offsets=self._fields["step_offsets"],
+                )
             lowering.call(
                 multiply,
                 self.form,
@@ -129,9 +137,10 @@ class PackedFilter:
 
 
 def _may_skip_zeros(image: Image, filter: Filter) -> bool:
-    """Return whether skipping zero inputs pays: reading weights bounds a single row's speed."""
+    """Return whether it pays to skip the input channels that are zero throughout a band."""
     channels, *_, depth = filter.weights.shape
-    repays = channels >= _CHANNELS_THAT_REPAY_LISTING and image == matrix(FLOAT32, 1, depth)
+    rows = image.window.rows.output * image.window.columns.output
+    repays = channels >= _CHANNELS_THAT_REPAY_LISTING and image == matrix(FLOAT32, rows, depth)
     return repays and not filter.late and bool(np.isfinite(filter.weights).all())
 
 

@@ -133,12 +133,21 @@ def _write(
 
 
 def list_nonzero(f: Fields) -> None:
-    """Write the byte offsets of the floats that are not zero, and at `count` how many they are."""
-    found = ir.Variable(ir.constant(0))
+    """List the columns that are not all zero: the offsets of each one's inputs and weights.
+
+    Their number follows the room for `count` such pairs. Were the kernel to derive one offset from
+    the other, LLVM would spill its sums.
+    """
+    for index, lanes in vectors.spans(f.count):
+        bits = ir.Variable(ir.constant(0, np.uint32, lanes))
+        for row in loop(f.rows, at_least_once=True):
+            bits.value |= load(f.source, np.uint32, lanes, row * f.count + index)
+        store(f.bits, bits.value << 1, index)  # This drops the sign of -0.
+    found, pair = ir.Variable(ir.constant(0)), (f.step_bytes << 32) + 4
     for index in loop(f.count):
-        store(f.offsets, (index * 4).to(np.int32), found.value)
-        found.value += ir.where(load(f.source, np.uint32, index=index) << 1 > 0, ir.constant(1), 0)
-    store(f.offsets, found.value.to(np.int32), f.count)
+        store(f.offsets, index * pair, found.value)
+        found.value += (load(f.bits, np.uint32, index=index) > 0).to(np.int64)
+    store(f.offsets, found.value, f.count)
 
 
 def multiply(form: Form, f: Fields) -> None:
@@ -148,20 +157,19 @@ def multiply(form: Form, f: Fields) -> None:
     first and the others repair that.
     """
     width, lanes, bias_rows = form.channels, ir.current_isa().lanes, 1 + form.wide
-    step_bytes, tap_count = width * form.group * form.weights.itemsize, form.depthwise_taps or 1
+    step_bytes = width * form.group * form.weights.itemsize
+    entries = form.depthwise_taps or 1 + form.skips_zeros
 
     def sums(
         initial: list[Value], starts: list[Value], packed: Value, first: ir.Like, stop: Value
     ) -> list[Value]:
         totals = [[ir.Variable(value) for value in initial] for _ in starts]
         if form.skips_zeros:
-            stop = load_offset(f.step_offsets, f.steps)
+            stop = load(f.step_offsets, np.int64, index=f.steps)
         for step in loop(stop, first, at_least_once=not form.skips_zeros):
-            taps = [
-                load(f.step_offsets, np.int32, 1, step * tap_count + i) for i in range(tap_count)
-            ]
+            taps = [load(f.step_offsets, np.int32, 1, step * entries + i) for i in range(entries)]
             count = lanes * form.group // form.words
-            place = taps[0].to(np.int64) * width if form.skips_zeros else step * step_bytes
+            place = taps.pop().to(np.int64) if form.skips_zeros else step * step_bytes
             row = _registers(form, packed + place, form.weights, count)
             for pixel, start in zip(totals, starts, strict=True):
                 inputs = _inputs(form, [start + tap.to(np.int64) for tap in taps], f.pixel_stride)

@@ -36,11 +36,11 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(case):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-def wide_row(weights):
+def wide_row(weights, rows=1):
     b = Builder()
     channels, depth = weights.shape
-    inputs = [b.input((1, depth)), b.constant(weights.astype(np.float32)), None]
-    b.op("FULLY_CONNECTED", inputs, [b.output((1, channels))])
+    inputs = [b.input((rows, depth)), b.constant(weights.astype(np.float32)), None]
+    b.op("FULLY_CONNECTED", inputs, [b.output((rows, channels))])
     return b.build()
 
 
@@ -57,6 +57,17 @@ def test_zeros_in_a_float_row(channels, odd_weight, odd_input, zeros):
     found, expected = (Interpreter(model, target=t).run(row)[0] for t in ("native", "fallback"))
     largest = abs(row[np.isfinite(row)]).max()
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * float(largest))
+
+
+@pytest.mark.parametrize("rows", [2, 9, 36, 301])
+@pytest.mark.parametrize("depth", [1, 45, 128])
+def test_a_column_is_skipped_only_if_all_its_rows_are_zero(rows, depth):
+    rng = np.random.default_rng(0)
+    model = wide_row(rng.normal(size=(141, depth)), rows)
+    native, fallback = (Interpreter(model, target=t) for t in ("native", "fallback"))
+    for share in (1, 1 / rows, 0):
+        data = np.float32(rng.normal(size=(rows, depth)) * (rng.random((rows, depth)) < share))
+        assert_all_equal(native.run(data), fallback.run(data))
 
 
 def test_skipping_zeros_keeps_the_bits_of_a_batch():
