@@ -78,7 +78,7 @@ def _of_node(node: Node, rule: Allocations, seen: Allocations, views: int) -> It
         "init": (rule.init, seen.init),
         "prepare": (rule.prepare, seen.prepare),
         "scratch": (tuple(map(align, rule.scratch)), seen.scratch),
-        "devices.view_bytes": (views, seen.view_bytes or 0),
+        "view_bytes": (views, seen.view_bytes or 0),
     }
     for field, (expected, found) in fields.items():
         if expected != found:

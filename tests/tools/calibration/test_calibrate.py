@@ -94,6 +94,15 @@ def test_an_unknown_build_is_exact_for_the_probed_layers_alone(tmp_path):
     assert "no fit can be promised" in check_model(FLOAT, board, ram="1M").blockers[0].message
 
 
+def test_a_kernel_that_borrows_other_bytes_gets_them_in_the_profile(tmp_path):
+    log, board = tmp_path / "log", tmp_path / "board.toml"
+    log.write_bytes(rewritten(CMSIS_NN.read_bytes(), rb"head 156 640", b"head 156 648"))
+    result = microtwin("calibrate", log, "-o", board)
+    assert result.status == 0, result.err
+    assert "'s view_bytes is 648, not 640" in result.out
+    assert "view_bytes = 648" in board.read_text()
+
+
 def test_noise_and_an_earlier_cut_session_do_no_harm():
     lines = CMSIS_NN.read_bytes().splitlines()
     noisy = (b"[12:00] \x1b[0;32m%s\x1b[0m\r\nwifi: \xff up\r\n" % x for x in lines[:30] + lines)
