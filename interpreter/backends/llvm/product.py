@@ -99,7 +99,7 @@ class PackedFilter:
         }
         if self.form.skips_zeros:
             self._fields["step_offsets"] = lowering.working(8 * (tiling.steps + 1))
-        self._bits = lowering.working(4 * tiling.steps * self.form.skips_zeros)
+            self._bits = lowering.working(4 * tiling.steps)
         self._buffer = lowering.working(tiling.staging.nbytes)
         self._spill = (-tiling.channels % width) * filter.output.itemsize
         band_bytes = tiling.staging.most_pixels * self._pixel_bytes
@@ -119,7 +119,7 @@ class PackedFilter:
                     source=staged.cut(0, 4 * band.pixels * tiling.steps),
                     rows=band.pixels,
                     count=tiling.steps,
-                    step_bytes=4 * self.form.channels,
+                    step_bytes=self.form.step_bytes,
                     bits=self._bits,
                     offsets=self._fields["step_offsets"],
                 )

@@ -58,6 +58,11 @@ class Form(NamedTuple):
         return 4 * self.words // self.data.itemsize
 
     @property
+    def step_bytes(self) -> int:
+        """The size of a block's weights for one step."""
+        return self.channels * self.group * self.weights.itemsize
+
+    @property
     def uses_amx(self) -> bool:
         return self.pixels == amx.SIDE
 
@@ -135,8 +140,8 @@ def _write(
 def list_nonzero(f: Fields) -> None:
     """List the columns that are not all zero: the offsets of each one's inputs and weights.
 
-    Their number follows the room for `count` such pairs. Were the kernel to derive one offset from
-    the other, LLVM would spill its sums.
+    `offsets` has room for `count` pairs, and after them the number that were listed. Both offsets
+    are stored, because LLVM spills the kernel's sums if it derives one from the other.
     """
     for index, lanes in vectors.spans(f.count):
         bits = ir.Variable(ir.constant(0, np.uint32, lanes))
@@ -157,8 +162,7 @@ def multiply(form: Form, f: Fields) -> None:
     first and the others repair that.
     """
     width, lanes, bias_rows = form.channels, ir.current_isa().lanes, 1 + form.wide
-    step_bytes = width * form.group * form.weights.itemsize
-    entries = form.depthwise_taps or 1 + form.skips_zeros
+    step_bytes, entries = form.step_bytes, 2 if form.skips_zeros else form.depthwise_taps or 1
 
     def sums(
         initial: list[Value], starts: list[Value], packed: Value, first: ir.Like, stop: Value
