@@ -16,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/microtwin export build/demo/small.tflite --device nrf52840 -o build/demo/firmware
 	$(BIN)/microtwin run examples/digits/digits_int8.tflite examples/digits/seven.png --labels examples/digits/labels.txt
 
-# Many tests start the command, which is twice as quick from bytecode.
+# Many tests start the command, which starts sooner from bytecode.
 test: setup lint types site
 	$(BIN)/python -m compileall -q api $(FOLDERS)
 	$(BIN)/pytest -n auto --dist loadgroup

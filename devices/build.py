@@ -23,7 +23,7 @@ MEASURED_AS = {
     **dict.fromkeys(("cortex-m4", "cortex-m7", "cortex-m33"), "cortex-m4"),
     **dict.fromkeys(("cortex-m55", "cortex-m85"), "cortex-m55"),
 }
-"""For each Arm core, the one whose code size and instructions stand for it."""
+"""Maps each Arm core to the emulated core whose code size and instruction counts it is given."""
 _OWN_KERNELS = Library("the firmware's own")
 
 

@@ -22,7 +22,7 @@ Version = tuple[int, ...]
 REWRITTEN: Version = (1, 2, 1)
 """The release that gave the S3 its im2col, tiled and channel-filling kernels."""
 TILED_WIDE_BYTES = 48 * 1024
-"""From 1.2.1, the S3's int16 depthwise kernel widens a larger input and filter by rows."""
+"""Above this size as int16, the S3's depthwise kernel widens its input by rows, from 1.2.1 on."""
 _P4_CACHE_BYTES = 32 * 1024
 
 

@@ -340,7 +340,7 @@ FORMER_RULES: dict[date, Changes] = {
         }
     },
 }
-"""What the kernels took from the arena before each day."""
+"""Maps the date of a change in TFLM to the kernels' arena allocations before it."""
 
 FORMER_SIZES = {date(2023, 2, 17): {"resource_variable": 16}}
 """The fields of `abi.Sizes` that differed before each day."""

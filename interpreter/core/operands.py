@@ -13,7 +13,7 @@ ABSENT_OPERAND: Array = np.empty(0, np.uint8)
 
 
 class Caller:
-    """What control flow needs from the runtime. This base serves nodes that call no subgraph."""
+    """The interface through which IF and WHILE run subgraphs. Runtimes implement it."""
 
     def call(self, subgraph: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Copy the inputs into a subgraph, run it, and copy its results to the outputs."""

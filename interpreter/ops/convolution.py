@@ -24,7 +24,7 @@ _POOLS: dict[int, Literal["average", "max", "l2"]] = {
 }
 _SCALE_TOLERANCE = 1e-6
 _STEP_COST = 10
-"""What one step of a pool costs in multiply-adds, which run in far faster kernels."""
+"""Each element that a pool reads counts as this many multiply-adds towards their limit."""
 
 
 def _slide(node: Node, size: int, kernel: int, stride: int, dilation: int = 1) -> Axis:

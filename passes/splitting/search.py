@@ -24,8 +24,8 @@ _MOST_STEPS = 600_000
 _PATIENCE, _NOTICEABLE = 60_000, 0.995
 """A search ends once it has doubled its steps, and added these, without a noticeable gain."""
 _PROMISING, _STEPS_PER_REGION = 0.75, 500
-"""While estimates promise less than this share of the size, it goes on for so many steps a region:
-nothing may be gained until every region round the peak has been measured."""
+"""A search whose best estimate is below this share of its best size gets so many steps for each
+region, since it may gain nothing until every region round the peak has been measured."""
 _STEPS_PER_PROBE = 80
 _PATHS_FOLLOWED = 4
 _CHOICES = 12

@@ -24,7 +24,7 @@ _TO_INT8 = f"{FULL_INTEGER}, and set inference_input_type and inference_output_t
 
 @dataclass(frozen=True, slots=True)
 class Budgets:
-    """What the user asked of a model. A size that is None is the device's own."""
+    """The RAM, flash and time that a model may take. A size that is None is the device's own."""
 
     ram: int | None
     flash: int | None

@@ -93,7 +93,7 @@ def _classifies(interpreter: Interpreter) -> bool:
 
 
 class _PairSums:
-    """What the runs so far show of one pair of layers."""
+    """The running sums of errors and clipping for one pair of layers."""
 
     def __init__(self, pair: Pair, fine: int) -> None:
         self.pair, self.fine, self.coarse = pair, pair.tensors[fine], pair.tensors[1 - fine]

@@ -43,12 +43,12 @@ class NativeStep:
     isa: Isa
     words: list[int]
     pending: dict[int, int]
-    """For those fields, what each points into: an index into inputs, outputs and workspace."""
+    """Maps each word that lacks an address to an index into inputs, outputs and workspace."""
     sizes: list[int]
     """The bytes of each input and output, on which the proofs of all accesses rest."""
     workspace: Workspace
     resident: list[Array]
-    """What else they point into."""
+    """The constants and state that the descriptors point into, which must stay alive."""
     multiply_adds: int
     for_samples: Callable[[int], NativeStep | None] | None
     """Lowers the node again for stacks of that many samples, if that shares work among them."""
